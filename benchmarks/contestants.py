@@ -29,8 +29,8 @@ def client() -> httpx.AsyncClient:
         return httpx.AsyncClient(trust_env=False)
     import aiohttp
 
+    from retryledger.adapters.http.aiohttp_transport import Transport
     from retryledger.adapters.http.client import tls_context
-    from retryledger.adapters.http.transport import Transport
 
     ours = Transport(tls_context(), aiohttp.ThreadedResolver())
     return httpx.AsyncClient(transport=ours, trust_env=False)

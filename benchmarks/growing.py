@@ -8,11 +8,12 @@ from pathlib import Path
 
 from measuring import medians, show
 
-from retryledger import Ledger, Request, domain, enqueuing
-from retryledger.adapters.store.transaction import Transaction
-from retryledger.worker import planning
+from retryledger import Ledger, Request, domain
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.services import enqueue
+from retryledger.worker import scheduler
+from retryledger.worker.batch import take_turn
 from retryledger.worker.setup import set_desk
-from retryledger.worker.turns import take_turn
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 201
@@ -28,8 +29,8 @@ def fill(ledger: Ledger, events: int) -> None:
 
     def add(transaction: Transaction, numbers: range) -> None:
         now, policy = transaction.now, ledger.config.policy_for()
-        batch = [enqueuing.check(Request(url(number)), ledger.config) for number in numbers]
-        for receipt in enqueuing.enqueue(transaction, ledger.config, batch)[len(batch) // 10 :]:
+        batch = [enqueue.check(Request(url(number)), ledger.config) for number in numbers]
+        for receipt in enqueue.enqueue(transaction, ledger.config, batch)[len(batch) // 10 :]:
             job = transaction.append(domain.claim(receipt.job, now, policy)).job
             transaction.append(domain.record(job, job.claim.token, OK, now, policy))
 
@@ -40,7 +41,7 @@ def fill(ledger: Ledger, events: int) -> None:
 
 def operations(ledger: Ledger) -> dict[str, Callable[[], object]]:
     desk, fresh, old = set_desk(ledger.config, None), count(10**7), count(0, 97)
-    plan = partial(planning.plan, capacity=planning.Capacity(free=1))
+    plan = partial(scheduler.plan, capacity=scheduler.Capacity(free=1))
 
     def claim() -> None:
         assert ledger._store.write(lambda t: take_turn(t, desk, [], [], plan)).orders

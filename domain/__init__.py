@@ -4,18 +4,18 @@ Commands take a job, the time and a policy, and return a Step. Store its events 
 like, under a unique (job id, version), and `fold` them to get the job back.
 """
 
-from retryledger.domain.asking import create, job_id, request
 from retryledger.domain.codec import dump_event, load_event
+from retryledger.domain.commands.control import cancel, hit, pause, resume
+from retryledger.domain.commands.enqueue import create, job_id, request
+from retryledger.domain.commands.send import advance, claim, record
+from retryledger.domain.commands.step import Step
+from retryledger.domain.descriptions import explain
 from retryledger.domain.events import Event
-from retryledger.domain.folding import fold
+from retryledger.domain.evolve import fold
 from retryledger.domain.job import Job
 from retryledger.domain.machine import State
-from retryledger.domain.operating import cancel, hit, pause, resume
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of, parse_retry_after
 from retryledger.domain.policy import Policy
-from retryledger.domain.sending import advance, claim, record
-from retryledger.domain.step import Step
-from retryledger.domain.wording import explain
 
 __all__ = [
     "Event",

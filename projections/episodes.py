@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from retryledger.domain.events import Event
-from retryledger.domain.folding import evolve
+from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.outcomes import FAILURES, SUCCESSES
 from retryledger.domain.time import from_micros

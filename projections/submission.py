@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from retryledger.domain.asking import DEFAULT_KIND as DEFAULT_KIND
+from retryledger.domain.commands.enqueue import DEFAULT_KIND as DEFAULT_KIND
 
 
 class Submission(NamedTuple):

@@ -7,13 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from retryledger.adapters.bodies import Result as Result
-    from retryledger.adapters.config import Config as Config
-    from retryledger.adapters.http.judging import Verdict as Verdict
-    from retryledger.adapters.kinds import Kind as Kind
-    from retryledger.adapters.logbook import LogFormatter as LogFormatter
-    from retryledger.asynchronous import AsyncLedger as AsyncLedger
-    from retryledger.domain.bounding import bound as bound
+    from retryledger.adapters.config.kinds import Kind as Kind
+    from retryledger.adapters.config.settings import Config as Config
+    from retryledger.adapters.http.classifier import Verdict as Verdict
+    from retryledger.adapters.logger import LogFormatter as LogFormatter
+    from retryledger.adapters.payloads import Result as Result
+    from retryledger.async_ledger import AsyncLedger as AsyncLedger
     from retryledger.domain.errors import InvalidInput as InvalidInput
     from retryledger.domain.errors import NotFound as NotFound
     from retryledger.domain.errors import RetryLedgerError as RetryLedgerError
@@ -22,41 +21,42 @@ if TYPE_CHECKING:
     from retryledger.domain.hosts import HostLimits as HostLimits
     from retryledger.domain.job import Job as Job
     from retryledger.domain.policy import Policy as Policy
-    from retryledger.domain.scenario import Scenario as Scenario
-    from retryledger.domain.simulation import simulate as simulate
-    from retryledger.enqueuing import Receipt as Receipt
-    from retryledger.enqueuing import Request as Request
-    from retryledger.finding import Select as Select
+    from retryledger.domain.simulation.scenario import Scenario as Scenario
+    from retryledger.domain.simulation.simulator import simulate as simulate
+    from retryledger.domain.simulation.worst_case import bound as bound
     from retryledger.ledger import Ledger as Ledger
-    from retryledger.projections.loops import Thresholds as Thresholds
-    from retryledger.replaying import replay as replay
+    from retryledger.projections.loops.detection import Thresholds as Thresholds
+    from retryledger.services.enqueue import Receipt as Receipt
+    from retryledger.services.enqueue import Request as Request
+    from retryledger.services.log_replay import replay as replay
+    from retryledger.services.lookup import Select as Select
     from retryledger.worker.runner import Worker as Worker
 else:
     _HOMES = {
-        "AsyncLedger": "asynchronous",
-        "Config": "adapters.config",
+        "AsyncLedger": "async_ledger",
+        "Config": "adapters.config.settings",
         "HostLimits": "domain.hosts",
         "InvalidInput": "domain.errors",
         "Job": "domain.job",
-        "Kind": "adapters.kinds",
+        "Kind": "adapters.config.kinds",
         "Ledger": "ledger",
-        "LogFormatter": "adapters.logbook",
+        "LogFormatter": "adapters.logger",
         "NotFound": "domain.errors",
         "Policy": "domain.policy",
-        "Receipt": "enqueuing",
-        "Request": "enqueuing",
-        "Result": "adapters.bodies",
+        "Receipt": "services.enqueue",
+        "Request": "services.enqueue",
+        "Result": "adapters.payloads",
         "RetryLedgerError": "domain.errors",
-        "Scenario": "domain.scenario",
-        "Select": "finding",
+        "Scenario": "domain.simulation.scenario",
+        "Select": "services.lookup",
         "StoreError": "domain.errors",
         "StoreUnavailable": "domain.errors",
-        "Thresholds": "projections.loops",
-        "Verdict": "adapters.http.judging",
+        "Thresholds": "projections.loops.detection",
+        "Verdict": "adapters.http.classifier",
         "Worker": "worker.runner",
-        "bound": "domain.bounding",
-        "replay": "replaying",
-        "simulate": "domain.simulation",
+        "bound": "domain.simulation.worst_case",
+        "replay": "services.log_replay",
+        "simulate": "domain.simulation.simulator",
     }
     __all__ = list(_HOMES)
 

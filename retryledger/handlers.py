@@ -11,20 +11,20 @@ from datetime import datetime, timedelta
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
-from retryledger import enqueuing
-from retryledger.adapters.bodies import Result
-from retryledger.adapters.config import Config
-from retryledger.adapters.hooks import described
-from retryledger.adapters.http.guard import parse_url
-from retryledger.domain.asking import DEFAULT_KIND
+from retryledger.adapters.config.hooks import described
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.http.address_guard import parse_url
+from retryledger.adapters.payloads import Result
+from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import SkippedItem
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES, Reply
 from retryledger.domain.time import iso, seconds
 from retryledger.domain.urls import digest
-from retryledger.enqueuing import Checked, Request
-from retryledger.retention import Rule
+from retryledger.services import enqueue
+from retryledger.services.enqueue import Checked, Request
+from retryledger.services.retention import Rule
 
 __all__ = ["Completion", "Fatal", "Skip", "follow_up", "publish", "retention"]
 
@@ -79,7 +79,7 @@ class Completion:
         limit = effects.config.policy_for(self.job.kind).max_chain
         if effects.depth >= limit:
             raise Fatal(f"the chain of follow-ups has reached max_chain ({limit})")
-        effects.requests.append(enqueuing.check(request, effects.config, effects.depth + 1))
+        effects.requests.append(enqueue.check(request, effects.config, effects.depth + 1))
 
     def items(self, items: Iterable[T], key: Callable[[T], str] = str) -> Iterator["Item[T]"]:
         """Work through items so that one cannot sink the rest.

@@ -8,32 +8,34 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from retryledger import auditing, enqueuing, finding, histories, retention
-from retryledger.adapters.bodies import Result, load_result
-from retryledger.adapters.config import Config, load_config
-from retryledger.adapters.files import replacing
-from retryledger.adapters.store import queries, rebuilding, transfer
+from retryledger.adapters.config.settings import Config, load_config
+from retryledger.adapters.files.disk import replacing
+from retryledger.adapters.payloads import Result, load_result
+from retryledger.adapters.store import backup, rebuild
+from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
-from retryledger.adapters.store.transaction import Transaction
-from retryledger.auditing import Audit, Grouping
-from retryledger.domain import asking, operating
-from retryledger.domain.asking import DEFAULT_KIND
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands import control
+from retryledger.domain.commands.enqueue import DEFAULT_KIND
+from retryledger.domain.commands.enqueue import request as request_again
+from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.scenario import Trigger
-from retryledger.domain.step import Step
+from retryledger.domain.simulation.scenario import Trigger
 from retryledger.domain.time import seconds
-from retryledger.enqueuing import Receipt, Request
-from retryledger.finding import Select, Target, Targets
-from retryledger.histories import History
-from retryledger.retention import Erased
-from retryledger.worker import looping
+from retryledger.services import audit, enqueue, history, lookup, retention
+from retryledger.services.audit import Audit, Grouping
+from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.history import History
+from retryledger.services.lookup import Select, Target, Targets
+from retryledger.services.retention import Erased
+from retryledger.worker import event_loop
 
 if TYPE_CHECKING:
     import httpx
 
     from retryledger.worker.runner import WorkReport
-    from retryledger.worker.submitting import Submitted
+    from retryledger.worker.submit_now import Submitted
 
 _PER_COMMIT = 1000
 _EVERY_JOB = Select()
@@ -115,20 +117,18 @@ class Ledger:
         if isinstance(requests, str):
             raise InvalidInput("enqueue_many takes a list; for one URL use enqueue")
         given = (Request(item) if isinstance(item, str) else item for item in requests)
-        checked = [enqueuing.check(request, self.config) for request in given]
+        checked = [enqueue.check(request, self.config) for request in given]
         receipts = []
         for start in range(0, len(checked), _PER_COMMIT):
             batch = checked[start : start + _PER_COMMIT]
-            receipts += self._store.write(
-                partial(enqueuing.enqueue, config=self.config, batch=batch)
-            )
+            receipts += self._store.write(partial(enqueue.enqueue, config=self.config, batch=batch))
         return receipts
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
-        from retryledger.worker.submitting import submit
+        from retryledger.worker.submit_now import submit
 
-        return looping.run(submit(self, request), lasting=self._client is not None)
+        return event_loop.run(submit(self, request), lasting=self._client is not None)
 
     def work(
         self, *, drain: bool = False, once: bool = False, concurrency: int = 64
@@ -137,11 +137,11 @@ class Ledger:
         from retryledger.worker.runner import Worker
 
         working = Worker(self, concurrency=concurrency).run(drain=drain, once=once)
-        return looping.run(working, lasting=self._client is not None)
+        return event_loop.run(working, lasting=self._client is not None)
 
     def hit(self, target: Target) -> Job:
         """Record a use of the job's result."""
-        return self._store.write(lambda t: t.append(operating.hit(self._one(t, target), t.now)).job)
+        return self._store.write(lambda t: t.append(control.hit(self._one(t, target), t.now)).job)
 
     # Reading
 
@@ -153,14 +153,16 @@ class Ledger:
         """A page of jobs: by state, and the most recently active first."""
         if limit < 0 or offset < 0:
             raise InvalidInput("a limit or an offset cannot be negative")
-        limit, offset = min(limit, queries.ALL), min(offset, queries.ALL)
+        limit, offset = min(limit, job_queries.ALL), min(offset, job_queries.ALL)
         return self._store.read(
-            lambda t: queries.list_jobs(t.session, self._where(t, select), limit, offset)
+            lambda t: job_queries.list_jobs(t.session, self._where(t, select), limit, offset)
         )
 
     def counts(self, select: Select = _EVERY_JOB) -> dict[str, int]:
         """How many jobs are in each of the five states."""
-        return self._store.read(lambda t: queries.state_counts(t.session, self._where(t, select)))
+        return self._store.read(
+            lambda t: job_queries.state_counts(t.session, self._where(t, select))
+        )
 
     def result(self, target: Target, *, last_reply: bool = False) -> Result | None:
         """The job's latest successful reply; with `last_reply`, its latest of any sort."""
@@ -180,7 +182,7 @@ class Ledger:
         self, target: Target, *, as_of: datetime | None = None, limit: int | None = None
     ) -> History:
         """The job's events and episodes, now or as of a time; with `limit`, only the latest."""
-        return self._store.read(lambda t: histories.history(t, self.config, target, as_of, limit))
+        return self._store.read(lambda t: history.history(t, self.config, target, as_of, limit))
 
     def audit(
         self,
@@ -191,8 +193,8 @@ class Ledger:
         top: int = 20,
     ) -> Audit:
         """Count the submissions from `since` up to, but not at, `until`."""
-        where = auditing.period(since, until)
-        return self._store.read(lambda t: auditing.audit(t.session, where, by, top))
+        where = audit.period(since, until)
+        return self._store.read(lambda t: audit.audit(t.session, where, by, top))
 
     # Operating
 
@@ -203,18 +205,18 @@ class Ledger:
             if job.payload is None:
                 return Step(job, (), "skipped", "its payload was erased; enqueue it again")
             policy = self.config.policy_for(job.kind)
-            return asking.request(job, now, policy, trigger="explicit", force=force)
+            return request_again(job, now, policy, trigger="explicit", force=force)
 
         return self._each(targets, again)
 
     def cancel(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, operating.cancel)
+        return self._each(targets, control.cancel)
 
     def pause(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, operating.pause)
+        return self._each(targets, control.pause)
 
     def resume(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, operating.resume)
+        return self._each(targets, control.resume)
 
     # Upkeep
 
@@ -246,37 +248,37 @@ class Ledger:
 
     def verify(self) -> dict[str, int]:
         """For each projection that differs from a rebuild, how many rows do. Empty if none."""
-        return self._store.read(lambda t: rebuilding.verify(t.session))
+        return self._store.read(lambda t: rebuild.verify(t.session))
 
     def rebuild(self) -> int:
         """Rebuild the projections from the events, and return how many events there are."""
-        return self._store.write(lambda t: rebuilding.rebuild(t.session))
+        return self._store.write(lambda t: rebuild.rebuild(t.session))
 
-    def export(self, path: str | PathLike[str]) -> transfer.Transferred:
+    def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
         if Path(path).resolve() == Path(self._store.backend.name).expanduser().resolve():
             raise InvalidInput(f"{path} is the ledger itself; export to another file")
 
-        def write(transaction: Transaction) -> transfer.Transferred:
+        def write(transaction: Transaction) -> backup.Transferred:
             with replacing(Path(path), private=True) as file:
-                return transfer.export_ledger(transaction.session, file)
+                return backup.export_ledger(transaction.session, file)
 
         return self._store.read(write)
 
-    def restore(self, path: str | PathLike[str]) -> transfer.Transferred:
+    def restore(self, path: str | PathLike[str]) -> backup.Transferred:
         """Fill this ledger, which must be empty, from an export: all of it or none."""
-        transfer.check_export(Path(path))  # or a repeated line would pass for a version conflict
-        return self._store.write(lambda t: transfer.import_ledger(t.session, Path(path)))
+        backup.check_export(Path(path))  # or a repeated line would pass for a version conflict
+        return self._store.write(lambda t: backup.import_ledger(t.session, Path(path)))
 
     def _one(self, transaction: Transaction, target: Target) -> Job:
-        return finding.one(transaction, self.config, target)
+        return lookup.one(transaction, self.config, target)
 
-    def _where(self, transaction: Transaction, select: Select) -> queries.Where:
-        return finding.where(transaction, self.config, select)
+    def _where(self, transaction: Transaction, select: Select) -> job_queries.Where:
+        return lookup.where(transaction, self.config, select)
 
     def _each(self, targets: Targets, command: Callable[[Job, datetime], Step]) -> list[Receipt]:
         given = [targets] if isinstance(targets, Job | str | Select) else list(targets)
-        wanted = self._store.read(lambda t: finding.many(t, self.config, given))
+        wanted = self._store.read(lambda t: lookup.many(t, self.config, given))
 
         def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
             return [

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from retryledger.adapters.logbook import log
-from retryledger.adapters.store import due, overview, queries
-from retryledger.adapters.store.transaction import Transaction
-from retryledger.domain.asking import DEFAULT_KIND
+from retryledger.adapters.logger import log
+from retryledger.adapters.store.queries import dashboard, due, jobs
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import HandlerStatus, Hold
 from retryledger.domain.machine import State
@@ -19,7 +19,7 @@ from retryledger.domain.time import to_micros
 from retryledger.ledger import Ledger
 
 if TYPE_CHECKING:
-    from retryledger.asynchronous import AsyncLedger
+    from retryledger.async_ledger import AsyncLedger
 
 __all__ = ["collector"]
 
@@ -99,7 +99,7 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
         "redirects",
         "handlers",
     ):
-        for kind, label, value in queries.counters(session, metric):
+        for kind, label, value in jobs.counters(session, metric):
             totals[metric, kind, label] = value
 
     # Every series starts at 0, since `increase` cannot see the step that creates one.
@@ -118,6 +118,6 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
         yield "polls_total", (kind,), totals["polls", kind, ""]
         yield "redirects_total", (kind,), totals["redirects", kind, ""]
         yield "queue_lag_seconds", (kind,), max(0, now - (first_due.get(kind) or now)) / 1e6
-    yield "open_circuits", ("job",), overview.count_job_circuits(session, now)
-    yield "open_circuits", ("host",), overview.count_host_circuits(session, now)
+    yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
+    yield "open_circuits", ("host",), dashboard.count_host_circuits(session, now)
     yield "store_up", (), 1

@@ -16,18 +16,18 @@ from typing import NamedTuple, Self
 
 import httpx
 
-from retryledger.adapters.config import Config
-from retryledger.adapters.scenario_file import load_scenario
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.files.scenario_json import load_scenario
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
-from retryledger.domain.scenario import Scenario
-from retryledger.domain.simulation import Simulation, simulate
+from retryledger.domain.simulation.scenario import Scenario
+from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import after, from_micros, seconds, to_micros, utc
 from retryledger.ledger import Ledger
-from retryledger.worker.planning import Capacity, Plan
-from retryledger.worker.reporting import WorkReport
 from retryledger.worker.runner import Look, Worker
+from retryledger.worker.scheduler import Capacity, Plan
+from retryledger.worker.work_report import WorkReport
 
 __all__ = ["Harness", "VirtualClock", "run_scenario"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 from aiohttp.abc import AbstractResolver, ResolveResult
 
-from retryledger.adapters.http.guard import Guard
+from retryledger.adapters.http.address_guard import Guard
 
 
 @cache

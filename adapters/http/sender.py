@@ -11,19 +11,19 @@ import aiohttp
 import httpx
 from aiohttp.abc import AbstractResolver
 
-from retryledger.adapters import templates
-from retryledger.adapters.bodies import Payload, Result, dump_result
-from retryledger.adapters.config import Config
-from retryledger.adapters.hooks import described
-from retryledger.adapters.http import building, secrets
-from retryledger.adapters.http.building import PLAIN_HEADERS, Outgoing
+from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.hooks import described
+from retryledger.adapters.config.kinds import LOCATION, Kind
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.http import redaction, request_builder
+from retryledger.adapters.http.address_guard import Guard, Refused
+from retryledger.adapters.http.aiohttp_transport import Transport
+from retryledger.adapters.http.classifier import Judge, Verdict
 from retryledger.adapters.http.client import GuardedResolver, default_client, tls_context
-from retryledger.adapters.http.guard import Guard, Refused
-from retryledger.adapters.http.judging import Judge, Verdict
-from retryledger.adapters.http.reading import Unreadable, read_body
-from retryledger.adapters.http.secrets import scrubbed
-from retryledger.adapters.http.transport import Transport
-from retryledger.adapters.kinds import LOCATION, Kind
+from retryledger.adapters.http.redaction import scrubbed
+from retryledger.adapters.http.request_builder import PLAIN_HEADERS, Outgoing
+from retryledger.adapters.http.response_body import Unreadable, read_body
+from retryledger.adapters.payloads import Payload, Result, dump_result
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply, parse_retry_after
 from retryledger.domain.time import after, spoken
@@ -61,8 +61,8 @@ class Route:
     def __init__(self, kind: Kind, config: Config, guard: Guard) -> None:
         self.kind = kind
         self.judge = Judge(kind, config.code_dir)
-        used = templates.variables([kind.endpoint, kind.poll, kind.headers, kind.template])
-        self.secrets = tuple(templates.environment(name) for name in sorted(used))
+        used = placeholders.variables([kind.endpoint, kind.poll, kind.headers, kind.template])
+        self.secrets = tuple(placeholders.environment(name) for name in sorted(used))
         if not (
             kind.auth is None or isinstance(kind.auth, httpx.Auth | tuple) or callable(kind.auth)
         ):
@@ -70,11 +70,11 @@ class Route:
                 "`auth` must be an httpx.Auth, a function or a (user, password) pair"
             )
         probe = Payload("https://probe.example/")
-        url = building.submission(kind, probe, "probe").url
+        url = request_builder.submission(kind, probe, "probe").url
         self.host = host_of(str(url), with_default_port=True) if kind.endpoint else None
         """Where every request of the kind goes, unless each goes to its own URL."""
         if kind.poll not in (None, LOCATION):
-            guard.check(building.poll(kind, probe, "probe").url.host)
+            guard.check(request_builder.poll(kind, probe, "probe").url.host)
         guard.check(url.host)
 
 
@@ -106,7 +106,7 @@ class Sender:
         else:
             self._transport = Transport(tls_context(), self._resolver)
             self._client = default_client(self._transport)
-        secrets.filter_httpx_log()
+        redaction.filter_httpx_log()
 
     async def close(self) -> None:
         if self._given is None:
@@ -116,7 +116,7 @@ class Sender:
         route = self.route(order.kind)
         timeout = self._config.policy_for(order.kind).request_timeout
         began = time.monotonic()
-        secrets.current.set(route.secrets)
+        redaction.current.set(route.secrets)
         try:
             # A worker that was frozen past its deadline must not send on waking.
             if (left := order.started + timeout - began) <= 0:
@@ -138,9 +138,9 @@ class Sender:
         if order.payload is None:
             raise InvalidInput("its payload was erased; enqueue it again")
         if order.ticket is None:
-            outgoing = building.submission(kind, order.payload, order.idempotency_key)
+            outgoing = request_builder.submission(kind, order.payload, order.idempotency_key)
         else:
-            outgoing = building.poll(kind, order.payload, order.ticket)
+            outgoing = request_builder.poll(kind, order.payload, order.ticket)
         for redirects in range(_MOST_REDIRECTS + 1):
             response = await self._request(outgoing, kind)
             try:
@@ -160,7 +160,7 @@ class Sender:
             if redirects == _MOST_REDIRECTS:
                 detail = "too many redirects"
                 return Answer(Reply(outcome=Outcome.UNEXPECTED, detail=detail, redirects=redirects))
-            outgoing = building.redirected(kind, outgoing, status, location)
+            outgoing = request_builder.redirected(kind, outgoing, status, location)
         duration = round(time.monotonic() - began, 6)
 
         if route.judge.reads_body:
@@ -193,13 +193,13 @@ class Sender:
                 method, url, headers=headers, content=outgoing.content, timeout=None
             )
         else:
-            request = building.bare_request(outgoing)
+            request = request_builder.bare_request(outgoing)
         if self._given:
             request.extensions["trace"] = self._check_peer
             if self._guard.public_only:  # its pool may hold a connection that we never saw open
                 await self._resolver.resolve(host, url.port or 0, socket.AF_UNSPEC)
         auth = (kind.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
-        secrets.learn(secrets_in(str(request.url)))
+        redaction.learn(secrets_in(str(request.url)))
         if not (self._given or kind.auth or kind.headers or url.userinfo):
             # With no credentials to apply, the client would add nothing but its overhead.
             response = await self._transport.handle_async_request(request)
@@ -208,7 +208,7 @@ class Sender:
         try:
             return await self._client.send(request, stream=True, auth=auth, follow_redirects=False)
         finally:
-            secrets.learn(request.headers.get("authorization", "").split()[-1:])
+            redaction.learn(request.headers.get("authorization", "").split()[-1:])
 
     async def _check_peer(self, event: str, info: dict[str, Any]) -> None:
         """On a user's client: check a new connection's address before anything is written."""

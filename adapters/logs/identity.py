@@ -15,7 +15,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.domain.urls import mask, mask_text, normalise
-from retryledger.projections.frames import SCHEMA
+from retryledger.projections.loops.frames import SCHEMA
 from retryledger.projections.submission import DEFAULT_KIND
 
 OWN_KEYS = ("url", "id", "kind", "method", "client", "payload")

@@ -6,17 +6,17 @@ from typing import Any
 import polars as pl
 
 from retryledger.adapters.logs.fields import KEY_PREFIX
+from retryledger.adapters.logs.json_records import inside
 from retryledger.adapters.logs.limits import NAME_BYTES
+from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.records import inside
 from retryledger.adapters.logs.replies import read_reply
-from retryledger.adapters.logs.tally import Tally
 from retryledger.adapters.logs.times import TimeReader
 from retryledger.domain.outcomes import parse_retry_after
 from retryledger.domain.text import storable
 from retryledger.domain.time import DAY, from_micros
 from retryledger.domain.urls import digest
-from retryledger.projections.frames import OUTCOME
+from retryledger.projections.loops.frames import OUTCOME
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0}
 _DURATIONS = {"duration_ms": 1e-3, "duration": 1.0}

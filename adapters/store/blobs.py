@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from retryledger.adapters.store.session import Session
-from retryledger.projections.rows import RUN_SNAPSHOT
+from retryledger.adapters.store.backends.base import Session
+from retryledger.projections.projector import RUN_SNAPSHOT
 
 
 class BlobInfo(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from eventsourcing.persistence import StoredEvent
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
-from retryledger.adapters.logbook import log
-from retryledger.adapters.store import schema
-from retryledger.adapters.store.session import Backend, Session
-from retryledger.adapters.store.sqlite import SQLiteBackend
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.logger import log
+from retryledger.adapters.store import migrations
+from retryledger.adapters.store.backends.base import Backend, Session
+from retryledger.adapters.store.backends.sqlite import SQLiteBackend
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.time import utc
 
@@ -30,7 +30,7 @@ _WAIT = wait_random_exponential(multiplier=0.01, max=1)
 def backend_for(db: str) -> Backend:
     if db.startswith(("postgresql://", "postgres://")):
         try:
-            from retryledger.adapters.store.postgres import PostgresBackend
+            from retryledger.adapters.store.backends.postgres import PostgresBackend
         except ImportError:
             raise StoreError("PostgreSQL needs retryledger's `postgres` extra") from None
         return PostgresBackend(db)
@@ -118,14 +118,14 @@ class Store:
         name = self.backend.name
         with self._session(prepared=False) as session:
             session.begin(write=False)
-            state = schema.inspect(session, name)
+            state = migrations.inspect(session, name)
             session.commit()
             if state == "empty" and not create and not self.backend.shared:
                 raise StoreError(f"there is no ledger at {name}")
             if state != "current":
                 session.prepare()
                 session.begin(write=True, locked=state == "older")
-                schema.set_up(session, name)
+                migrations.set_up(session, name)
                 session.commit()
             session.prepare()
 

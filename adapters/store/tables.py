@@ -1,6 +1,6 @@
 """The tables that do not come from events. Changing one needs a step in schema.MIGRATIONS."""
 
-from retryledger.projections.tables import Table
+from retryledger.projections.read_models import Table
 
 META = Table("meta", "name:text value:int", key="name")
 # Payloads, results and poll tickets: beside the events, so that they can be erased.

@@ -8,15 +8,15 @@ from typing import Annotated
 import typer
 
 from retryledger.cli import (
-    asking,
-    auditing,
-    inspecting,
-    operating,
+    audit,
+    control,
+    enqueue,
+    jobs,
+    maintenance,
     policies,
     replay,
-    serving,
-    upkeep,
-    working,
+    serve,
+    work,
 )
 
 app = typer.Typer(
@@ -49,26 +49,26 @@ for command in (
     replay.replay,
     policies.simulate,
     policies.bound,
-    asking.enqueue,
-    working.work,
-    asking.check,
-    inspecting.jobs,
-    inspecting.history,
-    inspecting.result,
-    auditing.audit,
-    serving.serve,
-    operating.retry,
-    operating.cancel,
-    operating.pause,
-    operating.resume,
-    upkeep.prune,
-    upkeep.forget,
-    upkeep.verify,
-    upkeep.rebuild,
-    upkeep.export,
+    enqueue.enqueue,
+    work.work,
+    enqueue.check,
+    jobs.jobs,
+    jobs.history,
+    jobs.result,
+    audit.audit,
+    serve.serve,
+    control.retry,
+    control.cancel,
+    control.pause,
+    control.resume,
+    maintenance.prune,
+    maintenance.forget,
+    maintenance.verify,
+    maintenance.rebuild,
+    maintenance.export,
 ):
     app.command()(command)
-app.command("import")(upkeep.restore)
+app.command("import")(maintenance.restore)
 
 
 def main() -> None:

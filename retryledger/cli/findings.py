@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from retryledger.projections.diagnosis import Finding
-    from retryledger.projections.loops import Thresholds
-    from retryledger.whatif import Loop, WhatIf
+    from retryledger.projections.loops.detection import Thresholds
+    from retryledger.projections.loops.diagnosis import Finding
+    from retryledger.projections.loops.what_if import Loop, WhatIf
 
 LoopFailures = Annotated[
     int | None,
@@ -40,7 +40,7 @@ def thresholds_from(
     merge_clients: bool = False,
 ) -> "Thresholds":
     from retryledger.domain.time import seconds
-    from retryledger.projections.loops import Thresholds
+    from retryledger.projections.loops.detection import Thresholds
 
     usual = Thresholds()
     return Thresholds(

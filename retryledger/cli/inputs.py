@@ -4,11 +4,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from retryledger.adapters.config import load_config
+from retryledger.adapters.config.settings import load_config
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import after, seconds
-from retryledger.finding import Select, Target, is_id
 from retryledger.ledger import Ledger
+from retryledger.services.lookup import Select, Target, is_id
 
 
 def existing(db: str, config: Path | None) -> Ledger:

@@ -8,9 +8,9 @@ import typer
 from retryledger.cli.options import ConfigFile, Json, PolicyName
 
 if TYPE_CHECKING:
-    from retryledger.domain.bounding import Bound
     from retryledger.domain.policy import Policy
-    from retryledger.domain.simulation import Simulation
+    from retryledger.domain.simulation.simulator import Simulation
+    from retryledger.domain.simulation.worst_case import Bound
 
 KindPolicy = Annotated[
     str | None, typer.Option(metavar="KIND", help="Use this kind's policy from the configuration.")
@@ -38,16 +38,16 @@ def simulate(
     json: Json = False,
 ) -> None:
     """Run a scenario under one or more policies, side by side."""
-    from retryledger.adapters.scenario_file import load_scenario
+    from retryledger.adapters.files.scenario_json import load_scenario
     from retryledger.cli.output import print_json, print_table, say
-    from retryledger.domain import simulation
+    from retryledger.domain.simulation import simulator
     from retryledger.domain.time import spoken
 
     loaded = load_scenario(scenario)
     names = [
         n for given in policy or () for n in ([given] if Path(given).exists() else given.split(","))
     ]
-    runs = [simulation.simulate(loaded, _policy(n, kind, config)) for n in names or [""]]
+    runs = [simulator.simulate(loaded, _policy(n, kind, config)) for n in names or [""]]
     loops = [_loops(run) for run in runs]
     if json:
         results = [vars(run) | {"loop": loop} for run, loop in zip(runs, loops, strict=True)]
@@ -78,8 +78,8 @@ def simulate(
 
 def _loops(run: "Simulation") -> bool:
     """By the same definition as a log's, taking the job to be a write."""
-    from retryledger.projections.frames import frame_of
-    from retryledger.projections.loops import Thresholds, find_loops
+    from retryledger.projections.loops.detection import Thresholds, find_loops
+    from retryledger.projections.loops.frames import frame_of
     from retryledger.projections.submission import Submission
 
     rows = (
@@ -108,13 +108,13 @@ def bound(
     json: Json = False,
 ) -> None:
     """Find the most submissions that one job can make in 24 h."""
-    from retryledger.adapters.scenario_file import scenario_data, write_scenario
+    from retryledger.adapters.files.scenario_json import scenario_data, write_scenario
     from retryledger.cli.output import print_json, warn
-    from retryledger.domain import bounding
+    from retryledger.domain.simulation import worst_case
 
-    found = bounding.bound(
+    found = worst_case.bound(
         _policy(policy, kind, config),
-        replies=bounding.REPLIES if replies is None else _names(replies),
+        replies=worst_case.REPLIES if replies is None else _names(replies),
         triggers=[name for name in _names(triggers) if name != "none"],
     )
     if witness:
@@ -159,7 +159,7 @@ def _print_bound(found: "Bound") -> None:
 
 
 def _policy(name: str | None, kind: str | None, config: Path | None) -> "Policy":
-    from retryledger.adapters.config import load_config, load_policy
+    from retryledger.adapters.config.settings import load_config, load_policy
     from retryledger.domain.errors import InvalidInput
 
     if name and kind:

@@ -78,19 +78,19 @@ def replay(
     merge_clients: findings.MergeClients = False,
 ) -> None:
     """Find the loops in logs, and what a policy would have sent instead."""
-    from retryledger.adapters.config import load_config, load_policy
+    from retryledger.adapters.config.settings import load_config, load_policy
     from retryledger.adapters.logs.options import ReadOptions
     from retryledger.cli import replay_steps as steps
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
-    from retryledger.replaying import investigate
+    from retryledger.services.log_replay import investigate
 
     if loop is not None and scenario is None:
         raise InvalidInput("--loop picks the loop for --scenario FILE, which is missing")
     if source and db is None:
         raise InvalidInput("--source labels an import, so it needs --db")
     if html:
-        from retryledger.report import check_destination, write_replay
+        from retryledger.services.html_report import check_destination, write_replay
 
         check_destination(html, [*logs, db, config, policy])
     options = ReadOptions(

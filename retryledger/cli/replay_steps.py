@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retryledger.adapters.scenario_file import write_scenario
+from retryledger.adapters.files.scenario_json import write_scenario
 from retryledger.cli.findings import print_findings
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
 from retryledger.domain.time import iso
-from retryledger.projections.frames import rows_by_job
+from retryledger.projections.loops.frames import rows_by_job
 from retryledger.projections.submission import Submission
-from retryledger.replaying import Investigation, Replay
+from retryledger.services.log_replay import Investigation, Replay
 
 if TYPE_CHECKING:
-    from retryledger.importing import Imported
+    from retryledger.services.log_import import Imported
 
 _PROGRESS_STEP = 1000
 
@@ -69,7 +69,7 @@ def write_loop(found: Investigation, number: int, path: Path, logs: Sequence[str
 
 
 def store(found: Investigation, db: str, label: str) -> "Imported":
-    from retryledger.importing import import_submissions
+    from retryledger.services.log_import import import_submissions
 
     def rows(advance: Callable[[int], None]) -> Iterator[Submission]:
         for count, row in enumerate(rows_by_job(found.frame), 1):

@@ -9,7 +9,7 @@ from retryledger.domain.errors import RetryLedgerError
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from retryledger.asynchronous import AsyncLedger
+    from retryledger.async_ledger import AsyncLedger
     from retryledger.ledger import Ledger
 
 __all__ = ["dashboard"]
@@ -29,8 +29,8 @@ def dashboard(
         With names of your own and no token, your service must do the authenticating.
     """
     _require("starlette")
+    from retryledger.web.access import Guard
     from retryledger.web.app import application
-    from retryledger.web.guard import Guard
 
     return Guard(application(ledger), token, allowed_hosts)
 

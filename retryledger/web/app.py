@@ -10,20 +10,20 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from retryledger.adapters.html.rendering import render
-from retryledger.adapters.logbook import log
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.html.environment import render
+from retryledger.adapters.logger import log
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, NotFound, StoreError
 from retryledger.domain.time import from_micros
 from retryledger.ledger import Ledger
 from retryledger.metrics import _StoreCollector
-from retryledger.report import timeline_of
-from retryledger.web import views, watching
-from retryledger.web.paging import Query
+from retryledger.services.html_report import timeline_of
+from retryledger.web import loop_cache, views
+from retryledger.web.pagination import Query
 from retryledger.web.views import Values
 
 if TYPE_CHECKING:
-    from retryledger.asynchronous import AsyncLedger
+    from retryledger.async_ledger import AsyncLedger
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ def application(ledger: "Ledger | AsyncLedger") -> Starlette:
 class _Pages:
     def __init__(self, ledger: "Ledger | AsyncLedger") -> None:
         self._given = ledger
-        self._today = watching.Watch(partial(self._read, watching.today))
-        self._last_active = watching.Watch(partial(self._read, watching.last_active_day))
+        self._today = loop_cache.Watch(partial(self._read, loop_cache.today))
+        self._last_active = loop_cache.Watch(partial(self._read, loop_cache.last_active_day))
 
     def front(self, request: Request) -> Response:
         values = self._view(request, views.front)

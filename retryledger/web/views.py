@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from retryledger import finding
-from retryledger.adapters.config import Config
-from retryledger.adapters.store import due, overview, queries
-from retryledger.adapters.store.queries import Where
-from retryledger.adapters.store.transaction import Transaction
-from retryledger.domain.asking import shown_key, shown_url
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.queries import dashboard, due
+from retryledger.adapters.store.queries import jobs as job_queries
+from retryledger.adapters.store.queries.jobs import Where
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands.enqueue import shown_key, shown_url
+from retryledger.domain.descriptions import describe
 from retryledger.domain.errors import NotFound
 from retryledger.domain.hosts import Gate
 from retryledger.domain.job import Job
 from retryledger.domain.text import printable
 from retryledger.domain.time import from_micros, to_micros
 from retryledger.domain.urls import MASK, mask, secrets_in
-from retryledger.domain.wording import describe
-from retryledger.finding import Select
-from retryledger.histories import explanation
 from retryledger.projections.submission import repeat_share
-from retryledger.web.paging import Query
-from retryledger.web.watching import day_until
+from retryledger.services import lookup
+from retryledger.services.history import explanation
+from retryledger.services.lookup import Select
+from retryledger.web.loop_cache import day_until
+from retryledger.web.pagination import Query
 
 Values = dict[str, Any]
 
@@ -29,25 +30,25 @@ _JOB_PAGE = 25
 
 def front(transaction: Transaction, config: Config, query: Query) -> Values:
     session, now = transaction.session, to_micros(transaction.now)
-    submissions, urls, imported, *_ = queries.totals(session, Where())
+    submissions, urls, imported, *_ = job_queries.totals(session, Where())
     first_due = min((kind.send_at for kind in due.kinds(session) if kind.send_at), default=now)
     hosts = _open_gates(transaction)
     return {
-        "counts": queries.state_counts(session),
+        "counts": job_queries.state_counts(session),
         "submissions": submissions,
         "imported": imported,
         "urls": urls,
         "repeat_share": repeat_share(submissions, urls),
         "lag": max(0, now - first_due) / 1e6,
-        "top": overview.busiest_urls(session, _GLANCE),
-        "circuits": len(hosts) + overview.count_job_circuits(session, now),
+        "top": dashboard.busiest_urls(session, _GLANCE),
+        "circuits": len(hosts) + dashboard.count_job_circuits(session, now),
         "hosts": hosts[:_GLANCE],
-        "held": overview.job_circuits(session, now, _GLANCE),
+        "held": dashboard.job_circuits(session, now, _GLANCE),
     } | latest(transaction, config, query)
 
 
 def latest(transaction: Transaction, config: Config, query: Query) -> Values:
-    at = overview.latest_submission(transaction.session, Where())
+    at = dashboard.latest_submission(transaction.session, Where())
     return {"latest": None if at is None else from_micros(at)}
 
 
@@ -57,7 +58,7 @@ def jobs(transaction: Transaction, config: Config, query: Query) -> Values:
     select = Select(state=query.text("state", shown_key), kind=query.text("kind", shown_key))
     match = _matching(transaction, config, text) if text else ("url_key = ?", url)
     state = select.state and str(select.state)
-    where = queries.job_filter(session, state, select.kind, None, match)
+    where = job_queries.job_filter(session, state, select.kind, None, match)
     seen = Where(match, ("kind = ?", select.kind))
     narrowed = bool(text or url)
     return {
@@ -65,13 +66,13 @@ def jobs(transaction: Transaction, config: Config, query: Query) -> Values:
         "url": url,
         "state": state,
         "kind": select.kind,
-        "counts": None if narrowed or select.kind else queries.state_counts(session),
-        "kinds": queries.kind_names(session),
-        "jobs": query.page("page", lambda *span: queries.list_jobs(session, where, *span)),
+        "counts": None if narrowed or select.kind else job_queries.state_counts(session),
+        "kinds": job_queries.kind_names(session),
+        "jobs": query.page("page", lambda *span: job_queries.list_jobs(session, where, *span)),
         "imported": query.page(
             "imported",
             lambda *span: (
-                overview.imported_jobs(session, seen, *span) if narrowed and not state else []
+                dashboard.imported_jobs(session, seen, *span) if narrowed and not state else []
             ),
         ),
     }
@@ -79,7 +80,7 @@ def jobs(transaction: Transaction, config: Config, query: Query) -> Values:
 
 def urls(transaction: Transaction, config: Config, query: Query) -> Values:
     session = transaction.session
-    return {"top": query.page("page", lambda *span: overview.busiest_urls(session, *span))}
+    return {"top": query.page("page", lambda *span: dashboard.busiest_urls(session, *span))}
 
 
 def circuits(transaction: Transaction, config: Config, query: Query) -> Values:
@@ -87,26 +88,26 @@ def circuits(transaction: Transaction, config: Config, query: Query) -> Values:
     hosts = _open_gates(transaction)
     return {
         "hosts": query.page("hosts", lambda limit, offset: hosts[offset : offset + limit]),
-        "held": query.page("page", lambda *span: overview.job_circuits(session, now, *span)),
+        "held": query.page("page", lambda *span: dashboard.job_circuits(session, now, *span)),
     }
 
 
 def job(transaction: Transaction, config: Config, query: Query, id: str) -> Values:
     session = transaction.session
-    if not finding.is_id(id):
+    if not lookup.is_id(id):
         raise NotFound("no job has that id")
     own = transaction.job(id)
-    seen = [] if own else overview.imported_jobs(session, Where(("id = ?", id)), 1)
+    seen = [] if own else dashboard.imported_jobs(session, Where(("id = ?", id)), 1)
     if not own and not seen:
         raise NotFound("no job has that id")
-    last = overview.latest_submission(session, Where(("job_id = ?", id)))
+    last = dashboard.latest_submission(session, Where(("job_id = ?", id)))
     values = {
         "job": own or seen[0],
         "own": own is not None,
         "last": None if last is None else from_micros(last),
         "activity": None if last is None else day_until(session, last, id),
         "attempts": query.page(
-            "attempts", lambda *span: overview.attempts(session, id, *span), _JOB_PAGE
+            "attempts", lambda *span: dashboard.attempts(session, id, *span), _JOB_PAGE
         ),
     }
     return values | (_story(transaction, config, query, own) if own else {})
@@ -121,9 +122,11 @@ def _story(transaction: Transaction, config: Config, query: Query, job: Job) -> 
         return [(event, describe(event)) for event in found][::-1] if newest else []
 
     def episodes(limit: int, offset: int) -> list[Any]:
-        return queries.episodes(session, job, limit + offset)[::-1][offset:]
+        return job_queries.episodes(session, job, limit + offset)[::-1][offset:]
 
-    runs = sorted(queries.handler_runs(session, job.id), key=lambda run: -run.origin.job_version)
+    runs = sorted(
+        job_queries.handler_runs(session, job.id), key=lambda run: -run.origin.job_version
+    )
     return {
         "explanation": explanation(transaction, config, job),
         "policy": config.policy_for(job.kind),
@@ -150,13 +153,13 @@ def _exact(key: str) -> str:
 
 def _matching(transaction: Transaction, config: Config, text: str) -> tuple[str, Any]:
     """A job's id, else its explicit key, else any part of a URL."""
-    keyed = finding.where(transaction, config, Select(key=text))
-    ids = queries.job_ids(transaction.session, keyed)
-    if finding.is_id(text):
+    keyed = lookup.where(transaction, config, Select(key=text))
+    ids = job_queries.job_ids(transaction.session, keyed)
+    if lookup.is_id(text):
         by_id = Where(("id = ?", text))
-        ids += queries.job_ids(transaction.session, by_id)
-        ids += [seen.id for seen in overview.imported_jobs(transaction.session, by_id, 1)]
+        ids += job_queries.job_ids(transaction.session, by_id)
+        ids += [seen.id for seen in dashboard.imported_jobs(transaction.session, by_id, 1)]
     if ids:
         return "id IN (?*)", ids
     # Only the start of a very long URL is in the column that is searched.
-    return overview.containing((shown_url(text) or text)[:400])
+    return dashboard.containing((shown_url(text) or text)[:400])

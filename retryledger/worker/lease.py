@@ -3,8 +3,8 @@
 import secrets
 import time
 
-from retryledger.adapters.store import due
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.store.queries import due
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import after, to_micros
 
 LIFETIME = 30.0

@@ -8,25 +8,25 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from retryledger.adapters.hooks import described
-from retryledger.adapters.logbook import log
+from retryledger.adapters.config.hooks import described
+from retryledger.adapters.logger import log
 from retryledger.adapters.store.store import PATIENCE
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.time import to_micros
 from retryledger.ledger import Ledger
-from retryledger.worker import planning
-from retryledger.worker.flight import MOST_PER_TURN, Flight
-from retryledger.worker.gates import Gates
+from retryledger.worker import scheduler
+from retryledger.worker.batch import Turn, take_turn
+from retryledger.worker.host_limits import Gates
+from retryledger.worker.in_flight import MOST_PER_TURN, Flight
 from retryledger.worker.lease import Lease
-from retryledger.worker.planning import Capacity, Plan
-from retryledger.worker.reporting import WorkReport as WorkReport
-from retryledger.worker.reporting import left_over, log_turn, tally
+from retryledger.worker.scheduler import Capacity, Plan
 from retryledger.worker.setup import set_desk, start_schedules
-from retryledger.worker.turns import Turn, take_turn
+from retryledger.worker.work_report import WorkReport as WorkReport
+from retryledger.worker.work_report import left_over, log_turn, tally
 
 if TYPE_CHECKING:
-    from retryledger.asynchronous import AsyncLedger
+    from retryledger.async_ledger import AsyncLedger
 
 T = TypeVar("T")
 
@@ -185,7 +185,7 @@ class Worker:
         return Look(plan)
 
     def _plan(self, transaction: Transaction, gates: Gates, capacity: Capacity) -> Plan:
-        return planning.plan(transaction, gates, capacity)
+        return scheduler.plan(transaction, gates, capacity)
 
     async def _turn(self) -> None:
         flight = self._flight

@@ -4,15 +4,15 @@ from functools import partial
 
 import httpx
 
-from retryledger.adapters.config import Config
+from retryledger.adapters.config.settings import Config
 from retryledger.adapters.http.sender import Sender
-from retryledger.adapters.store import due
+from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.store import Store
-from retryledger.adapters.store.transaction import Transaction
-from retryledger.domain import sending
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands import send
 from retryledger.domain.errors import InvalidInput
-from retryledger.worker.handling import load_handlers
-from retryledger.worker.turns import Desk
+from retryledger.worker.batch import Desk
+from retryledger.worker.handler_runner import load_handlers
 
 
 def set_desk(config: Config, client: httpx.AsyncClient | None) -> Desk:
@@ -33,7 +33,7 @@ def start_schedules(store: Store, config: Config) -> None:
         ids = due.resting(transaction.session, kind, after_id, 1000)
         for job in transaction.jobs(ids).values():
             if job.payload:
-                transaction.append(sending.advance(job, transaction.now, config.policy_for(kind)))
+                transaction.append(send.advance(job, transaction.now, config.policy_for(kind)))
         return ids
 
     for kind in store.read(lambda transaction: due.kinds(transaction.session)):

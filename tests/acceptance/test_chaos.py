@@ -9,7 +9,7 @@ from servers import postgres_bin
 # A worker that sends one request in five without storing its claim.
 BROKEN = """
 import itertools
-from retryledger.adapters.store.transaction import Transaction
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.cli import main
 
 append, count = Transaction.append, itertools.count()

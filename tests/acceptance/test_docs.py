@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from retryledger import Config, Kind, Policy, bound
-from retryledger.domain.bounding import REPLIES
 from retryledger.domain.machine import diagram
+from retryledger.domain.simulation.worst_case import REPLIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -27,10 +27,22 @@ PINNED = ROOT / "tests/fixtures/interface.txt"
 MODULES = ("", ".domain", ".handlers", ".testing", ".metrics", ".web")
 BUILT = ("Request", "Select", "Verdict", "Thresholds")
 RETURNED = (
-    "auditing:Audit auditing:Group histories:History histories:Entry domain.job:Episode "
-    "retention:Erased worker.submitting:Submitted worker.reporting:WorkReport "
-    "domain.simulation:Simulation domain.simulation:Send domain.bounding:Bound replaying:Replay "
-    "whatif:Loop whatif:WhatIf adapters.store.transfer:Transferred testing:Received"
+    "services.audit:Audit",
+    "services.audit:Group",
+    "services.history:History",
+    "services.history:Entry",
+    "domain.job:Episode",
+    "services.retention:Erased",
+    "worker.submit_now:Submitted",
+    "worker.work_report:WorkReport",
+    "domain.simulation.simulator:Simulation",
+    "domain.simulation.simulator:Send",
+    "domain.simulation.worst_case:Bound",
+    "services.log_replay:Replay",
+    "projections.loops.what_if:Loop",
+    "projections.loops.what_if:WhatIf",
+    "adapters.store.backup:Transferred",
+    "testing:Received",
 )
 
 
@@ -77,7 +89,7 @@ def python_names():
         module = importlib.import_module(f"retryledger{suffix}")
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for home, name in (entry.split(":") for entry in RETURNED.split()):
+    for home, name in (entry.split(":") for entry in RETURNED):
         yield from members(
             f"returned {name}", getattr(importlib.import_module(f"retryledger.{home}"), name)
         )

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Policy, bound, simulate
-from retryledger.domain import asking
-from retryledger.domain.bounding import REPLIES
-from retryledger.domain.simulation import peak
-from retryledger.domain.walks import Edge, fastest_walk
+from retryledger.domain.commands import enqueue
+from retryledger.domain.simulation.longest_walk import Edge, fastest_walk
+from retryledger.domain.simulation.simulator import peak
+from retryledger.domain.simulation.worst_case import REPLIES
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_policy_that_can_resend_without_waiting_has_no_bound():
 
 
 def test_a_broken_budget_would_show_in_the_bound(monkeypatch):
-    monkeypatch.setattr(asking, "budget_frees_at", lambda job, policy: None)
+    monkeypatch.setattr(enqueue, "budget_frees_at", lambda job, policy: None)
     assert bound("default").max_submissions > 24
 
 

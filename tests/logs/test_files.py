@@ -5,11 +5,11 @@ import lzma
 import pytest
 from logs_samples import URL, access_line, access_log, json_lines, read, rows, write
 
-from retryledger import replaying
 from retryledger.adapters.logs import limits, source
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.reading import read_logs
+from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput
+from retryledger.services import log_replay
 
 ISO = "2025-03-14T13:00:07Z"
 CLEAN = {
@@ -66,7 +66,7 @@ def test_rotated_files_and_shuffled_lines_give_the_same_loop(tmp_path):
         write(tmp_path, gzip.compress("".join(lines[::2]).encode()), "access.log.1.gz"),
         write(tmp_path, "", "access.log.2"),
     ]
-    found = replaying.replay([*paths, paths[0]])
+    found = log_replay.replay([*paths, paths[0]])
     assert [loop.consecutive_failures for loop in found.loops] == [12]
     assert ["empty" in found.warnings[0], "twice" in found.warnings[1]] == [True, True]
 

@@ -4,11 +4,11 @@ import pytest
 from logs_formats import HTTPX, ISO, RECORD, SAMPLES
 from logs_samples import AT, URL, access_line, json_lines, read, rows, write
 
-from retryledger.adapters import logbook
+from retryledger.adapters import logger
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.reading import read_logs
+from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput
-from retryledger.projections.frames import rows_of
+from retryledger.projections.loops.frames import rows_of
 
 
 @pytest.mark.parametrize(("text", "extra"), SAMPLES.values(), ids=SAMPLES)
@@ -172,9 +172,9 @@ def test_a_workers_claim_takes_its_last_result_from_any_file(tmp_path):
 def test_what_the_workers_formatter_writes_is_read_back(tmp_path, caplog, as_json):
     common = {"job": "j1", "claim": "a", "reason": 'said "stage=claim"'}
     with caplog.at_level("INFO", "retryledger"):
-        logbook.log("info", "worker", "claim", decision="send", url=URL, method="GET", **common)
-        logbook.log("info", "worker", "result", decision="retry", outcome="timeout", **common)
-    text = "\n".join(map(logbook.LogFormatter(json=as_json).format, caplog.records))
+        logger.log("info", "worker", "claim", decision="send", url=URL, method="GET", **common)
+        logger.log("info", "worker", "result", decision="retry", outcome="timeout", **common)
+    text = "\n".join(map(logger.LogFormatter(json=as_json).format, caplog.records))
     (row,) = rows(tmp_path, text)
     assert (row.job, row.url, row.method, row.outcome) == ("j1", URL, "GET", "timeout")
 

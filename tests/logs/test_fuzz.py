@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from logs_formats import CADDY, HAR, RECORD, SAMPLES, TRAEFIK
 from logs_samples import json_lines, write
 
-from retryledger.adapters.joblist import read_jobs
+from retryledger.adapters.files.job_list import read_jobs
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.text import printable
-from retryledger.projections.frames import rows_of
-from retryledger.projections.loops import Thresholds
-from retryledger.replaying import investigate
+from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.frames import rows_of
+from retryledger.services.log_replay import investigate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 from logs_samples import write
 
-from retryledger.adapters.joblist import Rejected, Row, read_jobs
+from retryledger.adapters.files.job_list import Rejected, Row, read_jobs
 from retryledger.domain.errors import InvalidInput
 
 A, B = "https://a.example/é?x=1,2", "https://b.example/?a=1&b=2"

@@ -8,9 +8,9 @@ from logs_samples import analysis, every, sent
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
-from retryledger.projections.frames import frame_of, rows_by_job, rows_of
-from retryledger.projections.loops import Thresholds
-from retryledger.whatif import analyse
+from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.frames import frame_of, rows_by_job, rows_of
+from retryledger.projections.loops.what_if import analyse
 
 HOUR = 3600
 

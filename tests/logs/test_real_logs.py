@@ -3,7 +3,7 @@
 import pytest
 from logs_samples import ROOT
 
-from retryledger.replaying import replay
+from retryledger.services.log_replay import replay
 
 LOGS = ROOT.parent / "shared" / "logs"
 pytestmark = pytest.mark.skipif(not LOGS.is_dir(), reason="the real logs are not here")

@@ -7,11 +7,11 @@ import typer
 from logs_samples import INCIDENT, ROOT, access_log, write
 from typer.testing import CliRunner
 
-from retryledger import replaying
-from retryledger.adapters.scenario_file import load_scenario
+from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.cli.replay import replay
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.simulation import simulate
+from retryledger.domain.simulation.simulator import simulate
+from retryledger.services import log_replay
 
 app = typer.Typer()
 app.command()(replay)
@@ -49,7 +49,7 @@ def test_the_bundled_log_is_what_its_generator_writes_and_says_it_is_synthetic()
 
 def test_the_benchmark_log_loops_in_one_line_of_fifty(tmp_path):
     runpy.run_path(str(ROOT / "benchmarks" / "replay_log.py"))["write_log"]("big.log", 100_000)
-    found = replaying.replay("big.log")
+    found = log_replay.replay("big.log")
     assert found.what_if.observed / found.submissions == pytest.approx(0.02, abs=0.002)
 
 
@@ -142,5 +142,5 @@ def test_a_scenario_never_overwrites_the_log(tmp_path):
 
 
 def test_a_top_past_any_table_size_lists_every_url(tmp_path):
-    found = replaying.replay(write(tmp_path, access_log(5)), top=10**20)
+    found = log_replay.replay(write(tmp_path, access_log(5)), top=10**20)
     assert sum(each.submissions for each in found.top) == 5

@@ -12,7 +12,7 @@ import pytest
 from processes import until
 
 from retryledger import Ledger, StoreError, StoreUnavailable, domain
-from retryledger.adapters.store import postgres as postgres_store
+from retryledger.adapters.store.backends import postgres as postgres_store
 from retryledger.testing import Harness, VirtualClock
 
 A = "https://api.example/a"

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from retryledger import Config, Kind, Ledger, Select, domain
-from retryledger.adapters.store import rebuilding, transaction
+from retryledger.adapters.store import rebuild, unit_of_work
 from retryledger.domain.time import from_micros
-from retryledger.importing import import_submissions
-from retryledger.projections import tables
+from retryledger.projections import read_models
 from retryledger.projections.submission import Submission
+from retryledger.services.log_import import import_submissions
 from retryledger.testing import Harness
 
 A = "https://api.example/a"
@@ -70,11 +70,13 @@ class AnyUse(RuleBasedStateMachine):
 
 
 def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
-    monkeypatch.setattr(rebuilding, "_BATCH_BYTES", 700)  # so that rebuilds span batches
+    monkeypatch.setattr(rebuild, "_BATCH_BYTES", 700)  # so that rebuilds span batches
     run_state_machine_as_test(AnyUse, settings=settings(max_examples=40, stateful_step_count=25))
 
 
-@pytest.mark.parametrize("table", [table.name for table in tables.ALL if table.name != "observed"])
+@pytest.mark.parametrize(
+    "table", [table.name for table in read_models.ALL if table.name != "observed"]
+)
 def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, table):
     h = harness(kinds={"default": Kind(handlers=[print])})
     h.ledger.enqueue(A)
@@ -88,7 +90,7 @@ def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, tab
 def test_a_crash_between_events_and_projections_stores_neither(harness, monkeypatch):
     h = harness()
     with monkeypatch.context() as patch:
-        patch.setattr(transaction, "write_changes", lambda *_: 1 / 0)
+        patch.setattr(unit_of_work, "write_changes", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             h.ledger.enqueue(A)
     assert h.ledger.rebuild() == 0
@@ -100,7 +102,7 @@ def test_loading_a_job_reads_its_snapshot_and_none_of_its_events(harness, monkey
     for _ in range(30):
         h.ledger.hit(A)
     with monkeypatch.context() as patch:
-        patch.setattr(transaction, "load_event", lambda *_: pytest.fail("an event was read"))
+        patch.setattr(unit_of_work, "load_event", lambda *_: pytest.fail("an event was read"))
         assert h.ledger.hit(A).version == 32
         assert h.run().succeeded == 1
 
@@ -115,7 +117,7 @@ def test_a_request_whose_outcome_was_logged_after_an_import_is_not_counted_twice
 
 
 def test_imports_add_only_what_is_new_and_are_never_jobs(shared_db, monkeypatch):
-    monkeypatch.setattr("retryledger.importing._ROWS_PER_COMMIT", 2)
+    monkeypatch.setattr("retryledger.services.log_import._ROWS_PER_COMMIT", 2)
     log = [seen(1), seen(2), seen(2), seen(2), seen(3, "ok")]
     assert import_submissions(shared_db, log).added == 5
     assert import_submissions(shared_db, log).added == 0

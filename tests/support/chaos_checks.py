@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from retryledger.domain.folding import evolve
+from retryledger.domain.evolve import evolve
 
 
 def stored_claims(ledger, jobs):

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.reading import Log, read_logs
+from retryledger.adapters.logs.reader import Log, read_logs
 from retryledger.domain.outcomes import logged_outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import to_micros
-from retryledger.projections.frames import frame_of, rows_of
-from retryledger.projections.loops import Thresholds
+from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.frames import frame_of, rows_of
+from retryledger.projections.loops.what_if import Analysis, analyse
 from retryledger.projections.submission import DEFAULT_KIND, Submission
-from retryledger.whatif import Analysis, analyse
 
 ROOT = Path(__file__).parents[2]
 INCIDENT = ROOT / "examples" / "incident" / "incident.log"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import uvicorn
 from processes import until
 
-from retryledger.cli.serving import _listen
+from retryledger.cli.serve import _listen
 
 DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
 

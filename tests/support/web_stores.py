@@ -8,9 +8,9 @@ import httpx
 
 from retryledger import Config, Policy
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.importing import import_submissions
-from retryledger.projections.frames import rows_by_job
-from retryledger.replaying import investigate
+from retryledger.projections.loops.frames import rows_by_job
+from retryledger.services.log_import import import_submissions
+from retryledger.services.log_replay import investigate
 from retryledger.testing import Harness
 
 INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"

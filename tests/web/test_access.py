@@ -9,7 +9,7 @@ from processes import until
 from web_client import fetch
 
 from retryledger import InvalidInput, Ledger, RetryLedgerError
-from retryledger.cli.serving import allowed_hosts
+from retryledger.cli.serve import allowed_hosts
 from retryledger.web import dashboard
 
 TOKEN = "a-long-enough-token"

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from web_client import fetch
 
 from retryledger import AsyncLedger, Ledger, Policy
-from retryledger.domain.sending import claim
+from retryledger.domain.commands.send import claim
 from retryledger.metrics import collector
 from retryledger.testing import Harness
 from retryledger.web import dashboard

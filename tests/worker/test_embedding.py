@@ -12,7 +12,7 @@ from aiohttp import web
 from processes import until
 
 from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, Worker
-from retryledger.adapters.store.postgres import PostgresBackend
+from retryledger.adapters.store.backends.postgres import PostgresBackend
 from retryledger.testing import Harness, VirtualClock
 from retryledger.worker.lease import LIFETIME, Lease
 

@@ -1,0 +1,1 @@
+"""Settings, from TOML or from Python."""

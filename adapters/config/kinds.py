@@ -1,0 +1,109 @@
+"""A kind: how one sort of job is identified, sent, judged and followed up."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from retryledger.adapters.config import placeholders
+from retryledger.domain.errors import invalid
+from retryledger.domain.policy import Policy
+from retryledger.domain.urls import normalise
+
+LOCATION = "location"
+
+_TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
+Hook = str | Callable[..., Any]
+
+
+class Settings(BaseModel):
+    """A frozen model that reports bad values as InvalidInput."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
+
+        def __init__(self, **settings):
+            try:
+                super().__init__(**settings)
+            except ValidationError as error:
+                raise invalid(f"invalid {type(self).__name__.lower()}", error) from None
+
+        __init__.__pydantic_base_init__ = True  # nested models keep their place in the error
+
+
+class Kind(Settings):
+    """docs/kinds.md explains each setting. Hooks are callables, or "module:name" in TOML."""
+
+    endpoint: str | None = Field(default=None, repr=False)
+    method: Annotated[str, StringConstraints(pattern=_TOKEN, to_upper=True)] | None = None
+    headers: Mapping[Annotated[str, StringConstraints(pattern=_TOKEN)], str] = Field(
+        default={}, repr=False
+    )
+    auth: Any = Field(default=None, repr=False)
+    body: str | Mapping[str, JsonValue] | None = Field(default=None, repr=False)
+    """Text is sent as it is, and a table as JSON."""
+    form: Mapping[str, str] | None = Field(default=None, repr=False)
+
+    policy: InstanceOf[Policy] | str | Mapping[str, Any] | None = None
+    """A policy, a preset's name, or settings to lay over the configuration's policy."""
+    every: float | str | timedelta | None = None
+
+    coalesce: bool = False
+    drop_query: bool = False
+    drop_params: tuple[str, ...] = ()
+    fold_slash: bool = False
+
+    follow_redirects: bool = False
+    max_reply_bytes: int = Field(default=10 * 2**20, ge=0)
+    check_blocked: bool = False
+    parse: Hook | None = None
+    classify: Hook | None = None
+    poll: str | None = Field(default=None, repr=False)
+    classify_poll: Hook | None = None
+
+    handlers: Sequence[Hook | Mapping[str, Any]] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.body is not None and self.form is not None:
+            raise ValueError("give `body` or `form`, not both")
+        for name, template in (("endpoint", self.endpoint), ("poll", self.poll)):
+            if template is None or (name, template) == ("poll", LOCATION):
+                continue
+            start = re.match(r"(?i)https?://[^/?#]+|\$\{\w+\}", template)
+            if not start or placeholders.fields(start[0]):
+                raise ValueError(f"{name} must begin with http:// or https:// and a fixed host")
+        if self.poll not in (None, LOCATION) and not self.classify:
+            raise ValueError("a `poll` URL needs `classify` to say when a job was accepted")
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[\t -~]*", value):
+                raise ValueError(f"the header {name} must be printable ASCII on one line")
+        if placeholders.fields(self.headers) - {"url"}:
+            raise ValueError("a header may hold {url} and ${ENV_NAME}, but no other placeholder")
+        return self
+
+    @property
+    def template(self) -> object:
+        """The body that the kind itself defines, if it does."""
+        return self.form if self.body is None else self.body
+
+    def subject(self, url: str) -> str:
+        """The URL that identifies the job and that audits count by."""
+        return normalise(
+            url,
+            drop_query=self.drop_query,
+            drop_params=self.drop_params,
+            fold_slash=self.fold_slash,
+        )

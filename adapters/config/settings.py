@@ -1,0 +1,120 @@
+"""The configuration: a policy, kinds and host limits, from TOML or from Python."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+
+from retryledger.adapters.config.kinds import Kind, Settings
+from retryledger.adapters.files.disk import read_toml
+from retryledger.domain.errors import InvalidInput, invalid
+from retryledger.domain.hosts import HostLimits
+from retryledger.domain.policy import PRESETS, Policy
+from retryledger.domain.urls import host_matches
+
+DEFAULT_FILE = "retryledger.toml"
+
+_PLAIN = Kind()
+
+
+def as_policy(given: object, base: Policy | str = "default") -> Policy:
+    if isinstance(given, Policy):
+        return given
+    if isinstance(given, str):
+        return Policy.of(given)
+    if not isinstance(given, Mapping):
+        raise InvalidInput("a policy is a preset's name or a table of settings")
+    settings = dict(given)
+    return Policy.of(settings.pop("preset", base), **settings)
+
+
+def kind_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.:-]{0,63}", name):
+        raise InvalidInput(f"{name!r} cannot name a kind: use up to 64 letters, digits and _.:-")
+    return name
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?", name):
+        raise ValueError("name a host as `api.example` or `api.example:8443`")
+    return name.lower()
+
+
+class Config(Settings):
+    policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Policy()
+    kinds: Mapping[Annotated[str, AfterValidator(kind_name)], Kind] = {}
+    hosts: Mapping[Annotated[str, AfterValidator(_host_name)], HostLimits] = {}
+    public_only: bool = False
+    """Refuse private and loopback addresses too: for URLs that come from customers."""
+    allow_link_local: bool = False
+    code_dir: Path | None = None
+    """Where to look first for "module:name" hooks. A file's own folder, by default."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.public_only and self.allow_link_local:
+            raise ValueError("public_only and allow_link_local contradict each other")
+        _ = self._policies  # refuse a bad policy now, not at the kind's first job
+        return self
+
+    @cached_property
+    def _policies(self) -> dict[str | None, Policy]:
+        base = as_policy(self.policy)
+        policies: dict[str | None, Policy] = {None: base}
+        for name, kind in self.kinds.items():
+            try:
+                policy = base if kind.policy is None else as_policy(kind.policy, base)
+                if kind.every is not None:
+                    policy = Policy.of(policy, name=policy.name, every=kind.every)
+            except InvalidInput as error:
+                raise ValueError(f"kinds.{name}: {error}") from None
+            policies[name] = policy
+        return policies
+
+    def kind(self, name: str) -> Kind:
+        return self.kinds.get(name, _PLAIN)
+
+    def policy_for(self, kind: str | None = None) -> Policy:
+        policies = self._policies
+        return policies.get(kind) or policies[None]
+
+    def limited_as(self, host: str) -> str | None:
+        """The entry of `hosts` that covers `host:port`. One with a port wins over one without."""
+        names = [name for name in self.hosts if host_matches(name, host)]
+        return max(names, key=len, default=None)
+
+
+def load_config(path: str | PathLike[str] | None = None) -> Config:
+    """Read a TOML file. With no path, read retryledger.toml if there is one."""
+    if path is None and not Path(DEFAULT_FILE).exists():
+        return Config()
+    file = Path(DEFAULT_FILE if path is None else path)
+    return _config_of(read_toml(file), file)
+
+
+def load_policy(name: str) -> Policy:
+    """A preset, or the policy of a TOML file: its [policy] table or its top-level settings."""
+    if name.lower() in PRESETS:
+        return Policy.of(name)
+    file = Path(name)
+    if not file.exists():
+        raise InvalidInput(f"{name!r} is neither a file nor a preset ({', '.join(PRESETS)})")
+    data = read_toml(file)
+    if not data:
+        raise InvalidInput(f"{file} holds no policy settings")
+    if data.keys().isdisjoint(Config.model_fields):
+        data = {"policy": data}
+    if isinstance(data.get("policy"), dict):
+        data["policy"].setdefault("name", file.name)
+    return _config_of(data, file).policy_for()
+
+
+def _config_of(data: dict[str, Any], file: Path) -> Config:
+    try:
+        return Config.model_validate({"code_dir": file.resolve().parent} | data)
+    except ValidationError as error:
+        raise invalid(str(file), error) from None

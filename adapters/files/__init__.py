@@ -1,0 +1,1 @@
+"""The files that users hand over or ask for, other than logs."""

@@ -1,0 +1,185 @@
+"""Lists of jobs to enqueue: one URL a line, CSV, JSON Lines or OPML."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from xml.sax import SAXParseException
+from xml.sax.handler import ContentHandler
+from xml.sax.xmlreader import AttributesImpl, Locator
+
+from defusedxml import DefusedXmlException
+from defusedxml.sax import parseString
+
+from retryledger.adapters.logs.csv_rows import find_header, read_table
+from retryledger.adapters.logs.fields import plain
+from retryledger.adapters.logs.json_records import (
+    Numbered,
+    Record,
+    as_text,
+    entries,
+    is_document,
+    objects_in_lines,
+    values_in_document,
+)
+from retryledger.adapters.logs.source import Source, StrPath, open_source
+from retryledger.domain.errors import InvalidInput
+
+_COLUMNS = {
+    "url": (
+        *("url", "feedurl", "xmlurl", "webhookurl", "targeturl", "pageurl", "uri", "urls"),
+        *("link", "endpoint", "feed", "address"),
+    ),
+    "kind": ("kind", "jobkind"),
+    "key": ("key", "jobkey"),
+    "body": ("body", "data", "payload"),
+}
+_XML = re.compile(r"\s*<[?!A-Za-z]")
+_XML_DECLARATION = re.compile(r"\A(\s*)<\?xml[^>]*\?>")
+_BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#[0-9]+|#x[0-9A-Fa-f]+);)")
+_JSON_LINE = re.compile(r'^\s*\{\s*"', re.MULTILINE)
+_CELL_BREAK = re.compile(r'\t|[,;]\s|"[,;]|[,;]"|[,;]https?://')
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    url: str
+    kind: str | None = None
+    key: str | None = None
+    body: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Rejected:
+    line: int
+    reason: str
+
+
+def read_jobs(path: StrPath) -> Iterator[Row | Rejected]:
+    """Each job in a file, or in standard input for `-`. URLs are not checked here.
+
+    A bad row is a `Rejected`. A file that cannot be read at all raises `InvalidInput`.
+    """
+    with open_source(path) as source:
+        if source.empty:
+            raise InvalidInput(f"{source.name} is empty")
+        yield from _read(source)
+
+
+def _read(source: Source) -> Iterator[Row | Rejected]:
+    if _XML.match(source.head):
+        return _opml(source)
+    if is_document(source.head) or re.match(r'\s*\[\s*"', source.head):
+        return _rows(_json_document(source))
+    if header := find_header(source.head, _is_header):
+        return _rows(read_table(source.lines(), header))
+    if any(map(_JSON_LINE.match, islice(source.head.split("\n"), 50))):
+        return _rows(_json_lines(source))
+    return _url_list(source)
+
+
+def _is_header(names: list[str]) -> bool:
+    # A row of data may well have a cell that says "feed", but it also has a URL.
+    data = any("://" in name or name.startswith(("#", "{")) for name in names)
+    return not data and any(plain(name) in _COLUMNS["url"] for name in names)
+
+
+def _rows(records: Numbered) -> Iterator[Row | Rejected]:
+    for line, record in records:
+        if isinstance(record, str):
+            yield Rejected(line, record)
+        elif record is not None:
+            yield _row(line, record)
+
+
+def _row(line: int, record: Record) -> Row | Rejected:
+    named = {plain(name): value for name, value in record.items()}
+    url, kind, key, body = (
+        next((named[name] for name in names if name in named), None) for names in _COLUMNS.values()
+    )
+    if any(isinstance(value, dict | list) for value in (url, kind, key)):
+        return Rejected(line, "url, kind and key must be text")
+    if not (url := as_text(url)):
+        return Rejected(line, "it has no URL")
+    if body is not None and not isinstance(body, str):
+        body = json.dumps(body, separators=(",", ":"))
+    try:
+        # "null" or "NA" is a blank in a log, but may be someone's key.
+        kind, key = (None if each is None else str(each).strip() or None for each in (kind, key))
+        return Row(line, url, kind, key, body.encode() if body else None)
+    except UnicodeEncodeError:
+        return Rejected(line, "its body is not valid Unicode")
+
+
+def _json_lines(source: Source) -> Numbered:
+    for number, line in enumerate(source.lines(), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            for _, record in objects_in_lines([(number, line)], source.name):
+                yield number, "it is not a JSON object" if record is None else record
+
+
+def _json_document(source: Source) -> Numbered:
+    items: list[object] = []
+    for value in values_in_document(source.text(), source.name):
+        if isinstance(value, dict) and not _is_header(list(value)):
+            value = entries(value) or value
+        items += value if isinstance(value, list) else [value]
+    for number, item in enumerate(items, 1):
+        record = {"url": item} if isinstance(item, str) else item
+        yield number, record if isinstance(record, dict) else "it is not a JSON object"
+
+
+def _url_list(source: Source) -> Iterator[Row | Rejected]:
+    for number, line in enumerate(source.lines(), 1):
+        text = line.strip()
+        if not text.strip(',;\t"') or text.startswith("#"):
+            continue
+        if re.fullmatch(r'"[^"]*"', text):  # a spreadsheet quotes a URL that has a comma
+            yield Row(number, text[1:-1].strip())
+        elif _CELL_BREAK.search(text.partition("?")[0]) or "\t" in text:
+            yield Rejected(number, "it has several cells, but no header names the url column")
+        else:
+            yield Row(number, text)
+
+
+class _Outlines(ContentHandler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Row | Rejected] = []
+        self.root: str | None = None
+
+    def setDocumentLocator(self, locator: Locator) -> None:
+        self._where = locator
+
+    def startElement(self, name: str, attrs: AttributesImpl) -> None:
+        self.root = self.root or name.lower()
+        if name.lower() != "outline":
+            return
+        values = {key.lower(): value.strip() for key, value in attrs.items()}
+        line = self._where.getLineNumber() or 0
+        if url := values.get("xmlurl") or values.get("url"):
+            self.found.append(Row(line, url))
+        elif values.keys() & {"xmlurl", "htmlurl"} or values.get("type", "").lower() in (
+            "rss",
+            "atom",
+        ):
+            self.found.append(Rejected(line, "the outline has no xmlUrl"))
+
+
+def _opml(source: Source) -> Iterator[Row | Rejected]:
+    # The text is UTF-8 by now, whatever it declares. Exporters often leave & unescaped in URLs.
+    text = _BARE_AMPERSAND.sub("&amp;", _XML_DECLARATION.sub(r"\1", source.text()))
+    outlines = _Outlines()
+    try:
+        parseString(text.encode(), outlines)
+    except SAXParseException as error:
+        raise InvalidInput(
+            f"{source.name} is not valid XML: line {error.getLineNumber()}: {error.getMessage()}"
+        ) from None
+    except DefusedXmlException:
+        raise InvalidInput(f"{source.name} declares XML entities, which are not read") from None
+    if outlines.root != "opml":
+        raise InvalidInput(f"{source.name} is XML, but not OPML")
+    return iter(outlines.found)

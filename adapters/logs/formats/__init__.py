@@ -1,0 +1,1 @@
+"""The log formats, and telling which one a file is in."""

@@ -1,0 +1,1 @@
+"""The SQL that reads the projections."""

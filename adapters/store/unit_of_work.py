@@ -1,0 +1,118 @@
+"""One transaction: jobs are loaded, events appended, and everything written together."""
+
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+from eventsourcing.persistence import StoredEvent
+
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_changes
+from retryledger.adapters.store.tables import BLOBS
+from retryledger.domain.codec import dump_event, load_event
+from retryledger.domain.commands.step import Step
+from retryledger.domain.events import Event, HandlerScheduled, Observed
+from retryledger.domain.handler_run import HandlerRun, run_id
+from retryledger.domain.job import Job
+from retryledger.domain.time import to_micros
+from retryledger.projections.projector import Changes, Row
+
+
+class Appended(NamedTuple):
+    before: Job | None
+    event: Event
+    job: Job
+
+
+class Transaction:
+    def __init__(self, session: Session, now: datetime) -> None:
+        self.session = session
+        self.now = now
+        self.journal: list[Appended] = []
+        """The job events of this transaction, in order."""
+        self.last_stored: StoredEvent | None = None
+        self._jobs: dict[str, Job] = {}
+        self._runs: dict[str, HandlerRun] = {}
+        self._stored: list[StoredEvent] = []
+        self._blobs: dict[tuple[str, str], Row] = {}
+        self._changes = Changes()
+
+    def jobs(self, ids: Collection[str]) -> dict[str, Job]:
+        """Those of the jobs that exist, as this transaction has left them so far."""
+        self._jobs |= load_jobs(self.session, {id for id in ids if id not in self._jobs})
+        return {id: self._jobs[id] for id in ids if id in self._jobs}
+
+    def job(self, id: str) -> Job | None:
+        return self._jobs.get(id) or self.jobs([id]).get(id)
+
+    def runs(self, ids: Collection[str]) -> dict[str, HandlerRun]:
+        self._runs |= load_runs(self.session, {id for id in ids if id not in self._runs})
+        return {id: self._runs[id] for id in ids if id in self._runs}
+
+    def events(
+        self, id: str, *, after: int | None = None, upto: int | None = None
+    ) -> Iterable[Event]:
+        while page := self.session.recorder.select_events(id, gt=after, lte=upto, limit=2000):
+            yield from (load_event(stored.topic, stored.state) for stored in page)
+            after = page[-1].originator_version
+            if len(page) < 2000:
+                return
+
+    def append(self, step: Step) -> Step:
+        id, last = step.job.id, step.events[-1] if step.events else None
+        for event in step.events:
+            before = self.job(id) if event.version > 1 else None
+            self._jobs[id] = self._changes.job_event(
+                before, event, step.job if event is last else None
+            )
+            self.journal.append(Appended(before, event, self._jobs[id]))
+            self._store(id, event)
+        return step
+
+    def schedule(self, event: HandlerScheduled) -> None:
+        self.append_to_run(run_id(event), event)
+
+    def append_to_run(self, id: str, event: Event) -> HandlerRun:
+        self._runs[id] = self._changes.run_event(self._runs.get(id), event)
+        self._store(id, event)
+        return self._runs[id]
+
+    def observe(self, id: str, event: Observed) -> None:
+        self._changes.observed(id, event)
+        self._store(id, event)
+
+    def put_blob(self, job_id: str, ref: str, role: str, data: bytes) -> None:
+        self._blobs[job_id, ref] = (job_id, ref, role, to_micros(self.now), data)
+
+    def blobs(self, wanted: Collection[tuple[str, str | None]]) -> dict[tuple[str, str], bytes]:
+        """By job id and reference. Those that were erased are missing."""
+        pairs = {(job_id, ref) for job_id, ref in wanted if ref}
+        if not pairs:
+            return {}
+        # With one list to probe the key by, the other only filters; `|| ''` keeps it so.
+        rows = self.session.execute(
+            "SELECT job_id, ref, data FROM rl_blobs WHERE job_id IN (?*) AND ref || '' IN (?*)",
+            [job_id for job_id, _ in pairs],
+            list({ref for _, ref in pairs}),
+        )
+        found = {(job_id, ref): bytes(data) for job_id, ref, data in rows}
+        return found | {pair: self._blobs[pair][-1] for pair in pairs if pair in self._blobs}
+
+    def blob(self, job_id: str, ref: str | None) -> bytes | None:
+        data = self.session.value(
+            "SELECT data FROM rl_blobs WHERE job_id = ? AND ref = ?", job_id, ref
+        )
+        return None if data is None else bytes(data)
+
+    def flush(self) -> None:
+        """Write what is buffered, so that queries see it. The commit comes later."""
+        if self._stored:
+            self.session.recorder.insert_events(self._stored)
+            write_changes(self.session, self._changes)
+            self.last_stored = self._stored[-1]
+            self._stored, self._changes = [], Changes()
+        self.session.upsert(BLOBS, list(self._blobs.values()))
+        self._blobs = {}
+
+    def _store(self, id: str, event: Event) -> None:
+        self._stored.append(StoredEvent(id, event.version, *dump_event(event)))

@@ -1,0 +1,183 @@
+"""Asking for a job: for the first time, and again by change, auto, explicit or schedule."""
+
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from retryledger.domain import events as ev
+from retryledger.domain.commands.step import Draft, Step
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.evolve import evolve
+from retryledger.domain.job import Job
+from retryledger.domain.machine import FINISHED, State
+from retryledger.domain.policy import Policy
+from retryledger.domain.retry_rules import (
+    auto_allowed_at,
+    budget_frees_at,
+    jittered,
+    throttled_until,
+)
+from retryledger.domain.simulation.scenario import Trigger
+from retryledger.domain.text import printable
+from retryledger.domain.time import after, utc
+from retryledger.domain.urls import digest, mask, mask_text, normalise
+
+DEFAULT_KIND = "default"
+
+
+class Content(NamedTuple):
+    """What a request brings to its job."""
+
+    payload: str | None
+    url: str | None
+    depth: int
+
+
+def job_id(url: str, *, kind: str = DEFAULT_KIND, key: str | None = None, body: bytes = b"") -> str:
+    """The identity of a job: its kind and key, or else its kind, URL and body."""
+    if key is not None:
+        return digest("key", kind, key)
+    return digest("url", kind, normalise(url), body)
+
+
+def create(
+    url: str,
+    now: datetime,
+    *,
+    kind: str = DEFAULT_KIND,
+    key: str | None = None,
+    id: str | None = None,
+    payload: str | None = None,
+    depth: int = 0,
+    configured: bool = False,
+) -> Step:
+    """A new job, due now. `payload` is a reference to what it sends, kept elsewhere."""
+    event = ev.Created(
+        version=1,
+        at=utc(now),
+        job_id=id or job_id(url, kind=kind, key=key),
+        kind=kind,
+        url=shown_url(url),
+        key=None if key is None else shown_key(key),
+        payload=payload,
+        depth=depth,
+        configured=configured,
+    )
+    return Step(evolve(None, event), (event,), "queued", "a new job")
+
+
+def shown_url(url: str) -> str:
+    return printable(mask(normalise(url)))
+
+
+def shown_key(key: str) -> str:
+    return printable(mask_text(key))
+
+
+def request(
+    job: Job,
+    now: datetime,
+    policy: Policy,
+    *,
+    trigger: Trigger = "change",
+    payload: str | None = None,
+    url: str | None = None,
+    force: bool = False,
+    depth: int = 0,
+) -> Step:
+    """Ask for an existing job again. With no `payload` or `url` it keeps those it has."""
+    check_trigger(trigger, force)
+    draft = Draft(job, now)
+    moved = shown_url(url) if url else None
+    content = Content(payload or job.payload, None if moved == job.url else moved, depth)
+    if trigger == "auto":
+        return _auto(draft, policy, content)
+    if trigger == "change":
+        return _change(draft, policy, content)
+    if job.state != State.SUBMITTING:
+        # Asking again must not send a job that is already due to the back of the line.
+        due_at = min(job.due_at, draft.now) if job.state == State.QUEUED else draft.now
+        requeue(draft, policy, "explicit", due_at, content, forced=force)
+        return draft.done("queued", draft.job.reason)
+    if content.payload == job.payload:
+        return draft.done("skipped", "it is submitting")
+    _change(draft, policy, content)
+    return draft.done("merged", "it is submitting; the new payload follows")
+
+
+def check_trigger(trigger: str, force: bool) -> None:
+    if trigger not in ("change", "auto", "explicit"):
+        raise InvalidInput(f"no trigger is called {trigger!r}; choose change, auto or explicit")
+    if force and trigger != "explicit":
+        raise InvalidInput("only an explicit request can be forced")
+
+
+def requeue(
+    draft: Draft,
+    policy: Policy,
+    trigger: Literal["explicit", "change", "auto", "schedule"],
+    due_at: datetime,
+    content: Content,
+    *,
+    forced: bool = False,
+) -> None:
+    draft.add(ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), forced=forced)
+    hold(draft, policy)  # now rather than at the claim, so that the caller learns when it runs
+
+
+def hold(draft: Draft, policy: Policy) -> bool:
+    """Defer the job if a Retry-After or the budget rules out sending it when it is due."""
+    job = draft.job
+    if job.forced:
+        return False
+    due_at = max(job.due_at, draft.now)
+    frees_at = budget_frees_at(job, policy)
+    if frees_at and frees_at > max(due_at, job.not_before or due_at):
+        reason = f"the budget of {policy.budget} submissions in 24 h is used up"
+        draft.add(ev.Deferred, hold="budget", reason=reason, due_at=frees_at)
+    elif job.not_before and job.not_before > due_at:
+        reason = "the server's Retry-After still holds"
+        draft.add(ev.Deferred, hold="retry_after", reason=reason, due_at=job.not_before)
+    else:
+        return False
+    return True
+
+
+def change_due_at(draft: Draft, policy: Policy) -> datetime | None:
+    """Since when a change has been free to start the job afresh, or None if it is not."""
+    job = draft.job
+    until = throttled_until(job, policy)
+    if job.state == State.SUBMITTING or job.paused or draft.now < until:
+        return None
+    # A job stuck in a backlog keeps its place in the line.
+    return until if job.state in FINISHED else job.due_at
+
+
+def _change(draft: Draft, policy: Policy, content: Content) -> Step:
+    job = draft.job
+    if since := change_due_at(draft, policy):
+        due_at = draft.now if job.state in FINISHED else since
+        requeue(draft, policy, "change", due_at, content)
+        return draft.done("queued" if job.state in FINISHED else "merged", draft.job.reason)
+    until = throttled_until(job, policy)
+    # A follow-up that already covers this change needs no second event.
+    if not job.follow_up or job.follow_up_carried or content.payload != job.payload or content.url:
+        draft.add(ev.Changed, due_at=until, **content._asdict())
+    if job.state in FINISHED:
+        return draft.done("throttled", "it ran recently, so the change has to wait")
+    return draft.done("merged", f"it is already {'paused' if job.paused else job.state}")
+
+
+def _auto(draft: Draft, policy: Policy, content: Content) -> Step:
+    job = draft.job
+    if job.paused or job.cancelled:
+        return draft.done("refused", f"it is {'paused' if job.paused else 'cancelled'}")
+    if job.state not in FINISHED:
+        if content.payload != job.payload:
+            return draft.done("refused", f"it is {job.state} with another payload; send a change")
+        return draft.done("merged", f"it is already {job.state}")
+    allowed_at = auto_allowed_at(job, policy)
+    if allowed_at is None or draft.now < allowed_at:
+        return draft.done("refused", f"its lifetime count of {job.lifetime} is past the limit")
+    due_at = after(draft.now, jittered(policy.backoff(job.lifetime + 1), job, policy))
+    requeue(draft, policy, "auto", due_at, content)
+    return draft.done("queued", draft.job.reason)

@@ -1,0 +1,82 @@
+"""What a command returns."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from retryledger.domain import events as ev
+from retryledger.domain.events import Event
+from retryledger.domain.evolve import evolve
+from retryledger.domain.job import Job
+from retryledger.domain.time import utc
+
+Status = Literal[
+    # asking for a job
+    "queued",
+    "merged",
+    "throttled",
+    "refused",
+    # claiming it
+    "claimed",
+    "polling",
+    # recording a reply
+    "succeeded",
+    "accepted",
+    "retry_scheduled",
+    "deferred",
+    "circuit_opened",
+    "exhausted",
+    "failed",
+    "ignored",
+    # anything
+    "applied",
+    "skipped",
+]
+
+
+_STATUSES: dict[type[Event], Status] = {
+    ev.Requeued: "queued",
+    ev.Claimed: "claimed",
+    ev.Accepted: "accepted",
+    ev.PollStarted: "polling",
+    ev.Polled: "polling",
+    ev.Succeeded: "succeeded",
+    ev.RetryScheduled: "retry_scheduled",
+    ev.LateReply: "ignored",
+}
+
+
+def status_of(event: Event) -> Status:
+    """The decision that an event records."""
+    if isinstance(event, ev.Deferred):
+        return "circuit_opened" if event.hold == "circuit" else "deferred"
+    if isinstance(event, ev.Failed):
+        return "exhausted" if event.ending == "exhausted" else "failed"
+    return _STATUSES.get(type(event), "applied")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Store `events` together, or not at all. `job` is what they fold to."""
+
+    job: Job
+    events: tuple[Event, ...]
+    status: Status
+    reason: str = ""
+
+
+class Draft:
+    """A command's events so far, folded as they are added."""
+
+    def __init__(self, job: Job, now: datetime) -> None:
+        self.job = job
+        self.now = utc(now)
+        self.events: list[Event] = []
+
+    def add(self, event_type: type[Event], **fields: Any) -> None:
+        event = event_type(version=self.job.version + 1, at=self.now, **fields)
+        self.job = evolve(self.job, event)
+        self.events.append(event)
+
+    def done(self, status: Status, reason: str = "") -> Step:
+        return Step(self.job, tuple(self.events), status, reason)

@@ -1,0 +1,1 @@
+"""Running the commands against a scenario, and searching them for the worst case."""

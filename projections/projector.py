@@ -1,0 +1,182 @@
+"""Events in, rows out. Live appends and rebuilds both go through here."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from retryledger.domain import events as ev
+from retryledger.domain.evolve import evolve
+from retryledger.domain.handler_run import HandlerRun, evolve_run
+from retryledger.domain.job import Claim, Job
+from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.time import to_micros
+from retryledger.domain.urls import host_of
+from retryledger.projections import read_models
+from retryledger.projections.read_models import Table, url_key
+
+Row = tuple[Any, ...]
+
+JOB_SNAPSHOT = TypeAdapter(Job)
+RUN_SNAPSHOT = TypeAdapter(HandlerRun)
+
+HANDLER_EVENTS = (ev.HandlerScheduled, ev.HandlerStarted, ev.HandlerFinished)
+_NO_REPLY_YET = Reply(outcome=Outcome.UNKNOWN)
+
+
+class Changes:
+    """The rows that a batch of events writes, merged so that each is written once."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.runs: dict[str, HandlerRun] = {}
+        self.lanes: set[tuple[str, str]] = set()
+        self.urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
+        self.counters: Counter[tuple[str, str, str]] = Counter()
+        self._moved: set[str] = set()
+        self._kinds: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
+        self._submissions: dict[tuple[str, int], Row] = {}
+        self._episodes: dict[tuple[str, int], Row] = {}
+        self._observed: dict[tuple[str, str], list[Any]] = {}
+
+    def job_event(self, before: Job | None, event: ev.Event, job: Job | None = None) -> Job:
+        """`job` is the job after the event, if the caller has folded it already."""
+        job = job or evolve(before, event)
+        self.jobs[job.id] = job
+        if before is None or before.state != job.state:
+            self.counters["jobs", job.kind, job.state] += 1
+        self.lanes.add((job.kind, _lane(job)))
+        if before is None:
+            self._kinds[job.kind][0] += 1
+            self._kinds[job.kind][1] += isinstance(event, ev.Created) and event.configured
+            return job
+        if before.url != job.url or (before.claim and before.claim.url != job.url):
+            self.lanes.add((job.kind, _lane(before)))
+            self._moved.add(job.id)
+        if before.state != job.state:
+            self.counters["jobs", job.kind, before.state] -= 1
+        # An open episode is in the job's snapshot.
+        if job.episode and job.episode.ending and not (before.episode and before.episode.ending):
+            e = job.episode
+            self._episodes[job.id, e.number] = (
+                *(job.id, e.number, to_micros(e.started_at), e.submissions, e.failures),
+                *(_micros(e.ended_at), e.ending),
+            )
+        if isinstance(event, ev.Deferred):
+            self.counters["deferrals", job.kind, event.hold] += 1
+        if not isinstance(event, ev.LateReply):
+            self._claim_event(before, event, job)
+        return job
+
+    def _claim_event(self, before: Job, event: ev.Event, job: Job) -> None:
+        reply: Reply | None = getattr(event, "reply", None)
+        if reply and reply.redirects:
+            self.counters["redirects", job.kind, ""] += reply.redirects
+        if job.claim and not before.claim:
+            self.urls[job.url][0] += 1
+            self.counters["submissions", job.kind, "forced" if job.claim.forced else "sent"] += 1
+            self._submission(job, job.claim, _NO_REPLY_YET, 0)
+        elif job.claim and isinstance(event, ev.Accepted | ev.PollStarted | ev.Polled):
+            self.counters["polls", job.kind, ""] += isinstance(event, ev.PollStarted)
+            self._submission(job, job.claim, Reply(outcome=Outcome.PENDING), 0)
+        elif before.claim and reply:
+            self.urls[before.claim.url][1] += reply.outcome in FAILURES
+            self.counters["outcomes", job.kind, reply.outcome] += 1
+            self._submission(job, before.claim, reply, reply.redirects)
+
+    def _submission(self, job: Job, held: Claim, reply: Reply, redirects: int) -> None:
+        self._submissions[job.id, held.version] = (
+            *(job.id, to_micros(held.at), held.version, held.url, job.kind, _host(held.url)),
+            *(held.method, reply.outcome.value, reply.status, None, reply.duration),
+            *(reply.retry_after, held.payload, None, None, int(reply.outcome in FAILURES)),
+            *(0, int(held.forced), held.polls, held.redirects + redirects),
+        )
+
+    def run_event(self, before: HandlerRun | None, event: ev.Event) -> HandlerRun:
+        run = evolve_run(before, event)
+        self.runs[run.id] = run
+        if isinstance(event, ev.HandlerFinished):
+            self.counters["handlers", run.origin.kind, event.status] += 1
+        return run
+
+    def observed(self, job_id: str, event: ev.Observed) -> None:
+        kind = event.kind
+        self.counters["submissions", kind, "imported"] += len(event.sightings)
+        for url, group in _by_url(event).items():
+            host, failures = _host(url), 0
+            for seq, seen in group:
+                failed = int(seen.outcome in FAILURES)
+                failures += failed
+                self._submissions[job_id, seq] = (
+                    job_id, to_micros(seen.at), seq, url, kind, host, seen.method,
+                    seen.outcome, seen.status, seen.client, seen.duration, seen.retry_after,
+                    seen.payload, seen.source, seen.line, failed, 1, 0, 0, 0,
+                )  # fmt: skip
+            self.urls[url][0] += len(group)
+            self.urls[url][1] += failures
+            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), kind, 0, 0])
+            row[3:] = event.version, row[4] + len(group)
+
+    def rows(self) -> Iterator[tuple[Table, list[Row]]]:
+        yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]
+        yield (
+            read_models.JOBS_IN_PLACE,
+            [_job_row(j) for j in self.jobs.values() if j.id not in self._moved],
+        )
+        yield (
+            read_models.LANES,
+            [(*lane, None) for lane in self.lanes],
+        )  # the store fills in the time
+        yield read_models.KINDS, [(name, *counts) for name, counts in self._kinds.items()]
+        yield read_models.SUBMISSIONS, list(self._submissions.values())
+        yield read_models.URL_COUNTS, [(url_key(u), u, *n) for u, n in self.urls.items() if any(n)]
+        yield read_models.EPISODES, list(self._episodes.values())
+        yield (
+            read_models.COUNTERS,
+            [(m, k, str(label), n) for (m, k, label), n in self.counters.items()],
+        )
+        yield read_models.HANDLER_RUNS, [_run_row(run) for run in self.runs.values()]
+        yield read_models.OBSERVED, [tuple(row) for row in self._observed.values()]
+
+
+def _by_url(event: ev.Observed) -> dict[str, list[tuple[int, ev.Sighting]]]:
+    """The sightings, each with its place in the job's whole history."""
+    groups = defaultdict(list)
+    for numbered in enumerate(event.sightings, event.first):
+        groups[numbered[1].url].append(numbered)
+    return groups
+
+
+def _lane(job: Job) -> str:
+    return _host_port(job.claim.url if job.claim else job.url)
+
+
+def _job_row(job: Job) -> Row:
+    return (
+        *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
+        *("paused" if job.paused else job.hold, _micros(job.send_at), _micros(job.tend_at)),
+        to_micros(job.updated_at),
+        JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
+    )
+
+
+def _run_row(run: HandlerRun) -> Row:
+    snapshot = RUN_SNAPSHOT.dump_json(run, exclude_defaults=True).decode()
+    return run.id, run.origin.job_id, run.origin.kind, _micros(run.due_at), snapshot
+
+
+def _micros(moment: datetime | None) -> int | None:
+    return None if moment is None else to_micros(moment)
+
+
+@lru_cache(maxsize=4096)
+def _host(url: str) -> str:
+    return host_of(url)
+
+
+@lru_cache(maxsize=4096)
+def _host_port(url: str) -> str:
+    return host_of(url, with_default_port=True)

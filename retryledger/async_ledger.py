@@ -1,0 +1,94 @@
+"""The Ledger for async code: the same methods, none of which blocks the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from functools import partial, wraps
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.store import Clock
+from retryledger.ledger import Ledger
+from retryledger.services.enqueue import Request
+from retryledger.worker.runner import Worker, WorkReport
+from retryledger.worker.submit_now import Submitted, submit
+
+if TYPE_CHECKING:
+    import httpx
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _threaded(
+    method: Callable[Concatenate[Ledger, P], T],
+) -> Callable[Concatenate["AsyncLedger", P], Coroutine[Any, Any, T]]:
+    async def run(self: "AsyncLedger", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(lambda: method(self._opened(), *args, **kwargs))
+
+    wraps(method)(run)
+    return run
+
+
+class AsyncLedger:
+    """Takes Ledger's arguments. It opens at `async with` or its first use, not when it is made."""
+
+    def __init__(
+        self,
+        db: str | PathLike[str] | None = None,
+        *,
+        config: Config | str | PathLike[str] | None = None,
+        client: "httpx.AsyncClient | None" = None,
+        clock: Clock | None = None,
+        create: bool = True,
+    ) -> None:
+        self._open = partial(Ledger, db, config=config, client=client, clock=clock, create=create)
+        self._ledger: Ledger | None = None
+        self._lock = threading.Lock()
+
+    def _opened(self) -> Ledger:
+        with self._lock:
+            self._ledger = self._ledger or self._open()
+            return self._ledger
+
+    async def close(self) -> None:
+        if self._ledger:
+            await asyncio.to_thread(self._ledger.close)
+
+    async def __aenter__(self) -> Self:
+        await asyncio.to_thread(self._opened)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def submit(self, request: Request | str) -> Submitted:
+        """Make one submission now, as an explicit request, and wait for its outcome."""
+        return await submit(await asyncio.to_thread(self._opened), request)
+
+    async def work(
+        self, *, drain: bool = False, once: bool = False, concurrency: int = 64
+    ) -> WorkReport:
+        """Run a Worker: for ever, until the queue drains, or for what is due now."""
+        return await Worker(self, concurrency=concurrency).run(drain=drain, once=once)
+
+    enqueue = _threaded(Ledger.enqueue)
+    enqueue_many = _threaded(Ledger.enqueue_many)
+    hit = _threaded(Ledger.hit)
+    job = _threaded(Ledger.job)
+    jobs = _threaded(Ledger.jobs)
+    counts = _threaded(Ledger.counts)
+    result = _threaded(Ledger.result)
+    history = _threaded(Ledger.history)
+    audit = _threaded(Ledger.audit)
+    retry = _threaded(Ledger.retry)
+    cancel = _threaded(Ledger.cancel)
+    pause = _threaded(Ledger.pause)
+    resume = _threaded(Ledger.resume)
+    prune = _threaded(Ledger.prune)
+    forget = _threaded(Ledger.forget)
+    verify = _threaded(Ledger.verify)
+    rebuild = _threaded(Ledger.rebuild)
+    export = _threaded(Ledger.export)
+    restore = _threaded(Ledger.restore)

@@ -1,0 +1,102 @@
+"""`retry`, `cancel`, `pause` and `resume`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from retryledger.cli.jobs import job_json
+from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Host, Json, Key, Kind, State
+
+Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
+All = Annotated[
+    bool, typer.Option("--all", help="Every job that matches, or with no filter, every job.")
+]
+
+_LINES_SHOWN = 20
+
+
+def retry(
+    urls: Urls = None,
+    every: All = False,
+    state: State = None,
+    host: Host = None,
+    kind: Kind = None,
+    key: Key = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Pass the budget and any Retry-After, once.")
+    ] = False,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Reset jobs and make them due now."""
+    filters = {"state": state, "host": host, "kind": kind, "key": key}
+    _operate("retry", urls, every, filters, db, config, json, force=force)
+
+
+def _command(name: str, help: str) -> Callable[..., None]:
+    def command(
+        urls: Urls = None,
+        every: All = False,
+        state: State = None,
+        host: Host = None,
+        kind: Kind = None,
+        key: Key = None,
+        db: Db = DEFAULT_DB,
+        config: ConfigFile = None,
+        json: Json = False,
+    ) -> None:
+        filters = {"state": state, "host": host, "kind": kind, "key": key}
+        _operate(name, urls, every, filters, db, config, json)
+
+    command.__name__, command.__doc__ = name, help
+    return command
+
+
+cancel = _command("cancel", "Fail jobs, and drop whatever they have pending.")
+pause = _command("pause", "Hold jobs until they are resumed.")
+resume = _command("resume", "Put paused jobs back as they were.")
+
+_DONE = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
+
+
+def _operate(
+    name: str,
+    urls: list[str] | None,
+    every: bool,
+    filters: dict[str, str | None],
+    db: str,
+    config: Path | None,
+    json: bool,
+    **options: Any,
+) -> None:
+    from retryledger.cli.inputs import existing
+    from retryledger.cli.output import print_json, say
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.domain.time import iso
+    from retryledger.services.lookup import Select, Target, is_id
+
+    if not (urls or every or any(filters.values())):
+        raise InvalidInput("name the jobs, or give --all, --state, --host, --kind or --key")
+    with existing(db, config) as ledger:
+        targets: list[Target] = [] if urls else [Select(**filters)]
+        for url in urls or ():
+            select = url if is_id(url) else Select(url=url, **filters)
+            # One URL can have many jobs, such as webhooks; it takes --all to mean them all.
+            targets.append(select if every else ledger.job(select))
+        receipts = getattr(ledger, name)(targets, **options)
+    skipped = [receipt for receipt in receipts if receipt.status == "skipped"]
+    done = [receipt for receipt in receipts if receipt.status != "skipped"]
+    if json:
+        jobs = [job_json(r.job) | {"status": r.status, "reason": r.reason} for r in receipts]
+        print_json({_DONE[name]: len(done), "skipped": len(skipped), "jobs": jobs})
+        return
+    for label, group in ((_DONE[name], done), ("skipped", skipped)):
+        for receipt in group[:_LINES_SHOWN]:
+            job = receipt.job
+            note = "" if receipt.reason == label else f": {receipt.reason}"
+            when = f"; runs at {iso(job.run_at, 'seconds')}" if job.run_at and group is done else ""
+            say(f"{label} {job.url}{note}{when}")
+    say(f"{len(done):,} {_DONE[name]}, {len(skipped):,} skipped", "bold")

@@ -1,0 +1,62 @@
+"""Probing URLs once: a worker on a throwaway ledger, so that it sees what a worker would."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from retryledger.adapters.config.kinds import Kind
+from retryledger.adapters.config.settings import Config
+from retryledger.domain.hosts import HostLimits
+from retryledger.domain.outcomes import SUCCESSES, Outcome
+from retryledger.domain.policy import Policy
+from retryledger.ledger import Ledger
+from retryledger.services.enqueue import Request
+
+_FOR_PROBES = (
+    *("headers", "auth", "follow_redirects", "max_reply_bytes"),
+    *("check_blocked", "parse", "classify"),
+)
+
+
+@dataclass(frozen=True)
+class Health:
+    url: str
+    healthy: bool
+    outcome: Outcome
+    status: int | None
+    duration: float | None
+    detail: str
+
+
+def check(
+    requests: Sequence[Request], config: Config, timeout: float, concurrency: int
+) -> list[Health]:
+    """One GET to each URL itself. It never carries a body, so it submits nothing."""
+    used = {request.kind for request in requests}
+    probing = Config(
+        policy=Policy.of(max_attempts=1, request_timeout=timeout, claim_timeout=timeout + 60),
+        kinds={
+            name: _probe(kind) if name in used else Kind() for name, kind in config.kinds.items()
+        },
+        hosts={
+            name: HostLimits(min_interval=limits.min_interval, max_in_flight=limits.max_in_flight)
+            for name, limits in config.hosts.items()
+        },
+        public_only=config.public_only,
+        allow_link_local=config.allow_link_local,
+        code_dir=config.code_dir,
+    )
+    with Ledger(":memory:", config=probing) as ledger:
+        receipts = ledger.enqueue_many(Request(r.url, kind=r.kind, if_new=True) for r in requests)
+        ledger.work(once=True, concurrency=concurrency)
+        jobs = [ledger.job(id) for id in dict.fromkeys(receipt.job.id for receipt in receipts)]
+    return [
+        Health(job.url, r.outcome in SUCCESSES, r.outcome, r.status, r.duration, r.detail)
+        for job in jobs
+        if (r := job.last_reply)
+    ]
+
+
+def _probe(kind: Kind) -> Kind:
+    # An endpoint's credentials and reply rules are not the URL's.
+    kept = () if kind.endpoint else _FOR_PROBES
+    return Kind(**{name: getattr(kind, name) for name in kept})

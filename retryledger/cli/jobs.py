@@ -1,0 +1,173 @@
+"""`jobs`, `history` and `result`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retryledger.cli import options
+from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Host, Json, Key, Kind, State, Target
+
+if TYPE_CHECKING:
+    from retryledger.domain.job import Job
+    from retryledger.services.history import History
+
+_EVENTS_SHOWN = 50
+
+
+def job_json(job: "Job") -> dict[str, object]:
+    return {
+        "id": job.id,
+        "url": job.url,
+        "kind": job.kind,
+        "key": job.key,
+        "state": job.state,
+        "reason": job.reason,
+        "run_at": job.run_at,
+        "updated_at": job.updated_at,
+        "submissions": job.submissions,
+        "failures": job.failures,
+        "lifetime": job.lifetime,
+        "last_outcome": job.last_reply and job.last_reply.outcome,
+        "follow_up": job.follow_up,
+        "paused": job.paused,
+        "cancelled": job.cancelled,
+    }
+
+
+def jobs(
+    state: State = None,
+    kind: Kind = None,
+    host: Host = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="How many to list. Default: 100; in JSON, all."),
+    ] = None,
+    offset: Annotated[int, typer.Option(min=0, metavar="N", help="How many to pass over.")] = 0,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """List jobs, and count them by state."""
+    from retryledger.cli.inputs import existing
+    from retryledger.cli.output import print_json, print_table, say
+    from retryledger.services.lookup import Select
+
+    limit = (sys.maxsize if json else 100) if limit is None else limit
+    select = Select(state=state and state.lower(), kind=kind, host=host)
+    with existing(db, config) as ledger:
+        found = ledger.jobs(select, limit=limit, offset=offset)
+        counts = ledger.counts(Select(kind=kind, host=host))
+    total = counts[select.state] if select.state else sum(counts.values())
+    if json:
+        print_json({"counts": counts, "total": total, "jobs": [job_json(job) for job in found]})
+        return
+    say(", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    if found:
+        say()
+        print_table(
+            ("state", "sent", "next", "kind", "url", "why"),
+            (
+                (
+                    j.state,
+                    j.submissions,
+                    j.run_at,
+                    j.kind,
+                    j.url,
+                    "paused" if j.paused else j.reason,
+                )
+                for j in found
+            ),
+        )
+    if offset + len(found) < total:
+        say(f"... and {total - offset - len(found):,} more (see --limit and --offset)")
+
+
+def history(
+    url: Target,
+    kind: Kind = None,
+    key: Key = None,
+    as_of: Annotated[str | None, options.moment("Show the job as it was then.")] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Only the latest events. Default: 50; in JSON, all."),
+    ] = None,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Show a job's events and episodes, and why it is waiting."""
+    from retryledger.cli.inputs import existing, moment, target
+    from retryledger.cli.output import print_json
+
+    limit = limit or (None if json else _EVENTS_SHOWN)
+    with existing(db, config) as ledger:
+        found = ledger.history(target(url, kind, key), as_of=moment(as_of), limit=limit)
+    if json:
+        print_json(vars(found) | {"job": found.job and job_json(found.job)})
+    else:
+        _print_history(found, limit)
+
+
+def _print_history(found: "History", limit: int | None) -> None:
+    from retryledger.cli.output import print_table, say
+
+    say(found.url, "bold")
+    if job := found.job:
+        say(f"{job.state}; kind {job.kind}; job {job.id}")
+    say(found.explanation)
+    if found.events:
+        title = (
+            f"The latest {limit} events (see --limit)" if len(found.events) == limit else "Events"
+        )
+        rows = ((entry.version, entry.at, entry.type, entry.summary) for entry in found.events)
+        print_table(("#", "at", "event", ""), rows, title)
+    if found.episodes:
+        print_table(
+            ("#", "started", "submissions", "failures", "ending"),
+            (
+                (e.number, e.started_at, e.submissions, e.failures, e.ending or "still open")
+                for e in found.episodes
+            ),
+            "Episodes",
+        )
+    if found.others:
+        say()
+        say(f"Other jobs match too; give an id to see one: {', '.join(found.others)}")
+
+
+def result(
+    url: Target,
+    kind: Kind = None,
+    key: Key = None,
+    last_reply: Annotated[
+        bool, typer.Option("--last-reply", help="The latest reply, even if it was a failure.")
+    ] = False,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Print the body of a job's latest successful reply."""
+    from base64 import b64encode
+
+    from retryledger.cli.inputs import existing, target
+    from retryledger.cli.output import print_json, say, write
+    from retryledger.domain.errors import NotFound
+    from retryledger.domain.urls import mask_text
+
+    with existing(db, config) as ledger:
+        found = ledger.result(target(url, kind, key), last_reply=last_reply)
+    if found is None:
+        hint = "" if last_reply else "; --last-reply shows a failure's"
+        raise NotFound(f"the job has no stored reply body{hint}")
+    if json:
+        headers = {name: mask_text(value) for name, value in found.headers.items()}
+        encoded = b64encode(found.body).decode()
+        print_json(
+            {"status": found.status, "headers": headers, "text": found.text, "base64": encoded}
+        )
+    elif sys.stdout.isatty():
+        for line in found.text.splitlines():
+            say(line.expandtabs())
+    else:
+        write(found.body)

@@ -1,0 +1,114 @@
+"""`serve`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from starlette.types import ASGIApp
+
+_SHORT_TOKEN = 16
+
+
+def serve(
+    host: Annotated[
+        str,
+        typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, needs a token."),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65_535, metavar="N", help="0 picks a free port.")
+    ] = 8400,
+    token: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RETRYLEDGER_TOKEN",
+            metavar="TEXT",
+            help="Require it, as a password or Bearer token. Prefer the variable: ps shows this.",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A further name that the Host header may have."),
+    ] = None,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Serve a read-only dashboard, and Prometheus metrics at /metrics."""
+    from retryledger import web
+
+    web._require("starlette")
+    web._require("uvicorn")
+    from retryledger.cli.inputs import existing
+    from retryledger.cli.output import warn
+
+    host = host.strip("[]")
+    hosts = allowed_hosts(host, token, allow_host or [])
+    with existing(db, config) as ledger:
+        app = web.dashboard(ledger, token=token, allowed_hosts=hosts)
+        if token and len(token) < _SHORT_TOKEN:
+            warn(f"a token of fewer than {_SHORT_TOKEN} characters can be guessed")
+        with _listen(host, port) as listener:
+            _run(app, listener, json)
+
+
+def allowed_hosts(address: str, token: str | None, named: list[str]) -> list[str]:
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.web.access import LOOPBACK_NAMES, is_loopback
+
+    if not is_loopback(address):
+        if not token:
+            raise InvalidInput(
+                f"--host {address!r} is not loopback, so it needs a token: set RETRYLEDGER_TOKEN"
+            )
+        if not named:  # we cannot know our own names, and a rebound page does not have the token
+            return ["*"]
+    return [*LOOPBACK_NAMES, *filter(None, [address]), *named]
+
+
+def http_url(listener: "socket") -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
+
+
+def _listen(host: str, port: int) -> "socket":
+    import socket
+
+    from retryledger.domain.errors import InvalidInput
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InvalidInput(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    # asyncio does this only for sockets of its own making; without it each reply waits for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _run(app: "ASGIApp", listener: "socket", as_json: bool) -> None:
+    import signal
+    import sys
+
+    import uvicorn
+
+    from retryledger.cli.output import report
+    from retryledger.cli.work import start_logging
+
+    start_logging("text", "warning")
+    # No access log: a search may hold a secret URL.
+    settings = uvicorn.Config(
+        app, log_config=None, access_log=False, server_header=False, proxy_headers=False, ws="none"
+    )
+    server = uvicorn.Server(settings)
+    # uvicorn raises the signal again once it has stopped, which would make a clean stop a failure.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    url = http_url(listener)
+    report({"url": url}, f"The dashboard is at {url} (Ctrl-C stops it)", as_json)
+    sys.stdout.flush()
+    server.run([listener])

@@ -1,0 +1,188 @@
+"""`work`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retryledger.cli.options import DEFAULT_DB, Concurrency, ConfigFile, Db, Json, PolicyName
+
+if TYPE_CHECKING:
+    from retryledger.ledger import Ledger
+    from retryledger.worker.runner import Worker, WorkReport
+
+_LEFT = {
+    "paused": "paused",
+    "circuit_open": "with an open circuit",
+    "host_circuit_open": "behind a host's open circuit",
+    "not_yet_due": "with a follow-up or recurrence not yet due",
+    "unknown_kind": "of a kind that this configuration lacks",
+    "waiting": "waiting or with another worker",
+}
+
+
+def work(
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Exit when there is nothing left to wait for.")
+    ] = False,
+    once: Annotated[bool, typer.Option("--once", help="Do what is due now, then exit.")] = False,
+    concurrency: Concurrency = 64,
+    exclusive: Annotated[
+        bool, typer.Option("--exclusive", help="Work only while holding the runner lease.")
+    ] = False,
+    policy: PolicyName = None,
+    log_format: Annotated[str, typer.Option(metavar="FORMAT", help="text or json.")] = "text",
+    log_level: Annotated[
+        str, typer.Option(metavar="LEVEL", help="info, warning or error.")
+    ] = "info",
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65_535, metavar="N", help="Serve Prometheus metrics on this port."),
+    ] = None,
+    metrics_host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Where to serve them. Default: 127.0.0.1."),
+    ] = None,
+    db: Db = DEFAULT_DB,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Send due jobs. SIGTERM or Ctrl-C stops it gracefully; a second stops it at once."""
+    import asyncio
+    import gc
+
+    from retryledger.adapters.config.settings import Config, load_config, load_policy
+    from retryledger.cli.output import report
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.ledger import Ledger
+    from retryledger.worker import event_loop
+    from retryledger.worker.runner import Worker
+    from retryledger.worker.setup import set_desk
+
+    if drain and once:
+        raise InvalidInput("choose --drain or --once, not both")
+    if metrics_host is not None and metrics_port is None:
+        raise InvalidInput("--metrics-host needs --metrics-port")
+    start_logging(log_format.lower(), log_level.lower())
+    settings = load_config(config)
+    if policy:
+        given = {name: getattr(settings, name) for name in Config.model_fields}
+        settings = Config(**given | {"policy": load_policy(policy)})
+    set_desk(settings, None)  # a bad configuration must not even create the ledger
+    _allow_sockets(concurrency)
+    gc.freeze()  # what is loaded by now lives for good, so collections need not walk it
+    with Ledger(db, config=settings) as ledger, _metrics(ledger, metrics_host, metrics_port):
+        worker = Worker(ledger, concurrency=concurrency, exclusive=exclusive)
+        try:
+            done = event_loop.run(_run(worker, drain, once))
+        except asyncio.CancelledError:
+            raise typer.Exit(130) from None
+    report(done, _summary(done), json)
+
+
+@contextmanager
+def _metrics(ledger: "Ledger", host: str | None, port: int | None) -> Iterator[None]:
+    """Served from threads of their own, so that a scrape never holds up a request."""
+    if port is None:
+        yield
+        return
+    from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+
+    from retryledger.adapters.logger import log
+    from retryledger.cli.serve import http_url
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.metrics import collector
+
+    host = (host or "127.0.0.1").strip("[]")
+    registry = CollectorRegistry()
+    registry.register(collector(ledger))
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot serve metrics on {host}, port {port}: {error.strerror}"
+        ) from None
+    log("info", "metrics", "listen", decision="serve", address=f"{http_url(server.socket)}metrics")
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+async def _run(worker: "Worker", drain: bool, once: bool) -> "WorkReport":
+    import asyncio
+    import signal
+
+    from retryledger.adapters.logger import log
+
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(worker.run(drain=drain, once=once))
+    signals = 0
+
+    def on_signal(*_: object) -> None:
+        nonlocal signals
+        signals += 1
+        if signals > 1:
+            loop.call_soon_threadsafe(task.cancel)
+            return
+        worker.stop()
+        reason = "finishing what is in flight; signal again to stop at once"
+        loop.call_soon_threadsafe(
+            lambda: log("info", "worker", "run", decision="stop", reason=reason)
+        )
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    return await task
+
+
+def start_logging(format: str, level: str) -> None:
+    import logging
+
+    from retryledger.adapters.logger import LogFormatter, logger
+    from retryledger.domain.errors import InvalidInput
+
+    if format not in ("text", "json"):
+        raise InvalidInput("--log-format is text or json")
+    if level not in ("debug", "info", "warning", "error"):
+        raise InvalidInput("--log-level is info, warning or error")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter(json=format == "json"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logger.setLevel(level.upper())
+
+
+def _allow_sockets(concurrency: int) -> None:
+    """Running out of file descriptors would be counted against the jobs as connection errors."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return
+    from retryledger.domain.errors import InvalidInput
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if concurrency + 64 > most:
+        raise InvalidInput(
+            f"--concurrency {concurrency} needs more open files than the limit, {most}"
+        )
+    if soft != resource.RLIM_INFINITY and soft < most:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(most, max(soft, 10_240, 2 * concurrency)), hard)
+        )
+
+
+def _summary(done: "WorkReport") -> str:
+    from retryledger.domain.text import plural
+
+    if done.lease_held_elsewhere and not done.submissions:
+        return "Another worker holds the runner lease; nothing was sent."
+    polls = f" and {plural(done.polls, 'poll')}" if done.polls else ""
+    text = (
+        f"{plural(done.submissions, 'submission')}{polls}: "
+        f"{done.succeeded:,} succeeded, {done.failed:,} given up."
+    )
+    left = ", ".join(f"{count:,} {_LEFT[reason]}" for reason, count in done.left.items())
+    return f"{text} Left: {left}." if left else text

@@ -1,0 +1,165 @@
+"""One job's story: its events, its episodes, and why it stands where it does."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from heapq import merge
+from itertools import takewhile
+from typing import Any
+
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.queries import due, jobs
+from retryledger.adapters.store.queries.imported import Sightings, find_sightings
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands.enqueue import shown_url
+from retryledger.domain.descriptions import describe, explain, explain_gate
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.events import Event, HandlerFinished, Sighting
+from retryledger.domain.job import Episode, Job
+from retryledger.domain.machine import State
+from retryledger.domain.text import plural, printable
+from retryledger.domain.time import to_micros, utc
+from retryledger.domain.urls import host_of
+from retryledger.projections.episodes import fold_episodes, observed_episodes
+from retryledger.services import lookup
+from retryledger.services.lookup import Select, Target
+
+_MOST_OTHERS = 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    type: str
+    at: datetime
+    version: int | None
+    """None for what a handler did or a log showed, which are no part of the job itself."""
+    summary: str
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    url: str
+    state: State | None
+    """None if the URL is known only from imported logs, or the job did not exist yet."""
+    explanation: str
+    job: Job | None
+    events: tuple[Entry, ...]
+    episodes: tuple[Episode, ...]
+    others: tuple[str, ...]
+    """The ids of other, less recently active jobs that match too."""
+
+
+def history(
+    transaction: Transaction,
+    config: Config,
+    target: Target,
+    as_of: datetime | None = None,
+    limit: int | None = None,
+) -> History:
+    if limit is not None and limit < 1:
+        raise InvalidInput("the limit must be at least 1")
+    as_of, limit = as_of and utc(as_of), min(limit or jobs.ALL, jobs.ALL)
+    found = lookup.matches(transaction, config, target, _MOST_OTHERS + 1)
+    seen = _sightings(transaction, target, as_of)
+    if found:
+        url = found[0].url
+    elif seen:
+        url = seen.url
+    else:
+        raise lookup.missing(target)
+
+    job, events, episodes = _own(transaction, found[0], as_of, limit) if found else (None, [], [])
+    handled = _handled(transaction, job, events[0].version, as_of) if job else ()
+    observed = [_observed(each) for each in seen.latest(limit)] if seen else []
+    entries = list(merge(map(_entry, events), handled, observed, key=lambda entry: entry.at))
+    if job:
+        words = explain(job, as_of) if as_of else explanation(transaction, config, job)
+    elif seen and observed:
+        words = (
+            f"Known only from imported logs ({plural(seen.count(), 'submission')}); "
+            "no worker will send it."
+        )
+        episodes = list(deque(observed_episodes(seen.outcomes()), limit))
+    else:
+        words = "Nothing had happened yet."
+    return History(
+        url=url,
+        state=job.state if job else None,
+        explanation=words,
+        job=job,
+        events=tuple(entries[-limit:]),
+        episodes=tuple(episodes),
+        others=tuple(other.id for other in found[1:]),
+    )
+
+
+def explanation(transaction: Transaction, config: Config, job: Job) -> str:
+    """What the job is doing now, and what holds its host, which is no part of its history."""
+    sentences: list[str | None] = [explain(job, transaction.now)]
+    host = host_of(config.kind(job.kind).endpoint or job.url, with_default_port=True)
+    if job.send_at and (name := config.limited_as(host)):
+        gate = due.load_gates(transaction.session).get(name)
+        sentences.append(explain_gate(gate, transaction.now) if gate else None)
+    return " ".join(filter(None, sentences))
+
+
+def _own(
+    transaction: Transaction, job: Job, as_of: datetime | None, limit: int
+) -> tuple[Job | None, list[Event], list[Episode]]:
+    if as_of is None:
+        events = list(transaction.events(job.id, after=max(0, job.version - limit)))
+        return job, events, jobs.episodes(transaction.session, job, limit)
+    # A prefix, not a filter: versions order events even where a clock stepped back.
+    events = list(takewhile(lambda event: event.at <= as_of, transaction.events(job.id)))
+    then, episodes = fold_episodes(events)
+    return then, events[-limit:], episodes[-limit:]
+
+
+def _sightings(
+    transaction: Transaction, target: Target, as_of: datetime | None
+) -> Sightings | None:
+    select = Select(url=target) if isinstance(target, str) else target
+    if not isinstance(select, Select) or select.url is None or select.key is not None:
+        return None
+    kind = select.kind and printable(select.kind)
+    upto = None if as_of is None else to_micros(as_of)
+    return find_sightings(
+        transaction.session, printable(select.url), shown_url(select.url), kind, upto
+    )
+
+
+def _handled(
+    transaction: Transaction, job: Job, since_version: int, as_of: datetime | None
+) -> Iterable[Entry]:
+    def entries() -> Iterator[Entry]:
+        for run in jobs.handler_runs(transaction.session, job.id):
+            if run.origin.job_version < since_version:
+                continue
+            name = run.origin.handler
+            for event in transaction.events(run.id):
+                # A start says nothing that its finish will not, unless it is the last word.
+                telling = isinstance(event, HandlerFinished) or event.version == run.version
+                if telling and (as_of is None or event.at <= as_of):
+                    summary = ": ".join(filter(None, (name, describe(event))))
+                    yield Entry(
+                        event.type, event.at, None, summary, {"handler": name} | _data(event)
+                    )
+
+    return sorted(entries(), key=lambda entry: entry.at)
+
+
+def _entry(event: Event) -> Entry:
+    return Entry(event.type, event.at, event.version, describe(event), _data(event))
+
+
+def _data(event: Event) -> dict[str, Any]:
+    return event.model_dump(mode="json", exclude={"type", "version", "at"})
+
+
+def _observed(seen: Sighting) -> Entry:
+    status = f"status {seen.status}" if seen.status else None
+    source = f"{seen.source}:{seen.line}" if seen.source and seen.line else seen.source
+    summary = ", ".join(filter(None, (seen.method, seen.outcome, status, source)))
+    return Entry("observed", seen.at, None, summary, seen.model_dump(mode="json", exclude={"at"}))

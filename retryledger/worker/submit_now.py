@@ -1,0 +1,94 @@
+"""Submitting one job now and waiting for its outcome: a worker that sees only that job."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from retryledger.adapters.payloads import Result, load_result
+from retryledger.adapters.store.queries import due, jobs
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands.step import Status, status_of
+from retryledger.domain.descriptions import describe, explain
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.events import Accepted, Cancelled, LateReply, Polled
+from retryledger.domain.job import Job
+from retryledger.domain.outcomes import Reply
+from retryledger.domain.time import to_micros
+from retryledger.ledger import Ledger
+from retryledger.services.enqueue import Request
+from retryledger.worker.host_limits import Gates
+from retryledger.worker.runner import Look, Worker
+from retryledger.worker.scheduler import Capacity, Pick, Plan
+
+
+@dataclass(frozen=True)
+class Submitted:
+    job: Job
+    status: Status
+    """succeeded, retry_scheduled, deferred, circuit_opened, exhausted or failed; or skipped if
+    the job was already being submitted."""
+    reason: str
+    reply: Reply | None = None
+    """None if nothing was sent."""
+    result: Result | None = None
+
+
+async def submit(ledger: Ledger, request: Request | str) -> Submitted:
+    worker = _OneJob(ledger, Request(request) if isinstance(request, str) else request)
+    await worker.run()
+    return await asyncio.to_thread(ledger._store.read, worker.outcome)
+
+
+class _OneJob(Worker):
+    def __init__(self, ledger: Ledger, request: Request) -> None:
+        super().__init__(ledger, concurrency=1)
+        self._ledger = ledger
+        self._request = replace(request, trigger="explicit")
+
+    async def _before_first_turn(self) -> None:
+        kind, known = self._request.kind, self._ledger.config.kinds
+        stored = await asyncio.to_thread(self._store.read, lambda t: due.kinds(t.session))
+        if kind not in known and any(it.name == kind and it.configured for it in stored):
+            raise InvalidInput(f"this ledger was opened without the settings of the kind {kind}")
+        (self._receipt,) = await asyncio.to_thread(self._ledger.enqueue_many, [self._request])
+        self._stopping = self._receipt.status != "queued"
+
+    def _announce(self) -> None:
+        """Its claim and its result say enough."""
+
+    def _job(self, transaction: Transaction) -> Job:
+        return transaction.jobs([self._receipt.job.id])[self._receipt.job.id]
+
+    def _is_settled(self, job: Job) -> bool:
+        # Another worker may have taken the claim. Its submission is ours just the same.
+        return job.claim is None and job.submissions > self._receipt.job.submissions
+
+    def _plan(self, transaction: Transaction, gates: Gates, capacity: Capacity) -> Plan:
+        job, plan = self._job(transaction), Plan(to_micros(transaction.now))
+        runs = [run for run in jobs.handler_runs(transaction.session, job.id) if not run.attempts]
+        plan.runs = [run.id for run in runs if run.due_at][: capacity.handlers]
+        if job.claim and job.tend_at:
+            plan.tend = plan.due([(job.id, to_micros(job.tend_at))], plan.now)
+        elif job.send_at and capacity.free and not self._is_settled(job):
+            host = gates.host_of_job(job)
+            if plan.due([(job.id, to_micros(job.send_at))], plan.now) and plan.admits(gates, host):
+                plan.picks = [Pick(job.id, host)]
+        return plan
+
+    def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
+        plan = super()._look(transaction, capacity, idle).plan
+        waiting = plan.has_work() or plan.queueing or self._job(transaction).claim
+        return Look(plan, {} if idle and not waiting else None)
+
+    def outcome(self, transaction: Transaction) -> Submitted:
+        job, receipt = self._job(transaction), self._receipt
+        if receipt.status != "queued":
+            return Submitted(job, "skipped", receipt.reason)
+        for event in transaction.events(job.id, after=receipt.job.version):
+            reply: Reply | None = getattr(event, "reply", None)
+            if isinstance(event, Cancelled):
+                return Submitted(job, "failed", "cancelled")
+            if reply and not isinstance(event, Accepted | Polled | LateReply):
+                data = transaction.blob(job.id, reply.result)
+                result = None if data is None else load_result(data)
+                return Submitted(job, status_of(event), describe(event), reply, result)
+        return Submitted(job, "deferred", explain(job, transaction.now))

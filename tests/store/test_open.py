@@ -1,0 +1,180 @@
+"""Opening what is, was, or is not a ledger."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from retryledger import Config, InvalidInput, Kind, Ledger, Select, StoreError
+from retryledger.adapters.store import migrations
+from retryledger.domain import codec
+from retryledger.projections import read_models
+from retryledger.testing import Harness
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+A = "https://api.example/a"
+AUDIT = (17, 10, 3, 1, 2)
+COUNTS = {"queued": 1, "submitting": 0, "deferred": 2, "succeeded": 4, "failed": 3}
+
+
+def other_database(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE orders (id)")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        other_database,
+        lambda path: path.write_text("my notes\n" * 50),
+        lambda path: path.write_text("x"),
+    ],
+)
+@pytest.mark.parametrize("create", [True, False])
+def test_a_file_that_is_not_a_ledger_is_named_and_left_as_it_was(tmp_path, make, create):
+    path = tmp_path / "file"
+    make(path)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match="not a retryledger ledger"):
+        Ledger(path, create=create)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_a_path_with_odd_characters_is_just_a_path(tmp_path):
+    path = tmp_path / "what? 100% #1 mode=memory.db"
+    Ledger(path).close()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_missing_ledger_is_not_created_by_a_reader(shared_db):
+    for _ in range(2):
+        with pytest.raises(StoreError, match="there is no ledger at"):
+            Ledger(shared_db, create=False)
+
+
+@pytest.mark.parametrize("part", ["format", "projections"])
+def test_a_newer_store_is_refused(shared_db, part):
+    with Ledger(shared_db) as ledger:
+        ledger._store.write(
+            lambda t: t.session.execute("UPDATE rl_meta SET value = 99 WHERE name = ?", part)
+        )
+    with pytest.raises(StoreError, match=f"newer retryledger.*{part} 99"):
+        Ledger(shared_db)
+
+
+def test_an_older_store_is_migrated_once_and_all_or_nothing(shared_db, monkeypatch):
+    with Ledger(shared_db) as ledger:
+        ledger.enqueue(A)
+        ledger._store.write(lambda t: t.session.execute("DROP TABLE rl_lanes"))
+
+    def add_column(session):
+        session.execute("ALTER TABLE rl_leases ADD COLUMN note text")
+
+    monkeypatch.setattr(read_models, "VERSION", read_models.VERSION + 1)
+    monkeypatch.setattr(
+        migrations, "MIGRATIONS", [*migrations.MIGRATIONS, add_column, lambda _: 1 / 0]
+    )
+    with pytest.raises(ZeroDivisionError):
+        Ledger(shared_db)
+    migrations.MIGRATIONS.pop()
+    for _ in range(2):  # adding the column a second time would raise
+        with Ledger(shared_db) as ledger:
+            assert (ledger.job(A).state, ledger.verify()) == ("queued", {})
+            assert (
+                ledger._store.read(lambda t: t.session.execute("SELECT note FROM rl_leases")) == []
+            )
+
+
+def test_an_older_event_is_upgraded_as_it_is_read(monkeypatch):
+    old = b'{"number": 7, "at": "2030-01-01T00:00:00Z"}'
+    monkeypatch.setitem(codec.UPGRADES, "hit", [lambda e: {"version": e.pop("number"), **e}])
+    event = codec.load_event("hit.v1", old)
+    assert (event.version, codec.dump_event(event)[0]) == (7, "hit.v2")
+    with pytest.raises(StoreError, match="newer retryledger"):
+        codec.load_event("hit.v3", old)
+
+
+def assert_is_the_format_1_ledger(db):
+    config = Config(kinds={"css": Kind(poll="location"), "feed": Kind()})
+    with Harness(config=config, db=db) as h:
+        ledger = h.ledger
+        assert ledger.verify() == {}
+        topics = ledger._store.read(
+            lambda t: t.session.execute("SELECT DISTINCT topic FROM rl_events")
+        )
+        assert len(topics) == 24  # every type of event that format 1 has
+        audit = ledger.audit()
+        assert (audit.submissions, audit.urls, audit.imported, audit.forced, audit.polls) == AUDIT
+        assert ledger.counts() == COUNTS
+        assert ledger.result("https://api.example/done").body == b"\x00\xff result"
+        assert [e.ending for e in ledger.history("https://api.example/dead").episodes] == [
+            "exhausted"
+        ]
+        assert ledger.job(Select(key="order-7")).url.startswith(
+            "https://api.example/waiting?token=***"
+        )
+        h.clock.advance("30d")
+        h.run()
+        sent = {str(request.url): request.content for _, request in h.requests}
+        assert sent["https://api.example/waiting?token=made-up"] == b'{"order":7}'
+
+
+def test_the_format_1_store_opens_whole(tmp_path):
+    assert_is_the_format_1_ledger(shutil.copy(FIXTURES / "format-1.db", tmp_path))
+
+
+def test_the_format_1_export_opens_whole(shared_db):
+    with Ledger(shared_db) as ledger:
+        ledger.restore(FIXTURES / "format-1.jsonl")
+    assert_is_the_format_1_ledger(shared_db)
+
+
+def test_an_export_survives_the_trip_through_any_store_unchanged(db, tmp_path):
+    with Ledger(db) as ledger:
+        ledger.restore(FIXTURES / "format-1.jsonl")
+        ledger.export(tmp_path / "again.jsonl")
+        with pytest.raises(InvalidInput, match="already holds events"):
+            ledger.restore(FIXTURES / "format-1.jsonl")
+    assert (tmp_path / "again.jsonl").read_bytes() == (FIXTURES / "format-1.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: b"".join(data.splitlines(True)[:-1]), "closing record is missing"),
+        (lambda data: data.replace(b"/dead", b"/deed"), "checksum"),
+        (
+            lambda data: b"".join(
+                line for line in data.splitlines(True) if b'"hit.v1"' not in line
+            ),
+            "checksum",
+        ),
+        (lambda data: data.replace(b"\n", b"\n" + data.splitlines(True)[1], 1), "checksum"),
+        (lambda data: data + data, "goes on after"),
+        (lambda data: data.replace(b'"format":1', b'"format":2'), "newer retryledger"),
+    ],
+)
+def test_a_damaged_export_is_refused_with_nothing_half_imported(
+    db, tmp_path, monkeypatch, damage, cause
+):
+    monkeypatch.setattr("retryledger.adapters.store.backup._BATCH_BYTES", 500)
+    path = tmp_path / "export.jsonl"
+    path.write_bytes(damage((FIXTURES / "format-1.jsonl").read_bytes()))
+    with Ledger(db) as ledger:
+        with pytest.raises(InvalidInput, match=cause):
+            ledger.restore(path)
+        assert ledger.rebuild() == 0
+
+
+def test_an_export_saved_on_windows_still_imports(tmp_path):
+    path = tmp_path / "export.jsonl"
+    path.write_bytes(
+        b"\xef\xbb\xbf" + (FIXTURES / "format-1.jsonl").read_bytes().replace(b"\n", b"\r\n")
+    )
+    with Ledger(":memory:") as ledger:
+        ledger.restore(path)
+        assert ledger.counts() == COUNTS
