@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
+# The tests start hundreds of processes, and without cached bytecode each compiles the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint chaos bench
 
 demo: $(VENV)/installed

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.store import Clock
 from retryledger.ledger import Ledger
+from retryledger.services.context import Context, context_of
 from retryledger.services.enqueue import Request
 from retryledger.worker.runner import Worker, WorkReport
 from retryledger.worker.submit_now import Submitted, submit
@@ -52,6 +53,9 @@ class AsyncLedger:
             self._ledger = self._ledger or self._open()
             return self._ledger
 
+    def _context(self) -> Context:
+        return context_of(self._opened())
+
     async def close(self) -> None:
         if self._ledger:
             await asyncio.to_thread(self._ledger.close)
@@ -65,7 +69,7 @@ class AsyncLedger:
 
     async def submit(self, request: Request | str) -> Submitted:
         """Make one submission now, as an explicit request, and wait for its outcome."""
-        return await submit(await asyncio.to_thread(self._opened), request)
+        return await submit(self, request)
 
     async def work(
         self, *, drain: bool = False, once: bool = False, concurrency: int = 64

@@ -16,16 +16,16 @@ from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
+from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
 from retryledger.domain.commands.enqueue import request as request_again
 from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.simulation.scenario import Trigger
 from retryledger.domain.time import seconds
 from retryledger.services import audit, enqueue, history, lookup, retention
 from retryledger.services.audit import Audit, Grouping
-from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.context import Context
+from retryledger.services.enqueue import PER_COMMIT, Receipt, Request
 from retryledger.services.history import History
 from retryledger.services.lookup import Select, Target, Targets
 from retryledger.services.retention import Erased
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from retryledger.worker.runner import WorkReport
     from retryledger.worker.submit_now import Submitted
 
-_PER_COMMIT = 1000
 _EVERY_JOB = Select()
 
 
@@ -117,12 +116,7 @@ class Ledger:
         if isinstance(requests, str):
             raise InvalidInput("enqueue_many takes a list; for one URL use enqueue")
         given = (Request(item) if isinstance(item, str) else item for item in requests)
-        checked = [enqueue.check(request, self.config) for request in given]
-        receipts = []
-        for start in range(0, len(checked), _PER_COMMIT):
-            batch = checked[start : start + _PER_COMMIT]
-            receipts += self._store.write(partial(enqueue.enqueue, config=self.config, batch=batch))
-        return receipts
+        return enqueue.enqueue_all(self._store, self.config, given)
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
@@ -270,6 +264,9 @@ class Ledger:
         backup.check_export(Path(path))  # or a repeated line would pass for a version conflict
         return self._store.write(lambda t: backup.import_ledger(t.session, Path(path)))
 
+    def _context(self) -> Context:
+        return Context(self._store, self.config, self._client)
+
     def _one(self, transaction: Transaction, target: Target) -> Job:
         return lookup.one(transaction, self.config, target)
 
@@ -288,6 +285,6 @@ class Ledger:
             ]
 
         ids, receipts = list(wanted), []
-        for start in range(0, len(ids), _PER_COMMIT):
-            receipts += self._store.write(partial(apply, ids=ids[start : start + _PER_COMMIT]))
+        for start in range(0, len(ids), PER_COMMIT):
+            receipts += self._store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
         return receipts

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -16,10 +16,7 @@ from retryledger.domain.events import HandlerStatus, Hold
 from retryledger.domain.machine import State
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
 from retryledger.domain.time import to_micros
-from retryledger.ledger import Ledger
-
-if TYPE_CHECKING:
-    from retryledger.async_ledger import AsyncLedger
+from retryledger.services.context import AnyLedger, context_of
 
 __all__ = ["collector"]
 
@@ -42,7 +39,7 @@ _FAMILIES = {
 _Sample = tuple[str, tuple[str, ...], float]
 
 
-def collector(ledger: "Ledger | AsyncLedger") -> Collector:
+def collector(ledger: AnyLedger) -> Collector:
     """The ledger's metrics, for your own registry: `REGISTRY.register(collector(ledger))`.
 
     They describe the whole store, so every process reports the same values. Collecting reads the
@@ -52,7 +49,7 @@ def collector(ledger: "Ledger | AsyncLedger") -> Collector:
 
 
 class _StoreCollector(Collector):
-    def __init__(self, ledger: "Ledger | AsyncLedger", *, forgiving: bool = True) -> None:
+    def __init__(self, ledger: AnyLedger, *, forgiving: bool = True) -> None:
         self._ledger = ledger
         self._forgiving = forgiving
 
@@ -61,11 +58,10 @@ class _StoreCollector(Collector):
         return _families(())
 
     def collect(self) -> Iterable[Metric]:
-        given = self._ledger
         try:
-            ledger = given if isinstance(given, Ledger) else given._opened()
-            kinds = ledger.config.kinds
-            return _families(ledger._store.read(lambda t: list(_samples(t, kinds)), _PATIENCE))
+            context = context_of(self._ledger)
+            kinds = context.config.kinds
+            return _families(context.store.read(lambda t: list(_samples(t, kinds)), _PATIENCE))
         except StoreError as error:
             if not self._forgiving:
                 raise

@@ -16,12 +16,12 @@ from retryledger.domain.retry_rules import (
     jittered,
     throttled_until,
 )
-from retryledger.domain.simulation.scenario import Trigger
 from retryledger.domain.text import printable
 from retryledger.domain.time import after, utc
 from retryledger.domain.urls import digest, mask, mask_text, normalise
 
 DEFAULT_KIND = "default"
+Trigger = Literal["change", "auto", "explicit"]
 
 
 class Content(NamedTuple):

@@ -4,11 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from retryledger.domain.commands.enqueue import Trigger
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.time import DAY, Seconds
 from retryledger.domain.urls import mask
-
-Trigger = Literal["change", "auto", "explicit"]
 
 
 class _Part(BaseModel):

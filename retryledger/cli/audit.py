@@ -47,6 +47,7 @@ def audit(
     from retryledger.cli.output import print_csv, print_json, warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.services import audit
+    from retryledger.services.context import context_of
 
     loops = loops or fail_on_loop
     top = (sys.maxsize if csv else 20) if top is None else top
@@ -62,18 +63,20 @@ def audit(
         if html:
             from retryledger.services.html_report import check_destination, write_report
 
-            check_destination(html, [ledger._store.backend.name, config, policy])
+            check_destination(html, [context_of(ledger).store.backend.name, config, policy])
         found = ledger.audit(since=start, until=end, by=cast(audit.Grouping, by), top=top)
         if thresholds:
             from retryledger.projections.loops.what_if import analyse
 
-            frame = ledger._store.read(lambda t: audit.frame(t.session, audit.period(start, end)))
+            frame = context_of(ledger).store.read(
+                lambda t: audit.frame(t.session, audit.period(start, end))
+            )
             chosen = load_policy(policy) if policy else ledger.config.policy_for()
             own = {kind: ledger.config.policy_for(kind) for kind in ledger.config.kinds}
             analysed = analyse(frame, chosen, thresholds, by_kind=None if policy else own)
             analysis = analysed if loops else None
             if html:
-                name, notes = ledger._store.backend.name, _period(start, end)
+                name, notes = context_of(ledger).store.backend.name, _period(start, end)
                 write_report(html, frame, analysed, sources=[name], top=top, notes=notes)
                 warn(f"the report is in {html}", "written")
 

@@ -51,9 +51,8 @@ def enqueue(
 
     from retryledger.adapters.config.settings import load_config
     from retryledger.cli.output import print_json, say
-    from retryledger.domain.commands.enqueue import DEFAULT_KIND
+    from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
     from retryledger.domain.errors import InvalidInput
-    from retryledger.domain.simulation.scenario import Trigger
     from retryledger.domain.time import iso
     from retryledger.ledger import Ledger
     from retryledger.services.bulk_enqueue import Problem

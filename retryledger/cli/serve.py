@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
+from retryledger.cli.process import http_url, start_logging
 
 if TYPE_CHECKING:
     from socket import socket
@@ -70,11 +71,6 @@ def allowed_hosts(address: str, token: str | None, named: list[str]) -> list[str
     return [*LOOPBACK_NAMES, *filter(None, [address]), *named]
 
 
-def http_url(listener: "socket") -> str:
-    address, port = listener.getsockname()[:2]
-    return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
-
-
 def _listen(host: str, port: int) -> "socket":
     import socket
 
@@ -97,7 +93,6 @@ def _run(app: "ASGIApp", listener: "socket", as_json: bool) -> None:
     import uvicorn
 
     from retryledger.cli.output import report
-    from retryledger.cli.work import start_logging
 
     start_logging("text", "warning")
     # No access log: a search may hold a secret URL.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from retryledger.cli.options import DEFAULT_DB, Concurrency, ConfigFile, Db, Json, PolicyName
+from retryledger.cli.process import http_url, start_logging
 
 if TYPE_CHECKING:
     from retryledger.ledger import Ledger
@@ -90,7 +91,6 @@ def _metrics(ledger: "Ledger", host: str | None, port: int | None) -> Iterator[N
     from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
     from retryledger.adapters.logger import log
-    from retryledger.cli.serve import http_url
     from retryledger.domain.errors import InvalidInput
     from retryledger.metrics import collector
 
@@ -136,22 +136,6 @@ async def _run(worker: "Worker", drain: bool, once: bool) -> "WorkReport":
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
     return await task
-
-
-def start_logging(format: str, level: str) -> None:
-    import logging
-
-    from retryledger.adapters.logger import LogFormatter, logger
-    from retryledger.domain.errors import InvalidInput
-
-    if format not in ("text", "json"):
-        raise InvalidInput("--log-format is text or json")
-    if level not in ("debug", "info", "warning", "error"):
-        raise InvalidInput("--log-level is info, warning or error")
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter(json=format == "json"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logger.setLevel(level.upper())
 
 
 def _allow_sockets(concurrency: int) -> None:

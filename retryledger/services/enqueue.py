@@ -2,22 +2,25 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from retryledger.adapters.config import placeholders
 from retryledger.adapters.config.settings import Config, kind_name
 from retryledger.adapters.http.address_guard import Guard, parse_url
 from retryledger.adapters.payloads import Payload
+from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import enqueue as commands
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
+from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
 from retryledger.domain.commands.step import Status, Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.simulation.scenario import Trigger
+
+PER_COMMIT = 1000
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,16 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
     body = b"" if kind.coalesce else payload.body or b""
     id = commands.job_id(subject, kind=name, key=request.key, body=body)
     return Checked(request, id, subject, payload, depth)
+
+
+def enqueue_all(store: Store, config: Config, requests: Iterable[Request]) -> list[Receipt]:
+    """Check every request, and only then store them, in few commits."""
+    checked = [check(request, config) for request in requests]
+    receipts = []
+    for start in range(0, len(checked), PER_COMMIT):
+        batch = checked[start : start + PER_COMMIT]
+        receipts += store.write(partial(enqueue, config=config, batch=batch))
+    return receipts
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:

@@ -9,14 +9,13 @@ from retryledger.domain.errors import RetryLedgerError
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from retryledger.async_ledger import AsyncLedger
-    from retryledger.ledger import Ledger
+    from retryledger.services.context import AnyLedger
 
 __all__ = ["dashboard"]
 
 
 def dashboard(
-    ledger: "Ledger | AsyncLedger",
+    ledger: "AnyLedger",
     *,
     token: str | None = None,
     allowed_hosts: Iterable[str] | None = None,

@@ -15,15 +15,15 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, NotFound, StoreError
 from retryledger.domain.time import from_micros
-from retryledger.ledger import Ledger
 from retryledger.metrics import _StoreCollector
+from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.html_report import timeline_of
 from retryledger.web import loop_cache, views
 from retryledger.web.pagination import Query
 from retryledger.web.views import Values
 
 if TYPE_CHECKING:
-    from retryledger.async_ledger import AsyncLedger
+    pass
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ _PATIENCE = 2.0  # someone is waiting, and would rather be told
 _LOOPS_A_PAGE = 10
 
 
-def application(ledger: "Ledger | AsyncLedger") -> Starlette:
+def application(ledger: AnyLedger) -> Starlette:
     pages = _Pages(ledger)
     app = Starlette(
         routes=[
@@ -50,7 +50,7 @@ def application(ledger: "Ledger | AsyncLedger") -> Starlette:
 
 
 class _Pages:
-    def __init__(self, ledger: "Ledger | AsyncLedger") -> None:
+    def __init__(self, ledger: AnyLedger) -> None:
         self._given = ledger
         self._today = loop_cache.Watch(partial(self._read, loop_cache.today))
         self._last_active = loop_cache.Watch(partial(self._read, loop_cache.last_active_day))
@@ -99,14 +99,11 @@ class _Pages:
         return Response(body, headers={"Content-Type": content_type})
 
     def _view(self, request: Request, view: Callable[..., Values]) -> Values:
-        ledger, query = self._ledger(), Query(request.query_params)
-        return self._read(lambda t: view(t, ledger.config, query) | {"now": t.now, "query": query})
+        config, query = context_of(self._given).config, Query(request.query_params)
+        return self._read(lambda t: view(t, config, query) | {"now": t.now, "query": query})
 
     def _read(self, work: Callable[[Transaction], T]) -> T:
-        return self._ledger()._store.read(work, _PATIENCE)
-
-    def _ledger(self) -> Ledger:
-        return self._given if isinstance(self._given, Ledger) else self._given._opened()
+        return context_of(self._given).store.read(work, _PATIENCE)
 
 
 def _page(name: str, values: Values, **more: object) -> Response:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.logger import log
@@ -14,7 +14,7 @@ from retryledger.adapters.store.store import PATIENCE
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.time import to_micros
-from retryledger.ledger import Ledger
+from retryledger.services.context import AnyLedger, context_of
 from retryledger.worker import scheduler
 from retryledger.worker.batch import Turn, take_turn
 from retryledger.worker.host_limits import Gates
@@ -24,9 +24,6 @@ from retryledger.worker.scheduler import Capacity, Plan
 from retryledger.worker.setup import set_desk, start_schedules
 from retryledger.worker.work_report import WorkReport as WorkReport
 from retryledger.worker.work_report import left_over, log_turn, tally
-
-if TYPE_CHECKING:
-    from retryledger.async_ledger import AsyncLedger
 
 T = TypeVar("T")
 
@@ -52,7 +49,7 @@ class Worker:
     """
 
     def __init__(
-        self, ledger: "Ledger | AsyncLedger", *, concurrency: int = 64, exclusive: bool = False
+        self, ledger: AnyLedger, *, concurrency: int = 64, exclusive: bool = False
     ) -> None:
         if concurrency < 1:
             raise InvalidInput("the concurrency must be at least 1")
@@ -87,10 +84,9 @@ class Worker:
     async def _prepare(self, *, drain: bool = False, once: bool = False) -> None:
         if self._running:
             raise InvalidInput("this worker is already running")
-        given = self._given
-        ledger = given if isinstance(given, Ledger) else await asyncio.to_thread(given._opened)
-        self._store, self._drain, self._cutoff = ledger._store, drain, None
-        self._desk = await asyncio.to_thread(set_desk, ledger.config, ledger._client)
+        context = await asyncio.to_thread(context_of, self._given)
+        self._store, self._drain, self._cutoff = context.store, drain, None
+        self._desk = await asyncio.to_thread(set_desk, context.config, context.client)
         if once:
             self._cutoff = await asyncio.to_thread(self._store.read, lambda t: to_micros(t.now))
         await self._before_first_turn()

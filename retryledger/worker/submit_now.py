@@ -13,8 +13,8 @@ from retryledger.domain.events import Accepted, Cancelled, LateReply, Polled
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import to_micros
-from retryledger.ledger import Ledger
-from retryledger.services.enqueue import Request
+from retryledger.services.context import AnyLedger, context_of
+from retryledger.services.enqueue import Request, enqueue_all
 from retryledger.worker.host_limits import Gates
 from retryledger.worker.runner import Look, Worker
 from retryledger.worker.scheduler import Capacity, Pick, Plan
@@ -32,24 +32,25 @@ class Submitted:
     result: Result | None = None
 
 
-async def submit(ledger: Ledger, request: Request | str) -> Submitted:
+async def submit(ledger: AnyLedger, request: Request | str) -> Submitted:
     worker = _OneJob(ledger, Request(request) if isinstance(request, str) else request)
     await worker.run()
-    return await asyncio.to_thread(ledger._store.read, worker.outcome)
+    return await asyncio.to_thread(context_of(ledger).store.read, worker.outcome)
 
 
 class _OneJob(Worker):
-    def __init__(self, ledger: Ledger, request: Request) -> None:
+    def __init__(self, ledger: AnyLedger, request: Request) -> None:
         super().__init__(ledger, concurrency=1)
-        self._ledger = ledger
         self._request = replace(request, trigger="explicit")
 
     async def _before_first_turn(self) -> None:
-        kind, known = self._request.kind, self._ledger.config.kinds
+        kind, known = self._request.kind, self._desk.config.kinds
         stored = await asyncio.to_thread(self._store.read, lambda t: due.kinds(t.session))
         if kind not in known and any(it.name == kind and it.configured for it in stored):
             raise InvalidInput(f"this ledger was opened without the settings of the kind {kind}")
-        (self._receipt,) = await asyncio.to_thread(self._ledger.enqueue_many, [self._request])
+        (self._receipt,) = await asyncio.to_thread(
+            enqueue_all, self._store, self._desk.config, [self._request]
+        )
         self._stopping = self._receipt.status != "queued"
 
     def _announce(self) -> None:
