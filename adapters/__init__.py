@@ -1,1 +1,1 @@
-"""Databases, HTTP and files. Internal: only the names in docs/api.md are stable."""
+"""Databases, HTTP and files. Internal: only the names in docs/reference/api.md are stable."""

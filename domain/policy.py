@@ -51,7 +51,7 @@ class ClassRule(BaseModel):
 
 
 class Policy(BaseModel):
-    """docs/policies.md explains each setting. `Policy.of` starts from a preset."""
+    """docs/reference/policies.md explains each setting. `Policy.of` starts from a preset."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -1,1 +1,1 @@
-"""What the events add up to. Internal: only the names in docs/api.md are stable."""
+"""What the events add up to. Internal: only the names in docs/reference/api.md are stable."""

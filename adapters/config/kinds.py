@@ -44,7 +44,7 @@ class Settings(BaseModel):
 
 
 class Kind(Settings):
-    """docs/kinds.md explains each setting. Hooks are callables, or "module:name" in TOML."""
+    """See docs/reference/kinds.md. Hooks are callables, or "module:name" in TOML."""
 
     endpoint: str | None = Field(default=None, repr=False)
     method: Annotated[str, StringConstraints(pattern=_TOKEN, to_upper=True)] | None = None

@@ -14,7 +14,7 @@ from retryledger.domain.machine import diagram
 from retryledger.domain.simulation.worst_case import REPLIES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CALL_TESTS = (
     "\nfor name in [n for n in list(globals()) if n.startswith('test_')]: globals()[name]()"
 )
@@ -58,17 +58,22 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_state_diagram_is_the_real_table():
-    assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs/jobs.md").read_text()
+    assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs/reference/jobs.md").read_text()
 
 
 @pytest.mark.parametrize(("model", "page"), [(Policy, "policies.md"), (Kind, "kinds.md")])
 def test_every_setting_is_documented(model, page):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     assert [name for name in model.model_fields if f"`{name}`" not in text] == []
 
 
 def test_the_table_of_bounds_is_what_the_search_finds():
-    table = (ROOT / "docs/policies.md").read_text().partition("| Bound |")[2].partition("\n\n")[0]
+    table = (
+        (ROOT / "docs/reference/policies.md")
+        .read_text()
+        .partition("| Bound |")[2]
+        .partition("\n\n")[0]
+    )
     rows = [line.replace("`", "").strip("| ").split(" | ") for line in table.splitlines()[2:]]
     assert len(rows) == 10
     for policy, replies, triggers, most in rows:

@@ -58,7 +58,9 @@ def arguments(name, function):
 def members(name, value):
     yield f"python {name}"
     if value is Job:
-        promised = re.search(r"A `Job` has(.*?)\(with", (ROOT / "docs/api.md").read_text(), re.S)
+        promised = re.search(
+            r"A `Job` has(.*?)\(with", (ROOT / "docs/reference/api.md").read_text(), re.S
+        )
         known = {*dir(Job), *Job.__dataclass_fields__}
         yield from (f"python {name}.{n}" for n in re.findall(r"`(\w+)`", promised[1]) if n in known)
     elif inspect.isfunction(value):

@@ -161,7 +161,7 @@ def test_every_link_stays_under_the_prefix_it_is_mounted_at(busy):
 def test_the_manuals_fastapi_example_works(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RETRYLEDGER_TOKEN", "letmein")
-    manual, names = (Path(__file__).parents[2] / "docs/dashboard.md").read_text(), {}
+    manual, names = (Path(__file__).parents[2] / "docs/reference/dashboard.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
     host = {"Host": "ops.example"}
     assert fetch(names["app"], "/retries/", headers=host).status_code == 401

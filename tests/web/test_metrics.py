@@ -14,7 +14,7 @@ from retryledger.metrics import collector
 from retryledger.testing import Harness
 from retryledger.web import dashboard
 
-MANUAL = Path(__file__).parents[2] / "docs/dashboard.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/dashboard.md"
 
 
 def parsed(text):
