@@ -13,9 +13,10 @@ from retryledger.domain.descriptions import explain
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import fold
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
-from retryledger.domain.outcomes import Outcome, Reply, outcome_of, parse_retry_after
+from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
+from retryledger.domain.rate_limits import parse_retry_after
+from retryledger.domain.states import State
 
 __all__ = [
     "Event",

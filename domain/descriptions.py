@@ -5,8 +5,8 @@ from datetime import datetime
 from retryledger.domain import events as ev
 from retryledger.domain.hosts import Gate
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
 from retryledger.domain.outcomes import Outcome
+from retryledger.domain.states import State
 from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
 
@@ -46,6 +46,8 @@ def _state(job: Job, now: datetime) -> str:
         return f"Succeeded with warnings: {job.last_reply}" if degraded else "Succeeded"
     if job.state == State.FAILED:
         return "Cancelled" if job.cancelled else f"Given up: {job.reason}"
+    if job.start_at and job.start_at > max(now, job.due_at):
+        return f"Scheduled for {_when(job.start_at, now)}"
     if job.due_at <= now:
         return f"Due since {_when(job.due_at, now)}; waiting for a worker or a host limit"
     lead = {"circuit": "Its circuit is open", None: "Backing off"}.get(job.hold, "Deferred")
@@ -60,13 +62,22 @@ def _when(moment: datetime, now: datetime) -> str:
 
 def describe(event: ev.Event) -> str:
     """One line on what an event says beyond its type."""
+    by = getattr(event, "by", None)
+    return "; ".join(filter(None, (_details(event), by and f"by {by}")))
 
+
+def _details(event: ev.Event) -> str:
     def wait(until: datetime) -> str:
         return spoken(max(0.0, (until - event.at).total_seconds()))
 
     match event:
         case ev.Created():
-            return f"kind {event.kind}" + (f", key {event.key}" if event.key else "")
+            named = (("kind", event.kind), ("key", event.key), ("tag", event.tag))
+            return ", ".join(f"{name} {value}" for name, value in named if value)
+        case ev.Scheduled():
+            return f"not before {wait(event.start_at)} from now" if event.start_at else "no delay"
+        case ev.Tagged():
+            return f"tag {event.tag}"
         case ev.Requeued():
             forced = ", forced" if event.forced else ""
             return f"{event.trigger}{forced}; due in {wait(event.due_at)}"
@@ -100,4 +111,16 @@ def describe(event: ev.Event) -> str:
             if event.retry_at:
                 parts.append(f"tries again in {wait(event.retry_at)}")
             return "; ".join(filter(None, parts))
-    return ""
+        case ev.HandlerScheduled():
+            return event.handler
+        case ev.Observed():
+            return f"{plural(len(event.sightings), 'request')} imported from a log"
+        case ev.PauseRequested():
+            return "it pauses when its submission ends"
+        case ev.Forgotten():
+            return "its payloads and results were erased"
+        case ev.PollStarted() | ev.HandlerStarted():
+            return f"presumed lost in {wait(event.expires_at)}"
+        case ev.Cancelled() | ev.Paused() | ev.Hit():
+            return ""  # the type says it all
+    raise NotImplementedError(f"the event {event.type} has no description")

@@ -1,7 +1,7 @@
 """Everything that can happen, as frozen facts.
 
 `type`, the field names and their defaults are the stored format: see `codec` before changing
-one. Events can never be erased, so they hold masked URLs and references, never bodies.
+one. Events are never rewritten, so they hold masked URLs and references, never bodies.
 """
 
 from datetime import datetime
@@ -9,8 +9,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from retryledger.domain.machine import State
 from retryledger.domain.outcomes import Reply, Words
+from retryledger.domain.states import State
 
 Hold = Literal["retry_after", "budget", "circuit"]
 Ending = Literal["exhausted", "permanent", "put_off"]
@@ -39,6 +39,11 @@ class Created(Event):
     depth: int = 0
     configured: bool = False
     """Its kind had settings, so a worker that lacks them must leave the job alone."""
+    tag: str | None = None
+    salt: str | None = None
+    """Part of its idempotency keys, so that no other job with this id ever has the same ones."""
+    guarded: bool = False
+    """Its owner's own client sends it, under a guard. No worker ever does."""
 
 
 class Requeued(Event):
@@ -50,6 +55,8 @@ class Requeued(Event):
     """Set when a job with an explicit key moves to another URL."""
     depth: int = 0
     forced: bool = False
+    by: Words | None = None
+    """Who or what gave an operator's command, here and in the other events that have it."""
 
 
 class Changed(Event):
@@ -60,6 +67,20 @@ class Changed(Event):
     payload: str | None = None
     url: str | None = None
     depth: int = 0
+
+
+class Scheduled(Event):
+    """The caller named a time before which the job must not be sent, or withdrew it."""
+
+    type: Literal["scheduled"] = "scheduled"
+    start_at: datetime | None = None
+
+
+class Tagged(Event):
+    """A job that had no tag was asked for again with one."""
+
+    type: Literal["tagged"] = "tagged"
+    tag: str
 
 
 class FollowUpPostponed(Event):
@@ -81,6 +102,9 @@ class Claimed(Event):
     method: str | None = None
     budget: int | None = None
     forced: bool = False
+    max_attempts: int | None = None
+    endpoint: str | None = None
+    """Where the request goes, masked, if its kind sends it somewhere other than its URL."""
 
 
 class Accepted(Event):
@@ -115,6 +139,10 @@ class RetryScheduled(Event):
     reply: Reply
     reason: str
     due_at: datetime
+    counted: bool = True
+    """Whether the failure used an attempt."""
+    new_key: bool = False
+    """The next attempt gets a new idempotency key, since the work under this one is dead."""
 
 
 class Deferred(Event):
@@ -123,6 +151,9 @@ class Deferred(Event):
     reason: str
     due_at: datetime
     reply: Reply | None = None
+    new_key: bool = False
+    budget: int | None = None
+    """The budget that was used up."""
 
 
 class Failed(Event):
@@ -145,21 +176,25 @@ class LateReply(Event):
 
 class Cancelled(Event):
     type: Literal["cancelled"] = "cancelled"
+    by: Words | None = None
 
 
 class PauseRequested(Event):
     """The job will pause once its claim ends."""
 
     type: Literal["pause_requested"] = "pause_requested"
+    by: Words | None = None
 
 
 class Paused(Event):
     type: Literal["paused"] = "paused"
+    by: Words | None = None
 
 
 class Resumed(Event):
     type: Literal["resumed"] = "resumed"
     state: State
+    by: Words | None = None
 
 
 class Hit(Event):
@@ -212,6 +247,8 @@ class HandlerFinished(Event):
 
 
 class Sighting(BaseModel):
+    """One request as a log showed it."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     at: datetime
@@ -225,6 +262,12 @@ class Sighting(BaseModel):
     payload: str | None = None
     source: str | None = None
     line: int | None = None
+    agent: str | None = None
+    referer: str | None = None
+    cause: str | None = None
+    work: str | None = None
+    attempt: int | None = None
+    wait: float | None = None
 
 
 class Observed(Event):

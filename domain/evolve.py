@@ -1,17 +1,41 @@
-"""How each event changes a job. Every counter is derived here and nowhere else."""
+"""How each event changes a job. Every counter is derived here and nowhere else.
 
-from collections.abc import Iterable
+The machine decides whether the event may happen and which state follows. The rule for the
+event's type then sets the other fields.
+"""
+
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
-from retryledger.domain.job import Claim, Episode, Job
-from retryledger.domain.machine import State, move
+from retryledger.domain.job import Claim, Episode, EpisodeEnding, Job
+from retryledger.domain.machine import move
 from retryledger.domain.outcomes import Reply
+from retryledger.domain.states import State
 
-T = TypeVar("T")
-Changes = dict[str, Any]
+if TYPE_CHECKING:  # type checkers know `replace`, and check each field's name and type
+    from dataclasses import replace
+
+    altered = replace
+else:
+
+    def altered(value, /, **changes):
+        """`dataclasses.replace` without its field-by-field copy, which would dominate a fold."""
+        fields = value.__dict__ | changes
+        if len(fields) != len(value.__dict__):
+            unknown = ", ".join(fields.keys() - value.__dict__.keys())
+            raise TypeError(f"{type(value).__name__} has no field called {unknown}")
+        copy = object.__new__(type(value))
+        object.__setattr__(copy, "__dict__", fields)
+        return copy
+
+
+E = TypeVar("E", bound=ev.Event)
+Rule = Callable[[Job, E], Job]
+
+RULES: dict[type[ev.Event], Rule[Any]] = {}
 
 # Claims remembered when no budget asks for more, so that adding the usual budget later works.
 _RECENT = 24
@@ -21,9 +45,6 @@ _REQUEUED_BY = {
     "auto": "an automatic requeue",
     "schedule": "its schedule",
 }
-_NO_RUN: Changes = {"put_off": 0, "put_off_since": None}
-_NO_FOLLOW_UP: Changes = {"follow_up_at": None, "follow_up_carried": False}
-_UNHELD: Changes = {"hold": None, "recur_at": None, "pausing": False, "paused_from": None}
 
 
 def fold(events: Iterable[ev.Event], job: Job | None = None) -> Job:
@@ -40,7 +61,9 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
     if event.version != expected:
         raise IllegalMove(f"expected event {expected} of the job, not {event.version}")
     if job:
-        return altered(job, version=event.version, updated_at=event.at, **_changes(job, event))
+        state = move(job, event)
+        changed = RULES[type(event)](job, event)
+        return altered(changed, state=state, version=event.version, updated_at=event.at)
     if not isinstance(event, ev.Created):
         raise IllegalMove(f"a job cannot begin with {event.type}")
     return Job(
@@ -48,6 +71,9 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
         kind=event.kind,
         url=event.url,
         key=event.key,
+        tag=event.tag,
+        guarded=event.guarded,
+        salt=event.salt,
         payload=event.payload,
         depth=event.depth,
         state=State.QUEUED,
@@ -58,203 +84,280 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
     )
 
 
-def altered(value: T, **changes: Any) -> T:
-    """`dataclasses.replace` without its field-by-field copy, which would dominate a fold."""
-    copy = object.__new__(type(value))
-    object.__setattr__(copy, "__dict__", value.__dict__ | changes)
-    return copy
+def _on(event_type: type[E]) -> Callable[[Rule[E]], Rule[E]]:
+    def register(rule: Rule[E]) -> Rule[E]:
+        RULES[event_type] = rule
+        return rule
+
+    return register
 
 
-def _changes(job: Job, event: ev.Event) -> Changes:
-    rule = _RULES.get(type(event))
-    if rule is None:
-        raise IllegalMove(f"{event.type} cannot happen to an existing job")
-    changes: Changes = rule(job, event)
-    return changes
+# Asking again
 
 
-def _requeued(job: Job, event: ev.Requeued) -> Changes:
-    changes = _UNHELD | {
-        "state": move(job.state, "requeue"),
-        "requeued_at": event.at,
-        "due_at": event.due_at,
-        "reason": _REQUEUED_BY[event.trigger],
-        "payload": event.payload,
-        "url": event.url or job.url,
-        "depth": event.depth,
-        "generation": job.generation + 1,
-        "episode": _ended(job.episode, event.at, "requeued"),
-        "failures": 0,
-        "forced": event.forced,
-        "cancelled": False,
-    }
+@_on(ev.Requeued)
+def _requeued(job: Job, event: ev.Requeued) -> Job:
+    job = altered(
+        _released(job),
+        requeued_at=event.at,
+        due_at=event.due_at,
+        reason=_REQUEUED_BY[event.trigger],
+        payload=event.payload,
+        url=event.url or job.url,
+        depth=event.depth,
+        generation=job.generation + 1,
+        episode=_ended(job.episode, event.at, "requeued"),
+        failures=0,
+        unsent=0,
+        forced=event.forced,
+        cancelled=False,
+        not_before=None if event.forced else job.not_before,
+    )
     if event.trigger in ("explicit", "change"):
-        changes |= _NO_RUN | _NO_FOLLOW_UP | {"lifetime": 0}
-    elif event.trigger == "auto":
-        changes["lifetime"] = job.lifetime + 1
-    if event.forced:
-        changes["not_before"] = None
-    return changes
+        return altered(_without_follow_up(job), lifetime=0, put_off=0, put_off_since=None)
+    return altered(job, lifetime=job.lifetime + 1) if event.trigger == "auto" else job
 
 
-def _changed(job: Job, event: ev.Changed) -> Changes:
-    return {
-        "follow_up_at": event.due_at,
-        "follow_up_carried": False,
-        "payload": event.payload,
-        "url": event.url or job.url,
-        "depth": event.depth,
-        "generation": job.generation + (event.payload != job.payload),
-    }
+@_on(ev.Changed)
+def _changed(job: Job, event: ev.Changed) -> Job:
+    return altered(
+        job,
+        follow_up_at=event.due_at,
+        follow_up_carried=False,
+        payload=event.payload,
+        url=event.url or job.url,
+        depth=event.depth,
+        generation=job.generation + (event.payload != job.payload),
+    )
 
 
-def _claimed(job: Job, event: ev.Claimed) -> Changes:
-    changes = {
-        "state": move(job.state, "claim"),
-        "claim": Claim(
+@_on(ev.Scheduled)
+def _scheduled(job: Job, event: ev.Scheduled) -> Job:
+    return altered(job, start_at=event.start_at)
+
+
+@_on(ev.FollowUpPostponed)
+def _follow_up_postponed(job: Job, event: ev.FollowUpPostponed) -> Job:
+    return altered(job, follow_up_at=event.due_at)
+
+
+@_on(ev.Rescheduled)
+def _rescheduled(job: Job, event: ev.Rescheduled) -> Job:
+    return altered(job, recur_at=event.recur_at)
+
+
+# Sending
+
+
+@_on(ev.Claimed)
+def _claimed(job: Job, event: ev.Claimed) -> Job:
+    if job.episode and not job.episode.ending:
+        episode = altered(job.episode, submissions=job.episode.submissions + 1)
+        follow_up_at = job.follow_up_at
+    else:
+        number = job.episode.number + 1 if job.episode else 1
+        episode = Episode(number=number, started_at=event.at, submissions=1)
+        follow_up_at = None  # a first attempt carries the pending change, however it ends
+    return altered(
+        job,
+        claim=Claim(
             version=event.version,
             at=event.at,
             url=job.url,
+            endpoint=event.endpoint,
             token=event.token,
             due_at=event.expires_at,
             payload=job.payload,
             method=event.method,
             forced=event.forced,
         ),
-        "submissions": job.submissions + 1,
-        "recent": tuple(sorted((*job.recent, event.at))[-max(_RECENT, event.budget or 0) :]),
-        "hold": None,
-        "reason": "",
-        "forced": False,
-        "not_before": None,
-    }
-    if job.episode and not job.episode.ending:
-        episode = altered(job.episode, submissions=job.episode.submissions + 1)
-        return changes | {"episode": episode, "follow_up_carried": job.follow_up}
-    number = job.episode.number + 1 if job.episode else 1
-    episode = Episode(number=number, started_at=event.at, submissions=1)
-    return changes | _NO_FOLLOW_UP | {"episode": episode}
+        episode=episode,
+        submissions=job.submissions + 1,
+        recent=tuple(sorted((*job.recent, event.at))[-max(_RECENT, event.budget or 0) :]),
+        budget=event.budget,
+        max_attempts=event.max_attempts,
+        follow_up_at=follow_up_at,
+        follow_up_carried=follow_up_at is not None,
+        hold=None,
+        reason="",
+        forced=False,
+        not_before=None,
+        start_at=None,
+    )
 
 
-def _polling(job: Job, **claim: Any) -> Changes:
-    return {"state": move(job.state, "poll"), "claim": altered(job.claim, **claim)}
+@_on(ev.Accepted)
+def _accepted(job: Job, event: ev.Accepted) -> Job:
+    claim = altered(_claim_of(job), poll_deadline=event.deadline, ticket=event.reply.result)
+    return _still_pending(altered(job, claim=claim), event)
 
 
-def _answered(job: Job, event: ev.Accepted | ev.Polled, **claim: Any) -> Changes:
-    redirects = (job.claim.redirects if job.claim else 0) + event.reply.redirects
-    changes = _polling(job, token=None, due_at=event.poll_at, redirects=redirects, **claim)
-    return changes | _NO_RUN | {"last_reply": event.reply}
+@_on(ev.PollStarted)
+def _poll_started(job: Job, event: ev.PollStarted) -> Job:
+    held = _claim_of(job)
+    claim = altered(held, token=event.token, due_at=event.expires_at, polls=held.polls + 1)
+    return altered(job, claim=claim)
 
 
-def _accepted(job: Job, event: ev.Accepted) -> Changes:
-    return _answered(job, event, poll_deadline=event.deadline, ticket=event.reply.result)
+@_on(ev.Polled)
+def _polled(job: Job, event: ev.Polled) -> Job:
+    return _still_pending(job, event)
 
 
-def _poll_started(job: Job, event: ev.PollStarted) -> Changes:
-    polls = job.claim.polls + 1 if job.claim else 1
-    return _polling(job, token=event.token, due_at=event.expires_at, polls=polls)
+def _still_pending(job: Job, event: ev.Accepted | ev.Polled) -> Job:
+    held = _claim_of(job)
+    redirects = held.redirects + event.reply.redirects
+    claim = altered(held, token=None, due_at=event.poll_at, redirects=redirects)
+    return altered(job, claim=claim, last_reply=event.reply, put_off=0, put_off_since=None)
 
 
-def _settled(job: Job, trigger: str, reply: Reply, reason: str, *, counted: bool) -> Changes:
-    """What every end of a claim has in common."""
-    changes = _NO_RUN | {
-        "state": move(job.state, trigger),
-        "claim": None,
-        "last_reply": reply,
-        "reason": reason,
-        "follow_up_carried": False,
-        "episode": job.episode,
-    }
-    if counted:
-        changes["failures"] = job.failures + 1
-        changes["lifetime"] = job.lifetime + 1
-        changes["episode"] = altered(job.episode, failures=job.failures + 1)
-    return changes
+@_on(ev.Succeeded)
+def _succeeded(job: Job, event: ev.Succeeded) -> Job:
+    unchanged = event.reply.status == 304 and job.result
+    return altered(
+        _settled(job, event.reply, ""),
+        episode=_ended(job.episode, event.at, "succeeded"),
+        failures=0,
+        result=job.result if unchanged else event.reply.result,
+        recur_at=event.recur_at,
+        follow_up_at=None if job.follow_up_carried else job.follow_up_at,
+    )
 
 
-def _succeeded(job: Job, event: ev.Succeeded) -> Changes:
-    changes = _settled(job, "succeed", event.reply, "", counted=False)
-    changes["episode"] = _ended(job.episode, event.at, "succeeded")
-    changes |= {"failures": 0, "result": event.reply.result, "recur_at": event.recur_at}
-    return changes | _NO_FOLLOW_UP if job.follow_up_carried else changes
+@_on(ev.RetryScheduled)
+def _retry_scheduled(job: Job, event: ev.RetryScheduled) -> Job:
+    settled = _settled(job, event.reply, event.reason)
+    if event.counted:
+        generation = job.generation + event.new_key
+        return altered(_counted(settled), due_at=event.due_at, generation=generation)
+    # The server said nothing, so its run of Retry-Afters is neither longer nor over.
+    return altered(
+        settled,
+        due_at=event.due_at,
+        unsent=job.unsent + 1,
+        put_off=job.put_off,
+        put_off_since=job.put_off_since,
+    )
 
 
-def _retry_scheduled(job: Job, event: ev.RetryScheduled) -> Changes:
-    changes = _settled(job, "retry", event.reply, event.reason, counted=True)
-    return changes | {"due_at": event.due_at}
-
-
-def _deferred(job: Job, event: ev.Deferred) -> Changes:
-    changes: Changes = {"hold": event.hold, "due_at": event.due_at}
-    if (event.reply is None) != (job.claim is None):
-        raise IllegalMove("a deferral has a reply exactly when it ends a claim")
+@_on(ev.Deferred)
+def _deferred(job: Job, event: ev.Deferred) -> Job:
+    job = altered(job, hold=event.hold, due_at=event.due_at, budget=event.budget or job.budget)
     if event.reply is None:
-        return changes | {"state": move(job.state, "defer"), "reason": event.reason}
-    changes |= _settled(job, "defer", event.reply, event.reason, counted=event.hold == "circuit")
+        return altered(job, reason=event.reason)
+    settled = altered(
+        _settled(job, event.reply, event.reason), generation=job.generation + event.new_key
+    )
     if event.hold == "circuit":
-        return changes | {"failures": 0, "episode": _ended(changes["episode"], event.at, "circuit")}
-    return changes | {
-        "not_before": event.due_at,
-        "put_off": job.put_off + 1,
-        "put_off_since": job.put_off_since or event.at,
-    }
+        counted = _counted(settled)
+        return altered(counted, failures=0, episode=_ended(counted.episode, event.at, "circuit"))
+    return altered(
+        settled,
+        not_before=event.due_at,
+        put_off=job.put_off + 1,
+        put_off_since=job.put_off_since or event.at,
+    )
 
 
-def _failed(job: Job, event: ev.Failed) -> Changes:
-    counted = event.ending == "exhausted"
-    changes = _settled(job, "give_up", event.reply, event.reason, counted=counted)
-    changes["episode"] = _ended(changes["episode"], event.at, event.ending)
-    return changes | {"not_before": event.not_before, "recur_at": event.recur_at}
+@_on(ev.Failed)
+def _failed(job: Job, event: ev.Failed) -> Job:
+    job = _settled(job, event.reply, event.reason)
+    if event.ending == "exhausted":
+        job = _counted(job)
+    episode = _ended(job.episode, event.at, event.ending)
+    return altered(job, episode=episode, not_before=event.not_before, recur_at=event.recur_at)
 
 
-def _cancelled(job: Job, event: ev.Cancelled) -> Changes:
-    return {
-        **_UNHELD,
-        **_NO_FOLLOW_UP,
-        "state": move(job.state, "cancel"),
-        "claim": None,
-        "due_at": min(job.due_at, event.at),
-        "reason": "cancelled",
-        "episode": _ended(job.episode, event.at, "cancelled"),
-        "cancelled": True,
-        "forced": False,
-    }
+@_on(ev.LateReply)
+def _unchanged(job: Job, event: ev.Event) -> Job:
+    return job
 
 
-def _paused(job: Job, event: ev.Paused) -> Changes:
-    return {"state": move(job.state, "pause"), "paused_from": job.state, "pausing": False}
+# An operator's commands
 
 
-def _resumed(job: Job, event: ev.Resumed) -> Changes:
-    if job.pausing:
-        return {"pausing": False}
-    return {"state": move(job.state, f"resume_{event.state}"), "paused_from": None}
+@_on(ev.Cancelled)
+def _cancelled(job: Job, event: ev.Cancelled) -> Job:
+    return altered(
+        _without_follow_up(_released(job)),
+        claim=None,
+        due_at=min(job.due_at, event.at),
+        start_at=None,
+        reason="cancelled",
+        episode=_ended(job.episode, event.at, "cancelled"),
+        cancelled=True,
+        forced=False,
+    )
 
 
-def _ended(episode: Episode | None, at: datetime, ending: str) -> Episode | None:
+@_on(ev.PauseRequested)
+def _pause_requested(job: Job, event: ev.PauseRequested) -> Job:
+    return altered(job, pausing=True)
+
+
+@_on(ev.Paused)
+def _paused(job: Job, event: ev.Paused) -> Job:
+    return altered(job, paused_from=job.state, pausing=False)
+
+
+@_on(ev.Resumed)
+def _resumed(job: Job, event: ev.Resumed) -> Job:
+    return altered(job, paused_from=None, pausing=False)
+
+
+@_on(ev.Tagged)
+def _tagged(job: Job, event: ev.Tagged) -> Job:
+    return altered(job, tag=event.tag)
+
+
+@_on(ev.Hit)
+def _hit(job: Job, event: ev.Hit) -> Job:
+    return altered(job, hits=job.hits + 1)
+
+
+@_on(ev.Forgotten)
+def _forgotten(job: Job, event: ev.Forgotten) -> Job:
+    return altered(job, payload=None, result=None)
+
+
+# What several rules have in common
+
+
+def _claim_of(job: Job) -> Claim:
+    assert job.claim  # the machine lets these events happen only while the job is submitting
+    return job.claim
+
+
+def _settled(job: Job, reply: Reply, reason: str) -> Job:
+    """The job once a reply has ended its claim."""
+    return altered(
+        job,
+        claim=None,
+        last_reply=reply,
+        reason=reason,
+        follow_up_carried=False,
+        unsent=0,
+        put_off=0,
+        put_off_since=None,
+    )
+
+
+def _counted(job: Job) -> Job:
+    """The job with one more attempt used."""
+    failures = job.failures + 1
+    episode = job.episode and altered(job.episode, failures=failures)
+    return altered(job, failures=failures, lifetime=job.lifetime + 1, episode=episode)
+
+
+def _released(job: Job) -> Job:
+    return altered(job, hold=None, recur_at=None, pausing=False, paused_from=None)
+
+
+def _without_follow_up(job: Job) -> Job:
+    return altered(job, follow_up_at=None, follow_up_carried=False)
+
+
+def _ended(episode: Episode | None, at: datetime, ending: EpisodeEnding) -> Episode | None:
     if episode is None or episode.ending:
         return episode
     return altered(episode, ended_at=max(at, episode.started_at), ending=ending)
-
-
-_RULES: dict[type[ev.Event], Any] = {
-    ev.Requeued: _requeued,
-    ev.Changed: _changed,
-    ev.FollowUpPostponed: lambda job, event: {"follow_up_at": event.due_at},
-    ev.Rescheduled: lambda job, event: {"recur_at": event.recur_at},
-    ev.Claimed: _claimed,
-    ev.Accepted: _accepted,
-    ev.PollStarted: _poll_started,
-    ev.Polled: _answered,
-    ev.Succeeded: _succeeded,
-    ev.RetryScheduled: _retry_scheduled,
-    ev.Deferred: _deferred,
-    ev.Failed: _failed,
-    ev.LateReply: lambda job, event: {},
-    ev.Cancelled: _cancelled,
-    ev.PauseRequested: lambda job, event: {"pausing": True},
-    ev.Paused: _paused,
-    ev.Resumed: _resumed,
-    ev.Hit: lambda job, event: {"hits": job.hits + 1},
-    ev.Forgotten: lambda job, event: {"payload": None, "result": None},
-}

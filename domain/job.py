@@ -5,9 +5,13 @@ from datetime import datetime
 from typing import Literal
 
 from retryledger.domain.events import Hold
-from retryledger.domain.machine import FINISHED, WAITING, State
 from retryledger.domain.outcomes import Reply
+from retryledger.domain.states import FINISHED, WAITING, State
 from retryledger.domain.time import DAY, after
+
+EpisodeEnding = Literal[
+    "succeeded", "exhausted", "permanent", "put_off", "circuit", "requeued", "cancelled"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,8 @@ class Claim:
     """Whose reply counts. None between polls."""
     due_at: datetime
     """When the token expires or, between polls, when the next poll is due."""
+    endpoint: str | None = None
+    """Where the request goes, if not to `url`."""
     payload: str | None = None
     method: str | None = None
     forced: bool = False
@@ -41,12 +47,7 @@ class Episode:
     submissions: int = 0
     failures: int = 0
     ended_at: datetime | None = None
-    ending: (
-        Literal[
-            "succeeded", "exhausted", "permanent", "put_off", "circuit", "requeued", "cancelled"
-        ]
-        | None
-    ) = None
+    ending: EpisodeEnding | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +57,18 @@ class Job:
     url: str
     """Normalised, with secrets masked."""
     key: str | None = None
+    tag: str | None = None
+    guarded: bool = False
+    """Its owner's own client sends it, under a guard. No worker ever does."""
+    salt: str | None = None
     state: State
     version: int
     updated_at: datetime
     requeued_at: datetime
     due_at: datetime
     """The latest due time chosen. See `run_at` for what comes next."""
+    start_at: datetime | None = None
+    """The caller asked that the next request not leave before this."""
     hold: Hold | None = None
     reason: str = ""
     """Why the latest decision was taken."""
@@ -83,15 +90,23 @@ class Job:
     """Counted failures and automatic requeues since the latest reset."""
     recent: tuple[datetime, ...] = ()
     """The latest claims, oldest first: as many as the budget needs."""
+    unsent: int = 0
+    """Claims in a row that ended by no fault of the server's, and so used no attempt."""
+    budget: int | None = None
+    """The budget that was last applied to the job."""
+    max_attempts: int | None = None
+    """The cap at its latest claim. None if there was none, or if the claim did not record it."""
 
     not_before: datetime | None = None
     """The server's Retry-After. It outlives requeues, unless they are forced."""
     put_off: int = 0
+    """Retry-Afters in a row."""
     put_off_since: datetime | None = None
 
     follow_up_at: datetime | None = None
     """The earliest that the pending change can fire, or None if there is none."""
     follow_up_carried: bool = False
+    """The request that is out carries the pending change."""
     recur_at: datetime | None = None
     forced: bool = False
     cancelled: bool = False
@@ -109,14 +124,21 @@ class Job:
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self.id}-{self.generation}"
+        return "-".join(filter(None, (self.id, self.salt, str(self.generation))))
+
+    @property
+    def at_rest(self) -> bool:
+        """It is finished, and nothing will send it again unless someone asks."""
+        return self.state in FINISHED and self.tend_at is None
 
     @property
     def send_at(self) -> datetime | None:
         """When a submission or a poll is due."""
         if self.claim:
             return None if self.claim.token else self.claim.due_at
-        return self.due_at if self.state in WAITING and not self.paused else None
+        if self.state not in WAITING or self.paused:
+            return None
+        return max(self.due_at, self.start_at) if self.start_at else self.due_at
 
     @property
     def tend_at(self) -> datetime | None:

@@ -1,78 +1,191 @@
-"""The job's five states and every legal move between them.
+"""What may happen to a job: the one table of states, events and guards.
 
-queued      waits for its turn, perhaps until a backoff ends
-submitting  claimed: the request is out, or accepted remotely and being polled
-deferred    held without using an attempt
-succeeded   done, perhaps with warnings
-failed      given up or cancelled
+queued      The job waits for its turn, perhaps until a backoff ends.
+submitting  The job is claimed: its request is out, or was accepted and is being polled.
+deferred    The job is held without using an attempt.
+succeeded   The job is done, perhaps with warnings.
+failed      The job was given up or cancelled.
 
-A request leaves only through `claim`, and nothing requeues or pauses a job that is
-`submitting`, so one job never has two live claims. Folding an event that this table does not
-allow raises IllegalMove.
+Each trigger of the machine is the type of an event, and each guard is a function of the job and
+that event. Commands ask the machine before they add an event, and the fold asks it again for
+the state that follows, so a history that breaks the table raises IllegalMove.
+
+A request leaves only after `claimed`, and nothing requeues or pauses a job that is `submitting`,
+so one job never has two live claims. Guards never look at a policy, because stored events have
+to fold under any policy. They may be loosened, but a tighter one could refuse a stored history.
 """
 
-from enum import StrEnum
-from functools import cache
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from transitions import Machine, MachineError
+from transitions import EventData, Machine
 
+from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
+from retryledger.domain.job import Job
+from retryledger.domain.states import FINISHED as FINISHED
+from retryledger.domain.states import WAITING as WAITING
+from retryledger.domain.states import State as State
+
+Guard = Callable[[Job, Any], bool]
 
 
-class State(StrEnum):
-    QUEUED = "queued"
-    SUBMITTING = "submitting"
-    DEFERRED = "deferred"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
+def not_paused(job: Job, event: ev.Event) -> bool:
+    return not job.paused
 
 
-WAITING = frozenset({State.QUEUED, State.DEFERRED})
-FINISHED = frozenset({State.SUCCEEDED, State.FAILED})
-
-TABLE = (
-    # trigger, from, to
-    ("claim", "queued deferred", "submitting"),
-    ("poll", "submitting", "submitting"),
-    ("succeed", "submitting", "succeeded"),
-    ("retry", "submitting", "queued"),
-    ("give_up", "submitting", "failed"),
-    ("defer", "queued submitting deferred", "deferred"),
-    ("requeue", "queued deferred succeeded failed", "queued"),
-    ("cancel", "queued submitting deferred succeeded failed", "failed"),
-    ("pause", "queued deferred succeeded failed", "deferred"),
-    ("resume_queued", "deferred", "queued"),
-    ("resume_deferred", "deferred", "deferred"),
-    ("resume_succeeded", "deferred", "succeeded"),
-    ("resume_failed", "deferred", "failed"),
-)
-
-MACHINE = Machine(
-    model=None,
-    states=[state.value for state in State],
-    initial=State.QUEUED.value,
-    transitions=[[trigger, sources.split(), dest] for trigger, sources, dest in TABLE],
-    auto_transitions=False,
-)
+def not_pausing(job: Job, event: ev.Event) -> bool:
+    return not job.pausing
 
 
-@cache  # the table has no guards, so the machine's answer for a pair never changes
-def move(state: State, trigger: str) -> State:
-    probe = SimpleNamespace(state=state.value)
-    try:
-        MACHINE.events[trigger].trigger(probe)
-    except MachineError:
-        raise IllegalMove(f"a job that is {state} cannot {trigger}") from None
-    return State(probe.state)
+def pausing(job: Job, event: ev.Event) -> bool:
+    return job.pausing
+
+
+def awaits_reply(job: Job, event: ev.Event) -> bool:
+    return job.claim is not None and job.claim.token is not None
+
+
+def between_polls(job: Job, event: ev.Event) -> bool:
+    return not awaits_reply(job, event)
+
+
+def accepted(job: Job, event: ev.Event) -> bool:
+    return job.claim is not None and job.claim.poll_deadline is not None
+
+
+def not_accepted(job: Job, event: ev.Event) -> bool:
+    return not accepted(job, event)
+
+
+def has_reply(job: Job, event: ev.Deferred) -> bool:
+    return event.reply is not None
+
+
+def has_no_reply(job: Job, event: ev.Deferred) -> bool:
+    return event.reply is None
+
+
+def asked_for(job: Job, event: ev.Requeued) -> bool:
+    """Only an operator's request gets past a pause."""
+    return event.trigger == "explicit" or (event.trigger == "change" and not job.paused)
+
+
+def asked_or_not_cancelled(job: Job, event: ev.Requeued) -> bool:
+    """Neither a page view nor a schedule revives a cancelled job."""
+    return event.trigger in ("explicit", "change") or not job.cancelled
+
+
+def has_more_to_do(job: Job, event: ev.Event) -> bool:
+    return not job.at_rest
+
+
+def not_cancelled_for_good(job: Job, event: ev.Event) -> bool:
+    return not (job.cancelled and job.at_rest)
+
+
+def untagged(job: Job, event: ev.Event) -> bool:
+    return job.tag is None
+
+
+def _was(state: State) -> Guard:
+    def guard(job: Job, event: ev.Event) -> bool:
+        return job.paused_from == state
+
+    guard.__name__ = f"was_{state}"
+    return guard
+
+
+def _row(
+    event: type[ev.Event], sources: Iterable[State], dest: State | None, *guards: Guard
+) -> dict[str, Any]:
+    """With no `dest`, the event leaves the state as it is."""
+    return {
+        "trigger": event.model_fields["type"].default,
+        "source": [state.value for state in State if state in sources],
+        "dest": dest and dest.value,
+        "conditions": list(guards),
+    }
+
+
+_SUBMITTING = {State.SUBMITTING}
+_IDLE = WAITING | FINISHED
+
+_TABLE: list[Any] = [
+    # Sending
+    _row(ev.Claimed, WAITING, State.SUBMITTING, not_paused),
+    _row(ev.Accepted, _SUBMITTING, None, awaits_reply, not_accepted),
+    _row(ev.PollStarted, _SUBMITTING, None, between_polls),
+    _row(ev.Polled, _SUBMITTING, None, awaits_reply, accepted),
+    _row(ev.Succeeded, _SUBMITTING, State.SUCCEEDED, awaits_reply),
+    _row(ev.RetryScheduled, _SUBMITTING, State.QUEUED, awaits_reply),
+    _row(ev.Failed, _SUBMITTING, State.FAILED, awaits_reply),
+    _row(ev.Deferred, _SUBMITTING, State.DEFERRED, awaits_reply, has_reply),
+    _row(ev.Deferred, WAITING, State.DEFERRED, has_no_reply),
+    _row(ev.LateReply, State, None),
+    # Asking again
+    _row(ev.Requeued, WAITING, State.QUEUED, asked_for),
+    _row(ev.Requeued, FINISHED, State.QUEUED, asked_or_not_cancelled),
+    _row(ev.Changed, State, None),
+    _row(ev.Scheduled, State, None),
+    _row(ev.FollowUpPostponed, FINISHED, None),
+    _row(ev.Rescheduled, FINISHED, None),
+    # An operator's commands
+    _row(ev.Cancelled, WAITING | _SUBMITTING, State.FAILED),
+    _row(ev.Cancelled, {State.SUCCEEDED}, State.FAILED, has_more_to_do),
+    _row(ev.Cancelled, {State.FAILED}, None, not_cancelled_for_good),
+    _row(ev.PauseRequested, _SUBMITTING, None, not_pausing),
+    _row(ev.Paused, _IDLE, State.DEFERRED, not_paused),
+    _row(ev.Resumed, _SUBMITTING, None, pausing),
+    *(_row(ev.Resumed, {State.DEFERRED}, state, _was(state)) for state in State if state in _IDLE),
+    _row(ev.Tagged, State, None, untagged),
+    _row(ev.Hit, State, None),
+    _row(ev.Forgotten, State, None),
+]
+
+_SETTINGS: dict[str, Any] = {
+    "states": [state.value for state in State],
+    "initial": State.QUEUED.value,
+    "auto_transitions": False,
+}
+MACHINE = Machine(model=None, transitions=_TABLE, **_SETTINGS)
+_STATES = {state.value: state for state in State}
+
+
+def state_after(job: Job, event: ev.Event) -> State | None:
+    """The state that the event leads to, or None if it may not happen to this job.
+
+    The machine's transitions are consulted rather than fired, because firing one would assign
+    to the job, which is frozen, and would write to the application's log.
+    """
+    trigger = MACHINE.events.get(event.type)
+    if trigger is None:
+        return None
+    asked = EventData(None, trigger, MACHINE, job, (job, event), {})
+    for transition in trigger.transitions.get(job.state, ()):
+        for guard in transition.conditions:
+            if not guard.check(asked):
+                break
+        else:
+            return _STATES[transition.dest] if transition.dest else job.state
+    return None
+
+
+def move(job: Job, event: ev.Event) -> State:
+    state = state_after(job, event)
+    if state is None:
+        paused = " and paused" if job.paused else ""
+        raise IllegalMove(f"the event {event.type} cannot happen to a {job.state}{paused} job")
+    return state
 
 
 def diagram() -> str:
-    """The machine as a Mermaid state diagram."""
-    labels: dict[tuple[str, str], list[str]] = {}
-    for trigger, event in MACHINE.events.items():
-        for source, moves in event.transitions.items():
-            labels.setdefault((source, str(moves[0].dest)), []).append(trigger)
-    lines = ["stateDiagram-v2", f"    [*] --> {MACHINE.initial}"]
-    lines += [f"    {a} --> {b}: {', '.join(names)}" for (a, b), names in labels.items()]
-    return "\n".join(lines)
+    """The moves that change the state, with their guards, as Mermaid text."""
+    from transitions.extensions import GraphMachine
+
+    moves = [row for row in _TABLE if row["dest"]]
+    drawn = GraphMachine(
+        transitions=moves, show_conditions=True, graph_engine="mermaid", title="A job", **_SETTINGS
+    )
+    lines = str(drawn.get_graph().draw(None)).splitlines()
+    return "\n".join(["stateDiagram-v2", *(line for line in lines if "-->" in line)])

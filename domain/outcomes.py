@@ -1,13 +1,11 @@
 """What a submission came to, and how to read that from HTTP."""
 
-import math
-import re
-from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from retryledger.domain.rate_limits import parse_retry_after as parse_retry_after
 from retryledger.domain.text import storable
 
 
@@ -50,6 +48,13 @@ class Reply(BaseModel):
     detail: Words = ""
     result: str | None = None
     """Where the body is kept: a reference into the embedder's storage."""
+    reset_after: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Seconds until a rate limit that is used up allows more, by any word but Retry-After."""
+    should_retry: bool | None = None
+    """The server's own word on whether another try could help."""
+    unsent: Literal["local", "stale"] | None = None
+    """The failure was not the server's. `local`: our machine could not send the request at all.
+    `stale`: it was written to a kept-alive connection that the server had closed."""
 
     def brief(self) -> str:
         """The status and detail, where there are any."""
@@ -79,37 +84,3 @@ def logged_outcome_of(status: int | None) -> Outcome:
     if status // 100 in (1, 3):
         return Outcome.OK
     return Outcome.TIMEOUT if status == 499 else outcome_of(status)
-
-
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = f"(?P<month>{'|'.join(_MONTHS)})"
-_CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)"
-_HTTP_DATES = [
-    re.compile(form, re.ASCII | re.IGNORECASE)
-    for form in (
-        rf"[a-z]{{3}}, (?P<day>\d\d?) {_MONTH} (?P<year>\d{{4}}) {_CLOCK} GMT",
-        rf"[a-z]{{6,9}}, (?P<day>\d\d)-{_MONTH}-(?P<year>\d\d) {_CLOCK} GMT",
-        rf"[a-z]{{3}} {_MONTH} +(?P<day>\d\d?) {_CLOCK} (?P<year>\d{{4}})",
-    )
-]
-
-
-def parse_retry_after(value: str | None, now: datetime) -> float | None:
-    """Seconds to wait, or None unless `value` is a number or an HTTP date (RFC 9110, 5.6.7)."""
-    text = (value or "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
-        return float(math.ceil(min(float(text), 1e12)))
-    found = next(filter(None, (form.fullmatch(text) for form in _HTTP_DATES)), None)
-    if found is None:
-        return None
-    year = int(found["year"])
-    if len(found["year"]) == 2:  # the latest such year that is at most 50 ahead
-        year = now.year + 50 - (now.year + 50 - year) % 100
-    hour, minute, second = map(int, found["clock"].split(":"))
-    month = _MONTHS.index(found["month"].lower()) + 1
-    second = 59 if second == 60 else second  # a leap second
-    try:
-        moment = datetime(year, month, int(found["day"]), hour, minute, second, tzinfo=UTC)
-    except ValueError:
-        return None
-    return float(max(0, math.ceil((moment - now).total_seconds())))

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationError,
     model_validator,
@@ -16,6 +15,7 @@ from pydantic import (
 
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.outcomes import FAILURES, Outcome
+from retryledger.domain.settings import Settings
 from retryledger.domain.time import DAY, Seconds, seconds, spoken
 
 
@@ -40,20 +40,16 @@ FailureClass = Annotated[Outcome, AfterValidator(_failure)]
 Status = Annotated[int, Field(ge=100, le=599)]
 
 
-class ClassRule(BaseModel):
+class ClassRule(Settings):
     """One row of a per-class table. What it leaves out comes from the policy."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_attempts: Count | None = None
     delay: Seconds | None = None
     circuit: Positive | None = None
 
 
-class Policy(BaseModel):
+class Policy(Settings):
     """docs/reference/policies.md explains each setting. `Policy.of` starts from a preset."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str = "default"
 
@@ -61,6 +57,7 @@ class Policy(BaseModel):
     base_delay: Seconds = 120
     multiplier: float = Field(default=2, ge=1, le=1000)
     max_delay: Seconds = 3600
+    delays: tuple[Seconds, ...] = ()
     jitter: float = Field(default=0.1, ge=0, le=1)
     circuit: OptionalTime = None
     classes: Mapping[FailureClass, ClassRule] = {}
@@ -70,6 +67,8 @@ class Policy(BaseModel):
         Outcome.BLOCKED,
     )
     retry_statuses: tuple[Status, ...] = (408, 409, 425)
+    gone_statuses: tuple[Status, ...] = (410,)
+    free_resends: int = Field(default=2, ge=0, le=10)
 
     request_timeout: Positive = 360
     claim_timeout: Positive = 600
@@ -77,7 +76,8 @@ class Policy(BaseModel):
     poll_max: Positive = 300
     poll_deadline: Positive = 3600
 
-    retry_after_statuses: tuple[Status, ...] = (429, 503)
+    retry_after_statuses: tuple[Status, ...] = (403, 413, 429, 503, 529)
+    server_hints: bool = True
     retry_after_min: Positive = 60
     retry_after_max: Positive = DAY
     retry_after_growth: OptionalTime = 3600
@@ -107,6 +107,8 @@ class Policy(BaseModel):
         merged = base | settings
         if settings and "name" not in settings:
             merged["name"] = f"{str(base['name']).removesuffix(' (changed)')} (changed)"
+        if "delays" not in settings and settings.keys() & {"base_delay", "multiplier", "max_delay"}:
+            merged["delays"] = ()  # an inherited list of waits would hide these settings
         if isinstance(settings.get("classes"), Mapping):
             merged["classes"] = _merged_rows(base.get("classes", {}), settings["classes"])
         try:
@@ -121,6 +123,8 @@ class Policy(BaseModel):
             a, b = getattr(self, low), getattr(self, high)
             if b < a:
                 raise ValueError(f"{high} ({spoken(b)}) is shorter than {low} ({spoken(a)})")
+        if any(b <= a for a, b in pairwise(self.delays)):
+            raise ValueError("each of the `delays` must be longer than the one before it")
         if self.every and self.budget and math.ceil(DAY / self.every) > self.budget:
             raise ValueError(
                 f"every {spoken(self.every)} needs {math.ceil(DAY / self.every):,} submissions in "
@@ -130,6 +134,8 @@ class Policy(BaseModel):
 
     def backoff(self, count: int) -> float:
         """The wait after the count-th failure, before jitter."""
+        if self.delays:
+            return self.delays[min(max(count, 1), len(self.delays)) - 1]
         return grown(self.base_delay, self.multiplier, count - 1, self.max_delay)
 
     def shortest_deferral(self, put_off: int) -> float:
@@ -177,16 +183,31 @@ def _row(max_attempts: int, delay: str, circuit: str) -> dict[str, Any]:
 _RAPIDLOAD: dict[str, Any] = {
     "jitter": 0,
     "retry_statuses": (),
+    "free_resends": 0,
+    "server_hints": False,
     "retry_after_statuses": (429,),
     "retry_after_growth": None,
     "deferral_limit": None,
     "budget": None,
 }
-_ALWAYS_RETRY = _RAPIDLOAD | {"multiplier": 1, "permanent": (), "retry_after_statuses": ()}
+_ALWAYS_RETRY = _RAPIDLOAD | {
+    "multiplier": 1,
+    "permanent": (),
+    "gone_statuses": (),
+    "retry_after_statuses": (),
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
     "delivery": {"max_attempts": 17, "max_delay": "8h"},
+    # The schedule and the rules for replies are those of the Standard Webhooks specification.
+    "webhook": {
+        "max_attempts": 10,
+        "delays": ("5s", "5m", "30m", "2h", "5h", "10h", "14h", "20h", "24h"),
+        "permanent": (),
+        "request_timeout": "20s",
+        "claim_timeout": "2m",
+    },
     "rapidload": _RAPIDLOAD,
     "rapidload-legacy": {
         **_ALWAYS_RETRY,

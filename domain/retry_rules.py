@@ -6,51 +6,111 @@ from typing import Literal, NamedTuple
 
 from retryledger.domain.events import Ending
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
-from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.domain.policy import ClassRule, Policy
+from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.policy import ClassRule, Policy, grown
+from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, MICROSECOND, after, spoken
 
 _NO_ROW = ClassRule()
 _TRANSIENT = {Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.HTTP_429, Outcome.HTTP_5XX}
+_LONGEST_SPREAD = 300.0
+_LONGEST_LOCAL_WAIT = 3600.0
 
 
 class Decision(NamedTuple):
-    action: Literal["retry", "defer", "open_circuit"] | Ending
+    action: Literal["retry", "resend", "defer", "open_circuit"] | Ending
+    """A `resend` uses no attempt."""
     wait: float
     reason: str
 
 
 def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
+    if reply.unsent == "local":
+        wait = jittered(grown(1, 2, job.unsent, _LONGEST_LOCAL_WAIT), job, policy)
+        return Decision("resend", wait, "this machine could not send it, so no attempt was used")
+    if reply.unsent == "stale" and job.unsent < policy.free_resends:
+        return Decision("resend", 0, "the connection had been closed, so no attempt was used")
+
     asked = honoured_retry_after(reply, policy)
     if asked is not None:
-        wait = max(asked, policy.shortest_deferral(job.put_off))
+        wait = _spread(max(asked, policy.shortest_deferral(job.put_off)), job, policy)
         limit = policy.deferral_limit
         if limit and job.put_off_since and now >= after(job.put_off_since, limit):
             return Decision("put_off", wait, f"the server has put it off for {spoken(limit)}")
-        return Decision("defer", wait, f"Retry-After asked for {spoken(reply.retry_after or 0)}")
+        if reply.retry_after is None:
+            return Decision("defer", wait, f"its rate limit resets in {spoken(asked)}")
+        return Decision("defer", wait, f"Retry-After asked for {spoken(reply.retry_after)}")
 
-    row = policy.classes.get(reply.outcome)
-    if not row and reply.outcome in policy.permanent and reply.status not in policy.retry_statuses:
-        return Decision("permanent", 0, f"{reply.outcome} is not retried")
+    # Any other failure takes its usual course, but the next request is never before this.
+    least = _spread(_hinted_wait(reply, policy), job, policy)
+    if reason := _why_final(reply, policy):
+        return Decision("permanent", least, reason)
 
-    row = row or _NO_ROW
+    row = policy.classes.get(reply.outcome, _NO_ROW)
     count, cap = job.failures + 1, row.max_attempts or policy.max_attempts
     reason = f"{reply.outcome} was failure {count}" + (f" of {cap}" if cap else "")
     if cap is None or count < cap:
         wait = policy.backoff(count) if row.delay is None else row.delay
-        return Decision("retry", jittered(wait, job, policy), reason)
+        return Decision("retry", max(jittered(wait, job, policy), least), reason)
     if circuit := row.circuit or policy.circuit:
-        return Decision("open_circuit", circuit, reason)
-    return Decision("exhausted", 0, reason)
+        return Decision("open_circuit", max(circuit, least), reason)
+    return Decision("exhausted", least, reason)
+
+
+def _why_final(reply: Reply, policy: Policy) -> str | None:
+    if reply.status in policy.retry_statuses and reply.should_retry is not False:
+        return None
+    if is_gone(reply, policy):
+        return f"status {reply.status} says that it is gone for good"
+    if reply.outcome in policy.classes or not policy.permanent:
+        return None
+    if policy.server_hints and reply.should_retry is not None:
+        return None if reply.should_retry else "the server said not to retry"
+    if reply.outcome in policy.permanent and reply.status not in policy.retry_statuses:
+        return f"{reply.outcome} is not retried"
+    return None
+
+
+def is_gone(reply: Reply | None, policy: Policy) -> bool:
+    """Whether the reply ends the job at once, and its schedule with it."""
+    return (
+        reply is not None
+        and reply.status in policy.gone_statuses
+        and reply.status not in policy.retry_statuses
+        and reply.outcome in FAILURES
+    )
 
 
 def honoured_retry_after(reply: Reply, policy: Policy) -> float | None:
+    """The wait for which the reply defers its job, or None if it is an ordinary failure."""
     # A classifier may find a rate limit in a reply whose status says otherwise.
     status = 429 if reply.outcome == Outcome.HTTP_429 else reply.status
-    if reply.retry_after is None or status not in policy.retry_after_statuses:
-        return None
-    return min(reply.retry_after, policy.retry_after_max)
+    return _asked(reply, policy) if status in policy.retry_after_statuses else None
+
+
+def poll_wait(job: Job, reply: Reply, policy: Policy) -> float:
+    """The least time before the next poll, by the server's word."""
+    asked = honoured_retry_after(reply, policy) or _hinted_wait(reply, policy)
+    return _spread(asked, job, policy)
+
+
+def _asked(reply: Reply, policy: Policy) -> float | None:
+    asked = reply.retry_after
+    if asked is None and policy.server_hints:
+        asked = reply.reset_after
+    return None if asked is None else min(asked, policy.retry_after_max)
+
+
+def _hinted_wait(reply: Reply, policy: Policy) -> float:
+    heeded = policy.server_hints and policy.retry_after_statuses
+    return (_asked(reply, policy) or 0) if heeded else 0
+
+
+def _spread(wait: float, job: Job, policy: Policy) -> float:
+    """Jobs that were all told the same time come back after it, but not all at once."""
+    if not wait:
+        return 0
+    return wait + min(wait * policy.jitter, _LONGEST_SPREAD) * _share(job)
 
 
 def keeps_polling(reply: Reply, policy: Policy) -> bool:
@@ -59,13 +119,17 @@ def keeps_polling(reply: Reply, policy: Policy) -> bool:
         reply.outcome == Outcome.PENDING
         or reply.outcome in _TRANSIENT
         or reply.status in policy.retry_statuses
+        or honoured_retry_after(reply, policy) is not None
     )
 
 
 def jittered(wait: float, job: Job, policy: Policy) -> float:
-    """Spread by job and version, not by chance, so that a run can be repeated exactly."""
-    share = zlib.crc32(f"{job.version}:{job.id}".encode()) / 2**32
-    return wait * (1 + policy.jitter * share)
+    return wait * (1 + policy.jitter * _share(job))
+
+
+def _share(job: Job) -> float:
+    """From 0 to 1 by the job and its version, not by chance, so that a run can be repeated."""
+    return zlib.crc32(f"{job.version}:{job.id}".encode()) / 2**32
 
 
 def throttled_until(job: Job, policy: Policy) -> datetime:

@@ -1,40 +1,38 @@
-"""Commands that hold under every policy."""
+"""An operator's commands, which hold under every policy. `by` says who gave one."""
 
 from datetime import datetime
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
+from retryledger.domain.states import FINISHED
 
 
-def cancel(job: Job, now: datetime) -> Step:
+def cancel(job: Job, now: datetime, *, by: str | None = None) -> Step:
     """End the job and whatever it has pending. A reply still on its way will change nothing."""
     draft = Draft(job, now)
-    if is_at_rest(job) and (job.cancelled or job.state == State.SUCCEEDED):
-        return draft.done("skipped", f"it is already {job.reason or job.state}")
-    draft.add(ev.Cancelled)
-    return draft.done("applied", "cancelled")
+    if job.paused_from in FINISHED:  # a pause must not turn a past success into a failure
+        draft.add(ev.Resumed, state=job.paused_from, by=by)
+    if draft.offer(ev.Cancelled, by=by):
+        return draft.done("applied", "cancelled")
+    return draft.done("skipped", f"it is already {draft.job.reason or draft.job.state}")
 
 
-def pause(job: Job, now: datetime) -> Step:
+def pause(job: Job, now: datetime, *, by: str | None = None) -> Step:
     draft = Draft(job, now)
-    if job.paused or job.pausing:
-        return draft.done("skipped", "it is already paused")
-    if job.state == State.SUBMITTING:
-        draft.add(ev.PauseRequested)
+    if draft.offer(ev.Paused, by=by):
+        return draft.done("applied", "paused")
+    if draft.offer(ev.PauseRequested, by=by):
         return draft.done("applied", "it pauses when its submission ends")
-    draft.add(ev.Paused)
-    return draft.done("applied", "paused")
+    return draft.done("skipped", "it is already paused")
 
 
-def resume(job: Job, now: datetime) -> Step:
+def resume(job: Job, now: datetime, *, by: str | None = None) -> Step:
     """Put the job back as it was, with the same due time."""
     draft = Draft(job, now)
-    if not (job.paused or job.pausing):
-        return draft.done("skipped", "it is not paused")
-    draft.add(ev.Resumed, state=job.paused_from or job.state)
-    return draft.done("applied", "resumed")
+    if draft.offer(ev.Resumed, state=job.paused_from or job.state, by=by):
+        return draft.done("applied", "resumed")
+    return draft.done("skipped", "it is not paused")
 
 
 def hit(job: Job, now: datetime) -> Step:
@@ -47,12 +45,11 @@ def hit(job: Job, now: datetime) -> Step:
 def forget(job: Job, now: datetime) -> Step:
     """Let go of the payload and result. With nothing left to send, the job is cancelled."""
     draft = Draft(job, now)
-    if not is_at_rest(job):
+    if not job.at_rest:
         draft.add(ev.Cancelled)
     draft.add(ev.Forgotten)
     return draft.done("applied", "forgotten")
 
 
 def is_at_rest(job: Job) -> bool:
-    """Finished, and nothing will send it again unless someone asks."""
-    return job.state in (State.SUCCEEDED, State.FAILED) and job.tend_at is None
+    return job.at_rest

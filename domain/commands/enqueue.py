@@ -8,7 +8,6 @@ from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Job
-from retryledger.domain.machine import FINISHED, State
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import (
     auto_allowed_at,
@@ -16,6 +15,7 @@ from retryledger.domain.retry_rules import (
     jittered,
     throttled_until,
 )
+from retryledger.domain.states import FINISHED, State
 from retryledger.domain.text import printable
 from retryledger.domain.time import after, utc
 from retryledger.domain.urls import digest, mask, mask_text, normalise
@@ -49,8 +49,16 @@ def create(
     payload: str | None = None,
     depth: int = 0,
     configured: bool = False,
+    tag: str | None = None,
+    salt: str | None = None,
+    start_at: datetime | None = None,
+    guarded: bool = False,
 ) -> Step:
-    """A new job, due now. `payload` is a reference to what it sends, kept elsewhere."""
+    """A new job, due now or at `start_at`.
+
+    `payload` is a reference to what it sends, which is kept elsewhere. Give a random `salt` if
+    another job may ever have this id, so that their idempotency keys differ.
+    """
     event = ev.Created(
         version=1,
         at=utc(now),
@@ -61,8 +69,13 @@ def create(
         payload=payload,
         depth=depth,
         configured=configured,
+        tag=tag,
+        salt=salt,
+        guarded=guarded,
     )
-    return Step(evolve(None, event), (event,), "queued", "a new job")
+    draft = Draft(evolve(None, event), now)
+    _start_at(draft, start_at)
+    return Step(draft.job, (event, *draft.events), "queued", "a new job")
 
 
 def shown_url(url: str) -> str:
@@ -83,25 +96,54 @@ def request(
     url: str | None = None,
     force: bool = False,
     depth: int = 0,
+    tag: str | None = None,
+    start_at: datetime | None = None,
+    by: str | None = None,
 ) -> Step:
-    """Ask for an existing job again. With no `payload` or `url` it keeps those it has."""
+    """Ask for an existing job again. With no `payload`, `url` or `tag` it keeps those it has.
+
+    The newest request that is taken decides the time: `start_at`, or else as soon as it may go.
+    """
     check_trigger(trigger, force)
     draft = Draft(job, now)
+    if tag not in (None, job.tag) and not draft.offer(ev.Tagged, tag=tag):
+        return draft.done("refused", "the job with this key has another tag")
     moved = shown_url(url) if url else None
     content = Content(payload or job.payload, None if moved == job.url else moved, depth)
     if trigger == "auto":
-        return _auto(draft, policy, content)
-    if trigger == "change":
-        return _change(draft, policy, content)
-    if job.state != State.SUBMITTING:
+        step = _auto(draft, policy, content)
+    elif trigger == "change":
+        step = _change(draft, policy, content)
+    else:
+        step = _explicit(draft, policy, content, force, by)
+    # A page view that finds the job waiting is no word on when it should go.
+    if step.status == "queued" or (trigger != "auto" and step.status != "skipped"):
+        _start_at(draft, start_at)
+    return draft.done(step.status, step.reason)
+
+
+def _start_at(draft: Draft, start_at: datetime | None) -> None:
+    later = utc(start_at) if start_at and utc(start_at) > draft.now else None
+    current = draft.job.start_at
+    if later != current and (later or (current and current > draft.now)):
+        draft.add(ev.Scheduled, start_at=later)
+
+
+def _explicit(draft: Draft, policy: Policy, content: Content, force: bool, by: str | None) -> Step:
+    job = draft.job
+    if _may_requeue(draft, "explicit"):
         # Asking again must not send a job that is already due to the back of the line.
         due_at = min(job.due_at, draft.now) if job.state == State.QUEUED else draft.now
-        requeue(draft, policy, "explicit", due_at, content, forced=force)
+        requeue(draft, policy, "explicit", due_at, content, forced=force, by=by)
         return draft.done("queued", draft.job.reason)
     if content.payload == job.payload:
         return draft.done("skipped", "it is submitting")
     _change(draft, policy, content)
     return draft.done("merged", "it is submitting; the new payload follows")
+
+
+def _may_requeue(draft: Draft, trigger: Trigger) -> bool:
+    return draft.may(ev.Requeued, trigger=trigger, due_at=draft.now)
 
 
 def check_trigger(trigger: str, force: bool) -> None:
@@ -119,8 +161,11 @@ def requeue(
     content: Content,
     *,
     forced: bool = False,
+    by: str | None = None,
 ) -> None:
-    draft.add(ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), forced=forced)
+    draft.add(
+        ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), forced=forced, by=by
+    )
     hold(draft, policy)  # now rather than at the claim, so that the caller learns when it runs
 
 
@@ -133,7 +178,7 @@ def hold(draft: Draft, policy: Policy) -> bool:
     frees_at = budget_frees_at(job, policy)
     if frees_at and frees_at > max(due_at, job.not_before or due_at):
         reason = f"the budget of {policy.budget} submissions in 24 h is used up"
-        draft.add(ev.Deferred, hold="budget", reason=reason, due_at=frees_at)
+        draft.add(ev.Deferred, hold="budget", reason=reason, due_at=frees_at, budget=policy.budget)
     elif job.not_before and job.not_before > due_at:
         reason = "the server's Retry-After still holds"
         draft.add(ev.Deferred, hold="retry_after", reason=reason, due_at=job.not_before)
@@ -146,7 +191,7 @@ def change_due_at(draft: Draft, policy: Policy) -> datetime | None:
     """Since when a change has been free to start the job afresh, or None if it is not."""
     job = draft.job
     until = throttled_until(job, policy)
-    if job.state == State.SUBMITTING or job.paused or draft.now < until:
+    if draft.now < until or not _may_requeue(draft, "change"):
         return None
     # A job stuck in a backlog keeps its place in the line.
     return until if job.state in FINISHED else job.due_at

@@ -1,20 +1,21 @@
-"""The orchestrator: claims, replies and the passing of time, turned into events."""
+"""Sending a job: claims, replies and the passing of time, turned into events."""
 
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.commands.enqueue import Content, change_due_at, hold, requeue
+from retryledger.domain.commands.enqueue import Content, change_due_at, hold, requeue, shown_url
 from retryledger.domain.commands.step import Draft, Status, Step, status_of
 from retryledger.domain.job import Claim, Job
-from retryledger.domain.machine import FINISHED
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy, grown
 from retryledger.domain.retry_rules import (
     decide,
-    honoured_retry_after,
+    is_gone,
     keeps_polling,
+    poll_wait,
     throttled_until,
 )
+from retryledger.domain.states import FINISHED
 from retryledger.domain.time import after, spoken, to_micros
 
 
@@ -25,10 +26,18 @@ def advance(job: Job, now: datetime, policy: Policy) -> Step:
     return draft.done(status, draft.job.reason)
 
 
-def claim(job: Job, now: datetime, policy: Policy, *, method: str | None = None) -> Step:
+def claim(
+    job: Job,
+    now: datetime,
+    policy: Policy,
+    *,
+    method: str | None = None,
+    endpoint: str | None = None,
+) -> Step:
     """Advance the job, then claim it if it is due.
 
     If the status is "claimed" or "polling", store the events and only then make one request.
+    `endpoint` is where that goes, if not to the job's URL.
     """
     draft = Draft(job, now)
     _advance(draft, policy)
@@ -37,8 +46,7 @@ def claim(job: Job, now: datetime, policy: Policy, *, method: str | None = None)
         return draft.done("skipped", "it is not due")
     token = f"{job.version + 1}-{to_micros(now):x}"
     expires_at = after(now, policy.claim_timeout)
-    if job.claim:
-        draft.add(ev.PollStarted, token=token, expires_at=expires_at)
+    if job.claim and draft.offer(ev.PollStarted, token=token, expires_at=expires_at):
         return draft.done("polling")
     if hold(draft, policy):
         return draft.done("deferred", draft.job.reason)
@@ -49,6 +57,8 @@ def claim(job: Job, now: datetime, policy: Policy, *, method: str | None = None)
         method=method,
         budget=policy.budget,
         forced=job.forced,
+        max_attempts=policy.max_attempts,
+        endpoint=endpoint and shown_url(endpoint),
     )
     return draft.done("claimed")
 
@@ -78,6 +88,7 @@ def _advance(draft: Draft, policy: Policy) -> Status:
         return "skipped"
     _postpone_follow_up(draft, policy)
     recurs = bool(policy.every and job.recent and not job.cancelled)
+    recurs = recurs and not is_gone(job.last_reply, policy)
     if recurs != (job.recur_at is not None):
         draft.add(ev.Rescheduled, recur_at=_recurrence(draft, policy) if recurs else None)
     if draft.job.recur_at and draft.now >= draft.job.recur_at:
@@ -94,16 +105,14 @@ def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
         reply = reply.model_copy(update={"outcome": Outcome.UNEXPECTED})
     if held.poll_deadline is None and reply.outcome == Outcome.PENDING:
         deadline = after(now, policy.poll_deadline)
-        poll_at = min(after(now, policy.poll_min), deadline)
+        poll_at = _poll_at(draft, reply, policy, policy.poll_min, deadline)
         draft.add(ev.Accepted, reply=reply, poll_at=poll_at, deadline=deadline)
         return "accepted"
     if held.poll_deadline and reply.outcome not in SUCCESSES and keeps_polling(reply, policy):
         # The deadline is checked after a poll, so a worker that was away still collects a result.
         if now < held.poll_deadline:
             wait = grown(policy.poll_min, 2, held.polls, policy.poll_max)
-            poll_at = min(after(now, wait), held.poll_deadline)
-            if asked := honoured_retry_after(reply, policy):
-                poll_at = max(poll_at, after(now, asked))
+            poll_at = _poll_at(draft, reply, policy, wait, held.poll_deadline)
             draft.add(ev.Polled, reply=reply, poll_at=poll_at)
             return "polling"
         detail = f"no result after polling for {spoken(policy.poll_deadline)}"
@@ -116,17 +125,36 @@ def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
     return status
 
 
+def _poll_at(
+    draft: Draft, reply: Reply, policy: Policy, wait: float, deadline: datetime
+) -> datetime:
+    asked = poll_wait(draft.job, reply, policy)
+    return max(min(after(draft.now, wait), deadline), after(draft.now, asked))
+
+
 def _settle(draft: Draft, reply: Reply, policy: Policy) -> None:
     if reply.outcome in SUCCESSES:
         draft.add(ev.Succeeded, reply=reply, recur_at=_recurrence(draft, policy))
         return
     action, wait, reason = decide(draft.job, reply, draft.now, policy)
     due_at = after(draft.now, wait)
-    if action == "retry":
-        draft.add(ev.RetryScheduled, reply=reply, reason=reason, due_at=due_at)
+    # Under the old key, the server would only point again at the work that it has failed.
+    new_key = reply.outcome == Outcome.REMOTE_FAILED
+    if action in ("retry", "resend"):
+        counted = action == "retry"
+        draft.add(
+            ev.RetryScheduled,
+            reply=reply,
+            reason=reason,
+            due_at=due_at,
+            counted=counted,
+            new_key=new_key,
+        )
     elif action in ("defer", "open_circuit"):
         hold = "retry_after" if action == "defer" else "circuit"
-        draft.add(ev.Deferred, hold=hold, reply=reply, reason=reason, due_at=due_at)
+        draft.add(
+            ev.Deferred, hold=hold, reply=reply, reason=reason, due_at=due_at, new_key=new_key
+        )
     else:
         draft.add(
             ev.Failed,
@@ -134,7 +162,7 @@ def _settle(draft: Draft, reply: Reply, policy: Policy) -> None:
             reply=reply,
             reason=reason,
             not_before=due_at if wait else None,
-            recur_at=_recurrence(draft, policy),
+            recur_at=None if is_gone(reply, policy) else _recurrence(draft, policy),
         )
 
 

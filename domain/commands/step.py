@@ -8,6 +8,7 @@ from retryledger.domain import events as ev
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Job
+from retryledger.domain.machine import state_after
 from retryledger.domain.time import utc
 
 Status = Literal[
@@ -73,10 +74,24 @@ class Draft:
         self.now = utc(now)
         self.events: list[Event] = []
 
+    def may(self, event_type: type[Event], **fields: Any) -> bool:
+        """Whether the machine would let this event happen to the job now."""
+        return state_after(self.job, self._next(event_type, fields)) is not None
+
+    def offer(self, event_type: type[Event], **fields: Any) -> bool:
+        """Add the event if the machine allows it, and say whether it did."""
+        allowed = self.may(event_type, **fields)
+        if allowed:
+            self.add(event_type, **fields)
+        return allowed
+
     def add(self, event_type: type[Event], **fields: Any) -> None:
-        event = event_type(version=self.job.version + 1, at=self.now, **fields)
+        event = self._next(event_type, fields)
         self.job = evolve(self.job, event)
         self.events.append(event)
 
     def done(self, status: Status, reason: str = "") -> Step:
         return Step(self.job, tuple(self.events), status, reason)
+
+    def _next(self, event_type: type[Event], fields: dict[str, Any]) -> Event:
+        return event_type(version=self.job.version + 1, at=self.now, **fields)

@@ -1,0 +1,104 @@
+"""What a reply's headers say about coming back, in the forms that the major APIs use."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
+
+from retryledger.domain.time import DAY, seconds
+
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+_LIMIT_HEADER = re.compile(r"rate-?limit|retry-(?:after|in)|^x-should-retry$")
+_IN_MILLISECONDS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
+_PARAMETER = re.compile(r"(?:^|[;,]) *(r|t|remaining|reset)=([0-9.]+)")
+_LONGEST = 1e12
+
+
+class Signals(NamedTuple):
+    """The fields of the same names in a Reply."""
+
+    retry_after: float | None = None
+    reset_after: float | None = None
+    should_retry: bool | None = None
+
+
+def signals(status: int, headers: Mapping[str, str], now: datetime) -> Signals:
+    """Read the headers, whose names must be in lower case."""
+    found = {name: value.strip() for name, value in headers.items() if _LIMIT_HEADER.search(name)}
+    if not found:
+        return Signals()
+    # A time is measured by the server's own clock, so ours being ahead cannot make us early.
+    now = _date(headers.get("date", "")) or now
+    return Signals(
+        _wait(found.get("retry-after", ""), now),
+        max((wait for wait in _resets(status, found, now) if wait is not None), default=None),
+        {"true": True, "false": False}.get(found.get("x-should-retry", "").lower()),
+    )
+
+
+def parse_retry_after(value: str | None, now: datetime) -> float | None:
+    """Seconds to wait, or None unless `value` is a number or a date (RFC 9110, 10.2.3)."""
+    text = (value or "").strip()
+    if _NUMBER.fullmatch(text):
+        return float(math.ceil(min(float(text), _LONGEST)))
+    moment = _date(text)
+    return None if moment is None else _until(moment.timestamp(), now)
+
+
+def _resets(status: int, headers: Mapping[str, str], now: datetime) -> Iterator[float | None]:
+    """When each limit that the reply shows as used up will allow a request again."""
+    for name, value in headers.items():
+        if name in _IN_MILLISECONDS:
+            yield _wait(f"{value}ms", now)
+        elif name == "ratelimit":
+            # The IETF's header: `"day";r=0;t=30, ...`, or `remaining=0, reset=30` in early drafts.
+            for limit in [value] if "reset=" in value else value.split(","):
+                stated = dict(_PARAMETER.findall(limit))
+                if _is_zero(stated.get("r") or stated.get("remaining", "")):
+                    yield _wait(stated.get("t") or stated.get("reset", ""), now)
+        elif "retry-" in name and name != "retry-after":
+            yield _wait(value, now) if status >= 400 else None
+        elif "reset" in name:
+            remaining = headers.get(re.sub("reset(-after|-in|-at)?", "remaining", name))
+            # A request may need more tokens than the few that remain.
+            refused = status == 429 and (remaining is None or "tokens" in name)
+            if (refused or _is_zero(remaining or "")) and f"{name}-after" not in headers:
+                yield _wait(value, now)
+
+
+def _wait(text: str, now: datetime) -> float | None:
+    """Seconds from now, a duration such as `6m0s`, a Unix time in s or ms, or a date."""
+    if _NUMBER.fullmatch(text):
+        for unit in (1, 1000):
+            if abs(float(text) / unit - now.timestamp()) < 3650 * DAY:
+                return _until(float(text) / unit, now)
+    if (wait := parse_retry_after(text, now)) is not None:
+        return wait
+    with suppress(ValueError):
+        return float(math.ceil(seconds(text)))
+    # A proxy and the server behind it may each have sent the header.
+    repeated = [part.strip() for part in text.split(",")]
+    if len(repeated) > 1 and all(map(_NUMBER.fullmatch, repeated)):
+        return max(_wait(part, now) or 0 for part in repeated)
+    return None
+
+
+def _date(text: str) -> datetime | None:
+    iso = re.match(r"[0-9]{4}-", text)
+    try:
+        text = text.replace(":60 ", ":59 ")  # a leap second
+        moment = datetime.fromisoformat(text) if iso else parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _until(timestamp: float, now: datetime) -> float:
+    return float(max(0, math.ceil(timestamp - now.timestamp())))
+
+
+def _is_zero(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None and float(text) < 1

@@ -1,0 +1,23 @@
+"""The base of every class of settings."""
+
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from retryledger.domain.errors import invalid
+
+
+class Settings(BaseModel):
+    """A frozen model that reports bad values as InvalidInput."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
+
+        def __init__(self, **settings):
+            try:
+                super().__init__(**settings)
+            except ValidationError as error:
+                raise invalid(f"invalid {type(self).__name__.lower()}", error) from None
+
+        __init__.__pydantic_base_init__ = True  # nested models keep their place in the error
