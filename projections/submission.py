@@ -4,6 +4,18 @@ from typing import NamedTuple
 
 from retryledger.domain.commands.enqueue import DEFAULT_KIND as DEFAULT_KIND
 
+SECOND = 1_000_000
+"""In the microseconds that a submission's time counts."""
+
+UNDATED_BEFORE = 94_694_400 * SECOND
+"""The start of 1973. Readers place a time with no date in 1970, and one with no year in 1972."""
+
+CALL = "call:"
+"""Starts a `work` that a reader made by pairing a client's retry lines, and not a logged id.
+
+A new task id is new work, but a new call may be an outer loop trying the same work again.
+"""
+
 
 class Submission(NamedTuple):
     """One request. All text is masked and printable by the time it is in a row."""
@@ -13,6 +25,7 @@ class Submission(NamedTuple):
     job: str
     """What tells jobs apart within a kind: the URL, unless the user chose another key."""
     url: str
+    """Or the name of a job that has no URL, such as a queue's task. `is_url` tells them apart."""
     kind: str
     method: str | None
     outcome: str
@@ -26,6 +39,25 @@ class Submission(NamedTuple):
     source: str | None = None
     """The log's file name."""
     line: int | None = None
+    agent: str | None = None
+    """The client's User-Agent."""
+    referer: str | None = None
+    cause: str | None = None
+    """The exception or message of a failure."""
+    work: str | None = None
+    """What the log offers as the identity of one piece of work within the job.
+
+    That is a task's id, an idempotency key, or an SDK call paired up by its retry lines.
+    """
+    attempt: int | None = None
+    """As logged, counted from 1."""
+    wait: float | None = None
+    """Seconds that the client said it would wait after this one."""
+
+
+def is_url(name: str) -> bool:
+    """Whether a submission's `url` is an address or a path, and not the name of a task."""
+    return name.startswith("/") or "://" in name
 
 
 def repeat_share(submissions: int, urls: int) -> float:

@@ -25,6 +25,12 @@ SCHEMA = pl.Schema(
         "payload": pl.Categorical(),
         "source": pl.Categorical(),
         "line": pl.UInt32(),
+        "agent": pl.Categorical(),
+        "referer": pl.Categorical(),
+        "cause": pl.Categorical(),
+        "work": pl.Categorical(),
+        "attempt": pl.Int32(),
+        "wait": pl.Float64(),
     }
 )
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
