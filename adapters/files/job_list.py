@@ -3,15 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from xml.sax import SAXParseException
-from xml.sax.handler import ContentHandler
-from xml.sax.xmlreader import AttributesImpl, Locator
+from typing import NoReturn
 
-from defusedxml import DefusedXmlException
-from defusedxml.sax import parseString
-
+from retryledger.adapters.files.opml import read_opml
 from retryledger.adapters.logs.csv_rows import find_header, read_table
 from retryledger.adapters.logs.fields import plain
 from retryledger.adapters.logs.json_records import (
@@ -20,7 +16,6 @@ from retryledger.adapters.logs.json_records import (
     as_text,
     entries,
     is_document,
-    objects_in_lines,
     values_in_document,
 )
 from retryledger.adapters.logs.source import Source, StrPath, open_source
@@ -36,8 +31,6 @@ _COLUMNS = {
     "body": ("body", "data", "payload"),
 }
 _XML = re.compile(r"\s*<[?!A-Za-z]")
-_XML_DECLARATION = re.compile(r"\A(\s*)<\?xml[^>]*\?>")
-_BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#[0-9]+|#x[0-9A-Fa-f]+);)")
 _JSON_LINE = re.compile(r'^\s*\{\s*"', re.MULTILINE)
 _CELL_BREAK = re.compile(r'\t|[,;]\s|"[,;]|[,;]"|[,;]https?://')
 
@@ -65,7 +58,10 @@ def read_jobs(path: StrPath) -> Iterator[Row | Rejected]:
     with open_source(path) as source:
         if source.empty:
             raise InvalidInput(f"{source.name} is empty")
-        yield from _read(source)
+        for row in _read(source):
+            if isinstance(row, Row) and row.url[:5].lower() == "feed:":
+                row = replace(row, url=_without_feed_scheme(row.url))
+            yield row
 
 
 def _read(source: Source) -> Iterator[Row | Rejected]:
@@ -104,7 +100,10 @@ def _row(line: int, record: Record) -> Row | Rejected:
     if not (url := as_text(url)):
         return Rejected(line, "it has no URL")
     if body is not None and not isinstance(body, str):
-        body = json.dumps(body, separators=(",", ":"))
+        try:
+            body = json.dumps(body, separators=(",", ":"), allow_nan=False)
+        except ValueError:
+            return Rejected(line, "its body is not valid JSON: it holds NaN or Infinity")
     try:
         # "null" or "NA" is a blank in a log, but may be someone's key.
         kind, key = (None if each is None else str(each).strip() or None for each in (kind, key))
@@ -116,8 +115,20 @@ def _row(line: int, record: Record) -> Row | Rejected:
 def _json_lines(source: Source) -> Numbered:
     for number, line in enumerate(source.lines(), 1):
         if line.strip() and not line.lstrip().startswith("#"):
-            for _, record in objects_in_lines([(number, line)], source.name):
-                yield number, "it is not a JSON object" if record is None else record
+            yield number, _json_object(line)
+
+
+def _json_object(line: str) -> Record | str:
+    """The record, or why the line is none. Unlike a log's line, a damaged job is not salvaged."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)
+
+    try:
+        value = json.loads(line.strip().removesuffix(","), parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return "it is not valid JSON"
+    return value if isinstance(value, dict) else "it is not a JSON object"
 
 
 def _json_document(source: Source) -> Numbered:
@@ -144,42 +155,11 @@ def _url_list(source: Source) -> Iterator[Row | Rejected]:
             yield Row(number, text)
 
 
-class _Outlines(ContentHandler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[Row | Rejected] = []
-        self.root: str | None = None
-
-    def setDocumentLocator(self, locator: Locator) -> None:
-        self._where = locator
-
-    def startElement(self, name: str, attrs: AttributesImpl) -> None:
-        self.root = self.root or name.lower()
-        if name.lower() != "outline":
-            return
-        values = {key.lower(): value.strip() for key, value in attrs.items()}
-        line = self._where.getLineNumber() or 0
-        if url := values.get("xmlurl") or values.get("url"):
-            self.found.append(Row(line, url))
-        elif values.keys() & {"xmlurl", "htmlurl"} or values.get("type", "").lower() in (
-            "rss",
-            "atom",
-        ):
-            self.found.append(Rejected(line, "the outline has no xmlUrl"))
-
-
 def _opml(source: Source) -> Iterator[Row | Rejected]:
-    # The text is UTF-8 by now, whatever it declares. Exporters often leave & unescaped in URLs.
-    text = _BARE_AMPERSAND.sub("&amp;", _XML_DECLARATION.sub(r"\1", source.text()))
-    outlines = _Outlines()
-    try:
-        parseString(text.encode(), outlines)
-    except SAXParseException as error:
-        raise InvalidInput(
-            f"{source.name} is not valid XML: line {error.getLineNumber()}: {error.getMessage()}"
-        ) from None
-    except DefusedXmlException:
-        raise InvalidInput(f"{source.name} declares XML entities, which are not read") from None
-    if outlines.root != "opml":
-        raise InvalidInput(f"{source.name} is XML, but not OPML")
-    return iter(outlines.found)
+    for line, url, problem in read_opml(source.text(), source.name):
+        yield Row(line, url) if url else Rejected(line, problem)
+
+
+def _without_feed_scheme(url: str) -> str:
+    """Feed readers write `feed://host/` for HTTP, and `feed:https://host/` for any scheme."""
+    return re.sub(r"(?i)^feed:(?://)?(https?://)?", lambda found: found[1] or "http://", url)

@@ -55,6 +55,13 @@ def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
         (f'\n{{"url": ["x"]}}\n{{"url": "{B}"}}\n', "must be text"),
         (f"\nName,https://c.example/\n{B}\n", "no header"),
         (f'<opml>\n<outline type="rss"/>\n<outline xmlUrl="{B}"/></opml>', "no xmlUrl"),
+        (f'\n{{"url": "{B}", "body": {{"a": NaN}}}}\n{{"url": "{B}"}}\n', "not valid JSON"),
+        (f'\n{{"url": "{B}"}} and more\n{{"url": "{B}"}}\n', "not valid JSON"),
+        (f'\n{{"url": "x", "body": {{"url": "{B}"}}\n{{"url": "{B}"}}\n', "not valid JSON"),
+        (
+            f'<opml>\n<outline text="a "b > c"" xmlUrl="{A}"/>\n<outline xmlUrl="{B}"/></opml>',
+            "stray quote",
+        ),
     ],
 )
 def test_a_bad_row_is_rejected_with_its_line_and_stops_nothing(tmp_path, text, reason):
@@ -69,7 +76,6 @@ def test_a_bad_row_is_rejected_with_its_line_and_stops_nothing(tmp_path, text, r
     ("text", "cause"),
     [
         ("\n", "empty"),
-        ("<opml><body>", "not valid XML"),
         ("<rss></rss>", "not OPML"),
         ('<!DOCTYPE o [<!ENTITY a "aaaa">]><opml>&a;</opml>', "entities"),
     ],
@@ -77,6 +83,34 @@ def test_a_bad_row_is_rejected_with_its_line_and_stops_nothing(tmp_path, text, r
 def test_a_file_that_is_no_list_is_refused(tmp_path, text, cause):
     with pytest.raises(InvalidInput, match=cause):
         jobs(tmp_path, text)
+
+
+def test_an_untidy_opml_export_gives_its_feeds_and_nothing_else(tmp_path):
+    found = jobs(
+        tmp_path,
+        """<opml><head><title>Mine & yours</title></head><body>
+        <outline text="The "best" blog" xmlUrl="https://a.example/1?x=1&region=eu&copy=2"/>
+        <outline text="5" floppies&nbsp;" xmlUrl='feed://a.example/2'>
+        </outline><outline type="rss" url="feed:https://a.example/3"/>
+        <outline type="link" url="https://page.example/"/>
+        <outline type="include" url="https://list.example/more.opml"/>
+        <!-- <outline xmlUrl="https://old.example/"/> -->
+        <outline isComment="true" text="off"><outline xmlUrl="https://off.example/"/></outline>
+        <outline xmlUrl="https://a.example/4"/>
+        </body></opml>""",
+    )
+    assert found == [
+        Row(2, "https://a.example/1?x=1&region=eu&copy=2"),
+        Row(3, "http://a.example/2"),
+        Row(4, "https://a.example/3"),
+        Row(9, "https://a.example/4"),
+    ]
+
+
+def test_an_opml_file_that_is_cut_short_says_so(tmp_path):
+    good, *_, bad = jobs(tmp_path, f'<opml><outline xmlUrl="{B}"/>\n<outline xmlUrl="https://c')
+    assert good == Row(1, B)
+    assert "cut short" in bad.reason
 
 
 def test_a_dash_is_standard_input(monkeypatch):
