@@ -17,22 +17,41 @@ class Payload:
     url: str
     body: bytes | None = None
     content_type: str | None = None
+    method: str | None = None
+    """In place of the kind's."""
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The job's own, by lower-case name. They go on top of the kind's."""
 
     @property
     def ref(self) -> str:
         """The same for the same request, which is how the domain tells a new payload."""
-        if self.body is None:
-            return digest(normalise(self.url))
-        return digest(normalise(self.url), self.content_type or "", self.body)
+        parts: list[str | bytes] = [normalise(self.url)]
+        if self.body is not None:
+            parts += [self.content_type or "", self.body]
+        if self.method or self.headers:  # otherwise it is as in format 1, which had neither
+            parts.append(to_json([self.method, sorted(self.headers.items())]))
+        return digest(*parts)
 
     def dump(self) -> bytes:
-        head = {"url": self.url, "content_type": self.content_type, "body": self.body is not None}
+        head: dict[str, object] = {
+            "url": self.url,
+            "content_type": self.content_type,
+            "body": self.body is not None,
+        }
+        if self.method or self.headers:
+            head |= {"method": self.method, "headers": self.headers}
         return _joined(head, self.body or b"")
 
     @classmethod
     def load(cls, data: bytes) -> "Payload":
         head, body = _split(data)
-        return cls(head["url"], body if head["body"] else None, head["content_type"])
+        return cls(
+            head["url"],
+            body if head["body"] else None,
+            head["content_type"],
+            head.get("method"),
+            head.get("headers", {}),
+        )
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def seconds(value: object) -> float:
     return float(result)
 
 
+Duration = float | str | timedelta
+"""What `seconds` reads."""
 Seconds = Annotated[float, BeforeValidator(seconds)]
 
 

@@ -112,6 +112,10 @@ def mask_text(text: str) -> str:
     return _URL_IN_TEXT.sub(lambda found: mask(found[0]), text)
 
 
+def mask_header(name: str, value: str) -> str:
+    return MASK if "cookie" in name.lower() or _is_secret(name) else mask_text(value)
+
+
 def _secret_spans(url: str) -> list[tuple[int, int]]:
     if "@" not in url and "=" not in url and not _TOKEN_IN_PATH.search(url):
         return []

@@ -158,7 +158,7 @@ def _job_row(job: Job) -> Row:
     return (
         *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
         *("paused" if job.paused else job.hold, _micros(job.send_at), _micros(job.tend_at)),
-        to_micros(job.updated_at),
+        *(to_micros(job.updated_at), job.tag),
         JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
     )
 

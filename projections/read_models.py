@@ -9,7 +9,7 @@ from functools import cached_property
 
 from retryledger.domain.urls import digest
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,14 @@ class Table:
 JOBS = Table(
     "jobs",
     "id:text kind:text url_key:text host:text state:text hold:text send_at:int tend_at:int "
-    "updated_at:int snapshot:text",
+    "updated_at:int tag:text snapshot:text",
     key="id",
     indexes=(
         "(kind, host, send_at) WHERE send_at IS NOT NULL",
         "(tend_at) WHERE tend_at IS NOT NULL",
         "(state, updated_at DESC)",
         "(url_key)",
+        "(tag) WHERE tag IS NOT NULL",
     ),
 )
 JOBS_IN_PLACE = replace(JOBS, fixed=("kind", "url_key"))

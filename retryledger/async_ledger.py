@@ -84,6 +84,7 @@ class AsyncLedger:
     jobs = _threaded(Ledger.jobs)
     counts = _threaded(Ledger.counts)
     result = _threaded(Ledger.result)
+    exchanges = _threaded(Ledger.exchanges)
     history = _threaded(Ledger.history)
     audit = _threaded(Ledger.audit)
     retry = _threaded(Ledger.retry)

@@ -1,31 +1,30 @@
 """The Ledger: everything a program does with a store."""
 
 import os
-from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
-from functools import partial
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from retryledger.adapters.config.settings import Config, load_config
 from retryledger.adapters.files.disk import replacing
-from retryledger.adapters.payloads import Result, load_result
+from retryledger.adapters.payloads import Result
 from retryledger.adapters.store import backup, rebuild
 from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
-from retryledger.domain.commands.enqueue import request as request_again
-from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.time import seconds
-from retryledger.services import audit, enqueue, history, lookup, retention
+from retryledger.domain.time import Duration, seconds
+from retryledger.services import audit, enqueue, exchanges, history, lookup, retention
 from retryledger.services.audit import Audit, Grouping
 from retryledger.services.context import Context
-from retryledger.services.enqueue import PER_COMMIT, Receipt, Request
+from retryledger.services.control import operate
+from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.exchanges import Exchange
 from retryledger.services.history import History
 from retryledger.services.lookup import Select, Target, Targets
 from retryledger.services.retention import Erased
@@ -88,13 +87,20 @@ class Ledger:
         body: bytes | str | None = None,
         json: Any = None,
         content_type: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        method: str | None = None,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        tag: str | None = None,
         trigger: Trigger = "change",
         force: bool = False,
         if_new: bool = False,
     ) -> Receipt:
         """Ask for a job. Once this returns, the request is stored.
 
-        key: the job's identity within its kind, in place of its URL and body.
+        key: the job's identity within its kind, in place of all that it sends.
+        delay, at: do not send it for this long, or before this time.
+        tag: a label to select it by, such as its customer.
         force: let an explicit request pass the budget and a Retry-After.
         if_new: leave the job alone if it exists.
         """
@@ -105,6 +111,11 @@ class Ledger:
             body=body,
             json=json,
             content_type=content_type,
+            headers=headers,
+            method=method,
+            delay=delay,
+            at=at,
+            tag=tag,
             trigger=trigger,
             force=force,
             if_new=if_new,
@@ -161,16 +172,13 @@ class Ledger:
     def result(self, target: Target, *, last_reply: bool = False) -> Result | None:
         """The job's latest successful reply; with `last_reply`, its latest of any sort."""
 
-        def read(transaction: Transaction) -> Result | None:
-            job = self._one(transaction, target)
-            ref = job.result
-            if last_reply:  # an acceptance refers to a ticket, which is no reply body
-                last = job.last_reply
-                ref = last.result if last and last.outcome != "pending" else None
-            data = transaction.blob(job.id, ref)
-            return None if data is None else load_result(data)
+        return self._store.read(
+            lambda t: exchanges.result(t, self._one(t, target), last_reply=last_reply)
+        )
 
-        return self._store.read(read)
+    def exchanges(self, target: Target, *, limit: int | None = None) -> list[Exchange]:
+        """What each of the job's submissions sent, and its reply; with `limit`, only the latest."""
+        return self._store.read(lambda t: exchanges.exchanges(t, self._one(t, target).id, limit))
 
     def history(
         self, target: Target, *, as_of: datetime | None = None, limit: int | None = None
@@ -192,32 +200,34 @@ class Ledger:
 
     # Operating
 
-    def retry(self, targets: Targets, *, force: bool = False) -> list[Receipt]:
-        """Make an explicit request for each job. One that is `submitting` is skipped."""
+    def retry(
+        self, targets: Targets, *, force: bool = False, cancelled: bool = False
+    ) -> list[Receipt]:
+        """Reset each job and make it due now. One that is `submitting` is skipped.
 
-        def again(job: Job, now: datetime) -> Step:
-            if job.payload is None:
-                return Step(job, (), "skipped", "its payload was erased; enqueue it again")
-            policy = self.config.policy_for(job.kind)
-            return request_again(job, now, policy, trigger="explicit", force=force)
-
-        return self._each(targets, again)
+        A selection leaves out succeeded jobs unless it asks for that state, and cancelled jobs
+        unless `cancelled` is set.
+        """
+        return operate(self._context(), "retry", targets, force=force, cancelled=cancelled)
 
     def cancel(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, control.cancel)
+        """Fail each job, and drop whatever it has pending."""
+        return operate(self._context(), "cancel", targets)
 
     def pause(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, control.pause)
+        """Hold each job until it is resumed. `Select(tag=...)` holds the tag's later jobs too."""
+        return operate(self._context(), "pause", targets)
 
     def resume(self, targets: Targets) -> list[Receipt]:
-        return self._each(targets, control.resume)
+        """Put paused jobs back as they were."""
+        return operate(self._context(), "resume", targets)
 
     # Upkeep
 
     def prune(
         self,
         *,
-        older_than: float | str | timedelta | None = None,
+        older_than: Duration | None = None,
         keep: int | None = None,
         finished: bool = False,
         dry_run: bool = False,
@@ -272,19 +282,3 @@ class Ledger:
 
     def _where(self, transaction: Transaction, select: Select) -> job_queries.Where:
         return lookup.where(transaction, self.config, select)
-
-    def _each(self, targets: Targets, command: Callable[[Job, datetime], Step]) -> list[Receipt]:
-        given = [targets] if isinstance(targets, Job | str | Select) else list(targets)
-        wanted = self._store.read(lambda t: lookup.many(t, self.config, given))
-
-        def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
-            return [
-                Receipt.of(transaction.append(command(job, transaction.now)))
-                for job in transaction.jobs(ids).values()
-                if wanted[job.id] in (None, job.state)  # it may have moved on since
-            ]
-
-        ids, receipts = list(wanted), []
-        for start in range(0, len(ids), PER_COMMIT):
-            receipts += self._store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
-        return receipts

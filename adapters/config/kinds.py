@@ -60,6 +60,8 @@ class Kind(Settings):
     """A policy, a preset's name, or settings to lay over the configuration's policy."""
     every: float | str | timedelta | None = None
 
+    once: bool = False
+    """Every call without a key is its own job, and a key that exists is left alone."""
     coalesce: bool = False
     drop_query: bool = False
     drop_params: tuple[str, ...] = ()
@@ -77,6 +79,10 @@ class Kind(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.once and self.coalesce:
+            raise ValueError(
+                "`once` keeps every request apart and `coalesce` merges them; give one"
+            )
         if self.body is not None and self.form is not None:
             raise ValueError("give `body` or `form`, not both")
         for name, template in (("endpoint", self.endpoint), ("poll", self.poll)):

@@ -1,22 +1,22 @@
-"""A whole ledger as JSON Lines: a header, the events, the blobs, and a closing checksum."""
+"""A whole ledger as JSON Lines: a header, events, blobs, paused tags and a closing checksum."""
 
 import base64
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from eventsourcing.persistence import StoredEvent
 from pydantic_core import from_json, to_json
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.rebuild import rebuild, stored_events
-from retryledger.adapters.store.tables import BLOBS
+from retryledger.adapters.store.tables import BLOBS, HELD_TAGS
 from retryledger.domain.errors import InvalidInput, StoreError
 from retryledger.projections.projector import Row
 
-FORMAT = 1
+FORMAT = 2
 
 _BATCH_BYTES = 2 * 2**20
 _LONGEST_LINE = 2**30
@@ -26,6 +26,11 @@ _LONGEST_LINE = 2**30
 class Transferred:
     events: int
     blobs: int
+
+
+class _HeldTag(NamedTuple):
+    tag: str
+    at: int
 
 
 def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
@@ -46,6 +51,8 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
         text = base64.b64encode(data).decode()
         write(to_json({"id": job_id, "ref": ref, "role": role, "at": at, "base64": text}))
         blobs += 1
+    for tag, at in session.stream("SELECT tag, at FROM rl_held_tags ORDER BY tag"):
+        write(to_json({"paused_tag": tag, "at": at}))
     write(to_json({"events": events, "blobs": blobs, "sha256": checksum.hexdigest()}))
     return Transferred(events, blobs)
 
@@ -73,6 +80,8 @@ def import_ledger(session: Session, path: Path) -> Transferred:
         if isinstance(record, StoredEvent):
             events.append(record)
             size += len(record.state)
+        elif isinstance(record, _HeldTag):
+            session.upsert(HELD_TAGS, [record])
         else:
             blobs.append(record)
             size += len(record[-1]) + 200
@@ -111,7 +120,7 @@ def _read(file: IO[bytes], name: str) -> Iterator[StoredEvent | Row]:
     header = _object(first)
     if header.get("retryledger") != "export":
         raise refuse("is not a retryledger export in UTF-8" if first else "is empty")
-    if header.get("format") != FORMAT:
+    if header.get("format") not in range(1, FORMAT + 1):
         raise refuse("is from a newer retryledger, so upgrade to read it")
     checksum = hashlib.sha256(first)
     for number, line in lines:
@@ -142,5 +151,7 @@ def _record(found: dict[str, Any]) -> StoredEvent | Row:
     if "event" in found:
         version = int(found["event"]["version"])
         return StoredEvent(str(found["id"]), version, str(found["topic"]), to_json(found["event"]))
+    if "paused_tag" in found:
+        return _HeldTag(str(found["paused_tag"]), int(found["at"]))
     data = base64.b64decode(found["base64"], validate=True)
     return str(found["id"]), str(found["ref"]), str(found["role"]), int(found["at"]), data

@@ -1,4 +1,4 @@
-"""The tables that do not come from events. Changing one needs a step in schema.MIGRATIONS."""
+"""The tables that do not come from events. Changing one needs a step in migrations.MIGRATIONS."""
 
 from retryledger.projections.read_models import Table
 
@@ -7,5 +7,7 @@ META = Table("meta", "name:text value:int", key="name")
 BLOBS = Table("blobs", "job_id:text ref:text role:text at:int data:blob", key="job_id, ref")
 GATES = Table("gates", "name:text open_until:int snapshot:text", key="name")
 LEASES = Table("leases", "name:text token:text expires_at:int", key="name")
+# The tags that are paused. They are no events, so that purging a tag leaves no trace of it.
+HELD_TAGS = Table("held_tags", "tag:text at:int", key="tag")
 
-OWN = (META, BLOBS, GATES, LEASES)
+OWN = (META, BLOBS, GATES, LEASES, HELD_TAGS)

@@ -1,11 +1,14 @@
 """An operator's commands, which hold under every policy. `by` says who gave one."""
 
 from datetime import datetime
+from typing import Literal
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.job import Job
-from retryledger.domain.states import FINISHED
+from retryledger.domain.states import FINISHED, State
+
+Action = Literal["retry", "cancel", "pause", "resume"]
 
 
 def cancel(job: Job, now: datetime, *, by: str | None = None) -> Step:
@@ -33,6 +36,35 @@ def resume(job: Job, now: datetime, *, by: str | None = None) -> Step:
     if draft.offer(ev.Resumed, state=job.paused_from or job.state, by=by):
         return draft.done("applied", "resumed")
     return draft.done("skipped", "it is not paused")
+
+
+COMMANDS = {"cancel": cancel, "pause": pause, "resume": resume}
+
+
+def spared_in_bulk(action: Action, job: Job, state: str | None, *, revive: bool) -> str | None:
+    """Why a command given to a whole selection leaves this job alone, if it does.
+
+    Finished work is touched only by someone who selected its `state`, and a cancelled job is
+    retried only by someone who asked to `revive` those too.
+    """
+    if action == "resume":
+        return None
+    if action == "retry" and job.cancelled:
+        return None if revive else "it was cancelled; name it, or ask for cancelled jobs too"
+    own_state = job.paused_from or job.state
+    done = own_state in FINISHED and not (job.follow_up or job.recur_at)
+    if not done or own_state == state or (action == "retry" and own_state == State.FAILED):
+        return None
+    if action == "cancel" and job.paused:
+        return None  # cancelling lifts the pause, and leaves a success as it was
+    return f"it has already {own_state}; name it, or select that state"
+
+
+def pause_for_tag(step: Step, now: datetime) -> Step:
+    """A request's step, followed by the pause that the job's tag is under."""
+    paused = pause(step.job, now, by="the pause of its tag")
+    reason = f"{step.reason}; its tag is paused"
+    return Step(paused.job, step.events + paused.events, step.status, reason)
 
 
 def hit(job: Job, now: datetime) -> Step:

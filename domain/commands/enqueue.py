@@ -1,6 +1,8 @@
 """Asking for a job: for the first time, and again by change, auto, explicit or schedule."""
 
+from collections.abc import Mapping
 from datetime import datetime
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from retryledger.domain import events as ev
@@ -32,11 +34,21 @@ class Content(NamedTuple):
     depth: int
 
 
-def job_id(url: str, *, kind: str = DEFAULT_KIND, key: str | None = None, body: bytes = b"") -> str:
-    """The identity of a job: its kind and key, or else its kind, URL and body."""
+def job_id(
+    url: str,
+    *,
+    kind: str = DEFAULT_KIND,
+    key: str | None = None,
+    body: bytes = b"",
+    method: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    tag: str | None = None,
+) -> str:
+    """The identity of a job: its kind and key, or else its kind, its tag and all that it sends."""
     if key is not None:
         return digest("key", kind, key)
-    return digest("url", kind, normalise(url), body)
+    more = [method or "", tag or "", *chain.from_iterable(sorted((headers or {}).items()))]
+    return digest("url", kind, normalise(url), body, *(more if any(more) else ()))
 
 
 def create(

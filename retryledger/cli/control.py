@@ -7,7 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from retryledger.cli.jobs import job_json
-from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Host, Json, Key, Kind, State
+from retryledger.cli.options import (
+    DEFAULT_DB,
+    ActiveSince,
+    ActiveUntil,
+    ConfigFile,
+    Db,
+    Host,
+    Json,
+    Key,
+    Kind,
+    State,
+    Tag,
+)
 
 Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
 All = Annotated[
@@ -24,16 +36,33 @@ def retry(
     host: Host = None,
     kind: Kind = None,
     key: Key = None,
+    tag: Tag = None,
+    since: ActiveSince = None,
+    until: ActiveUntil = None,
     force: Annotated[
         bool, typer.Option("--force", help="Pass the budget and any Retry-After, once.")
+    ] = False,
+    cancelled: Annotated[
+        bool, typer.Option("--cancelled", help="Revive the cancelled jobs in the selection too.")
     ] = False,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Reset jobs and make them due now."""
-    filters = {"state": state, "host": host, "kind": kind, "key": key}
-    _operate("retry", urls, every, filters, db, config, json, force=force)
+    """Reset jobs and make them due now. A selection spares succeeded and cancelled jobs."""
+    filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
+    _operate(
+        "retry",
+        urls,
+        every,
+        filters,
+        (since, until),
+        db,
+        config,
+        json,
+        force=force,
+        cancelled=cancelled,
+    )
 
 
 def _command(name: str, help: str) -> Callable[..., None]:
@@ -44,19 +73,22 @@ def _command(name: str, help: str) -> Callable[..., None]:
         host: Host = None,
         kind: Kind = None,
         key: Key = None,
+        tag: Tag = None,
+        since: ActiveSince = None,
+        until: ActiveUntil = None,
         db: Db = DEFAULT_DB,
         config: ConfigFile = None,
         json: Json = False,
     ) -> None:
-        filters = {"state": state, "host": host, "kind": kind, "key": key}
-        _operate(name, urls, every, filters, db, config, json)
+        filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
+        _operate(name, urls, every, filters, (since, until), db, config, json)
 
     command.__name__, command.__doc__ = name, help
     return command
 
 
 cancel = _command("cancel", "Fail jobs, and drop whatever they have pending.")
-pause = _command("pause", "Hold jobs until they are resumed.")
+pause = _command("pause", "Hold jobs until they are resumed. --tag alone holds later jobs too.")
 resume = _command("resume", "Put paused jobs back as they were.")
 
 _DONE = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
@@ -66,24 +98,26 @@ def _operate(
     name: str,
     urls: list[str] | None,
     every: bool,
-    filters: dict[str, str | None],
+    filters: dict[str, Any],
+    period: tuple[str | None, str | None],
     db: str,
     config: Path | None,
     json: bool,
     **options: Any,
 ) -> None:
-    from retryledger.cli.inputs import existing
+    from retryledger.cli.inputs import existing, moment
     from retryledger.cli.output import print_json, say
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import iso
-    from retryledger.services.lookup import Select, Target, is_id
+    from retryledger.services.lookup import Select, Target
 
+    filters |= {"since": moment(period[0]), "until": moment(period[1])}
     if not (urls or every or any(filters.values())):
-        raise InvalidInput("name the jobs, or give --all, --state, --host, --kind or --key")
+        raise InvalidInput("name the jobs, or give --all or a filter such as --state or --tag")
     with existing(db, config) as ledger:
         targets: list[Target] = [] if urls else [Select(**filters)]
         for url in urls or ():
-            select = url if is_id(url) else Select(url=url, **filters)
+            select = Select(url=url, **filters)
             # One URL can have many jobs, such as webhooks; it takes --all to mean them all.
             targets.append(select if every else ledger.job(select))
         receipts = getattr(ledger, name)(targets, **options)
@@ -100,3 +134,5 @@ def _operate(
             when = f"; runs at {iso(job.run_at, 'seconds')}" if job.run_at and group is done else ""
             say(f"{label} {job.url}{note}{when}")
     say(f"{len(done):,} {_DONE[name]}, {len(skipped):,} skipped", "bold")
+    if name == "pause" and targets == [Select(tag=filters["tag"])] and filters["tag"]:
+        say("Later jobs with this tag will be paused too, until the tag is resumed.")

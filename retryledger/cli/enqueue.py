@@ -14,10 +14,12 @@ from retryledger.cli.options import (
     Json,
     Key,
     Kind,
+    Tag,
 )
 
 if TYPE_CHECKING:
     from retryledger.adapters.config.settings import Config
+    from retryledger.adapters.files.spool import Spool
     from retryledger.services.bulk_enqueue import Problem, Sheet
     from retryledger.services.enqueue import Request
 
@@ -30,10 +32,24 @@ def enqueue(
     urls: Urls = None,
     kind: Kind = None,
     key: Key = None,
-    data: Annotated[str | None, typer.Option(metavar="BODY", help="The body to POST.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="BODY", help="The body to send.")] = None,
     content_type: Annotated[
         str | None, typer.Option(metavar="TYPE", help="Default: application/json for JSON.")
     ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(metavar='"NAME: VALUE"', help="A header to send. It may be repeated."),
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="METHOD", help="Default: POST with a body, else GET.")
+    ] = None,
+    delay: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Do not send for this long.")
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Do not send before then. ISO 8601.")
+    ] = None,
+    tag: Tag = None,
     file: FromFile = None,
     trigger: Annotated[
         str, typer.Option(metavar="NAME", help="change, auto or explicit.")
@@ -47,16 +63,21 @@ def enqueue(
     json: Json = False,
 ) -> None:
     """Ask for jobs."""
+    from collections import Counter
+    from itertools import tee
     from typing import cast
 
     from retryledger.adapters.config.settings import load_config
-    from retryledger.cli.output import print_json, say
+    from retryledger.adapters.files.spool import Spool
+    from retryledger.cli.inputs import moment
+    from retryledger.cli.output import print_long_json, say
     from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import iso
     from retryledger.ledger import Ledger
     from retryledger.services.bulk_enqueue import Problem
-    from retryledger.services.enqueue import Request
+    from retryledger.services.context import context_of
+    from retryledger.services.enqueue import Request, enqueue_checked
 
     if key is not None and (file or len(urls or ()) > 1):
         raise InvalidInput("a key names one job, so --key goes with one URL")
@@ -67,44 +88,49 @@ def enqueue(
         key=key,
         body=data,
         content_type=content_type,
+        headers=_headers(header or []),
+        method=method,
+        delay=delay,
+        at=moment(at, ages=False),
+        tag=tag,
         trigger=cast(Trigger, trigger),
         force=force,
         if_new=if_new,
     )
     sheet = _gather(urls, file, defaults, settings)
+    statuses: Counter[str] = Counter()
+    jobs: Spool[dict[str, object]] = Spool()
+    rows, storing = tee(sheet.requests)
     with Ledger(db, config=settings) as ledger:
-        receipts = ledger.enqueue_many(request for _, request in sheet.requests)
-    queued = 0
-    for (line, _), receipt in zip(sheet.requests, receipts, strict=True):
-        queued += receipt.status == "queued"
-        if receipt.status != "queued":
-            problems = sheet.rejected if receipt.status == "refused" else sheet.duplicates
-            problems.append(Problem(line, f"{receipt.job.url}: {receipt.reason}"))
-    merged, rejected = len(sheet.duplicates), len(sheet.rejected)
+        store = context_of(ledger).store
+        receipts = enqueue_checked(store, settings, (checked for _, checked in storing))
+        for (line, _), receipt in zip(rows, receipts, strict=True):
+            job, status, reason = receipt.job, receipt.status, receipt.reason
+            statuses[status] += 1
+            if status != "queued":
+                problems = sheet.rejected if status == "refused" else sheet.duplicates
+                problems.append(Problem(line, f"{job.url}: {reason}"))
+            if json:
+                said = {"status": status, "reason": reason, "replaced": receipt.replaced}
+                jobs.append(job_json(job) | said)
+            elif not file:
+                when = f"; runs at {iso(receipt.run_at, 'seconds')}" if receipt.run_at else ""
+                say(f"{status} {job.url}: {reason}{when}")
+    queued, merged, rejected = statuses["queued"], len(sheet.duplicates), len(sheet.rejected)
     if json:
-        print_json(
+        print_long_json(
             {
                 "queued": queued,
                 "merged": merged,
                 "rejected": rejected,
-                "throttled": sum(receipt.status == "throttled" for receipt in receipts),
-                "duplicates": sheet.duplicates,
-                "rejections": sheet.rejected,
-                "jobs": [
-                    job_json(r.job)
-                    | {"status": r.status, "reason": r.reason, "replaced": r.replaced}
-                    for r in receipts
-                ],
-            }
+                "throttled": statuses["throttled"],
+            },
+            {"duplicates": sheet.duplicates, "rejections": sheet.rejected, "jobs": jobs},
         )
     elif file:
         _list_problems("duplicate", sheet.duplicates, _LINES_SHOWN)
         _list_problems("rejected", sheet.rejected, None)
         say(f"{queued:,} imported, {merged:,} duplicate, {rejected:,} rejected", "bold")
-    else:
-        for receipt in receipts:
-            when = f"; runs at {iso(receipt.run_at, 'seconds')}" if receipt.run_at else ""
-            say(f"{receipt.status} {receipt.job.url}: {receipt.reason}{when}")
 
 
 def check(
@@ -129,12 +155,12 @@ def check(
     sheet = _gather(urls, file, Request("", kind=kind or DEFAULT_KIND), settings)
     logger.disabled = True  # the report says all that the worker's log would
     found = health_check.check(
-        [r for _, r in sheet.requests], settings, seconds(timeout), concurrency
+        [checked.request for _, checked in sheet.requests], settings, seconds(timeout), concurrency
     )
     healthy = sum(health.healthy for health in found)
     if json:
         counts = {"healthy": healthy, "unhealthy": len(found) - healthy}
-        print_json(counts | {"results": found, "rejections": sheet.rejected})
+        print_json(counts | {"results": found, "rejections": list(sheet.rejected)})
     else:
         rows = (
             (h.outcome, h.status, round((h.duration or 0) * 1000), h.url, h.detail) for h in found
@@ -153,28 +179,42 @@ def _gather(
     from dataclasses import replace
 
     from retryledger.domain.errors import InvalidInput
-    from retryledger.services import enqueue
-    from retryledger.services.bulk_enqueue import Sheet, read_sheet
+    from retryledger.services import requests
+    from retryledger.services.bulk_enqueue import Sheet
 
     if not urls and not file:
         raise InvalidInput("give at least one URL, or --from FILE")
-    given = [replace(defaults, url=url) for url in urls or ()]
-    for request in given:
-        enqueue.check(request, config)
-    sheet = read_sheet(file, defaults, config) if file else Sheet()
-    sheet.requests[:0] = [(None, request) for request in given]
+    sheet = Sheet()
+    for url in urls or ():
+        sheet.requests.append((None, requests.check(replace(defaults, url=url), config)))
+    if file:
+        sheet.read(file, defaults, config)
     if not sheet.requests:
-        first = (
-            f"; line {sheet.rejected[0].line}: {sheet.rejected[0].reason}" if sheet.rejected else ""
-        )
-        raise InvalidInput(f"{file} holds no usable job{first}")
+        first = next(iter(sheet.rejected), None)
+        why = f"; line {first.line}: {first.reason}" if first else ""
+        raise InvalidInput(f"{file} holds no usable job{why}")
     return sheet
 
 
-def _list_problems(label: str, problems: "list[Problem]", most: int | None) -> None:
+def _headers(given: list[str]) -> dict[str, str]:
+    from retryledger.domain.errors import InvalidInput
+
+    headers: dict[str, str] = {}
+    for text in given:
+        name, colon, value = text.partition(":")
+        if not colon:
+            raise InvalidInput('write a --header as "Name: value"')
+        name = name.strip().lower()
+        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
+    return headers
+
+
+def _list_problems(label: str, problems: "Spool[Problem]", most: int | None) -> None:
+    from heapq import nsmallest
+
     from retryledger.cli.output import say
 
-    for problem in sorted(problems, key=lambda problem: problem.line or 0)[:most]:
+    for problem in nsmallest(most or len(problems), problems, key=lambda it: it.line or 0):
         say(f"{label}{f', line {problem.line}' if problem.line else ''}: {problem.reason}")
     if most and len(problems) > most:
         say(f"... and {len(problems) - most:,} more (--json lists them)")

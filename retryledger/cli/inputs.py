@@ -8,7 +8,7 @@ from retryledger.adapters.config.settings import load_config
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import after, seconds
 from retryledger.ledger import Ledger
-from retryledger.services.lookup import Select, Target, is_id
+from retryledger.services.lookup import Select, Target
 
 
 def existing(db: str, config: Path | None) -> Ledger:
@@ -17,10 +17,10 @@ def existing(db: str, config: Path | None) -> Ledger:
 
 
 def target(text: str, kind: str | None, key: str | None) -> Target:
-    return text if is_id(text) or not (kind or key) else Select(url=text, kind=kind, key=key)
+    return Select(url=text, kind=kind, key=key) if kind or key else text
 
 
-def moment(text: str | None) -> datetime | None:
+def moment(text: str | None, *, ages: bool = True) -> datetime | None:
     if text is None:
         return None
     try:
@@ -28,6 +28,8 @@ def moment(text: str | None) -> datetime | None:
         return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         pass
+    if not ages:
+        raise InvalidInput(f"{text!r} is not a time; write one such as 2026-03-14T09:30:00Z")
     # A bare number could be an age, a year or Unix seconds.
     if not text.strip().replace(".", "").isdecimal():
         with suppress(InvalidInput):

@@ -6,10 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from retryledger.cli import options
-from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Host, Json, Key, Kind, State, Target
+from retryledger.cli.options import (
+    DEFAULT_DB,
+    ActiveSince,
+    ActiveUntil,
+    ConfigFile,
+    Db,
+    Host,
+    Json,
+    Key,
+    Kind,
+    State,
+    Tag,
+    Target,
+)
 
 if TYPE_CHECKING:
     from retryledger.domain.job import Job
+    from retryledger.services.exchanges import Exchange
     from retryledger.services.history import History
 
 _EVENTS_SHOWN = 50
@@ -21,6 +35,7 @@ def job_json(job: "Job") -> dict[str, object]:
         "url": job.url,
         "kind": job.kind,
         "key": job.key,
+        "tag": job.tag,
         "state": job.state,
         "reason": job.reason,
         "run_at": job.run_at,
@@ -39,6 +54,9 @@ def jobs(
     state: State = None,
     kind: Kind = None,
     host: Host = None,
+    tag: Tag = None,
+    since: ActiveSince = None,
+    until: ActiveUntil = None,
     limit: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="How many to list. Default: 100; in JSON, all."),
@@ -49,15 +67,24 @@ def jobs(
     json: Json = False,
 ) -> None:
     """List jobs, and count them by state."""
-    from retryledger.cli.inputs import existing
+    from dataclasses import replace
+
+    from retryledger.cli.inputs import existing, moment
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.services.lookup import Select
 
     limit = (sys.maxsize if json else 100) if limit is None else limit
-    select = Select(state=state and state.lower(), kind=kind, host=host)
+    select = Select(
+        state=state and state.lower(),
+        kind=kind,
+        host=host,
+        tag=tag,
+        since=moment(since),
+        until=moment(until),
+    )
     with existing(db, config) as ledger:
         found = ledger.jobs(select, limit=limit, offset=offset)
-        counts = ledger.counts(Select(kind=kind, host=host))
+        counts = ledger.counts(replace(select, state=None))
     total = counts[select.state] if select.state else sum(counts.values())
     if json:
         print_json({"counts": counts, "total": total, "jobs": [job_json(job) for job in found]})
@@ -114,7 +141,7 @@ def _print_history(found: "History", limit: int | None) -> None:
 
     say(found.url, "bold")
     if job := found.job:
-        say(f"{job.state}; kind {job.kind}; job {job.id}")
+        say(f"{job.state}; kind {job.kind}; job {job.id}" + (f"; tag {job.tag}" if job.tag else ""))
     say(found.explanation)
     if found.events:
         title = (
@@ -143,20 +170,39 @@ def result(
     last_reply: Annotated[
         bool, typer.Option("--last-reply", help="The latest reply, even if it was a failure.")
     ] = False,
+    attempt: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The reply to the job's Nth submission.")
+    ] = None,
+    sent: Annotated[
+        bool, typer.Option("--sent", help="Print what the latest submission, or the Nth, sent.")
+    ] = False,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Print the body of a job's latest successful reply."""
+    """Print the body of a job's latest successful reply, another reply, or what was sent."""
     from base64 import b64encode
 
     from retryledger.cli.inputs import existing, target
     from retryledger.cli.output import print_json, say, write
     from retryledger.domain.errors import NotFound
+    from retryledger.domain.text import plural
     from retryledger.domain.urls import mask_text
 
     with existing(db, config) as ledger:
-        found = ledger.result(target(url, kind, key), last_reply=last_reply)
+        job = ledger.job(target(url, kind, key))
+        if attempt or sent:
+            number = attempt or job.submissions
+            if not 1 <= number <= job.submissions:
+                raise NotFound(f"the job has made {plural(job.submissions, 'submission')}")
+            latest = ledger.exchanges(job, limit=job.submissions - number + 2)
+            exchange = next(each for each in latest if each.number == number)
+            if sent:
+                _print_sent(exchange, json)
+                return
+            found, last_reply = exchange.result, True
+        else:
+            found = ledger.result(job, last_reply=last_reply)
     if found is None:
         hint = "" if last_reply else "; --last-reply shows a failure's"
         raise NotFound(f"the job has no stored reply body{hint}")
@@ -171,3 +217,25 @@ def result(
             say(line.expandtabs())
     else:
         write(found.body)
+
+
+def _print_sent(exchange: "Exchange", as_json: bool) -> None:
+    from base64 import b64encode
+
+    from retryledger.cli.output import print_json, say
+    from retryledger.domain.errors import NotFound
+    from retryledger.domain.urls import mask_header
+
+    if exchange.headers is None:
+        raise NotFound("what that submission sent is not stored, or was erased")
+    headers = {"idempotency-key": exchange.idempotency_key}
+    headers |= {name: mask_header(name, value) for name, value in exchange.headers.items()}
+    body = exchange.body or b""
+    text = body.decode(errors="replace")
+    if as_json:
+        request = {"at": exchange.at, "method": exchange.method, "url": exchange.url}
+        print_json(request | {"headers": headers, "text": text, "base64": b64encode(body).decode()})
+        return
+    head = [f"{exchange.method} {exchange.url}", *(f"{n}: {v}" for n, v in headers.items())]
+    for line in (*head, "", *text.splitlines()):
+        say(line.expandtabs())

@@ -27,6 +27,7 @@ PolicyName = Annotated[
 Top = Annotated[int, typer.Option(min=0, metavar="N", help="How many of the busiest to list.")]
 Kind = Annotated[str | None, typer.Option(metavar="KIND", help="The job's kind.")]
 Key = Annotated[str | None, typer.Option(metavar="KEY", help="The job's explicit key.")]
+Tag = Annotated[str | None, typer.Option(metavar="TAG", help="The job's tag, such as a customer.")]
 State = Annotated[
     str | None,
     typer.Option(metavar="STATE", help="queued, submitting, deferred, succeeded or failed."),
@@ -46,3 +47,7 @@ def moment(help: str) -> Any:
     return typer.Option(
         metavar="TIME", help=f"{help} ISO 8601 (UTC by default), or an age like 24h."
     )
+
+
+ActiveSince = Annotated[str | None, moment("Only jobs whose latest event was then or later.")]
+ActiveUntil = Annotated[str | None, moment("Only jobs whose latest event was before then.")]

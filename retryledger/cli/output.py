@@ -5,9 +5,10 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -55,8 +56,25 @@ def warn(text: str, label: str = "warning") -> None:
 
 
 def print_json(value: object) -> None:
+    write(_json(value) + "\n")
+
+
+def print_long_json(head: Mapping[str, object], lists: Mapping[str, Iterable[object]]) -> None:
+    """One object, of `head` and then of lists that may be too long to hold in memory."""
+    write(_json(head).removesuffix("}"))
+    for name, items in lists.items():
+        write(f", {_json(name)}: [")
+        remaining, comma = iter(items), ""
+        while page := list(islice(remaining, 1000)):
+            write(comma + _json(page)[1:-1])
+            comma = ", "
+        write("]")
+    write("}\n")
+
+
+def _json(value: object) -> str:
     # ASCII only: a raw C1 control code would otherwise reach the terminal.
-    write(json.dumps(value, default=_plain, ensure_ascii=True) + "\n")
+    return json.dumps(value, default=_plain, ensure_ascii=True)
 
 
 def report(value: object, text: str, as_json: bool) -> None:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
-from retryledger.services import enqueue
-from retryledger.services.enqueue import Request
+from retryledger.services.requests import Checked, Request, check, is_json
+
+_LINES = 2**40  # more than any file has
 
 
 @dataclass(frozen=True)
@@ -16,35 +18,45 @@ class Problem:
 
 @dataclass
 class Sheet:
-    requests: list[tuple[int | None, Request]] = field(default_factory=list)
+    """A whole file, read and checked before any of it is stored."""
+
+    requests: Spool[tuple[int | None, Checked]] = field(default_factory=Spool)
     """Each with its line."""
-    duplicates: list[Problem] = field(default_factory=list)
-    rejected: list[Problem] = field(default_factory=list)
+    duplicates: Spool[Problem] = field(default_factory=Spool)
+    rejected: Spool[Problem] = field(default_factory=Spool)
+
+    def read(self, path: str, defaults: Request, config: Config) -> None:
+        """Add the file's rows. What a row does not say comes from `defaults`."""
+        from retryledger.adapters.files.job_list import Rejected, read_jobs  # slow to load
+
+        # Each job's latest payload and line. They are numbers, since there may be millions.
+        latest: dict[int, int] = {}
+        for row in read_jobs(path):
+            if isinstance(row, Rejected):
+                self.rejected.append(Problem(row.line, row.reason))
+                continue
+            body = defaults.body if row.body is None else row.body
+            kind = row.kind or defaults.kind
+            try:
+                checked = check(
+                    replace(defaults, url=row.url, kind=kind, key=row.key, body=body), config
+                )
+                _refuse_broken_json(row.body, checked)
+            except InvalidInput as error:
+                self.rejected.append(Problem(row.line, str(error)))
+                continue
+            id, payload = int(checked.job_id, 16), int(checked.payload.ref[:18], 16)
+            earlier, line = divmod(latest.get(id, -1), _LINES)
+            if earlier == payload:
+                self.duplicates.append(Problem(row.line, f"the same job as line {line}"))
+            else:
+                latest[id] = payload * _LINES + row.line
+                self.requests.append((row.line, checked))
 
 
-def read_sheet(path: str, defaults: Request, config: Config) -> Sheet:
-    """What a row does not say comes from `defaults`."""
-    from retryledger.adapters.files.job_list import Rejected, read_jobs  # slow to load
-
-    sheet = Sheet()
-    latest: dict[str, tuple[str, int]] = {}
-    for row in read_jobs(path):
-        if isinstance(row, Rejected):
-            sheet.rejected.append(Problem(row.line, row.reason))
-            continue
-        body = defaults.body if row.body is None else row.body
-        request = replace(
-            defaults, url=row.url, kind=row.kind or defaults.kind, key=row.key, body=body
-        )
-        try:
-            checked = enqueue.check(request, config)
-        except InvalidInput as error:
-            sheet.rejected.append(Problem(row.line, str(error)))
-            continue
-        ref, line = latest.get(checked.job_id, (None, 0))
-        if ref == checked.payload.ref:
-            sheet.duplicates.append(Problem(row.line, f"the same job as line {line}"))
-        else:
-            latest[checked.job_id] = (checked.payload.ref, row.line)
-            sheet.requests.append((row.line, request))
-    return sheet
+def _refuse_broken_json(body: bytes | None, checked: Checked) -> None:
+    """Spreadsheets and shells damage the quotes in a cell, and the server would get the wreck."""
+    content_type = (checked.payload.content_type or "").partition(";")[0].strip().lower()
+    meant = content_type in ("", "application/json") or content_type.endswith("+json")
+    if body and meant and body.lstrip().startswith((b"{", b"[{")) and not is_json(body):
+        raise InvalidInput("its body is not valid JSON; if it is not meant to be, give its type")

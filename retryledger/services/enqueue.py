@@ -1,42 +1,25 @@
-"""Asking for jobs: checking a request, and storing it."""
+"""Storing requests for jobs."""
 
-import json
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
 
-from retryledger.adapters.config import placeholders
-from retryledger.adapters.config.settings import Config, kind_name
-from retryledger.adapters.http.address_guard import Guard, parse_url
-from retryledger.adapters.payloads import Payload
-from retryledger.adapters.store.store import Store
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.queries.tags import held_among
+from retryledger.adapters.store.store import PATIENCE, Store
 from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands import control
 from retryledger.domain.commands import enqueue as commands
-from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
 from retryledger.domain.commands.step import Status, Step
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
+from retryledger.services.requests import Checked as Checked
+from retryledger.services.requests import Request as Request
+from retryledger.services.requests import check as check
 
 PER_COMMIT = 1000
-
-
-@dataclass(frozen=True)
-class Request:
-    """One job to ask for. The fields are the arguments of `Ledger.enqueue`."""
-
-    url: str = field(repr=False)
-    _: KW_ONLY
-    kind: str = DEFAULT_KIND
-    key: str | None = None
-    body: bytes | str | None = field(default=None, repr=False)
-    json: Any = field(default=None, repr=False)
-    content_type: str | None = None
-    trigger: Trigger = "change"
-    force: bool = False
-    if_new: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,112 +42,69 @@ class Receipt:
         return cls(step.job, step.status, reason, step.job.run_at, replaced)
 
 
-class Checked(NamedTuple):
-    """A request that is fit to store."""
-
-    request: Request
-    job_id: str
-    subject: str
-    payload: Payload
-    depth: int
-
-
-def check(request: Request, config: Config, depth: int = 0) -> Checked:
-    commands.check_trigger(request.trigger, request.force)
-    name = kind_name(request.kind)
-    if config.kinds and name not in config.kinds and name != DEFAULT_KIND:
-        raise InvalidInput(f"no kind is called {name!r}; there is {', '.join(config.kinds)}")
-    if request.key is not None and not (isinstance(request.key, str) and request.key.strip()):
-        raise InvalidInput("a key must be text, and not blank")
-    kind = config.kind(name)
-    url = request.url.strip() if isinstance(request.url, str) else request.url
-    host = parse_url(url).raw_host.decode()
-    if kind.endpoint is None:
-        Guard(config.public_only, config.allow_link_local).check(host)
-    payload = _payload(request, url)
-    if payload.body is not None and kind.template is not None:
-        if "body" not in placeholders.fields(kind.template):
-            raise InvalidInput(
-                f"the kind {name} has a body of its own with no {{body}} for this one"
-            )
-        if payload.body.decode(errors="replace").encode() != payload.body:
-            raise InvalidInput(f"the kind {name} puts the body into text, so it must be UTF-8")
-    subject = kind.subject(url)
-    body = b"" if kind.coalesce else payload.body or b""
-    id = commands.job_id(subject, kind=name, key=request.key, body=body)
-    return Checked(request, id, subject, payload, depth)
-
-
-def enqueue_all(store: Store, config: Config, requests: Iterable[Request]) -> list[Receipt]:
-    """Check every request, and only then store them, in few commits."""
+def enqueue_all(
+    store: Store, config: Config, requests: Iterable[Request], patience: float = PATIENCE
+) -> list[Receipt]:
+    """Check every request, and only then store them."""
     checked = [check(request, config) for request in requests]
-    receipts = []
-    for start in range(0, len(checked), PER_COMMIT):
-        batch = checked[start : start + PER_COMMIT]
-        receipts += store.write(partial(enqueue, config=config, batch=batch))
-    return receipts
+    return list(enqueue_checked(store, config, checked, patience))
+
+
+def enqueue_checked(
+    store: Store, config: Config, checked: Iterable[Checked], patience: float = PATIENCE
+) -> Iterator[Receipt]:
+    """Store the requests in few commits, holding only one commit's worth at a time."""
+    remaining = iter(checked)
+    while batch := list(islice(remaining, PER_COMMIT)):
+        yield from store.write(partial(enqueue, config=config, batch=batch), patience)
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:
     jobs = transaction.jobs([checked.job_id for checked in batch])
+    tags = {checked.request.tag for checked in batch} | {job.tag for job in jobs.values()}
+    held = held_among(transaction.session, [tag for tag in tags if tag])
     receipts = []
-    for request, id, subject, payload, depth in batch:
-        before, ref = jobs.get(id), payload.ref
-        if before is None:
-            step = commands.create(
-                subject,
-                transaction.now,
-                kind=request.kind,
-                key=request.key,
-                id=id,
-                payload=ref,
-                depth=depth,
-                configured=request.kind in config.kinds,
-            )
-        elif request.if_new:
-            step = Step(before, (), "skipped", "the job already exists")
-        else:
-            step = commands.request(
-                before,
-                transaction.now,
-                config.policy_for(request.kind),
-                trigger=request.trigger,
-                payload=ref,
-                url=subject,
-                force=request.force,
-                depth=depth,
-            )
+    for checked in batch:
+        id, payload = checked.job_id, checked.payload
+        before = jobs.get(id)
+        step = _step(before, checked, config, transaction.now)
+        if step.events and step.job.tag in held:
+            step = control.pause_for_tag(step, transaction.now)
         jobs[id] = transaction.append(step).job
         old = before.payload if before else None
         if step.job.payload != old:
-            transaction.put_blob(id, ref, "payload", payload.dump())
+            transaction.put_blob(id, payload.ref, "payload", payload.dump())
         receipts.append(Receipt.of(step, replaced=old not in (None, step.job.payload)))
     return receipts
 
 
-def _payload(request: Request, url: str) -> Payload:
-    body, content_type = request.body, request.content_type
-    if content_type is not None and not re.fullmatch(r"[ -~]+", content_type):
-        raise InvalidInput("a content type must be printable ASCII on one line")
-    if not isinstance(body, bytes | str | None):
-        raise InvalidInput("a body must be bytes or text; pass anything else as `json`")
-    if request.json is not None and body is not None:
-        raise InvalidInput("give `body` or `json`, not both")
-    try:
-        if request.json is not None:
-            body = json.dumps(request.json, allow_nan=False, separators=(",", ":"))
-            content_type = content_type or "application/json"
-        if isinstance(body, str):
-            body = body.encode(errors="surrogateescape")  # as the command line delivers bytes
-    except (TypeError, ValueError) as error:
-        raise InvalidInput(f"the body cannot be encoded: {error}") from None
-    if body and content_type is None and _is_json(body):
-        content_type = "application/json"
-    return Payload(url, body, content_type)
-
-
-def _is_json(body: bytes) -> bool:
-    try:
-        return body.lstrip()[:1] in (b"{", b"[") and json.loads(body) is not None
-    except (ValueError, RecursionError):
-        return False
+def _step(before: Job | None, checked: Checked, config: Config, now: datetime) -> Step:
+    request = checked.request
+    if before is None:
+        return commands.create(
+            checked.subject,
+            now,
+            kind=request.kind,
+            key=request.key,
+            id=checked.job_id,
+            payload=checked.payload.ref,
+            depth=checked.depth,
+            configured=request.kind in config.kinds,
+            tag=request.tag,
+            salt=secrets.token_hex(6),
+            start_at=checked.start_at(now),
+        )
+    if request.if_new or config.kind(request.kind).once:
+        return Step(before, (), "skipped", "the job already exists")
+    return commands.request(
+        before,
+        now,
+        config.policy_for(request.kind),
+        trigger=request.trigger,
+        payload=checked.payload.ref,
+        url=checked.subject,
+        force=request.force,
+        depth=checked.depth,
+        tag=request.tag,
+        start_at=checked.start_at(now),
+    )

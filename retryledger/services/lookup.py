@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.queries import jobs
@@ -10,8 +11,9 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import DEFAULT_KIND, job_id, shown_key, shown_url
 from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
+from retryledger.domain.states import State
 from retryledger.domain.text import printable
+from retryledger.domain.time import to_micros, utc
 from retryledger.projections.read_models import url_key
 
 
@@ -20,15 +22,32 @@ class Select:
     """Every job that matches all the fields given. `Select()` is every job."""
 
     url: str | None = field(default=None, repr=False)
+    """A job's URL, or its id."""
     key: str | None = None
     kind: str | None = None
     state: State | str | None = None
     host: str | None = None
     """The host of the job's URL. With no port it matches every port."""
+    tag: str | None = None
+    since: datetime | None = None
+    """The job's latest event, such as its failure, was at this time or after it."""
+    until: datetime | None = None
+    """The job's latest event was before this time."""
 
     def __post_init__(self) -> None:
         if self.state is not None and self.state not in list(State):
             raise InvalidInput(f"no state is called {self.state!r}; choose from {', '.join(State)}")
+        for moment in (self.since, self.until):
+            if not isinstance(moment, datetime | None):
+                raise InvalidInput("`since` and `until` must be datetimes with a time zone")
+            _micros(moment)
+        if self.since and self.until and self.until < self.since:
+            raise InvalidInput("`until` is earlier than `since`")
+
+    @property
+    def is_bulk(self) -> bool:
+        """A key or an id names its job. Any other selection may sweep up many."""
+        return self.key is None and not is_id(self.url or "")
 
 
 # A job, its id, its URL, or a selection that matches just one.
@@ -41,6 +60,8 @@ def where(transaction: Transaction, config: Config, select: Select) -> jobs.Wher
     if select.key is not None:
         kinds = [select.kind] if select.kind else jobs.kind_names(transaction.session)
         ids = [job_id("", kind=kind, key=select.key) for kind in kinds or [DEFAULT_KIND]]
+    if select.url is not None and is_id(select.url):
+        ids = [select.url] if ids is None or select.url in ids else []
     elif select.url is not None:
         urls = [url_key(url) for url in spellings(config, select.url, select.kind)]
     state, kind = select.state and str(select.state), select.kind and printable(select.kind)
@@ -51,7 +72,14 @@ def where(transaction: Transaction, config: Config, select: Select) -> jobs.Wher
         select.host,
         ("url_key IN (?*)", urls),
         ("id IN (?*)", ids),
+        ("tag = ?", select.tag and printable(select.tag)),
+        ("updated_at >= ?", _micros(select.since)),
+        ("updated_at < ?", _micros(select.until)),
     )
+
+
+def _micros(moment: datetime | None) -> int | None:
+    return None if moment is None else to_micros(utc(moment))
 
 
 def spellings(config: Config, url: str, kind: str | None) -> list[str]:
@@ -88,13 +116,13 @@ def one(transaction: Transaction, config: Config, target: Target) -> Job:
 
 def many(
     transaction: Transaction, config: Config, targets: Iterable[Target]
-) -> dict[str, str | None]:
-    """The ids of the jobs meant, each with the state that it was selected for, if any."""
-    found: dict[str, str | None] = {}
+) -> dict[str, Select | None]:
+    """The ids of the jobs meant, each with its selection, or None if it was named."""
+    found: dict[str, Select | None] = {}
     for target in targets:
         if isinstance(target, Select):
             ids = jobs.job_ids(transaction.session, where(transaction, config, target))
-            found |= dict.fromkeys(ids, target.state)
+            found = dict.fromkeys(ids, target) | found
         else:
             found[one(transaction, config, target).id] = None
     return found

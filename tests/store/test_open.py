@@ -137,7 +137,11 @@ def test_an_export_survives_the_trip_through_any_store_unchanged(db, tmp_path):
         ledger.export(tmp_path / "again.jsonl")
         with pytest.raises(InvalidInput, match="already holds events"):
             ledger.restore(FIXTURES / "format-1.jsonl")
-    assert (tmp_path / "again.jsonl").read_bytes() == (FIXTURES / "format-1.jsonl").read_bytes()
+    again, first = (
+        path.read_bytes().splitlines()[1:-1]  # the header and the checksum name the format
+        for path in (tmp_path / "again.jsonl", FIXTURES / "format-1.jsonl")
+    )
+    assert again == first
 
 
 @pytest.mark.parametrize(
@@ -155,7 +159,7 @@ def test_an_export_survives_the_trip_through_any_store_unchanged(db, tmp_path):
         ),
         (lambda data: data.replace(b"\n", b"\n" + data.splitlines(True)[1], 1), "checksum"),
         (lambda data: data + data, "goes on after"),
-        (lambda data: data.replace(b'"format":1', b'"format":2'), "newer retryledger"),
+        (lambda data: data.replace(b'"format":1', b'"format":99'), "newer retryledger"),
     ],
 )
 def test_a_damaged_export_is_refused_with_nothing_half_imported(
