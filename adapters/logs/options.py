@@ -1,10 +1,12 @@
 """What a user can tell the readers."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
 
+from retryledger.adapters.files.text import known_encoding
 from retryledger.adapters.logs.fields import FIELDS
 from retryledger.domain.errors import InvalidInput
 
@@ -27,6 +29,8 @@ class ReadOptions:
     ignore_params: Sequence[str] = ()
     ignore_query: bool = False
     fold_slash: bool = False
+    date: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.pattern is not None and (self.format or self.columns):
@@ -37,8 +41,20 @@ class ReadOptions:
             raise InvalidInput(f"--date-order must be one of {', '.join(DATE_ORDERS)}")
         if self.year is not None and not 1970 <= self.year <= 2068:
             raise InvalidInput("--year must be from 1970 to 2068")
+        if self.encoding is not None:
+            known_encoding(self.encoding)
+        if self.date is not None and not 1973 <= self.first_day.year <= 2068:
+            raise InvalidInput("--date must be from 1973 to 2068")
         for text in (self.pattern, self.method, self.timezone, *self.key):
             try:
                 pl.Series([text], dtype=pl.String)
             except UnicodeError:
                 raise InvalidInput(f"{text!r} is not valid text") from None
+
+    @property
+    def first_day(self) -> datetime.date:
+        """The day on which a log whose times have no date begins."""
+        try:
+            return datetime.date.fromisoformat(self.date or "1970-01-01")
+        except ValueError:
+            raise InvalidInput(f"--date {self.date!r} is not a date such as 2025-03-14") from None

@@ -28,6 +28,10 @@ class Log:
     notes: list[str]
     unmasked: dict[str, str]
     """The full URL behind each masked one. For showing on request, never for storing."""
+    dateless: bool = False
+    """Whether some times lacked a date or a year. Those rows have an `at` before 1973."""
+    timeless: int = 0
+    """How many rows had no time at all. Their `at` is 0."""
 
 
 def read_logs(
@@ -46,7 +50,7 @@ def read_logs(
             tally.warn("the file was named twice and read once")
             continue
         seen.add(real)
-        with open_source(path, advance) as source:
+        with open_source(path, advance, options.encoding) as source:
             tally.name = source.name
             if source.empty:
                 # Rotation leaves empty files, which must not spoil `access.log*`.
@@ -55,6 +59,8 @@ def read_logs(
                 read_fields(source, options, tally), SubmissionReader(options, tally)
             ):
                 tally.warn("no line in the file is a submission")
+            if source.doubt:
+                tally.note(source.doubt)
     parts = rows.finish()
     if not any(part.height for part in parts):
         raise _nothing_read(tallies)

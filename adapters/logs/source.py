@@ -1,7 +1,6 @@
 """A file as people really save it, turned into clean UTF-8 in blocks of whole lines."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -14,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import IO, Any
 
+from retryledger.adapters.files.text import UTF_8, as_utf8, guess_encoding, known_encoding
 from retryledger.adapters.logs import limits
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
@@ -37,20 +37,27 @@ _NOT_TEXT = {
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _ENDS_IN_RETURN = re.compile(rb"[^\r\n]*+\r++(?!\n)")
 _LONE_RETURN = re.compile(rb"\r(?!\n)")
-# Bytes that are not UTF-8 were most likely written by Windows.
-_STRAY = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_BYTE_ORDER_MARK = "\ufeff".encode()
+_REPLACEMENT = "\ufffd".encode()
 
 
 class Source:
     """Text that can be read once, by `blocks`, `lines` or `text`."""
 
-    def __init__(self, name: str, chunks: Iterator[bytes]) -> None:
+    def __init__(self, name: str, chunks: Iterator[bytes], encoding: str | None = None) -> None:
         self.name = name
+        first = next(chunks, b"")
+        chosen = known_encoding(encoding) if encoding else guess_encoding(first)
+        self.doubt: str | None = None
+        """What a user should know of how the bytes were read. Final once they all have been."""
+        if not encoding and chosen != UTF_8:
+            self.doubt = f"the text is not UTF-8 and was read as {chosen} (see --encoding)"
+        self._encoding = chosen
+        chunks = _without_padding(as_utf8(chain([first], chunks), chosen))
         first = next(chunks, b"")
         self._chunks = chain([first], chunks)
         self._bare_returns = _ENDS_IN_RETURN.match(first[:_HEAD_BYTES]) is not None
-        self.head = self._clean(first[:_HEAD_BYTES]).decode()
+        self.head = self._clean(first[:_HEAD_BYTES]).decode(errors="ignore")
         """The start of the text, to tell its format by."""
         self.empty = len(first) < _HEAD_BYTES and not self.head.strip()
 
@@ -96,9 +103,10 @@ class Source:
             block = _LONE_RETURN.sub(b"\n", block)
         if block.isascii():
             return block
+        if not self.doubt and _REPLACEMENT in block:
+            self.doubt = f"some bytes are not {self._encoding} and were replaced (see --encoding)"
         # Files that were joined together have a byte-order mark in the middle too.
-        text = block.decode(errors="surrogateescape").replace("\ufeff", "")
-        return _STRAY_BYTE.sub(lambda found: _STRAY[ord(found[0])], text).encode()
+        return block.replace(_BYTE_ORDER_MARK, b"")
 
 
 class _Counted(io.RawIOBase):
@@ -127,7 +135,9 @@ class _Counted(io.RawIOBase):
 
 
 @contextmanager
-def open_source(path: StrPath, advance: Callable[[int], None] | None = None) -> Iterator[Source]:
+def open_source(
+    path: StrPath, advance: Callable[[int], None] | None = None, encoding: str | None = None
+) -> Iterator[Source]:
     """Open a file, or standard input for `-`. `advance` is told of each read's size."""
     piped = os.fspath(path) == "-"
     name = "stdin" if piped else printable(os.fspath(path))
@@ -136,7 +146,7 @@ def open_source(path: StrPath, advance: Callable[[int], None] | None = None) -> 
             stream = sys.stdin.buffer if piped else stack.enter_context(open(path, "rb"))
         except OSError as error:
             raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
-        yield Source(name, _as_utf8(_expanded(name, _Counted(stream, advance))))
+        yield Source(name, _expanded(name, _Counted(stream, advance)), encoding)
 
 
 def _expanded(name: str, raw: _Counted) -> Iterator[bytes]:
@@ -163,21 +173,6 @@ def _expanded(name: str, raw: _Counted) -> Iterator[bytes]:
         raise InvalidInput(f"{name} is compressed, but damaged or cut short: {error}") from None
 
 
-def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    chunks = chain([first], chunks)
-    if encoding := _wide_encoding(first[:512]):
-        chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+def _without_padding(chunks: Iterator[bytes]) -> Iterator[bytes]:
     # A crash leaves NUL bytes at the end of a log, and rotation by truncating at its start.
     return filter(None, (chunk.replace(b"\0", b"") if 0 in chunk else chunk for chunk in chunks))
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if start.startswith("\ufeff".encode(encoding)):
-            return encoding
-    # With no mark, UTF-16 shows as a NUL in every other byte.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 3:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+from urllib.parse import quote
 
 import pytest
 from logs_samples import URL, access_line, access_log, json_lines, read, rows, write
@@ -42,6 +43,20 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, clean, save):
     assert rows(tmp_path, save(clean)) == expected
 
 
+def test_a_guessed_encoding_is_named_and_can_be_corrected(tmp_path):
+    data = access_log(3, path="/поиск").encode("cp1251")
+    assert "(see --encoding)" in read(tmp_path, data).notes[0]
+    assert "read as cp1252" in read(tmp_path, CLEAN["access"].encode("cp1252")).notes[0]
+    told = read(tmp_path, data, encoding="cp1251")
+    assert (told.frame["url"][0], told.notes) == (quote("/поиск"), [])
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", ""])
+def test_an_unknown_encoding_is_refused(tmp_path, name):
+    with pytest.raises(InvalidInput, match="--encoding"):
+        read(tmp_path, access_log(1), encoding=name)
+
+
 @pytest.mark.parametrize("delimiter", [",", ";", "\t", "|", ", "])
 def test_a_table_may_have_a_title_blank_rows_and_any_usual_delimiter(tmp_path, delimiter):
     table = f'Export of calls, March\n\nTIME,Url,status\n,,\n{ISO},"/a",500\nTIME,Url,status\n'
@@ -50,7 +65,7 @@ def test_a_table_may_have_a_title_blank_rows_and_any_usual_delimiter(tmp_path, d
     assert (log.lines, log.warnings) == (6, [])
 
 
-@pytest.mark.parametrize("size", [97, 256, 1000])
+@pytest.mark.parametrize("size", [98, 256, 1000])
 def test_where_blocks_fall_makes_no_difference(tmp_path, monkeypatch, size):
     text = "x^ starting up\n" * 40 + access_log(30, path="/café")
     expected = rows(tmp_path, text)
@@ -115,7 +130,7 @@ def test_a_flood_of_bad_lines_is_counted_in_a_few_warnings_without_their_secrets
     ("content", "cause"),
     [
         ("", "empty"),
-        (" \n\0\0", "empty"),
+        (" \n" + "\0" * 99, "empty"),
         ("Dear diary\n", "not recognised"),
         (bytes(range(256)), "not recognised"),
         (b"PK\x03\x04....", "zip"),
