@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -17,6 +18,7 @@ from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections import read_models
 from retryledger.projections.read_models import Table, url_key
+from retryledger.projections.submission import Submission
 
 Row = tuple[Any, ...]
 
@@ -25,6 +27,9 @@ RUN_SNAPSHOT = TypeAdapter(HandlerRun)
 
 HANDLER_EVENTS = (ev.HandlerScheduled, ev.HandlerStarted, ev.HandlerFinished)
 _NO_REPLY_YET = Reply(outcome=Outcome.UNKNOWN)
+_STILL_PENDING = Reply(outcome=Outcome.PENDING)
+# A sighting has every detail but the kind, which is its event's.
+_AFTER_KIND = attrgetter(*read_models.DETAILS[2:])
 
 
 class Changes:
@@ -78,22 +83,40 @@ class Changes:
         if job.claim and not before.claim:
             self.urls[job.url][0] += 1
             self.counters["submissions", job.kind, "forced" if job.claim.forced else "sent"] += 1
-            self._submission(job, job.claim, _NO_REPLY_YET, 0)
+            self._submission(job, job.claim, _NO_REPLY_YET)
         elif job.claim and isinstance(event, ev.Accepted | ev.PollStarted | ev.Polled):
             self.counters["polls", job.kind, ""] += isinstance(event, ev.PollStarted)
-            self._submission(job, job.claim, Reply(outcome=Outcome.PENDING), 0)
+            self._submission(job, job.claim, _STILL_PENDING)
         elif before.claim and reply:
             self.urls[before.claim.url][1] += reply.outcome in FAILURES
             self.counters["outcomes", job.kind, reply.outcome] += 1
-            self._submission(job, before.claim, reply, reply.redirects)
+            retried = isinstance(event, ev.RetryScheduled | ev.Deferred)
+            wait = (job.due_at - event.at).total_seconds() if retried else None
+            self._submission(job, before.claim, reply, wait)
 
-    def _submission(self, job: Job, held: Claim, reply: Reply, redirects: int) -> None:
-        self._submissions[job.id, held.version] = (
-            *(job.id, to_micros(held.at), held.version, held.url, job.kind, _host(held.url)),
-            *(held.method, reply.outcome.value, reply.status, None, reply.duration),
-            *(reply.retry_after, held.payload, None, None, int(reply.outcome in FAILURES)),
-            *(0, int(held.forced), held.polls, held.redirects + redirects),
+    def _submission(self, job: Job, held: Claim, reply: Reply, wait: float | None = None) -> None:
+        failed = reply.outcome in FAILURES
+        sent = Submission(
+            at=to_micros(held.at),
+            job=job.id,
+            url=held.url,
+            kind=job.kind,
+            method=held.method,
+            outcome=reply.outcome.value,
+            status=reply.status,
+            duration=reply.duration,
+            retry_after=reply.retry_after,
+            payload=held.payload,
+            cause=(reply.detail or None) if failed else None,
+            work=job.id,
+            attempt=job.episode.submissions if job.episode else None,
+            wait=wait,
         )
+        self._submissions[job.id, held.version] = (
+            job.id, sent.at, held.version, _host(held.url), held.endpoint and _host(held.endpoint),
+            job.tag, int(failed), 0, int(held.forced), held.polls, held.redirects + reply.redirects,
+            *sent[2:],
+        )  # fmt: skip
 
     def run_event(self, before: HandlerRun | None, event: ev.Event) -> HandlerRun:
         run = evolve_run(before, event)
@@ -111,9 +134,8 @@ class Changes:
                 failed = int(seen.outcome in FAILURES)
                 failures += failed
                 self._submissions[job_id, seq] = (
-                    job_id, to_micros(seen.at), seq, url, kind, host, seen.method,
-                    seen.outcome, seen.status, seen.client, seen.duration, seen.retry_after,
-                    seen.payload, seen.source, seen.line, failed, 1, 0, 0, 0,
+                    job_id, to_micros(seen.at), seq, host, None, None, failed, 1, 0, 0, 0,
+                    url, kind, *_AFTER_KIND(seen),
                 )  # fmt: skip
             self.urls[url][0] += len(group)
             self.urls[url][1] += failures
@@ -155,9 +177,11 @@ def _lane(job: Job) -> str:
 
 
 def _job_row(job: Job) -> Row:
+    # Workers find jobs by these two times, and a guarded job is never theirs to send.
+    due = (None, None) if job.guarded else (_micros(job.send_at), _micros(job.tend_at))
     return (
         *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
-        *("paused" if job.paused else job.hold, _micros(job.send_at), _micros(job.tend_at)),
+        *("paused" if job.paused else job.hold, *due),
         *(to_micros(job.updated_at), job.tag),
         JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
     )

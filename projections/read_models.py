@@ -6,8 +6,10 @@ projections rebuilds them when it is opened. Times are microseconds since 1970.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import get_args
 
 from retryledger.domain.urls import digest
+from retryledger.projections.submission import Submission
 
 VERSION = 2
 
@@ -46,16 +48,35 @@ JOBS = Table(
     ),
 )
 JOBS_IN_PLACE = replace(JOBS, fixed=("kind", "url_key"))
-# The first due time of each kind and host: how a worker finds one job behind a million others.
+# A lane is the jobs of one kind and host. Its first due time is how a worker finds one job
+# behind a million others.
 LANES = Table("lanes", "kind:text host:text send_at:int", "kind, host", ("(kind, send_at)",))
 KINDS = Table("kinds", "name:text jobs:int+ configured:int+", key="name")
+
+
+def _column(name: str, annotation: object) -> str:
+    held = next(iter(get_args(annotation)), annotation)
+    types: dict[object, str] = {str: "text", int: "int", float: "real"}
+    return f"{name}:{types[held]}"
+
+
+DETAILS = Submission._fields[2:]
+"""What a stored submission shares with a logged one, apart from its time and its job."""
+# `host` is that of the job's URL. `endpoint` is the host that the request went to, if its kind
+# sent it elsewhere. `tag` is the job's tag at the time.
 SUBMISSIONS = Table(
     "submissions",
-    "job_id:text at:int seq:int url:text kind:text host:text method:text outcome:text status:int "
-    "client:text duration:real retry_after:real payload:text source:text line:int failed:int "
-    "imported:int forced:int polls:int redirects:int",
+    "job_id:text at:int seq:int host:text endpoint:text tag:text failed:int imported:int "
+    "forced:int polls:int redirects:int "
+    + " ".join(_column(name, Submission.__annotations__[name]) for name in DETAILS),
     key="job_id, at, seq",
     indexes=("(at)",),
+)
+# What remains of submissions that were purged by age. `day` is a UTC midnight, and no tag is "".
+DAILY = Table(
+    "daily",
+    "day:int kind:text url_key:text tag:text outcome:text url:text host:text submissions:int+",
+    key="day, kind, url_key, tag, outcome",
 )
 URL_COUNTS = Table(
     "url_counts",
@@ -82,7 +103,18 @@ OBSERVED = Table(
     indexes=("(url_key)",),
 )
 
-ALL = (JOBS, LANES, KINDS, SUBMISSIONS, URL_COUNTS, EPISODES, COUNTERS, HANDLER_RUNS, OBSERVED)
+ALL = (
+    JOBS,
+    LANES,
+    KINDS,
+    SUBMISSIONS,
+    DAILY,
+    URL_COUNTS,
+    EPISODES,
+    COUNTERS,
+    HANDLER_RUNS,
+    OBSERVED,
+)
 
 
 def url_key(url: str) -> str:

@@ -11,6 +11,7 @@ from retryledger.domain.machine import State
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_matches
 from retryledger.projections.projector import RUN_SNAPSHOT, Row
+from retryledger.projections.read_models import DETAILS
 from retryledger.projections.submission import Submission
 
 ALL = 2**62
@@ -151,11 +152,5 @@ def busiest(session: Session, where: Where, by: str, top: int) -> list[Row]:
 
 
 def submissions(session: Session, where: Where) -> Iterator[Submission]:
-    return map(
-        Submission._make,
-        session.stream(
-            "SELECT at, job_id, url, kind, method, outcome, status, client, duration, retry_after, "
-            f"payload, source, line FROM rl_submissions {where} ORDER BY job_id, at, seq",
-            *where.params,
-        ),
-    )
+    sql = f"SELECT at, job_id, {', '.join(DETAILS)} FROM rl_submissions {where}"
+    return map(Submission._make, session.stream(f"{sql} ORDER BY job_id, at, seq", *where.params))
