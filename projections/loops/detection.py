@@ -1,15 +1,15 @@
 """Which jobs loop. The definition lives here once, for logs and for the store."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import compress, islice
 from typing import NamedTuple
 
 import polars as pl
 
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import DAY
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED, rows_of
+from retryledger.projections.loops.thresholds import Thresholds as Thresholds
+from retryledger.projections.loops.thresholds import job_keys
 from retryledger.projections.submission import Submission
 
 SECOND = 1_000_000
@@ -17,33 +17,6 @@ SECOND = 1_000_000
 _AT = pl.col("at")
 # An unknown method is neither a read nor a write: the comparison gives null.
 _WROTE = SUCCEEDED & ~pl.col("method").is_in(["GET", "HEAD"])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Thresholds:
-    """What counts as a loop."""
-
-    failures: int = 8
-    """This many consecutive failures, or more, with a median gap under `gap`."""
-    gap: float = 600.0
-    """Seconds."""
-    daily_failures: int = 24
-    """More consecutive failures than this within 24 h, whatever the gaps."""
-    daily_successes: int = 24
-    """More successes than this within 24 h, by a method other than GET or HEAD."""
-    per_client: bool = True
-    """Judge each client alone. Turn off when the clients are one fleet of workers."""
-
-    def __post_init__(self) -> None:
-        for name, least in (("failures", 2), ("daily_failures", 1), ("daily_successes", 1)):
-            if not least <= getattr(self, name) <= 10**9:
-                raise InvalidInput(f"the loop threshold {name} must be from {least} to 1e9")
-        if not self.gap >= 0:
-            raise InvalidInput("the loop threshold gap must be 0 seconds or more")
-
-    @property
-    def _keys(self) -> list[str]:
-        return ["kind", "job", "client"] if self.per_client else ["kind", "job"]
 
 
 class Looping(NamedTuple):
@@ -97,7 +70,7 @@ def _suspects(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     suspects = (
         frame.lazy()
         .filter(FAILED | _WROTE)
-        .group_by(thresholds._keys)
+        .group_by(job_keys(thresholds))
         .agg(failed=FAILED.sum(), wrote=_WROTE.sum())
         .filter(
             (pl.col("failed") >= fewest_failures) | (pl.col("wrote") > thresholds.daily_successes)
@@ -107,13 +80,15 @@ def _suspects(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     return (
         frame.lazy()
         .filter(pl.col("job").is_in(suspects["job"].implode()))
-        .join(suspects.lazy(), thresholds._keys, "semi", nulls_equal=True, maintain_order="left")
+        .join(
+            suspects.lazy(), job_keys(thresholds), "semi", nulls_equal=True, maintain_order="left"
+        )
         .collect()
     )
 
 
 def _grouped(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
-    codes = [pl.col(key).to_physical() for key in thresholds._keys]
+    codes = [pl.col(key).to_physical() for key in job_keys(thresholds)]
     ordered = frame.sort(*codes, "at", maintain_order=True)
     return ordered.with_columns(group=pl.struct(codes).rle_id())
 

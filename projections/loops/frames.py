@@ -35,6 +35,8 @@ SCHEMA = pl.Schema(
 )
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
 SUCCEEDED = pl.col("outcome").is_in(sorted(outcome.value for outcome in SUCCESSES))
+TIMED = (pl.col("at") != 0) | pl.col("source").is_null()
+"""A log with no times gives its rows the time 0."""
 
 _SLICE = 50_000
 

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from retryledger.projections.loops.detection import Thresholds
-    from retryledger.projections.loops.diagnosis import Finding
-    from retryledger.projections.loops.what_if import Loop, WhatIf
+    from retryledger.projections.loops.thresholds import Thresholds
+    from retryledger.projections.loops.verdicts import Finding, Loop, WhatIf
 
 LoopFailures = Annotated[
     int | None,
@@ -40,7 +39,7 @@ def thresholds_from(
     merge_clients: bool = False,
 ) -> "Thresholds":
     from retryledger.domain.time import seconds
-    from retryledger.projections.loops.detection import Thresholds
+    from retryledger.projections.loops.thresholds import Thresholds
 
     usual = Thresholds()
     return Thresholds(
@@ -93,7 +92,8 @@ def _print_loop(number: int, loop: "Loop") -> None:
     say()
     say(f"{number}. {loop.url}" + (f" ({details})" if details else ""), "bold red")
     waiting = ", with work still pending" if loop.pending else ""
-    say(f"   {loop.submissions:,} observed, {loop.simulated:,} simulated{waiting}")
+    simulated = "" if loop.simulated is None else f", {loop.simulated:,} simulated{waiting}"
+    say(f"   {loop.submissions:,} observed{simulated}")
     for found in loop.findings:
         say(f"   {_words(found.pattern)}: {found.evidence}")
     if where := _where(loop.findings[0]):

@@ -13,8 +13,8 @@ from retryledger.adapters.html.timeline import SECOND, Bins, Timeline
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
 from retryledger.domain.time import from_micros
+from retryledger.projections.loops.analysis import Analysis, Case
 from retryledger.projections.loops.frames import busiest
-from retryledger.projections.loops.what_if import Analysis, Case
 from retryledger.projections.submission import repeat_share
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def write_replay(path: Path, found: "Investigation", logs: Sequence[str], top: i
     write_report(
         path,
         found.frame,
-        Analysis(found.cases, replay.what_if, replay.warnings),
+        Analysis(found.cases, (), (), replay.what_if, replay.warnings),
         sources=["standard input" if log == "-" else log for log in logs],
         top=top,
         notes=[read, *replay.notes],
@@ -102,13 +102,16 @@ def timeline_of(frame: pl.DataFrame, bins: Bins) -> Timeline:
 
 def _card(number: int, case: Case) -> str:
     first, last = case.rows["at"][0], case.rows["at"][-1]
-    sends = [(first + round(send.at * SECOND), send.outcome) for send in case.simulation.sends]
+    sends = [
+        (first + round(send.at * SECOND), send.outcome)
+        for send in (case.simulation.sends if case.simulation else ())
+    ]
     bins = Bins.covering(first, max([last, *(at for at, _ in sends)]))
     return render(
         "report_loop.html",
         number=number,
         case=case.loop,
-        policy=case.simulation.policy,
+        policy=case.simulation.policy if case.simulation else "",
         observed=timeline_of(case.rows, bins),
         simulated=Timeline(bins, ((bins.index(at), outcome, 1) for at, outcome in sends)),
     )

@@ -14,9 +14,10 @@ from retryledger.adapters.logs.source import StrPath
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import from_micros
-from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.analysis import Case, analyse
 from retryledger.projections.loops.frames import UrlCount, busiest
-from retryledger.projections.loops.what_if import Case, Loop, WhatIf, analyse
+from retryledger.projections.loops.thresholds import Thresholds
+from retryledger.projections.loops.verdicts import Loop, WhatIf
 from retryledger.projections.submission import repeat_share
 
 

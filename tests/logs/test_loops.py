@@ -8,9 +8,11 @@ from logs_samples import analysis, every, sent
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
-from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.analysis import analyse
 from retryledger.projections.loops.frames import frame_of, rows_by_job, rows_of
-from retryledger.projections.loops.what_if import analyse
+from retryledger.projections.loops.scenarios import scenario_of
+from retryledger.projections.loops.stretches import find_stretches
+from retryledger.projections.loops.thresholds import Thresholds
 
 HOUR = 3600
 
@@ -27,8 +29,8 @@ HOUR = 3600
         pytest.param(sent(every(1, 7)) + sent([7], 200) + sent(every(1, 7, 8)), 0, id="a success"),
         pytest.param(sent(every(1, 4)) + sent([4], None) + sent(every(1, 4, 5)), 1, id="a blank"),
         pytest.param(sent(every(1, 50), None), 0, id="unknown outcomes"),
-        pytest.param(sent(every(60, 25), 200), 1, id="25 successful writes"),
-        pytest.param(sent(every(60, 24), 200), 0, id="24 successful writes"),
+        pytest.param(sent(every(60, 25), 200, payload="p"), 1, id="25 successful writes"),
+        pytest.param(sent(every(60, 24), 200, payload="p"), 0, id="24 successful writes"),
         pytest.param(sent(every(61, 500), 200, method="GET"), 0, id="healthy polling"),
         pytest.param(sent(every(61, 500), 304, method="HEAD"), 0, id="a health check"),
         pytest.param([sent([n], client=f"c{n}")[0] for n in range(99)], 0, id="many clients"),
@@ -49,7 +51,7 @@ def test_a_loop_is_what_the_definition_says(rows, loops):
         max_size=30,
     )
 )
-def test_detection_agrees_with_a_plain_reading_of_the_definition(steps):
+def test_the_first_filter_agrees_with_a_plain_reading_of_the_thresholds(steps):
     times = list(accumulate(gap for gap, _ in steps))
     rows = [
         sent([at], status, method="GET")[0] for at, (_, status) in zip(times, steps, strict=True)
@@ -68,9 +70,8 @@ def test_detection_agrees_with_a_plain_reading_of_the_definition(steps):
         for status, run in groupby(rows, lambda row: row.status)
         if status == 500
     ]
-    expected = max((len(run) for run in runs if loops(run)), default=0)
-    found = analysis(rows, failures=4, daily_failures=6).loops
-    assert sum(loop.consecutive_failures for loop in found) == expected
+    found = find_stretches(frame_of(rows), Thresholds(failures=4, daily_failures=6))
+    assert [len(each.failures) for each in found] == [len(run) for run in runs if loops(run)]
 
 
 def test_clients_can_be_taken_as_one_fleet():
@@ -80,15 +81,16 @@ def test_clients_can_be_taken_as_one_fleet():
     assert (loop.client, loop.submissions) == (None, 12)
 
 
-def test_repeated_successes_are_only_suspected_unless_the_payload_is_known():
-    assert analysis(sent(every(60, 30), 200)).loops[0].suspected
+def test_repeated_successes_are_a_loop_only_if_something_shows_the_same_work():
+    assert analysis(sent(every(60, 30), 200)).set_aside[0].code == "unknown_work"
+    assert analysis(sent(every(60, 30), 200, job="order 7")).loops[0].suspected
     assert not analysis(sent(every(60, 30), 200, payload="same")).loops[0].suspected
 
 
-def test_repeated_successes_by_an_unnamed_method_get_a_warning_and_not_a_verdict():
+def test_repeated_successes_by_an_unnamed_method_are_set_aside():
     found = analysis(sent(every(60, 30), 200, method=None))
     assert found.loops == ()
-    assert "--method" in found.warnings[0]
+    assert "--method" in found.set_aside[0].reason
 
 
 def test_a_threshold_that_makes_no_sense_is_refused():
@@ -97,8 +99,8 @@ def test_a_threshold_that_makes_no_sense_is_refused():
 
 
 def test_a_failure_is_a_retry_and_a_success_is_followed_by_a_new_demand():
-    (case,) = analysis(sent(every(10, 8)) + sent([80, 5000], 200)).cases
-    scenario = case.scenario
+    rows = sent(every(10, 8)) + sent([80, 5000], 200)
+    scenario = scenario_of(frame_of(rows), rows[-1].at)
     assert [(phase.at, phase.status) for phase in scenario.phases] == [(0, 500), (80, 200)]
     assert [demand.at for demand in scenario.demands] == [5000]
     assert (scenario.successes, scenario.observed, scenario.duration) == ((80, 5000), 10, 5000)
@@ -110,9 +112,9 @@ def test_work_that_the_policy_gives_up_on_is_counted_as_its_cost():
 
 
 def test_work_that_the_policy_finishes_later_is_counted_as_delayed():
-    rows = sent(every(1, 9)) + sent([20], 200) + sent([HOUR], 200, job="other")
+    rows = sent(every(1, 9)) + sent([9], 200) + sent([HOUR], 200, job="other")
     what_if = analysis(rows, "rapidload").what_if
-    assert (what_if.simulated, what_if.delayed, what_if.delay) == (2, 1, 100)
+    assert (what_if.simulated, what_if.delayed, what_if.delay) == (2, 1, 111)
 
 
 def test_work_still_waiting_when_the_log_ends_is_pending():

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not LOGS.is_dir(), reason="the real logs are not
         ("celery-httpx-429.log", 19, 15, [("embeddings", 9)]),
         ("httpx-polling.log", 2410, 602, []),
         ("traefik.json.log", 109, 99, [("ping", 99)]),
-        ("nginx-combined.log", 441, 60, [("-service", 17), ("test", 8)]),
+        ("nginx-combined.log", 441, 60, []),
         ("apache-combined.log", 10_000, 807, []),
     ],
 )

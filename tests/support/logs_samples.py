@@ -11,9 +11,9 @@ from retryledger.adapters.logs.reader import Log, read_logs
 from retryledger.domain.outcomes import logged_outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import to_micros
-from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.analysis import Analysis, analyse
 from retryledger.projections.loops.frames import frame_of, rows_of
-from retryledger.projections.loops.what_if import Analysis, analyse
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.submission import DEFAULT_KIND, Submission
 
 ROOT = Path(__file__).parents[2]

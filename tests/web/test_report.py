@@ -48,9 +48,9 @@ def test_outcomes_differ_in_colour_and_the_cost_stands_beside_the_saving(cli, re
 
 def test_a_policy_that_sends_more_is_not_called_a_saving(cli, report):
     log = write_loops(cli.folder / "a.log", [{"url": "/a"}])
-    with log.open("a") as file:
-        file.write('{"time": "2030-01-01T05:00:00Z", "url": "/b", "status": 200}\n')
-    cli("replay", log, "--policy", "rapidload-legacy", "--html", report)
+    eager = cli.folder / "eager.toml"
+    eager.write_text('[policy]\npreset = "rapidload-legacy"\nbase_delay = "5s"\n')
+    cli("replay", log, "--policy", eager, "--html", report)
     assert "The policy adds" in words(report.read_text())
 
 

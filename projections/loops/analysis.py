@@ -1,0 +1,258 @@
+"""From submissions to verdicts. Logs, the audit and the dashboard all come through `analyse`.
+
+The steps are in the modules beside this one: `stretches` finds what passes the `thresholds`,
+`judgement` calls each a loop or sets it aside, `patterns` names a loop's patterns, `scenarios`
+runs a policy against it, and `storms` looks across jobs.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from retryledger.domain.policy import Policy
+from retryledger.domain.simulation.scenario import Scenario
+from retryledger.domain.simulation.simulator import Simulation, simulate
+from retryledger.domain.time import from_micros
+from retryledger.domain.urls import host_of
+from retryledger.projections.loops.clock_checks import clock_faults
+from retryledger.projections.loops.judgement import Excused, Judge, Looping
+from retryledger.projections.loops.patterns import diagnose, longest_run
+from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
+from retryledger.projections.loops.storms import StormCase, find_storms
+from retryledger.projections.loops.stretches import find_stretches
+from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.traffic import without_cache_busters
+from retryledger.projections.loops.verdicts import Excuse, Loop, SetAside, Storm, WhatIf
+from retryledger.projections.submission import Submission, is_url
+
+
+@dataclass(frozen=True)
+class Case:
+    """A loop with all that lies behind it. Simulated times count from its first row."""
+
+    loop: Loop
+    rows: pl.DataFrame
+    """The loop's own stretch, in time order."""
+    scenario: Scenario
+    simulation: Simulation | None
+    """None if the loop is not `identified`, or no policy was given."""
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Each list has the most submitted first."""
+
+    cases: tuple[Case, ...]
+    storm_cases: tuple[StormCase, ...]
+    set_aside: tuple[SetAside, ...]
+    what_if: WhatIf
+    warnings: tuple[str, ...]
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return tuple(case.loop for case in self.cases)
+
+    @property
+    def storms(self) -> tuple[Storm, ...]:
+        return tuple(case.storm for case in self.storm_cases)
+
+    def summary(self) -> dict[str, object]:
+        """The fields that a command adds to its JSON."""
+        names = ("loops", "storms", "set_aside", "what_if", "warnings")
+        return {name: getattr(self, name) for name in names}
+
+
+def analyse(
+    frame: pl.DataFrame,
+    policy: Policy | None,
+    thresholds: Thresholds | None = None,
+    *,
+    every_job: bool = False,
+    by_kind: Mapping[str, Policy] | None = None,
+) -> Analysis:
+    """Find and explain the loops and storms. With no policy, nothing is simulated.
+
+    `every_job` sums the what-if over healthy jobs too. A loop whose kind is in `by_kind` is
+    simulated under that policy instead.
+    """
+    thresholds, own = thresholds or Thresholds(), by_kind or {}
+    end: int = frame.select(pl.max("at")).item() or 0
+    faults = clock_faults(frame)
+    warnings = [f"{fault.source}: {fault.words}" for fault in faults]
+    broken = {fault.source for fault in faults if fault.hides_rhythm}
+
+    frame = without_cache_busters(frame, fewest_failures(thresholds))
+    judge = Judge(frame, thresholds, broken)
+    cases, excused = [], []
+    for verdict in map(judge.judge, find_stretches(frame, thresholds)):
+        if isinstance(verdict, Looping):
+            chosen = policy and own.get(verdict.rows.first.kind, policy)
+            cases.append(_case(verdict, chosen, thresholds, end))
+        else:
+            excused.append(verdict)
+    cases = _ranked(cases)
+    storms = find_storms(_outside_chains(frame, cases, broken), thresholds)
+
+    if policy and every_job:
+        what_if = over_every_job(frame, policy, thresholds)
+    else:
+        runs = [(case.loop.submissions, case.simulation) for case in cases if case.simulation]
+        left_out = sum(case.loop.submissions for case in cases if not case.simulation)
+        what_if = summed(policy.name if policy else "", "loops", runs, left_out)
+    if apart := sorted({c.loop.kind for c in cases if own.get(c.loop.kind, policy) != policy}):
+        warnings.append(f"these kinds were simulated under their own policies: {', '.join(apart)}")
+    aside = _set_aside((each for each in excused if not _in_a_storm(each, storms)), thresholds)
+    return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings))
+
+
+def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: int) -> Case:
+    rows, stretch = looping.rows, looping.stretch
+    # Nothing is known of the server after a loop's last failure, so its scenario ends there.
+    known_until = end if looping.ending == "recovered" or stretch.repeats else rows.end
+    scenario = scenario_of(rows.frame, known_until)
+    run = simulate(scenario, policy) if policy and looping.identified else None
+    findings = diagnose(looping, thresholds)
+    first = rows.first
+    loop = Loop(
+        url=first.url,
+        job=first.job,
+        kind=first.kind,
+        client=first.client if thresholds.per_client else None,
+        pattern=findings[0].pattern,
+        suspected=looping.suspected,
+        submissions=len(rows),
+        failures=len(stretch.failures),
+        consecutive_failures=len(longest_run(looping, thresholds) or ()),
+        first=from_micros(rows.start),
+        last=from_micros(rows.end),
+        findings=findings,
+        simulated=run.submissions if run else None,
+        pending=run.pending if run else None,
+        given_up=run.given_up if run else None,
+        delayed=run.delayed if run else None,
+        delay=run.delay if run else None,
+        identified=looping.identified,
+        method=first.method,
+        agent=rows.commonest("agent"),
+        work=None if stretch.work == first.job else stretch.work,
+        cause=stretch.failures.cause(),
+        rhythm=looping.rhythm,
+        ending=looping.ending,
+        group=0,
+    )
+    return Case(loop, rows.frame[Submission._fields], scenario, run)
+
+
+def _ranked(cases: list[Case]) -> list[Case]:
+    """Largest first, and each with the number of the largest loop that is much like it."""
+
+    def order(case: Case) -> tuple[object, ...]:
+        loop = case.loop
+        return (
+            -loop.submissions,
+            loop.kind,
+            loop.job,
+            loop.client or "",
+            loop.first,
+            loop.work or "",
+        )
+
+    leaders: dict[tuple[object, ...], int] = {}
+    ranked = []
+    for number, case in enumerate(sorted(cases, key=order), 1):
+        likenesses = _likenesses(case.loop)
+        group = next((leaders[key] for key in likenesses if key in leaders), number)
+        if group == number:
+            leaders.update(dict.fromkeys(likenesses, number))
+        ranked.append(replace(case, loop=replace(case.loop, group=group)))
+    return ranked
+
+
+def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
+    """Loops are alike if they fail the same way, at one route or from one client at one host."""
+    how = (
+        loop.kind,
+        loop.method,
+        loop.pattern,
+        loop.suspected,
+        re.sub(r"\d{4,}", "", loop.cause or ""),
+    )
+    if not is_url(loop.url):
+        return [(*how, loop.url)]
+    route = re.sub(r"/[^/]*\d[^/]*", "/*", loop.url.partition("?")[0])
+    return [(*how, host_of(loop.url), route), (*how, host_of(loop.url), loop.client, loop.agent)]
+
+
+def _outside_chains(frame: pl.DataFrame, cases: list[Case], broken: set[str]) -> pl.DataFrame:
+    """The rows that can make a storm. Calls that one loop made in turn are not many jobs."""
+    if broken:
+        frame = frame.filter(~pl.col("source").is_in(sorted(broken)).fill_null(False))
+    for column in ("work", "payload"):
+        chained = [case.rows[column].drop_nulls() for case in cases if not case.loop.identified]
+        if any(map(len, chained)):
+            inside = pl.col(column).is_in(pl.concat(chained).unique().implode())
+            frame = frame.filter(~inside.fill_null(False))
+    return frame
+
+
+def _in_a_storm(excused: Excused, storms: list[StormCase]) -> bool:
+    """Failures of several works at one endpoint need no excuse once a storm accounts for them."""
+    if excused.code != Excuse.DIFFERENT_WORK or excused.stretch.repeats:
+        return False
+    rows = excused.stretch.rows
+    start, end = from_micros(rows.start), from_micros(rows.end)
+    return any(
+        case.storm.first <= end and start <= case.storm.last and rows.first.job in case.rows["job"]
+        for case in storms
+    )
+
+
+def _set_aside(excused: Iterable[Excused], thresholds: Thresholds) -> tuple[SetAside, ...]:
+    """One entry for each job and excuse, in the words of its largest stretch."""
+    merged: dict[tuple[object, ...], SetAside] = {}
+    for each in sorted(excused, key=lambda each: -len(each.stretch.rows)):
+        stretch = each.stretch
+        # Healthy traffic that the log itself shows to be different work is not worth a mention.
+        if stretch.repeats and each.code == Excuse.DIFFERENT_WORK:
+            continue
+        rows = stretch.successes if stretch.repeats else stretch.rows
+        first, timed = rows.first, rows.end != 0
+        entry = SetAside(
+            url=first.url,
+            submissions=len(rows),
+            reason=each.reason,
+            code=each.code,
+            job=first.job,
+            kind=first.kind,
+            client=first.client if thresholds.per_client else None,
+            agent=rows.commonest("agent"),
+            work=None if stretch.work == first.job else stretch.work,
+            failures=0 if stretch.repeats else len(stretch.failures),
+            cause=None if stretch.repeats else stretch.failures.cause(),
+            first=from_micros(rows.start) if timed else None,
+            last=from_micros(rows.end) if timed else None,
+        )
+        key = (entry.kind, entry.job, entry.client, entry.work, entry.code, stretch.repeats)
+        if larger := merged.get(key):
+            entry = replace(
+                larger,
+                submissions=larger.submissions + entry.submissions,
+                failures=larger.failures + entry.failures,
+                first=min(filter(None, (larger.first, entry.first)), default=None),
+                last=max(filter(None, (larger.last, entry.last)), default=None),
+            )
+        merged[key] = entry
+    return tuple(
+        sorted(
+            merged.values(),
+            key=lambda entry: (
+                not entry.failures,
+                -entry.submissions,
+                entry.job,
+                entry.client or "",
+                entry.work or "",
+            ),
+        )
+    )

@@ -1,0 +1,350 @@
+"""The verdict on a stretch that passed the thresholds: a loop, or set aside with the reason."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby, pairwise
+from statistics import median
+
+import polars as pl
+
+from retryledger.domain.time import DAY, spoken
+from retryledger.projections.loops import traffic
+from retryledger.projections.loops.frames import FAILED
+from retryledger.projections.loops.rhythm import (
+    LONGER,
+    Rhythm,
+    bursts,
+    growth,
+    machine_rhythm,
+    rises,
+)
+from retryledger.projections.loops.stretches import Rows, Stretch
+from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
+from retryledger.projections.loops.verdicts import Ending, Excuse
+from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
+
+_MOSTLY = 0.8
+_MORE_THAN_A_BATCH = 100
+_PAGE_LOAD = 5 * SECOND
+
+
+@dataclass(frozen=True)
+class Looping:
+    stretch: Stretch
+    rows: Rows
+    """The stretch, and the success that ended it."""
+    rhythm: str
+    ending: Ending
+    identified: bool
+    suspected: bool
+
+
+@dataclass(frozen=True)
+class Excused:
+    stretch: Stretch
+    code: Excuse
+    reason: str
+
+
+def told_waits(rows: Rows) -> list[float | None]:
+    """For each row, how long the server is known to have asked the client to wait."""
+    if not (rows.has("retry_after") or rows.has("wait")):
+        return [None] * len(rows)
+    return rows.frame.select(TOLD_WAIT).to_series().to_list()
+
+
+_WAIT = pl.col("wait")
+TOLD_WAIT = pl.coalesce(
+    "retry_after",
+    # An SDK adds jitter to a wait of its own, so a round one is the server's Retry-After.
+    pl.when(
+        pl.col("status").is_in([429, 503, 529]),
+        pl.col("work").cast(pl.String).str.starts_with(CALL),
+        _WAIT >= 1,
+        _WAIT.round(3) == _WAIT,
+    ).then(_WAIT),
+)
+
+
+class Judge:
+    """Judges the stretches of one frame."""
+
+    def __init__(
+        self, frame: pl.DataFrame, thresholds: Thresholds, broken_clocks: Collection[str] = ()
+    ) -> None:
+        self._frame, self._thresholds, self._broken_clocks = frame, thresholds, broken_clocks
+
+    def judge(self, stretch: Stretch) -> Looping | Excused:
+        first = stretch.rows.first
+        if first.source is not None and (
+            stretch.rows.end == 0 or first.source in self._broken_clocks
+        ):
+            why = "has no times" if stretch.rows.end == 0 else "has a broken clock"
+            return Excused(stretch, Excuse.NO_CLOCK, f"the log {why}, so it shows no rhythm")
+        if stretch.repeats:
+            return self._successes(stretch)
+        if not stretch.identified:
+            stretch = _without_strays(stretch, fewest_failures(self._thresholds))
+        if excused := self._waited(stretch):
+            return excused
+        if stretch.identified and first.work:
+            return self._backed_off(stretch) or self._loop(stretch, _any_rhythm(stretch.failures))
+        if not stretch.identified and (verdict := self._several_works(stretch)):
+            return verdict
+        return self._backed_off(stretch) or self._by_rhythm(stretch)
+
+    def _successes(self, stretch: Stretch) -> Looping | Excused:
+        rows = stretch.successes
+        first = rows.first
+        shown = stretch.identified or first.job != first.url
+        if not shown and (rows.has("work") or rows.has("payload")):
+            return Excused(stretch, Excuse.DIFFERENT_WORK, "each success was different work")
+        if first.method is None and (is_url(first.url) or first.kind == DEFAULT_KIND):
+            return Excused(
+                stretch,
+                Excuse.UNKNOWN_WORK,
+                "they succeeded by a method that is not logged, which may be polling; "
+                "if it is not, pass --method POST",
+            )
+        if shown:
+            return self._loop(stretch, _any_rhythm(rows), suspected=not stretch.identified)
+        if traffic.names_a_page(first.url) and (rhythm := _rhythm(rows)):
+            return self._loop(stretch, rhythm, suspected=True)
+        return Excused(
+            stretch,
+            Excuse.UNKNOWN_WORK,
+            "they succeeded, and nothing shows that they were the same work",
+        )
+
+    def _waited(self, stretch: Stretch) -> Excused | None:
+        rows = stretch.failures
+        if not (rows.has("retry_after") or rows.has("wait")):
+            return None
+        # Among concurrent callers, a failure's retry is the next row of the same call.
+        due: dict[str | None, int] = {}
+        told, obeyed, early = [], 0, 0
+        for at, work, wait in zip(
+            rows.frame["at"], rows.frame["work"], told_waits(rows), strict=True
+        ):
+            if (until := due.pop(work, None)) is not None:
+                early += at + max(rows.blur, 0.05) * SECOND < until
+            if wait:
+                due[work] = at + round(wait * SECOND)
+                told.append(wait)
+        obeyed = len(told) - early
+        # An SDK's last try is followed by no wait, so it says nothing either way.
+        tries = len(rows) - (rows.frame["wait"].null_count() if rows.has("wait") else 0)
+        if not told or obeyed < _MOSTLY * max(tries, len(rows) / 2):
+            return None
+        reason = f"the client waited as it was told, a median {spoken(median(told))}"
+        return Excused(stretch, Excuse.WAITED_AS_TOLD, reason)
+
+    def _backed_off(self, stretch: Stretch) -> Excused | None:
+        rows, allowed = stretch.failures, self._thresholds.daily_failures
+        at = rows.frame["at"]
+        if len(rows) > allowed and (at.diff(allowed) < DAY * SECOND).any():
+            return None
+        gaps = rows.gaps
+        if len(gaps) < 3 or bursts(gaps, rows.blur):
+            return None
+        # A backoff grows from its first waits. Many tries at one pace are none, whatever follows.
+        if (
+            max(gaps[: self._thresholds.failures - 1]) <= LONGER * gaps[0] + rows.blur
+            and len(gaps) >= 7
+        ):
+            return None
+        # Jitter can shorten one wait a lot. With an id, nobody else can have made the gaps.
+        if not (growth(gaps, rows.blur)[2] if rows.first.work else rises(gaps, rows.blur)):
+            return None
+        return Excused(
+            stretch,
+            Excuse.BACKED_OFF,
+            f"the waits grow, from {spoken(gaps[0])} to {spoken(max(gaps))}, "
+            f"and stay within {allowed} tries a day",
+        )
+
+    def _several_works(self, stretch: Stretch) -> Looping | Excused | None:
+        """Failures in a row that the log shows to be several calls, tasks or payloads."""
+        rows = stretch.failures
+        column = "work" if rows.has("work") else "payload"
+        works = rows.frame[column].drop_nulls()
+        count = works.n_unique()
+        if count < 2 or len(works) < len(rows) / 2:
+            return None
+        sample = works.head(3000).to_list()
+        if column == "payload" or sample[0].startswith(CALL):
+            # An outer loop makes a new call each time round, and a body may hold a timestamp.
+            turns = [len(list(same)) for _, same in groupby(sample)]
+            size, regular = Counter(turns).most_common(1)[0]
+            one_at_a_time = len(turns) <= 1.1 * len(set(sample))
+            if one_at_a_time and size > 1 and regular * size >= 0.7 * len(sample):
+                rhythm = Rhythm(f"in calls of {size} tries, one after another", True)
+                return self._loop(stretch, rhythm, identified=False)
+        return Excused(
+            stretch,
+            Excuse.DIFFERENT_WORK,
+            f"the failures belong to {count:,} different pieces of work, "
+            f"none tried more than {_times(int(works.unique_counts().sort()[-1]))}",
+        )
+
+    def _by_rhythm(self, stretch: Stretch) -> Looping | Excused:
+        rows = stretch.failures
+        first = rows.first
+        asset = traffic.is_asset(first) and not traffic.is_program(first, rows.commonest("agent"))
+        found = _machine_part(stretch, fewest_failures(self._thresholds))
+        if asset and (found is None or self._follows_pages(found[0].failures)):
+            reason = "a browser asks for this missing file on each page view"
+            return Excused(stretch, Excuse.MISSING_ASSET, reason)
+        if found is None:
+            return Excused(stretch, Excuse.NO_RHYTHM, _irregular(rows))
+        part, rhythm = found
+        doubt = None if stretch.identified else _doubt(part)
+        reads = first.method in READS
+        if (doubt or (reads and not rhythm.timed)) and _at_the_usual_pace(part):
+            reason = "the failures kept the pace of the successes before them, as in an outage"
+            return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
+        if doubt and not rhythm.timed and len(part.failures) < _MORE_THAN_A_BATCH:
+            reason = f"{doubt}, and nothing shows that these failures were the same work"
+            return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
+        return self._loop(part, rhythm, identified=not doubt)
+
+    def _loop(
+        self, stretch: Stretch, rhythm: Rhythm, *, identified: bool = True, suspected: bool = False
+    ) -> Looping:
+        rows = stretch.rows
+        gaps = sorted(rows.gaps[-200:]) or [0.0]
+        in_step = (3 * gaps[len(gaps) * 9 // 10] + rows.blur + 1) * SECOND
+        following = stretch.job.slice(stretch.stop, 1)
+        ending: Ending = "stopped"
+        if not stretch.repeats and following["succeeded"].any():
+            if stretch.work or following["at"][0] - rows.end <= in_step:
+                ending = "recovered"
+                rows = Rows(stretch.job.slice(stretch.start, len(rows) + 1))
+        # A loop that has paused before may only be pausing again when the log ends.
+        elif self._end - rows.end <= max(in_step, 1.5 * max(rows.gaps, default=0) * SECOND):
+            ending = "ongoing"
+        return Looping(stretch, rows, rhythm.words, ending, identified, suspected or not identified)
+
+    def _follows_pages(self, rows: Rows) -> bool:
+        """Whether most of these requests came each with a page view of its own."""
+        pages = self._pages.get((rows.first.client if self._thresholds.per_client else None,))
+        if pages is None:
+            return False
+        at = rows.frame["at"]
+        views = pages["at"].gather(pages["at"].search_sorted(at, "right").clip(1) - 1)
+        near = views.filter((at - views).abs() <= _PAGE_LOAD)
+        # Times in whole seconds, and a page that names a file twice, put several on one view.
+        return len(near) >= len(at) / 2 and near.n_unique() >= len(at) / 8
+
+    @cached_property
+    def _pages(self) -> dict[tuple[object, ...], pl.DataFrame]:
+        """When each client asked for something other than an asset."""
+        frame = self._frame
+        urls = frame["url"].unique()
+        asset = pl.col("url").is_in(
+            urls.filter(urls.cast(pl.String).str.contains(traffic.ASSET)).implode()
+        )
+        if not self._thresholds.per_client:
+            frame = frame.with_columns(client=None)
+        missing = frame.select("client", "url", "outcome").filter(asset, FAILED)
+        clients = (
+            missing.group_by("client")
+            .len()
+            .filter(pl.col("len") >= fewest_failures(self._thresholds))
+        )
+        pages = frame.select("client", "url", "at").filter(~asset)
+        pages = pages.join(clients, "client", "semi", nulls_equal=True).sort("at")
+        return pages.select("client", "at").partition_by("client", as_dict=True)
+
+    @cached_property
+    def _end(self) -> int:
+        return int(self._frame.select(pl.max("at")).item())
+
+
+def _rhythm(rows: Rows) -> Rhythm | None:
+    program = traffic.is_program(rows.first, rows.commonest("agent"))
+    return machine_rhythm(rows.gaps, rows.blur, program)
+
+
+def _any_rhythm(rows: Rows) -> Rhythm:
+    """For work that is known to be the same, and so needs no rhythm to show it."""
+    return _rhythm(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
+
+
+def _spells(rows: Rows, least_pause: float) -> list[tuple[int, int]]:
+    """The first and last index of each part, between pauses far longer than the usual gap."""
+    pause = max(least_pause, 10 * median(rows.gaps[:3000]))
+    cuts = [index + 1 for index, gap in enumerate(rows.gaps) if gap > pause]
+    return [(first, stop - 1) for first, stop in pairwise([0, *cuts, len(rows)])]
+
+
+def _narrowed(stretch: Stretch, first: int, last: int) -> Stretch:
+    """From one of its failures to another."""
+    if (first, last) == (0, len(stretch.failures) - 1):
+        return stretch
+    places = stretch.rows.frame["failed"].arg_true()
+    return replace(
+        stretch, start=stretch.start + places[first], stop=stretch.start + places[last] + 1
+    )
+
+
+def _without_strays(stretch: Stretch, fewest: int) -> Stretch:
+    """A lone failure long before or after a run is not part of it."""
+    rows = stretch.failures
+    spells = _spells(rows, 3600)
+    kept = [(first, last) for first, last in spells if last > first]
+    if not kept or kept[-1][1] - kept[0][0] + 1 < fewest:
+        return stretch
+    # The last waits of a backoff are long too, but each is only a few times the one before.
+    return (
+        stretch if rises(rows.gaps[-6:], rows.blur) else _narrowed(stretch, kept[0][0], kept[-1][1])
+    )
+
+
+def _machine_part(stretch: Stretch, fewest: int) -> tuple[Stretch, Rhythm] | None:
+    """The whole run if it has a rhythm, or else from the first spell with one to the last."""
+    if rhythm := _rhythm(stretch.failures):
+        return stretch, rhythm
+    spells = _spells(stretch.failures, 60)
+    found = [
+        (first, last, rhythm)
+        for first, last in (spells if len(spells) > 1 else ())
+        if last - first + 1 >= fewest
+        and (rhythm := _rhythm(Rows(stretch.failures.frame.slice(first, last - first + 1))))
+    ]
+    return (_narrowed(stretch, found[0][0], found[-1][1]), found[0][2]) if found else None
+
+
+def _doubt(stretch: Stretch) -> str | None:
+    """Why a URL or a name may stand for many pieces of work, or None if it can be taken as one."""
+    first = stretch.rows.first
+    if first.job != first.url or first.method in READS or traffic.names_a_page(first.url):
+        return None
+    if not is_url(first.url):
+        return "the log has no job ids"
+    if traffic.is_shared_endpoint(first.url) or stretch.job["succeeded"].sum() >= 3:
+        return "this endpoint serves many pieces of work"
+    return None
+
+
+def _at_the_usual_pace(stretch: Stretch) -> bool:
+    """Whether the job was sent about as often while it was succeeding, just before."""
+    before = Rows(stretch.job.slice(0, stretch.start).tail(20)).where("succeeded")
+    if len(before) < 5:
+        return False
+    rows = stretch.failures
+    usual = (rows.start - before.start) / SECOND / len(before)
+    return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2
+
+
+def _irregular(rows: Rows) -> str:
+    gaps = f"the gaps are irregular ({spoken(min(rows.gaps))} to {spoken(max(rows.gaps))})"
+    if traffic.is_program(rows.first, rows.commonest("agent")):
+        return f"{gaps}, so nothing shows that one request is the retry of another"
+    return f"{gaps}, as when a person reloads or tries again"
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"

@@ -1,0 +1,226 @@
+"""Why a job loops: the pattern in its timing, the evidence, and the setting that stops it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from statistics import median
+
+from retryledger.domain.outcomes import Outcome
+from retryledger.domain.time import spoken
+from retryledger.projections.loops.judgement import Looping, told_waits
+from retryledger.projections.loops.rhythm import bursts, growth, rises
+from retryledger.projections.loops.stretches import Rows
+from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.verdicts import Finding, Pattern
+
+_POLITE_WAIT = 60.0  # after a 429 that names no wait of its own
+_BEYOND_ANY_CAP = 100
+_LINES_SHOWN = 10
+
+_REMEDIES = {
+    Pattern.NESTED_RETRIES: (
+        "max_attempts",
+        "retry in one layer only, with one cap, and turn the inner retries off",
+    ),
+    Pattern.IGNORED_RATE_LIMIT: ("retry_after_min", "obey Retry-After, and never wait less"),
+    Pattern.OVERLAPPING_SENDS: (
+        "claim_timeout",
+        "do not send a job again while its last request is still out",
+    ),
+    Pattern.NO_BACKOFF: ("multiplier", "make each wait longer than the one before"),
+    Pattern.NO_CAP: ("max_attempts", "give up after a fixed number of tries"),
+    Pattern.RESUBMISSION_AFTER_SUCCESS: (
+        "change_interval",
+        "merge repeated requests for finished work into one follow-up",
+    ),
+}
+
+
+def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
+    """Every pattern that the loop shows, most specific first. There is always one."""
+    found: list[Finding] = []
+    # Where requests may be different work, one that follows another is not known to be a resend.
+    if loop.identified:
+        found += _overlapping(loop.rows)
+    found += _ignored_rate_limit(loop.rows)
+    run = longest_run(loop, thresholds)
+    if run:
+        nested = list(_nested(run))
+        found += nested or _no_backoff(run)
+        if _went_on(loop, run, thresholds, bool(nested)):
+            found.append(_no_cap(loop, run))
+    if loop.stretch.repeats:
+        found.append(_resubmission(loop.stretch.successes))
+    if run and not found:
+        found.append(_slow_backoff(run))
+    return tuple(sorted(found, key=lambda finding: list(Pattern).index(finding.pattern)))
+
+
+def longest_run(loop: Looping, thresholds: Thresholds) -> Rows | None:
+    """The loop's failures. Among repeated successes, only a long run of them counts."""
+    stretch = loop.stretch
+    if not stretch.repeats:
+        return stretch.failures
+    frame = stretch.rows.frame
+    runs = frame.with_columns(run=frame["succeeded"].cum_sum()).filter("failed")
+    if runs.is_empty():
+        return None
+    longest = Rows(runs.filter(runs["run"] == runs["run"].mode().min()))
+    return longest if len(longest) >= fewest_failures(thresholds) else None
+
+
+def _nested(run: Rows) -> Iterator[Finding]:
+    if found := bursts(run.gaps, run.blur):
+        size, inner, pause = found.size, found.inner, median(found.pauses)
+    elif calls := _calls(run):
+        size, inner, pause = calls
+    else:
+        return
+    yield _finding(
+        Pattern.NESTED_RETRIES,
+        f"{_failures(run)}, as {round(len(run) / size):,} bursts of {size}: "
+        f"{spoken(inner)} apart within a burst, {spoken(pause)} between bursts",
+        run,
+    )
+
+
+def _calls(run: Rows) -> tuple[int, float, float] | None:
+    """Bursts that the gaps hide but the log names: a new call, or a count that starts again."""
+    head = run.frame.head(3000)
+    works, attempts = head["work"].to_list(), head["attempt"].to_list()
+    starts = [
+        works[index] != works[index + 1]
+        or (attempts[index + 1] == 1 and (attempts[index] or 0) > 1)
+        for index in range(len(works) - 1)
+    ]
+    sizes = Counter(len(list(same)) + 1 for new, same in groupby(starts) if not new)
+    if not any(starts) or not sizes:
+        return None
+    inner = median(gap for gap, new in zip(run.gaps, starts, strict=False) if not new)
+    pause = median(gap for gap, new in zip(run.gaps, starts, strict=False) if new)
+    return sizes.most_common(1)[0][0], inner, pause
+
+
+def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
+    frame = rows.frame
+    if not (rows.has("retry_after") or (frame["outcome"] == Outcome.HTTP_429.value).any()):
+        return
+    told = told_waits(rows)
+    throttled = (
+        (frame["outcome"] == Outcome.HTTP_429.value)
+        | (frame["status"] == 503) & frame["retry_after"].is_not_null()
+    ).fill_null(False)
+    limited = throttled.head(-1).arg_true().to_list()
+    # A client that backs off has not ignored a limit whose length nobody logged.
+    polite = (
+        0.0
+        if rises(rows.gaps[:8], rows.blur) and not bursts(rows.gaps, rows.blur)
+        else _POLITE_WAIT
+    )
+    early = [
+        index
+        for index in limited
+        if rows.gaps[index] + max(rows.blur, 0.05)
+        < (polite if (wait := told[index]) is None else wait)
+    ]
+    if len(early) < max(3, len(limited) / 2):
+        return
+    asked = [wait for index in early if (wait := told[index]) is not None]
+    yield _finding(
+        Pattern.IGNORED_RATE_LIMIT,
+        f"{len(early):,} of {len(limited):,} rate-limited requests were followed by another after "
+        f"a median {spoken(median(rows.gaps[index] for index in early))}; "
+        + (
+            f"Retry-After asked for {spoken(median(asked))}"
+            if asked
+            else "the log does not show what wait was asked for"
+        ),
+        rows,
+        [index + 1 for index in early[:_LINES_SHOWN]],
+    )
+
+
+def _overlapping(rows: Rows) -> Iterator[Finding]:
+    if not rows.has("duration"):
+        return
+    took = rows.frame["duration"].fill_null(0).to_list()
+    # Some logs stamp a request's start and some its end. This holds either way.
+    overlaps = [
+        index + 1
+        for index, gap in enumerate(rows.gaps)
+        if gap + max(rows.blur, 0.01) < min(took[index], took[index + 1])
+    ]
+    if len(overlaps) >= 2:
+        yield _finding(
+            Pattern.OVERLAPPING_SENDS,
+            f"{len(overlaps):,} requests left while the one before was still out; they took a "
+            f"median {spoken(median(took[index] for index in overlaps))}",
+            rows,
+            overlaps[:_LINES_SHOWN],
+        )
+
+
+def _no_backoff(run: Rows) -> Iterator[Finding]:
+    first, later, grew = growth(run.gaps, run.blur)
+    if not grew:
+        evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
+        yield _finding(Pattern.NO_BACKOFF, evidence, run)
+
+
+def _slow_backoff(run: Rows) -> Finding:
+    later = growth(run.gaps, run.blur)[1]
+    evidence = f"the wait grows only to about {spoken(later)}: {_failures(run)}"
+    return _finding(Pattern.NO_BACKOFF, evidence, run)
+
+
+def _went_on(loop: Looping, run: Rows, thresholds: Thresholds, nested: bool) -> bool:
+    """A run that stopped by itself had a cap, unless it was longer than anyone would set one."""
+    if loop.ending == "stopped":
+        return len(run) > _BEYOND_ANY_CAP
+    # Two capped layers explain a short run, and so does a cap that a success came before.
+    return len(run) > thresholds.daily_failures or (loop.ending == "ongoing" and not nested)
+
+
+def _no_cap(loop: Looping, run: Rows) -> Finding:
+    until = {
+        "ongoing": "with no sign of giving up when the log ends",
+        "recovered": "and only a success ended them",
+        "stopped": "before they stopped",
+    }[loop.ending]
+    return _finding(Pattern.NO_CAP, f"{_failures(run)}, {until}", run)
+
+
+def _resubmission(repeats: Rows) -> Finding:
+    first = repeats.first
+    if repeats.has("payload") and repeats.frame["payload"].n_unique() == 1:
+        same = "they all carried the same payload"
+    elif first.work:
+        same = "they were all the same job"
+    else:
+        same = "the log does not show whether the payload was the same"
+    sent = f"{first.method} requests" if first.method else "runs"
+    return _finding(
+        Pattern.RESUBMISSION_AFTER_SUCCESS,
+        f"{len(repeats):,} successful {sent} in {spoken(repeats.seconds)}, "
+        f"a median {spoken(median(repeats.gaps))} apart; {same}",
+        repeats,
+    )
+
+
+def _failures(run: Rows) -> str:
+    pairs = zip(run.sample("status"), run.sample("outcome"), strict=True)
+    replies = Counter(str(status or outcome) for status, outcome in pairs)
+    # A task's exception has no status, and its cause says more than "unexpected" does.
+    named = [reply for reply, _ in replies.most_common(3) if reply != Outcome.UNEXPECTED]
+    commonest = f" ({', '.join(named)})" if named else ""
+    return f"{len(run):,} failures running{commonest} in {spoken(run.seconds)}"
+
+
+def _finding(
+    pattern: Pattern, evidence: str, rows: Rows, shown_by: Sequence[int] = range(_LINES_SHOWN)
+) -> Finding:
+    sources, lines = rows.frame["source"], rows.frame["line"]
+    places = [(sources[index], lines[index]) for index in shown_by if index < len(rows)]
+    source = places[0][0]
+    shown = tuple(line for name, line in places if name == source and line)
+    return Finding(pattern, evidence, *_REMEDIES[pattern], source, shown)

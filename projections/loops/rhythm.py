@@ -1,0 +1,169 @@
+"""Reading the gaps between requests: do they come from a timer, a retry layer or a person?
+
+Gaps are seconds. `blur` is how far off one can be, which is 1 for a clock in whole seconds.
+`program` says that no person can be sending the requests by hand, so less evidence is needed.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import median
+
+from retryledger.domain.time import spoken
+
+Gaps = Sequence[float]
+
+LONGER = 1.5
+"""A wait must grow by this factor to be told from jitter."""
+
+_LARGEST_BURST = 12
+_MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
+_WINDOW = 30
+# So many requests within so many seconds are more than a person can make with a reload key.
+_INHUMAN = ((12, 0.99), (20, 4.0), (60, 30.0))
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    words: str
+    timed: bool
+    """The requests wait for a timer. Otherwise they are only too fast or too many for a person."""
+
+
+@dataclass(frozen=True)
+class Bursts:
+    size: int
+    inner: float
+    """The median gap within a burst."""
+    length: float
+    """The median time from a burst's first request to its last."""
+    pauses: Gaps
+
+
+def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
+    """What shows that a machine made these gaps, or None if nothing does."""
+    if not gaps:
+        return None
+    gaps = gaps[:_MOST_GAPS]
+    if (found := bursts(gaps, blur)) and _retried(found, blur, program):
+        return Rhythm(f"in bursts of {found.size}", True)
+    middle = median(gaps)
+    if _steady(gaps, blur, program):
+        return Rhythm(f"every {spoken(middle)}", middle >= 0.1)
+    if cycle := _cycle(gaps, blur):
+        return Rhythm(f"{cycle[0]} times every {spoken(cycle[1])}", True)
+    if (program and middle < 1) or _inhuman(gaps):
+        return Rhythm(_speed(gaps), False)
+    if _tireless(gaps, program):
+        return Rhythm(f"about every {spoken(middle)}, with no rest", program)
+    for start in range(0, len(gaps) - _WINDOW + 1, _WINDOW // 2):
+        if _steady(window := gaps[start : start + _WINDOW], blur, False, share=0.85):
+            return Rhythm(f"at times every {spoken(median(window))}", median(window) >= 0.1)
+    return None
+
+
+def bursts(gaps: Gaps, blur: float) -> Bursts | None:
+    """Three or more bursts of one size, with a longer pause after each."""
+    gaps = gaps[:_MOST_GAPS]
+    pauses = [
+        index
+        for index in range(1, len(gaps) - 1)
+        if gaps[index] > LONGER * max(gaps[index - 1], gaps[index + 1]) + blur
+    ]
+    sizes = Counter(later - earlier for earlier, later in pairwise(pauses))
+    if not sizes:
+        return None
+    size, regular = sizes.most_common(1)[0]
+    # The first and last bursts have a pause on one side only, and a log may cut them short.
+    edges = min(size, pauses[0] + 1) + min(size, len(gaps) - pauses[-1])
+    share = 0.9 if regular < 5 else 0.7
+    if size > min(_LARGEST_BURST, (len(gaps) + 1) / 3):
+        return None
+    if regular * size + edges < share * (len(gaps) + 1):
+        return None
+    whole = [gaps[a + 1 : b] for a, b in pairwise(pauses) if b - a == size]
+    return Bursts(
+        size,
+        median(gap for burst in whole for gap in burst),
+        median(map(sum, whole)),
+        [gaps[index] for index in pauses],
+    )
+
+
+def growth(gaps: Gaps, blur: float) -> tuple[float, float, bool]:
+    """The usual wait at first and later on, and whether it grew."""
+    # One wait in a short run is enough to start from: the third has already doubled twice.
+    first = median(gaps[:3]) if len(gaps) > 8 else min(median(gaps[:3]), median(gaps[:2]))
+    later = median(gaps[len(gaps) // 2 :])
+    return first, later, later > LONGER * first + blur
+
+
+def rises(gaps: Gaps, blur: float) -> bool:
+    """Whether the waits grow step by step, as a backoff's do and a person's do not."""
+    steps = [later >= 0.7 * earlier - blur for earlier, later in pairwise(gaps)]
+    return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps)
+
+
+def _retried(found: Bursts, blur: float, program: bool) -> bool:
+    """A page that asks twice on each view makes bursts too, but with no wait and no timer."""
+    if program or (len(found.pauses) >= 4 and _steady(found.pauses, blur, False)):
+        return True
+    waited = found.length >= max(0.25, 2 * blur)
+    return waited and (found.size >= 4 or len(found.pauses) >= (4 if found.size == 3 else 12))
+
+
+def _steady(gaps: Gaps, blur: float, program: bool, share: float | None = None) -> bool:
+    middle = median(gaps)
+    if middle < max(0.02, blur):
+        return False
+    if program and (middle < 10 or len(gaps) >= 20):
+        return _share(gaps, middle / 2 - blur, middle * 2 + blur) >= 0.8
+    if blur and middle < 4 and not program:
+        # Rounded to seconds, quick clicks look much like a quick timer. Only a timer keeps to
+        # one value, or for long to two.
+        low = int(middle)
+        either = max(_share(gaps, low - 1, low), _share(gaps, low, low + 1))
+        return _share(gaps, middle, middle) >= 0.85 or (len(gaps) >= 20 and either >= 0.95)
+    slack = max(0.15 * middle, blur, 0.005)
+    needed = share or (0.65 if len(gaps) >= 20 or program else 0.8)
+    return _share(gaps, middle - slack, middle + slack) >= needed
+
+
+def _cycle(gaps: Gaps, blur: float) -> tuple[int, float] | None:
+    """Several timers of one period, such as two open tabs: every few gaps add up to it."""
+    times = list(accumulate(gaps, initial=0.0))
+    for count in range(2, min(_LARGEST_BURST, len(gaps) // 5) + 1):
+        periods = [later - earlier for earlier, later in zip(times, times[count:], strict=False)]
+        period = median(periods)
+        slack = max(0.03 * period, blur)
+        if period >= 5 * count * blur and _share(periods, period - slack, period + slack) >= 0.7:
+            return (count, period) if period >= 1 else None
+    return None
+
+
+def _inhuman(gaps: Gaps) -> bool:
+    times = list(accumulate(gaps, initial=0.0))
+    return any(
+        later - earlier <= seconds
+        for count, seconds in _INHUMAN
+        for earlier, later in zip(times, times[count - 1 :], strict=False)
+    )
+
+
+def _tireless(gaps: Gaps, program: bool) -> bool:
+    """Jitter hides a timer, but a person stops to think, and at last to sleep."""
+    ordered, length = sorted(gaps), sum(gaps)
+    if len(gaps) >= 100 and length >= 12 * 3600 and ordered[-1] < 2 * 3600:
+        return True
+    long_enough = len(gaps) >= 24 and (program or len(gaps) >= 100 or length >= 600)
+    return long_enough and ordered[len(gaps) * 95 // 100] <= 2.75 * median(ordered)
+
+
+def _speed(gaps: Gaps) -> str:
+    seconds = Counter(int(at) for at in accumulate(gaps, initial=0.0))
+    return f"up to {max(seconds.values()):,} a second"
+
+
+def _share(gaps: Gaps, low: float, high: float) -> float:
+    return sum(low <= gap <= high for gap in gaps) / len(gaps)

@@ -1,0 +1,59 @@
+"""The first filter: how much repetition makes a job worth judging.
+
+This module does not load Polars, so the store's queries can use it too.
+"""
+
+from dataclasses import dataclass
+
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.outcomes import SUCCESSES
+
+READS = ("GET", "HEAD", "OPTIONS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    """How much a job must repeat before it is judged to be a loop or set aside."""
+
+    failures: int = 8
+    """This many consecutive failures, or more, with a median gap under `gap`."""
+    gap: float = 600.0
+    """Seconds."""
+    daily_failures: int = 24
+    """More consecutive failures than this within 24 h, whatever the gaps."""
+    daily_successes: int = 24
+    """More successes than this within 24 h, by a method other than GET, HEAD or OPTIONS."""
+    per_client: bool = True
+    """Judge each client alone. Turn off when the clients are one fleet of workers."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("failures", 2), ("daily_failures", 1), ("daily_successes", 1)):
+            if not least <= getattr(self, name) <= 10**9:
+                raise InvalidInput(f"the loop threshold {name} must be from {least} to 1e9")
+        if not self.gap >= 0:
+            raise InvalidInput("the loop threshold gap must be 0 seconds or more")
+
+
+def job_keys(thresholds: Thresholds) -> list[str]:
+    """The columns whose rows are judged together."""
+    return ["kind", "job", "client"] if thresholds.per_client else ["kind", "job"]
+
+
+def fewest_failures(thresholds: Thresholds) -> int:
+    """The shortest run of failures that can pass."""
+    return min(thresholds.failures, thresholds.daily_failures + 1)
+
+
+def suspects_sql(thresholds: Thresholds, *, storms: bool = False) -> str:
+    """The condition on a job's rows without which it cannot pass the thresholds.
+
+    It reads the columns `failed` (0 or 1), `outcome` and `method`. The store runs it as a HAVING
+    clause, and Polars as an aggregate. `storms` also admits jobs that failed only twice.
+    """
+    successes = ", ".join(f"'{outcome.value}'" for outcome in sorted(SUCCESSES))
+    reads = ", ".join(f"'{method}'" for method in READS)
+    wrote = f"outcome IN ({successes}) AND (method IS NULL OR method NOT IN ({reads}))"
+    return (
+        f"sum(failed) >= {2 if storms else int(fewest_failures(thresholds))} "
+        f"OR sum(CASE WHEN {wrote} THEN 1 ELSE 0 END) > {int(thresholds.daily_successes)}"
+    )

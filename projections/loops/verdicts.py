@@ -1,0 +1,164 @@
+"""What an analysis concludes. The fields are those of the commands' JSON."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+Ending = Literal["recovered", "stopped", "ongoing"]
+
+ASSUMPTIONS = (
+    "The policy runs on a virtual clock, from a loop's first submission to its last, or to the "
+    "end of the log if it recovered.",
+    "A request gets the latest outcome that was logged for the job at or before it.",
+    "The first submission is the demand. One after a failure is the old system's retry, and one "
+    "after a success is a new change.",
+)
+
+
+class Pattern(StrEnum):
+    """Most specific first, which is the order they are reported in."""
+
+    NESTED_RETRIES = "nested_retries"
+    IGNORED_RATE_LIMIT = "ignored_rate_limit"
+    OVERLAPPING_SENDS = "overlapping_sends"
+    NO_BACKOFF = "no_backoff"
+    NO_CAP = "no_cap"
+    RESUBMISSION_AFTER_SUCCESS = "resubmission_after_success"
+
+
+class Excuse(StrEnum):
+    """Why a job that passed the thresholds is not called a loop."""
+
+    BACKED_OFF = "backed_off"
+    WAITED_AS_TOLD = "waited_as_told"
+    MISSING_ASSET = "missing_asset"
+    NO_RHYTHM = "no_rhythm"
+    DIFFERENT_WORK = "different_work"
+    UNKNOWN_WORK = "unknown_work"
+    NO_CLOCK = "no_clock"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One pattern, inferred from outcomes and timing: a log does not show the client's code."""
+
+    pattern: Pattern
+    evidence: str
+    setting: str
+    """The policy setting that stops it."""
+    remedy: str
+    source: str | None
+    lines: tuple[int, ...]
+    """The first lines of `source` that show it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    """One stretch in which a machine repeated one piece of work."""
+
+    url: str
+    """Or the name of a job that has no URL."""
+    job: str
+    kind: str
+    client: str | None
+    pattern: Pattern
+    """The most specific of `findings`."""
+    suspected: bool
+    """The timing is a loop's, but the log cannot show that each request was the same work."""
+    submissions: int
+    """Those of the stretch, with the success that ended it if that came in step with the rest."""
+    failures: int
+    consecutive_failures: int
+    """The longest run of failures in the stretch that passes the thresholds."""
+    first: datetime
+    last: datetime
+    findings: tuple[Finding, ...]
+    simulated: int | None
+    """What the policy would have sent. This and the next four are None unless `identified`."""
+    pending: bool | None
+    given_up: int | None
+    delayed: int | None
+    delay: float | None
+    identified: bool
+    """The requests can be taken as one piece of work, so a policy can be run against them."""
+    method: str | None
+    agent: str | None
+    """The commonest User-Agent."""
+    work: str | None
+    """The task id or idempotency key that was repeated."""
+    cause: str | None
+    """The commonest exception or message, or else the commonest status or outcome."""
+    rhythm: str
+    """What shows that a machine did it, such as "every 1 min"."""
+    ending: Ending
+    group: int
+    """Near-identical loops share a number: the position of the largest of them, from 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storm:
+    """Many jobs at one host, each retried in the same stretch of time."""
+
+    host: str | None
+    """None for a queue's tasks, and where a server logs only paths."""
+    kind: str
+    url: str
+    """The most submitted of the URLs, or the task's name."""
+    jobs: int
+    submissions: int
+    failures: int
+    amplification: float
+    """Submissions for each job."""
+    first: datetime
+    last: datetime
+    clients: int
+    """How many addresses took part, or 0 if none is logged."""
+    client: str | None
+    """The busiest of them."""
+    agent: str | None
+    cause: str | None
+    setting: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetAside:
+    """A job that repeated enough to pass the thresholds, and why it is not called a loop."""
+
+    url: str
+    submissions: int
+    reason: str
+    code: Excuse
+    job: str
+    kind: str
+    client: str | None
+    agent: str | None
+    work: str | None
+    failures: int
+    cause: str | None
+    first: datetime | None
+    last: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    """What the policy saves and what it costs, summed over `jobs` jobs."""
+
+    policy: str
+    scope: str
+    """`loops` or `all`."""
+    jobs: int
+    observed: int
+    simulated: int
+    given_up: int
+    """Demands that succeeded in the log, but that the policy gave up on."""
+    delayed: int
+    """Demands that it got done later than the log did, or left waiting."""
+    delay: float
+    """The longest such delay, in seconds."""
+    pending: int
+    """Jobs with work still waiting at the end."""
+    assumptions: tuple[str, ...] = ASSUMPTIONS
+    left_out: int = 0
+    """Submissions in the scope that were not simulated, because their identity is unknown."""
