@@ -5,13 +5,14 @@ from typing import Literal
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.rebuild import rebuild
-from retryledger.adapters.store.tables import HELD_TAGS, META, OWN
+from retryledger.adapters.store.tables import HELD_TAGS, INBOX, META, OWN
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
 
 def _to_format_2(session: Session) -> None:
     session.create(HELD_TAGS)
+    session.create(INBOX)
 
 
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in

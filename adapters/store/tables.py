@@ -9,5 +9,13 @@ GATES = Table("gates", "name:text open_until:int snapshot:text", key="name")
 LEASES = Table("leases", "name:text token:text expires_at:int", key="name")
 # The tags that are paused. They are no events, so that purging a tag leaves no trace of it.
 HELD_TAGS = Table("held_tags", "tag:text at:int", key="tag")
+# Requests from callers' own transactions: see inbox.py.
+INBOX = Table(
+    "inbox",
+    "id:text at:int job_id:text kind:text configured:int url:text tag:text request:text "
+    "payload:blob",
+    key="id",
+    indexes=("(at, id)", "(job_id)"),
+)
 
-OWN = (META, BLOBS, GATES, LEASES, HELD_TAGS)
+OWN = (META, BLOBS, GATES, LEASES, HELD_TAGS, INBOX)
