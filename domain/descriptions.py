@@ -115,6 +115,8 @@ def _details(event: ev.Event) -> str:
             return event.handler
         case ev.Observed():
             return f"{plural(len(event.sightings), 'request')} imported from a log"
+        case ev.Retracted():
+            return f"{plural(len(event.sightings), 'imported request')} taken back"
         case ev.PauseRequested():
             return "it pauses when its submission ends"
         case ev.Forgotten():

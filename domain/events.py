@@ -278,5 +278,16 @@ class Observed(Event):
     job: str
     label: str = ""
     first: int
-    """How many sightings of this job came before these."""
+    """The number of the first sighting, which is higher than that of any before it."""
     sightings: tuple[Sighting, ...]
+    files: tuple[tuple[str, str], ...] = ()
+    """Each source's name and fingerprint, which tells a rotated log from its namesakes."""
+
+
+class Retracted(Event):
+    """Sightings of one job that a wrong import stored, and that no longer count."""
+
+    type: Literal["retracted"] = "retracted"
+    kind: str
+    sightings: tuple[tuple[int, datetime, str, str], ...]
+    """The number, time, URL and outcome of each."""

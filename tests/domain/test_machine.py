@@ -51,6 +51,7 @@ ROWS = {name: rest for name, *rest in map(str.split, EXPECTED.strip().splitlines
 NOT_OF_AN_EXISTING_JOB = {
     "created",
     "observed",
+    "retracted",
     "handler_scheduled",
     "handler_started",
     "handler_finished",
