@@ -11,7 +11,6 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.hosts import Gate
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
-from retryledger.domain.retry_rules import honoured_retry_after
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
 
@@ -62,9 +61,8 @@ class Gates:
 
     def opens_at(self, host: str) -> int | None:
         gate = self._gate(host)
-        return (
-            to_micros(gate.opens_at()) if gate and gate.opens_at() > self._transaction.now else None
-        )
+        at = gate and gate.opens_at(self.config.hosts[gate.name])
+        return to_micros(at) if at and at > self._transaction.now else None
 
     def take(self, host: str) -> None:
         """Set a place aside while planning. Only `claimed` changes what is stored."""
@@ -82,10 +80,8 @@ class Gates:
         if gate is None:
             return
         policy = self.config.policy_for(job.kind)
-        wait = honoured_retry_after(reply, policy)
-        wait = None if wait is None else max(wait, policy.retry_after_min)
         limits, now = self.config.hosts[gate.name], self._transaction.now
-        self._gates[gate.name] = gate.answered(limits, reply, order_at, wait, now)
+        self._gates[gate.name] = gate.answered(limits, policy, reply, order_at, now)
 
     def save(self) -> list[tuple[Gate, Gate]]:
         """Store the gates that changed, and return each as it was and as it is."""
@@ -100,5 +96,6 @@ class Gates:
 
     def _name(self, host: str) -> str | None:
         if host not in self._names:
-            self._names[host] = self.config.limited_as(host)
+            name = self.config.limited_as(host)
+            self._names[host] = name if name in self.config.hosts else None
         return self._names[host]
