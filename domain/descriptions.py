@@ -99,6 +99,8 @@ def _details(event: ev.Event) -> str:
             return "; ".join(filter(None, parts))
         case ev.LateReply():
             return f"{event.reply}; its claim had already ended, so nothing changed"
+        case ev.Rejected():
+            return event.reason
         case ev.Resumed():
             return f"back to {event.state}"
         case ev.HandlerFinished():

@@ -174,6 +174,13 @@ class LateReply(Event):
     reply: Reply
 
 
+class Rejected(Event):
+    """The job cannot be sent as it is stored, so it fails without a request."""
+
+    type: Literal["rejected"] = "rejected"
+    reason: Words
+
+
 class Cancelled(Event):
     type: Literal["cancelled"] = "cancelled"
     by: Words | None = None

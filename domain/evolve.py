@@ -268,6 +268,17 @@ def _failed(job: Job, event: ev.Failed) -> Job:
     return altered(job, episode=episode, not_before=event.not_before, recur_at=event.recur_at)
 
 
+@_on(ev.Rejected)
+def _rejected(job: Job, event: ev.Rejected) -> Job:
+    return altered(
+        _without_follow_up(_released(job)),
+        start_at=None,
+        reason=event.reason,
+        episode=_ended(job.episode, event.at, "permanent"),
+        forced=False,
+    )
+
+
 @_on(ev.LateReply)
 def _unchanged(job: Job, event: ev.Event) -> Job:
     return job

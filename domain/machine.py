@@ -123,6 +123,7 @@ _TABLE: list[Any] = [
     _row(ev.Deferred, _SUBMITTING, State.DEFERRED, awaits_reply, has_reply),
     _row(ev.Deferred, WAITING, State.DEFERRED, has_no_reply),
     _row(ev.LateReply, State, None),
+    _row(ev.Rejected, WAITING, State.FAILED, not_paused),
     # Asking again
     _row(ev.Requeued, WAITING, State.QUEUED, asked_for),
     _row(ev.Requeued, FINISHED, State.QUEUED, asked_or_not_cancelled),

@@ -67,6 +67,12 @@ def pause_for_tag(step: Step, now: datetime) -> Step:
     return Step(paused.job, step.events + paused.events, step.status, reason)
 
 
+def reject(job: Job, now: datetime, reason: str) -> Step:
+    """Fail a waiting job that cannot be sent as it is stored."""
+    draft = Draft(job, now)
+    return draft.done("failed" if draft.offer(ev.Rejected, reason=reason) else "skipped", reason)
+
+
 def hit(job: Job, now: datetime) -> Step:
     """Note a use of the result. It resets no count."""
     draft = Draft(job, now)
@@ -81,7 +87,3 @@ def forget(job: Job, now: datetime) -> Step:
         draft.add(ev.Cancelled)
     draft.add(ev.Forgotten)
     return draft.done("applied", "forgotten")
-
-
-def is_at_rest(job: Job) -> bool:
-    return job.at_rest

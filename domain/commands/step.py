@@ -44,6 +44,7 @@ _STATUSES: dict[type[Event], Status] = {
     ev.Succeeded: "succeeded",
     ev.RetryScheduled: "retry_scheduled",
     ev.LateReply: "ignored",
+    ev.Rejected: "failed",
 }
 
 

@@ -12,9 +12,9 @@ from retryledger.domain.commands.control import Action
 from retryledger.domain.commands.enqueue import request
 from retryledger.domain.commands.step import Step
 from retryledger.domain.job import Job
-from retryledger.services import lookup
+from retryledger.services import inbox, lookup
 from retryledger.services.context import Context
-from retryledger.services.enqueue import PER_COMMIT, Receipt
+from retryledger.services.intake import PER_COMMIT, Receipt
 from retryledger.services.lookup import Select, Target, Targets
 from retryledger.services.requests import check_tag
 
@@ -31,6 +31,7 @@ def operate(
     """Give the command to each job, in few commits. `force` and `cancelled` are for `retry`."""
     store, config = context.store, context.config
     given = [targets] if isinstance(targets, Job | str | Select) else list(targets)
+    inbox.catch_up(store, config, every_kind=True)
     # First, so that a job which arrives meanwhile is either caught by the tag or selected below.
     if action in ("pause", "resume") and any(map(_is_a_whole_tag_or_everything, given)):
         store.write(partial(_mark_tags, action=action, targets=given))

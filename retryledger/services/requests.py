@@ -54,6 +54,11 @@ class Checked(NamedTuple):
     """The URL that identifies the job, and that audits count it by."""
     payload: Payload
     depth: int
+    configured: bool
+    """Its kind has settings, which only a process that has them can apply."""
+    if_new: bool
+    salt: str
+    """For the job's idempotency keys, should it be a new job."""
 
     def start_at(self, now: datetime) -> datetime | None:
         delay = self.request.delay
@@ -94,7 +99,9 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
         headers=None if kind.coalesce else payload.headers,
         tag=request.tag,
     )
-    return Checked(request, id, subject, payload, depth)
+    if_new = request.if_new or kind.once
+    salt = secrets.token_hex(6)
+    return Checked(request, id, subject, payload, depth, name in config.kinds, if_new, salt)
 
 
 def check_tag(tag: object) -> None:

@@ -104,7 +104,7 @@ def _in_use(job: Job) -> set[str | None]:
 
 def _is_unused(job: Job, cutoff: datetime | None) -> bool:
     """Any event, a hit included, moves `updated_at`."""
-    return control.is_at_rest(job) and cutoff is not None and job.updated_at <= cutoff
+    return job.at_rest and cutoff is not None and job.updated_at <= cutoff
 
 
 def _tally(found: Sequence[blobs.BlobInfo]) -> Erased:

@@ -44,6 +44,7 @@ paused             def -   -   -   def -   def def def
 pause_requested    -   sub sub sub -   -   -   -   -
 resumed            -   -   -   -   -   que -   -   -
 rescheduled        -   -   -   -   -   -   suc fai fai
+rejected           fai -   -   -   fai -   -   -   -
 late_reply         que sub sub sub def def suc fai fai
 """
 ROWS = {name: rest for name, *rest in map(str.split, EXPECTED.strip().splitlines())}
