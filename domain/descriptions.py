@@ -48,6 +48,8 @@ def _state(job: Job, now: datetime) -> str:
         return "Cancelled" if job.cancelled else f"Given up: {job.reason}"
     if job.start_at and job.start_at > max(now, job.due_at):
         return f"Scheduled for {_when(job.start_at, now)}"
+    if job.due_at <= now and job.guarded:
+        return "The guard will let its caller's next try go; no worker sends it"
     if job.due_at <= now:
         return f"Due since {_when(job.due_at, now)}; waiting for a worker or a host limit"
     lead = {"circuit": "Its circuit is open", None: "Backing off"}.get(job.hold, "Deferred")
@@ -115,6 +117,17 @@ def _details(event: ev.Event) -> str:
             return "; ".join(filter(None, parts))
         case ev.HandlerScheduled():
             return event.handler
+        case ev.Joined():
+            return ", ".join(filter(None, (event.method, "beside the request that is out")))
+        case ev.Reported():
+            waits = f"waits {wait(event.due_at)}" if event.due_at else ""
+            said = event.reply.brief() if event.reason else str(event.reply)
+            return "; ".join(filter(None, (event.method, said, event.reason, waits)))
+        case ev.Abandoned():
+            return "its caller stopped trying"
+        case ev.Observed() if event.guarded:
+            refused = sum(each.count for each in event.refusals if each.enforced)
+            return f"{plural(len(event.sightings), 'request')} passed a guard; {refused} refused"
         case ev.Observed():
             return f"{plural(len(event.sightings), 'request')} imported from a log"
         case ev.Retracted():

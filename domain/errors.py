@@ -1,5 +1,7 @@
 """The errors retryledger raises on purpose. Each message names its cause."""
 
+from datetime import datetime
+
 from pydantic import ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
@@ -26,6 +28,23 @@ class StoreError(RetryLedgerError):
 
 class StoreUnavailable(StoreError):
     """The store stayed locked, full or unreachable. Trying again later may work."""
+
+
+class NotDue(RetryLedgerError):
+    """A guard refused a call, and nothing was sent. Try again at `run_at`, or later.
+
+    `reason` is backoff, retry_after, budget, paused, circuit, retries or rate. It is no OSError
+    and no client's transport error, since those are what retry layers catch.
+    """
+
+    def __init__(self, message: str, run_at: datetime, reason: str, job_id: str) -> None:
+        super().__init__(message, run_at, reason, job_id)  # queues copy an error by its args
+        self.run_at = run_at
+        self.reason = reason
+        self.job_id = job_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class InvalidSettings(InvalidInput, ValidationError):

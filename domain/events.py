@@ -14,6 +14,7 @@ from retryledger.domain.states import State
 
 Hold = Literal["retry_after", "budget", "circuit"]
 Ending = Literal["exhausted", "permanent", "put_off"]
+RefusalReason = Literal["backoff", "retry_after", "budget", "paused", "circuit", "retries", "rate"]
 HandlerStatus = Literal["applied", "skipped", "failed"]
 
 
@@ -214,6 +215,42 @@ class Forgotten(Event):
     type: Literal["forgotten"] = "forgotten"
 
 
+# A job that its owner's own client sends, under a guard
+
+
+class Joined(Event):
+    """Another caller sends the same request while the job's claim is out."""
+
+    type: Literal["joined"] = "joined"
+    method: str | None = None
+    budget: int | None = None
+
+
+class Reported(Event):
+    """The reply to a request that holds no claim: a first try, or one that joined a claim."""
+
+    type: Literal["reported"] = "reported"
+    sent_at: datetime
+    reply: Reply
+    method: str | None = None
+    joined: int | None = None
+    """The version of the Joined event that has already counted the request."""
+    late: bool = False
+    """Its claim had ended, so the request and an outcome for it are already counted."""
+    counted: bool = False
+    """Whether it is a failure that lengthens the wait."""
+    reason: str = ""
+    due_at: datetime | None = None
+    not_before: datetime | None = None
+    budget: int | None = None
+
+
+class Abandoned(Event):
+    """Its caller has stopped trying, so its episode is over."""
+
+    type: Literal["abandoned"] = "abandoned"
+
+
 # One run of one completion handler
 
 
@@ -277,6 +314,19 @@ class Sighting(BaseModel):
     wait: float | None = None
 
 
+class Refusals(BaseModel):
+    """Calls to one URL that a guard refused for one reason, within a few seconds of `at`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    at: datetime
+    url: str
+    reason: RefusalReason
+    count: int
+    enforced: bool = True
+    """False if the guard only observed: the calls went, and are among the sightings too."""
+
+
 class Observed(Event):
     """Submissions of one job by a foreign system, which never obeyed our machine."""
 
@@ -289,6 +339,9 @@ class Observed(Event):
     sightings: tuple[Sighting, ...]
     files: tuple[tuple[str, str], ...] = ()
     """Each source's name and fingerprint, which tells a rotated log from its namesakes."""
+    guarded: bool = False
+    """A guard saw these calls, which needed no claim. They come from no log."""
+    refusals: tuple[Refusals, ...] = ()
 
 
 class Retracted(Event):

@@ -12,8 +12,8 @@ from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.job import Claim, Episode, EpisodeEnding, Job
 from retryledger.domain.machine import move
-from retryledger.domain.outcomes import Reply
-from retryledger.domain.states import State
+from retryledger.domain.outcomes import SUCCESSES, Reply
+from retryledger.domain.states import FINISHED, State
 
 if TYPE_CHECKING:  # type checkers know `replace`, and check each field's name and type
     from dataclasses import replace
@@ -282,6 +282,52 @@ def _rejected(job: Job, event: ev.Rejected) -> Job:
 @_on(ev.LateReply)
 def _unchanged(job: Job, event: ev.Event) -> Job:
     return job
+
+
+# Under a guard
+
+
+@_on(ev.Joined)
+def _joined(job: Job, event: ev.Joined) -> Job:
+    return _sent(job, event.at, event.budget)
+
+
+@_on(ev.Reported)
+def _reported(job: Job, event: ev.Reported) -> Job:
+    if event.joined is None and not event.late:
+        job = _sent(job, event.sent_at, event.budget)
+    job = altered(job, last_reply=event.reply)
+    if event.reply.outcome in SUCCESSES:
+        job = altered(job, failures=0, not_before=None, due_at=min(job.due_at, event.at))
+        if job.claim or job.paused:
+            return job
+        episode = _ended(job.episode, event.at, "succeeded")
+        return altered(job, episode=episode, hold=None, reason="")
+    return altered(
+        _counted(job) if event.counted else job,
+        reason=event.reason or job.reason,
+        due_at=event.due_at or job.due_at,
+        not_before=event.not_before or job.not_before,
+    )
+
+
+@_on(ev.Abandoned)
+def _abandoned(job: Job, event: ev.Abandoned) -> Job:
+    episode = _ended(job.episode, event.at, "abandoned")
+    return altered(job, episode=episode, hold=None, reason="its caller stopped trying")
+
+
+def _sent(job: Job, at: datetime, budget: int | None) -> Job:
+    """The job with one more request that has no claim of its own."""
+    episode = job.episode
+    if episode and not episode.ending:
+        episode = altered(episode, submissions=episode.submissions + 1)
+    elif job.state not in FINISHED:
+        episode = Episode(number=episode.number + 1 if episode else 1, started_at=at, submissions=1)
+    recent = tuple(sorted((*job.recent, at))[-max(_RECENT, budget or 0) :])
+    return altered(
+        job, episode=episode, submissions=job.submissions + 1, recent=recent, budget=budget
+    )
 
 
 # An operator's commands

@@ -10,7 +10,14 @@ from retryledger.domain.states import FINISHED, WAITING, State
 from retryledger.domain.time import DAY, after
 
 EpisodeEnding = Literal[
-    "succeeded", "exhausted", "permanent", "put_off", "circuit", "requeued", "cancelled"
+    "succeeded",
+    "exhausted",
+    "permanent",
+    "put_off",
+    "circuit",
+    "requeued",
+    "cancelled",
+    "abandoned",
 ]
 
 

@@ -10,9 +10,12 @@ Each trigger of the machine is the type of an event, and each guard is a functio
 that event. Commands ask the machine before they add an event, and the fold asks it again for
 the state that follows, so a history that breaks the table raises IllegalMove.
 
-A request leaves only after `claimed`, and nothing requeues or pauses a job that is `submitting`,
-so one job never has two live claims. Guards never look at a policy, because stored events have
-to fold under any policy. They may be loosened, but a tighter one could refuse a stored history.
+A worker's request leaves only after `claimed`, and nothing requeues or pauses a job that is
+`submitting`, so one job never has two live claims. The callers of a guarded job may overlap, and
+`joined` and `reported` count their other requests.
+
+Guards never look at a policy, because stored events have to fold under any policy. They may be
+loosened, but a tighter one could refuse a stored history.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,6 +26,7 @@ from transitions import EventData, Machine
 from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.job import Job
+from retryledger.domain.outcomes import SUCCESSES
 from retryledger.domain.states import FINISHED as FINISHED
 from retryledger.domain.states import WAITING as WAITING
 from retryledger.domain.states import State as State
@@ -88,6 +92,14 @@ def untagged(job: Job, event: ev.Event) -> bool:
     return job.tag is None
 
 
+def guarded(job: Job, event: ev.Event) -> bool:
+    return job.guarded
+
+
+def went_well(job: Job, event: ev.Reported) -> bool:
+    return event.reply.outcome in SUCCESSES
+
+
 def _was(state: State) -> Guard:
     def guard(job: Job, event: ev.Event) -> bool:
         return job.paused_from == state
@@ -124,6 +136,11 @@ _TABLE: list[Any] = [
     _row(ev.Deferred, WAITING, State.DEFERRED, has_no_reply),
     _row(ev.LateReply, State, None),
     _row(ev.Rejected, WAITING, State.FAILED, not_paused),
+    # Under a guard
+    _row(ev.Joined, _SUBMITTING, None, guarded, not_pausing),
+    _row(ev.Reported, WAITING, State.SUCCEEDED, guarded, went_well, not_paused),
+    _row(ev.Reported, State, None, guarded),
+    _row(ev.Abandoned, WAITING, State.FAILED, guarded, not_paused),
     # Asking again
     _row(ev.Requeued, WAITING, State.QUEUED, asked_for),
     _row(ev.Requeued, FINISHED, State.QUEUED, asked_or_not_cancelled),

@@ -36,6 +36,7 @@ Positive = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_off)]
 OptionalCount = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_off)]
 OptionalTime = Annotated[Positive | None, BeforeValidator(_off)]
+OptionalShare = Annotated[Annotated[float, Field(ge=0, le=100)] | None, BeforeValidator(_off)]
 FailureClass = Annotated[Outcome, AfterValidator(_failure)]
 Status = Annotated[int, Field(ge=100, le=599)]
 
@@ -54,6 +55,7 @@ class Policy(Settings):
     name: str = "default"
 
     max_attempts: OptionalCount = 3
+    free_tries: Count = 1
     base_delay: Seconds = 120
     multiplier: float = Field(default=2, ge=1, le=1000)
     max_delay: Seconds = 3600
@@ -90,6 +92,17 @@ class Policy(Settings):
     budget: OptionalCount = 24
     every: OptionalTime = None
 
+    guarded: bool = False
+    """It is a policy for guards. Only they use the settings from here to `refusal_pause`."""
+    count_successes: bool = False
+    healthy_statuses: tuple[Status, ...] = ()
+    abandon_after: Positive = 3600
+    endpoint_failures: OptionalCount = 20
+    retry_share: OptionalShare = 0.2
+    retry_reserve: int = Field(default=10, ge=1)
+    retry_window: Positive = 10
+    refusal_pause: Seconds = 0.25
+
     max_chain: int = Field(default=5, ge=0)
     handler_attempts: Count = 5
     handler_delay: Seconds = 10
@@ -119,12 +132,16 @@ class Policy(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for low, high in (("request_timeout", "claim_timeout"), *_RANGES):
+        # A guarded client keeps its own timeout.
+        timeouts = () if self.guarded else (("request_timeout", "claim_timeout"),)
+        for low, high in (*timeouts, *_RANGES):
             a, b = getattr(self, low), getattr(self, high)
             if b < a:
                 raise ValueError(f"{high} ({spoken(b)}) is shorter than {low} ({spoken(a)})")
         if any(b <= a for a, b in pairwise(self.delays)):
             raise ValueError("each of the `delays` must be longer than the one before it")
+        if self.count_successes and not self.budget:
+            raise ValueError("count_successes needs a `budget` to count them against")
         if self.every and self.budget and math.ceil(DAY / self.every) > self.budget:
             raise ValueError(
                 f"every {spoken(self.every)} needs {math.ceil(DAY / self.every):,} submissions in "
@@ -134,6 +151,9 @@ class Policy(Settings):
 
     def backoff(self, count: int) -> float:
         """The wait after the count-th failure, before jitter."""
+        if 0 < count < self.free_tries:
+            return 0
+        count -= self.free_tries - 1
         if self.delays:
             return self.delays[min(max(count, 1), len(self.delays)) - 1]
         return grown(self.base_delay, self.multiplier, count - 1, self.max_delay)
@@ -207,6 +227,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "permanent": (),
         "request_timeout": "20s",
         "claim_timeout": "2m",
+    },
+    # Four free tries leave room for the two or three retries that an SDK makes by itself.
+    "guard": {
+        "guarded": True,
+        "max_attempts": None,
+        "free_tries": 4,
+        "base_delay": 1,
+        "max_delay": "5m",
+        "permanent": (),
+        "gone_statuses": (),
+        "free_resends": 0,
+        "claim_timeout": "2m",
+        "budget": None,
     },
     "rapidload": _RAPIDLOAD,
     "rapidload-legacy": {

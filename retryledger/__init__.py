@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from retryledger.adapters.payloads import Result as Result
     from retryledger.async_ledger import AsyncLedger as AsyncLedger
     from retryledger.domain.errors import InvalidInput as InvalidInput
+    from retryledger.domain.errors import NotDue as NotDue
     from retryledger.domain.errors import NotFound as NotFound
     from retryledger.domain.errors import RetryLedgerError as RetryLedgerError
     from retryledger.domain.errors import StoreError as StoreError
@@ -41,6 +42,7 @@ else:
         "Kind": "adapters.config.kinds",
         "Ledger": "ledger",
         "LogFormatter": "adapters.logger",
+        "NotDue": "domain.errors",
         "NotFound": "domain.errors",
         "Policy": "domain.policy",
         "Receipt": "services.enqueue",
