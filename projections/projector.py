@@ -47,6 +47,29 @@ class Changes:
         self._episodes: dict[tuple[str, int], Row] = {}
         self._observed: dict[tuple[str, str], list[Any]] = {}
 
+    def apply(
+        self, stream: str, event: ev.Event, jobs: dict[str, Job], runs: dict[str, HandlerRun]
+    ) -> None:
+        """Project any event. `jobs` and `runs` hold each as it was before, and are updated."""
+        if isinstance(event, ev.Observed):
+            self.observed(stream, event)
+        elif isinstance(event, HANDLER_EVENTS):
+            runs[stream] = self.run_event(runs.get(stream), event)
+        else:
+            jobs[stream] = self.job_event(jobs.get(stream), event)
+
+    def job_replaced(self, before: Job | None, job: Job) -> None:
+        """Write a job's row with no event, as is needed when its history is damaged."""
+        self.jobs[job.id] = job
+        self._moved.add(job.id)
+        self.counters["jobs", job.kind, job.state] += 1
+        self.lanes.add((job.kind, _lane(job)))
+        if before is None:
+            self._kinds[job.kind][0] += 1
+        else:
+            self.counters["jobs", before.kind, before.state] -= 1
+            self.lanes.add((before.kind, _lane(before)))
+
     def job_event(self, before: Job | None, event: ev.Event, job: Job | None = None) -> Job:
         """`job` is the job after the event, if the caller has folded it already."""
         job = job or evolve(before, event)

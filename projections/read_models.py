@@ -2,6 +2,9 @@
 
 Raise VERSION whenever a table, or the rule that fills it, changes: a store with older
 projections rebuilds them when it is opened. Times are microseconds since 1970.
+
+A purge takes a stream's rows away again, so each table must be of one of two sorts. Either its key
+starts with the stream's id (`id` or `job_id`), or it holds sums in `+` columns.
 """
 
 from dataclasses import dataclass, replace
@@ -72,11 +75,11 @@ SUBMISSIONS = Table(
     key="job_id, at, seq",
     indexes=("(at)",),
 )
-# What remains of submissions that were purged by age. `day` is a UTC midnight, and no tag is "".
+# What remains of submissions that were purged by age. `day` is a UTC midnight.
 DAILY = Table(
     "daily",
-    "day:int kind:text url_key:text tag:text outcome:text url:text host:text submissions:int+",
-    key="day, kind, url_key, tag, outcome",
+    "id:text day:int kind:text url:text host:text tag:text outcome:text submissions:int+",
+    key="id, day, outcome",
 )
 URL_COUNTS = Table(
     "url_counts",
