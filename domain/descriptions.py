@@ -75,7 +75,8 @@ def _details(event: ev.Event) -> str:
     match event:
         case ev.Created():
             named = (("kind", event.kind), ("key", event.key), ("tag", event.tag))
-            return ", ".join(f"{name} {value}" for name, value in named if value)
+            origin = "; it follows up a recurring job, so it does not recur" * event.from_schedule
+            return ", ".join(f"{name} {value}" for name, value in named if value) + origin
         case ev.Scheduled():
             return f"not before {wait(event.start_at)} from now" if event.start_at else "no delay"
         case ev.Tagged():

@@ -45,6 +45,8 @@ class Created(Event):
     """Part of its idempotency keys, so that no other job with this id ever has the same ones."""
     guarded: bool = False
     """Its owner's own client sends it, under a guard. No worker ever does."""
+    from_schedule: bool = False
+    """It follows up a recurring job, directly or not, so it gets no schedule of its own."""
 
 
 class Requeued(Event):

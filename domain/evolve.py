@@ -76,6 +76,7 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
         salt=event.salt,
         payload=event.payload,
         depth=event.depth,
+        from_schedule=event.from_schedule,
         state=State.QUEUED,
         version=1,
         updated_at=event.at,
@@ -105,6 +106,7 @@ def _requeued(job: Job, event: ev.Requeued) -> Job:
         payload=event.payload,
         url=event.url or job.url,
         depth=event.depth,
+        from_schedule=job.from_schedule and (event.depth > 0 or event.trigger != "change"),
         generation=job.generation + 1,
         episode=_ended(job.episode, event.at, "requeued"),
         failures=0,
@@ -127,6 +129,7 @@ def _changed(job: Job, event: ev.Changed) -> Job:
         payload=event.payload,
         url=event.url or job.url,
         depth=event.depth,
+        from_schedule=job.from_schedule and event.depth > 0,
         generation=job.generation + (event.payload != job.payload),
     )
 

@@ -87,6 +87,9 @@ class Job:
     generation: int = 1
     depth: int = 0
     """How many follow-up jobs lie between a caller and this one."""
+    from_schedule: bool = False
+    """It follows up a recurring job, and no caller has asked for it. If it recurred too, each run
+    would add more runs for ever."""
 
     claim: Claim | None = None
     episode: Episode | None = None

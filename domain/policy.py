@@ -70,6 +70,7 @@ class Policy(Settings):
     )
     retry_statuses: tuple[Status, ...] = (408, 409, 425)
     gone_statuses: tuple[Status, ...] = (410,)
+    only_2xx: bool = False
     free_resends: int = Field(default=2, ge=0, le=10)
 
     request_timeout: Positive = 360
@@ -225,6 +226,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_attempts": 10,
         "delays": ("5s", "5m", "30m", "2h", "5h", "10h", "14h", "20h", "24h"),
         "permanent": (),
+        "only_2xx": True,
         "request_timeout": "20s",
         "claim_timeout": "2m",
     },

@@ -61,6 +61,9 @@ def _resets(status: int, headers: Mapping[str, str], now: datetime) -> Iterator[
                     yield _wait(stated.get("t") or stated.get("reset", ""), now)
         elif "retry-" in name and name != "retry-after":
             yield _wait(value, now) if status >= 400 else None
+        elif "remaining" in name:
+            # Even with no time given, this tells a rate limit from a lack of permission.
+            yield 0.0 if status == 403 and _is_zero(value) else None
         elif "reset" in name:
             remaining = headers.get(re.sub("reset(-after|-in|-at)?", "remaining", name))
             # A request may need more tokens than the few that remain.

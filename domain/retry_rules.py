@@ -43,18 +43,31 @@ def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
 
     # Any other failure takes its usual course, but the next request is never before this.
     least = _spread(_hinted_wait(reply, policy), job, policy)
+    redirected = reply.outcome == Outcome.UNEXPECTED and 300 <= (reply.status or 0) < 400
+    if redirected and _is_lasting_redirect(job, reply, policy):
+        return Decision("permanent", least, reply.detail or "it is redirected")
     if reason := _why_final(reply, policy):
         return Decision("permanent", least, reason)
 
     row = policy.classes.get(reply.outcome, _NO_ROW)
     count, cap = job.failures + 1, row.max_attempts or policy.max_attempts
     reason = f"{reply.outcome} was failure {count}" + (f" of {cap}" if cap else "")
+    if redirected and reply.detail:
+        reason += f": {reply.detail}"
     if cap is None or count < cap:
         wait = policy.backoff(count) if row.delay is None else row.delay
         return Decision("retry", max(jittered(wait, job, policy), least), reason)
     if circuit := row.circuit or policy.circuit:
         return Decision("open_circuit", max(circuit, least), reason)
     return Decision("exhausted", least, reason)
+
+
+def _is_lasting_redirect(job: Job, reply: Reply, policy: Policy) -> bool:
+    """A permanent redirect would only come again, and a 302 may mean that a POST was accepted."""
+    posted = job.claim is not None and job.claim.method == "POST"
+    lasting = reply.status in (301, 308) or (reply.status == 302 and posted)
+    excepted = reply.status in policy.retry_statuses or reply.outcome in policy.classes
+    return lasting and bool(policy.permanent) and policy.server_hints and not excepted
 
 
 def _why_final(reply: Reply, policy: Policy) -> str | None:

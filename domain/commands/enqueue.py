@@ -65,6 +65,7 @@ def create(
     salt: str | None = None,
     start_at: datetime | None = None,
     guarded: bool = False,
+    from_schedule: bool = False,
 ) -> Step:
     """A new job, due now or at `start_at`.
 
@@ -84,6 +85,7 @@ def create(
         tag=tag,
         salt=salt,
         guarded=guarded,
+        from_schedule=from_schedule,
     )
     draft = Draft(evolve(None, event), now)
     _start_at(draft, start_at)

@@ -87,7 +87,7 @@ def _advance(draft: Draft, policy: Policy) -> Status:
     if job.state not in FINISHED:
         return "skipped"
     _postpone_follow_up(draft, policy)
-    recurs = bool(policy.every and job.recent and not job.cancelled)
+    recurs = bool(policy.every and job.recent and not (job.cancelled or job.from_schedule))
     recurs = recurs and not is_gone(job.last_reply, policy)
     if recurs != (job.recur_at is not None):
         draft.add(ev.Rescheduled, recur_at=_recurrence(draft, policy) if recurs else None)
@@ -168,7 +168,7 @@ def _settle(draft: Draft, reply: Reply, policy: Policy) -> None:
 
 def _recurrence(draft: Draft, policy: Policy) -> datetime | None:
     """Counted from the latest claim, so runs missed during downtime are never made up."""
-    if policy.every is None:
+    if policy.every is None or draft.job.from_schedule:
         return None
     return max(after(draft.job.recent[-1], policy.every), draft.now)
 

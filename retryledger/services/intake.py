@@ -86,6 +86,7 @@ def new_job(checked: Checked, now: datetime) -> Step:
         id=checked.job_id,
         payload=checked.payload.ref,
         depth=checked.depth,
+        from_schedule=checked.from_schedule,
         configured=checked.configured,
         tag=request.tag,
         salt=checked.salt,

@@ -59,6 +59,7 @@ class Checked(NamedTuple):
     if_new: bool
     salt: str
     """For the job's idempotency keys, should it be a new job."""
+    from_schedule: bool = False
 
     def start_at(self, now: datetime) -> datetime | None:
         delay = self.request.delay
