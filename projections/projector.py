@@ -46,6 +46,7 @@ class Changes:
         self._submissions: dict[tuple[str, int], Row] = {}
         self._episodes: dict[tuple[str, int], Row] = {}
         self._observed: dict[tuple[str, str], list[Any]] = {}
+        self._refusals: list[Row] = []
 
     def apply(
         self, stream: str, event: ev.Event, jobs: dict[str, Job], runs: dict[str, HandlerRun]
@@ -95,9 +96,29 @@ class Changes:
             )
         if isinstance(event, ev.Deferred):
             self.counters["deferrals", job.kind, event.hold] += 1
-        if not isinstance(event, ev.LateReply):
+        if isinstance(event, ev.Joined | ev.Reported):
+            self._unclaimed_event(event, job)
+        elif not isinstance(event, ev.LateReply):
             self._claim_event(before, event, job)
         return job
+
+    def _unclaimed_event(self, event: ev.Joined | ev.Reported, job: Job) -> None:
+        """A guarded job's request that has no claim of its own."""
+        version, at, reply, wait = event.version, event.at, _NO_REPLY_YET, None
+        if isinstance(event, ev.Reported):
+            if event.late:
+                return
+            version, at, reply = event.joined or version, event.sent_at, event.reply
+            wait = (event.due_at - event.at).total_seconds() if event.due_at else None
+            self.urls[job.url][1] += reply.outcome in FAILURES
+            self.counters["outcomes", job.kind, reply.outcome] += 1
+        if version == event.version:
+            self.urls[job.url][0] += 1
+            self.counters["submissions", job.kind, "sent"] += 1
+        sent = Claim(
+            version=version, at=at, url=job.url, token=None, due_at=at, method=event.method
+        )
+        self._submission(job, sent, reply, wait)
 
     def _claim_event(self, before: Job, event: ev.Event, job: Job) -> None:
         reply: Reply | None = getattr(event, "reply", None)
@@ -149,15 +170,28 @@ class Changes:
         return run
 
     def observed(self, job_id: str, event: ev.Observed) -> None:
-        kind = event.kind
-        self.counters["submissions", kind, "imported"] += len(event.sightings)
+        kind, imported = event.kind, int(not event.guarded)
+        self.counters["submissions", kind, "imported" if imported else "sent"] += len(
+            event.sightings
+        )
+        if event.guarded:
+            self.counters.update(("outcomes", kind, seen.outcome) for seen in event.sightings)
+        for number, refused in enumerate(event.refusals):
+            url, metric = refused.url, "refusals" if refused.enforced else "would_refuse"
+            self.counters[metric, kind, refused.reason] += refused.count
+            self._refusals.append((
+                job_id, event.version, number, to_micros(refused.at), kind, url, _host(url),
+                refused.reason, int(refused.enforced), refused.count,
+            ))  # fmt: skip
+            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), kind, 0, 0])
+            row[3] = event.version
         for url, group in _by_url(event).items():
             host, failures = _host(url), 0
             for seq, seen in group:
                 failed = int(seen.outcome in FAILURES)
                 failures += failed
                 self._submissions[job_id, seq] = (
-                    job_id, to_micros(seen.at), seq, host, None, None, failed, 1, 0, 0, 0,
+                    job_id, to_micros(seen.at), seq, host, None, None, failed, imported, 0, 0, 0,
                     url, kind, *_AFTER_KIND(seen),
                 )  # fmt: skip
             self.urls[url][0] += len(group)
@@ -185,6 +219,7 @@ class Changes:
         )
         yield read_models.HANDLER_RUNS, [_run_row(run) for run in self.runs.values()]
         yield read_models.OBSERVED, [tuple(row) for row in self._observed.values()]
+        yield read_models.REFUSALS, self._refusals
 
 
 def _by_url(event: ev.Observed) -> dict[str, list[tuple[int, ev.Sighting]]]:
@@ -205,7 +240,7 @@ def _job_row(job: Job) -> Row:
     return (
         *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
         *("paused" if job.paused else job.hold, *due),
-        *(to_micros(job.updated_at), job.tag),
+        *(to_micros(job.updated_at), job.tag, int(job.guarded)),
         JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
     )
 

@@ -40,7 +40,7 @@ class Table:
 JOBS = Table(
     "jobs",
     "id:text kind:text url_key:text host:text state:text hold:text send_at:int tend_at:int "
-    "updated_at:int tag:text snapshot:text",
+    "updated_at:int tag:text guarded:int snapshot:text",
     key="id",
     indexes=(
         "(kind, host, send_at) WHERE send_at IS NOT NULL",
@@ -48,6 +48,8 @@ JOBS = Table(
         "(state, updated_at DESC)",
         "(url_key)",
         "(tag) WHERE tag IS NOT NULL",
+        "(updated_at) WHERE guarded = 1",
+        "(updated_at) WHERE guarded = 1 AND state <> 'succeeded' AND state <> 'failed'",
     ),
 )
 JOBS_IN_PLACE = replace(JOBS, fixed=("kind", "url_key"))
@@ -105,6 +107,14 @@ OBSERVED = Table(
     key="id, url_key",
     indexes=("(url_key)",),
 )
+# Calls that guards refused, counted in batches. Those not `enforced` were observed, and went.
+REFUSALS = Table(
+    "refusals",
+    "id:text version:int number:int at:int kind:text url:text host:text reason:text enforced:int "
+    "calls:int",
+    key="id, version, number",
+    indexes=("(at)",),
+)
 
 ALL = (
     JOBS,
@@ -117,6 +127,7 @@ ALL = (
     COUNTERS,
     HANDLER_RUNS,
     OBSERVED,
+    REFUSALS,
 )
 
 
