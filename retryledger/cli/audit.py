@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,20 +10,51 @@ from retryledger.cli import findings, options
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, PolicyName
 
 if TYPE_CHECKING:
-    from datetime import datetime
+    from retryledger.projections.audit.questions import Scope
+    from retryledger.projections.loops.analysis import Analysis
+    from retryledger.projections.loops.thresholds import Thresholds
+    from retryledger.services.context import Context
 
-    from retryledger.services.audit import Audit
+
+def _only(metavar: str, what: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"Count only {what}.")
 
 
 def audit(
     top: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="How many groups. Default: 20; in CSV, all."),
+        typer.Option(
+            min=0, metavar="N", help="How many groups. Default: 20; all in CSV, or by day or hour."
+        ),
     ] = None,
     since: Annotated[str | None, options.moment("Count from then on.")] = None,
     until: Annotated[str | None, options.moment("Count up to, but not at, then.")] = None,
-    by: Annotated[str, typer.Option(metavar="FIELD", help="url, job, host or kind.")] = "url",
-    csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
+    by: Annotated[
+        str,
+        typer.Option(
+            metavar="FIELDS",
+            help="Group by any of these, with commas between: url, job, host, endpoint, kind, "
+            "client, outcome, status, tag, day, hour.",
+        ),
+    ] = "url",
+    url: Annotated[str | None, _only("URL", "this URL, or the job with this id")] = None,
+    host: Annotated[str | None, _only("HOST", "jobs of this host, and requests sent to it")] = None,
+    kind: Annotated[str | None, _only("KIND", "this kind")] = None,
+    client: Annotated[str | None, _only("CLIENT", "this client, as a log named it")] = None,
+    tag: Annotated[str | None, _only("TAG", "jobs with this tag")] = None,
+    outcome: Annotated[str | None, _only("OUTCOME", "this outcome, such as timeout")] = None,
+    status: Annotated[int | None, _only("N", "this HTTP status")] = None,
+    quota: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N/WINDOW",
+            help="Exit 1 if a URL was submitted more than N times in any such window: 24/24h.",
+        ),
+    ] = None,
+    compare: Annotated[str | None, options.moment("Compare before and after then.")] = None,
+    csv: Annotated[
+        bool, typer.Option("--csv", help="Print the groups, or the URLs over --quota, as CSV.")
+    ] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Find and explain loops too.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write an incident report.")
@@ -39,85 +70,106 @@ def audit(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Count what was sent, by the worker or in imported logs."""
-    from typing import cast
-
-    from retryledger.adapters.config.settings import load_policy
+    """Count what was sent, by workers and guarded clients or in imported logs."""
+    from retryledger.cli import audit_output
     from retryledger.cli.inputs import existing, moment
-    from retryledger.cli.output import print_csv, print_json, warn
+    from retryledger.cli.output import print_json, warn
     from retryledger.domain.errors import InvalidInput
+    from retryledger.projections.audit.questions import groupings
     from retryledger.services import audit
     from retryledger.services.context import context_of
 
-    loops = loops or fail_on_loop
-    top = (sys.maxsize if csv else 20) if top is None else top
+    loops, fields = loops or fail_on_loop, groupings(by)
+    if top is None:  # a series in time with its quiet hours missing would mislead
+        top = sys.maxsize if csv or {"day", "hour"}.issuperset(fields) else 20
     if csv and (json or loops):
-        raise InvalidInput("--csv prints the groups alone; leave out --json and --loops")
-    start, end, analysis = moment(since), moment(until), None
-    thresholds = None
+        raise InvalidInput("--csv prints one table alone; leave out --json and --loops")
+    thresholds = analysis = None
     if loops or html:
         thresholds = findings.thresholds_from(
             loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
         )
     with existing(db, config) as ledger:
+        context = context_of(ledger)
         if html:
-            from retryledger.services.html_report import check_destination, write_report
+            from retryledger.services.html_report import check_destination
 
-            check_destination(html, [context_of(ledger).store.backend.name, config, policy])
-        found = ledger.audit(since=start, until=end, by=cast(audit.Grouping, by), top=top)
+            check_destination(html, [context.store.backend.name, config, policy])
+        scope = audit.scope_of(
+            ledger.config,
+            *(moment(since), moment(until)),
+            url=url,
+            host=host,
+            kind=kind,
+            client=client,
+            tag=tag,
+            outcome=outcome,
+            status=status,
+        )
+        found = audit.ask(context, scope, fields, top, quota, moment(compare))
         if thresholds:
-            from retryledger.projections.loops.what_if import analyse
-
-            frame = context_of(ledger).store.read(
-                lambda t: audit.frame(t.session, audit.period(start, end))
-            )
-            chosen = load_policy(policy) if policy else ledger.config.policy_for()
-            own = {kind: ledger.config.policy_for(kind) for kind in ledger.config.kinds}
-            analysed = analyse(frame, chosen, thresholds, by_kind=None if policy else own)
+            analysed = _diagnose(context, scope, thresholds, policy, html, top)
             analysis = analysed if loops else None
-            if html:
-                name, notes = context_of(ledger).store.backend.name, _period(start, end)
-                write_report(html, frame, analysed, sources=[name], top=top, notes=notes)
-                warn(f"the report is in {html}", "written")
 
-    columns = [by, *(["kind", "url"] if by == "job" else []), "submissions", "failures"]
-    rows = [[getattr(group, name) for name in columns] for group in found.top]
     if json:
-        more = ("loops", "what_if", "warnings") if analysis else ()
-        print_json(vars(found) | {name: getattr(analysis, name) for name in more})
+        print_json(audit_output.as_json(found) | (analysis.summary() if analysis else {}))
     elif csv:
-        print_csv(columns, rows)
+        audit_output.print_as_csv(found, fields)
     else:
-        _print_audit(found, columns, rows)
+        audit_output.print_audit(found, fields, quota, top, filtered=bool(scope.filters))
         if analysis:
             findings.print_findings(analysis.loops, analysis.what_if, top)
             for warning in analysis.warnings:
                 warn(warning)
-    if fail_on_loop and analysis and analysis.loops:
+    if found.over_quota or (fail_on_loop and analysis and analysis.loops):
         raise typer.Exit(1)
 
 
-def _period(start: "datetime | None", end: "datetime | None") -> list[str]:
-    from retryledger.domain.time import iso
+def _diagnose(
+    context: "Context",
+    scope: "Scope",
+    thresholds: "Thresholds",
+    policy: str | None,
+    html: Path | None,
+    top: int,
+) -> "Analysis":
+    from dataclasses import replace
 
-    limits = (("before", start), ("at or after", end))
-    return [f"Submissions {word} {iso(at, 'seconds')} are left out." for word, at in limits if at]
+    from retryledger.adapters.config.settings import load_policy
+    from retryledger.adapters.store.queries.audit import SqlReader
+    from retryledger.cli.output import warn
+    from retryledger.projections.audit.auditor import unseen_by
+    from retryledger.projections.loops.analysis import analyse
+    from retryledger.services.audit_frames import for_diagnosis
+    from retryledger.services.html_report import write_report
 
-
-def _print_audit(found: "Audit", columns: list[str], rows: list[list[object]]) -> None:
-    from retryledger.cli.output import print_table, say
-    from retryledger.domain.text import plural
-
-    sent, urls = plural(found.submissions, "submission"), plural(found.urls, "URL")
-    say(f"{sent} of {urls}; {found.repeat_share:.1%} were repeats", "bold")
-    notes = (
-        (found.imported, f"{found.imported:,} from imported logs"),
-        (found.forced, f"{found.forced:,} forced"),
-        (found.polls, f"also {plural(found.polls, 'poll')}"),
-        (found.redirects, f"also {plural(found.redirects, 'redirect hop')}"),
+    config = context.config
+    frame, unseen = context.store.read(
+        lambda t: (
+            for_diagnosis(t.session, scope),
+            unseen_by("the search for loops", SqlReader(t.session), scope),
+        )
     )
-    if shown := [text for count, text in notes if count]:
-        say("; ".join(shown))
-    if rows:
-        say()
-        print_table(columns[-2:] + columns[:-2], [row[-2:] + row[:-2] for row in rows])
+    chosen = load_policy(policy) if policy else config.policy_for()
+    own = None if policy else {kind: config.policy_for(kind) for kind in config.kinds}
+    analysis = analyse(frame, chosen, thresholds, by_kind=own)
+    analysis = replace(analysis, warnings=(*analysis.warnings, *unseen))
+    if html:
+        sources = [context.store.backend.name]
+        write_report(html, frame, analysis, sources=sources, top=top, notes=_left_out(scope))
+        warn(f"the report is in {html}", "written")
+    return analysis
+
+
+def _left_out(scope: "Scope") -> list[str]:
+    from retryledger.domain.time import from_micros, iso
+
+    notes = [
+        f"Submissions {word} {iso(from_micros(at), 'seconds')} are left out."
+        for word, at in (("before", scope.since), ("at or after", scope.until))
+        if at is not None
+    ]
+    for name in scope.filters:
+        value = scope.url[0] if scope.url and name == "url" else getattr(scope, name)
+        notes.append(f"Only submissions whose {name} is {value} are counted.")
+    return notes

@@ -1,70 +1,90 @@
-"""What was sent: by the worker, and by the systems whose logs were imported."""
+"""What was sent: by workers, by guarded clients, and by the systems whose logs were imported."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Literal, get_args
 
+from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries import jobs
+from retryledger.adapters.store.queries.audit import SqlReader
+from retryledger.domain.commands.enqueue import shown_key
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros, utc
-from retryledger.projections.submission import repeat_share
-
-if TYPE_CHECKING:
-    import polars as pl
-
-Grouping = Literal["url", "job", "host", "kind"]
-
-
-@dataclass(frozen=True)
-class Group:
-    """The fields that do not single out the group are None."""
-
-    url: str | None
-    submissions: int
-    failures: int
-    job: str | None = None
-    host: str | None = None
-    kind: str | None = None
+from retryledger.domain.urls import host_of
+from retryledger.projections.audit import auditor
+from retryledger.projections.audit.answers import Audit as Audit
+from retryledger.projections.audit.answers import Group as Group
+from retryledger.projections.audit.questions import Grouping as Grouping
+from retryledger.projections.audit.questions import Question, Quota, Scope, groupings
+from retryledger.services import lookup
+from retryledger.services.context import Context
 
 
-@dataclass(frozen=True)
-class Audit:
-    submissions: int
-    urls: int
-    repeat_share: float
-    top: tuple[Group, ...]
-    imported: int
-    """Of the submissions, those that came from logs."""
-    forced: int
-    """Of the submissions, those that were free to pass the budget and a Retry-After."""
-    polls: int
-    redirects: int
-
-
-def period(since: datetime | None, until: datetime | None) -> jobs.Where:
-    start, end = (None if at is None else to_micros(utc(at)) for at in (since, until))
-    if start is not None and end is not None and end < start:
-        raise InvalidInput("`until` is earlier than `since`")
-    return jobs.between(start, end)
-
-
-def audit(session: Session, where: jobs.Where, by: Grouping, top: int) -> Audit:
-    if by not in get_args(Grouping):
-        raise InvalidInput(f"cannot group by {by!r}; choose from {', '.join(get_args(Grouping))}")
-    if top < 0:
-        raise InvalidInput("`top` cannot be negative")
-    top = min(top, jobs.ALL)
-    submissions, urls, *rest = jobs.totals(session, where)
-    groups = (
-        Group(submissions=count, failures=int(failures), **{"url": url, "kind": kind, by: name})
-        for name, count, failures, url, kind in jobs.busiest(session, where, by, top)
+def scope_of(
+    config: Config,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    *,
+    url: str | None = None,
+    host: str | None = None,
+    kind: str | None = None,
+    client: str | None = None,
+    tag: str | None = None,
+    outcome: str | None = None,
+    status: int | None = None,
+) -> Scope:
+    """A user's filters, spelt as the store spells what they name. `url` may be a job's id."""
+    given = {"url": url, "host": host, "kind": kind, "client": client, "tag": tag}
+    for name, text in given.items():
+        # An unset variable in a script must not pass a quota check by matching nothing.
+        if text is not None and not (isinstance(text, str) and text.strip()):
+            raise InvalidInput(f"the filter `{name}` must be text, and cannot be empty")
+    job = url if url and lookup.is_id(url) else None
+    # A queue's task has a name where a request has a URL.
+    urls = {*lookup.spellings(config, url, kind), shown_key(url)} if url and not job else None
+    return Scope(
+        since=_micros(since),
+        until=_micros(until),
+        url=tuple(sorted(urls)) if urls else None,
+        job=job,
+        host=host and host_name(host),
+        kind=kind and printable(kind),
+        client=client and printable(client),
+        tag=tag and printable(tag),
+        outcome=outcome and str(outcome),
+        status=status,
     )
-    return Audit(submissions, urls, repeat_share(submissions, urls), tuple(groups), *rest)
 
 
-def frame(session: Session, where: jobs.Where) -> "pl.DataFrame":
-    """The submissions in the shape that a log's have, for the same loop detection."""
-    from retryledger.projections.loops.frames import frame_of  # Polars is slow to load
+def host_name(text: str) -> str:
+    """A host as it is stored, from its name or from a pasted URL."""
+    return printable(host_of(text) if "://" in text else text.strip().lower())
 
-    return frame_of(jobs.submissions(session, where))
+
+def ask(
+    context: Context,
+    scope: Scope,
+    by: str | Iterable[str],
+    top: int,
+    quota: str | None = None,
+    compare: datetime | None = None,
+) -> Audit:
+    limit = None if quota is None else Quota.parse(quota)
+    question = Question(scope, groupings(by), top, limit, _micros(compare))
+    return context.store.read(
+        lambda t: auditor.answer(SqlReader(t.session), question, to_micros(t.now))
+    )
+
+
+def period(since: datetime | None, until: datetime | None) -> Scope:
+    return scope_of(Config(), since, until)
+
+
+def audit(session: Session, scope: Scope, by: Grouping, top: int) -> Audit:
+    return auditor.answer(SqlReader(session), Question(scope, groupings(by), top), 0)
+
+
+def _micros(moment: datetime | None) -> int | None:
+    if not isinstance(moment, datetime | None):
+        raise InvalidInput(f"{moment!r} is not a time; pass a datetime with a time zone")
+    return None if moment is None else to_micros(utc(moment))

@@ -5,6 +5,7 @@ from typing import Any
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.queries import dashboard, due
 from retryledger.adapters.store.queries import jobs as job_queries
+from retryledger.adapters.store.queries.audit import running_totals
 from retryledger.adapters.store.queries.jobs import Where
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_key, shown_url
@@ -30,7 +31,7 @@ _JOB_PAGE = 25
 
 def front(transaction: Transaction, config: Config, query: Query) -> Values:
     session, now = transaction.session, to_micros(transaction.now)
-    submissions, urls, imported, *_ = job_queries.totals(session, Where())
+    submissions, urls, imported, *_ = running_totals(session)
     first_due = min((kind.send_at for kind in due.kinds(session) if kind.send_at), default=now)
     hosts = _open_gates(transaction)
     return {

@@ -10,29 +10,30 @@ from retryledger.domain.job import Episode, Job
 from retryledger.domain.machine import State
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_matches
-from retryledger.projections.projector import RUN_SNAPSHOT, Row
+from retryledger.projections.projector import RUN_SNAPSHOT
 from retryledger.projections.read_models import DETAILS
 from retryledger.projections.submission import Submission
 
 ALL = 2**62
 """More rows than any table has. A LIMIT or OFFSET past 64 bits is an error in both databases."""
 
-_GROUPS = {"url": "url", "job": "job_id", "host": "host", "kind": "kind"}
+Condition = tuple[str, Any]
+"""SQL and its parameter, or a tuple of them if it has several."""
 
 
 class Where:
     """Conditions with their parameters. One whose value is None is left out."""
 
-    def __init__(self, *conditions: tuple[str, Any]) -> None:
+    def __init__(self, *conditions: Condition) -> None:
         given = [(sql, value) for sql, value in conditions if value is not None]
-        self.params = [value for _, value in given]
+        self.params = [p for _, v in given for p in (v if isinstance(v, tuple) else [v])]
         self._sql = " AND ".join(sql for sql, _ in given)
 
     def __str__(self) -> str:
         return f"WHERE {self._sql}" if self._sql else ""
 
 
-def between(since: int | None, until: int | None, *more: tuple[str, Any]) -> Where:
+def between(since: int | None, until: int | None, *more: Condition) -> Where:
     return Where(("at >= ?", since), ("at < ?", until), *more)
 
 
@@ -52,7 +53,7 @@ def state_counts(session: Session, where: Where | None = None) -> dict[str, int]
 
 
 def job_filter(
-    session: Session, state: str | None, kind: str | None, host: str | None, *more: tuple[str, Any]
+    session: Session, state: str | None, kind: str | None, host: str | None, *more: Condition
 ) -> Where:
     hosts = None
     if host is not None:
@@ -91,6 +92,10 @@ def handler_runs(session: Session, job_id: str) -> list[HandlerRun]:
     return [RUN_SNAPSHOT.validate_json(snapshot) for (snapshot,) in rows]
 
 
+def jobs_of_runs(session: Session, run_ids: list[str]) -> dict[str, str]:
+    return dict(session.execute("SELECT id, job_id FROM rl_handler_runs WHERE id IN (?*)", run_ids))
+
+
 def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
     """The latest, oldest first. Only those that have ended are in the table."""
     unended = [job.episode] if job.episode and not job.episode.ending else []
@@ -110,45 +115,6 @@ def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
         )
         for number, started_at, submissions, failures, ended_at, ending in reversed(rows)
     ] + unended
-
-
-def totals(session: Session, where: Where) -> Row:
-    """Submissions, distinct URLs, and of those imported and forced; then polls and redirects."""
-    if where.params:
-        sums = ", ".join(
-            f"coalesce(sum({c}), 0)" for c in ("imported", "forced", "polls", "redirects")
-        )
-        sql = f"SELECT count(*), count(DISTINCT url), {sums} FROM rl_submissions {where}"
-        return tuple(map(int, session.execute(sql, *where.params)[0]))
-    rows = session.execute("SELECT metric, label, value FROM rl_counters")
-
-    def total(metric: str, label: str | None = None) -> int:
-        return sum(n for m, found, n in rows if m == metric and label in (None, found))
-
-    return (
-        *(total("submissions"), total("urls")),
-        *(total("submissions", "imported"), total("submissions", "forced")),
-        *(total("polls"), total("redirects")),
-    )
-
-
-def busiest(session: Session, where: Where, by: str, top: int) -> list[Row]:
-    """The group's name, submissions and failures; then its URL and kind, if it has just one."""
-    if by == "url" and not where.params:
-        return session.execute(
-            "SELECT url, submissions, failures, url, NULL FROM rl_url_counts "
-            "ORDER BY submissions DESC, url_key LIMIT ?",
-            top,
-        )
-    url, kind = (
-        ("min(url)" if by in ("url", "job") else "NULL"),
-        "min(kind)" if by == "job" else "NULL",
-    )
-    return session.execute(
-        f"SELECT {_GROUPS[by]}, count(*), sum(failed), {url}, {kind} FROM rl_submissions {where} "
-        "GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT ?",
-        *(*where.params, top),
-    )
 
 
 def submissions(session: Session, where: Where) -> Iterator[Submission]:

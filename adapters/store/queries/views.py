@@ -1,0 +1,99 @@
+"""The SQL views that users build on. docs/reference/sql.md promises their names and columns.
+
+The tables beneath them may change in any release. A view may gain columns, but only at its end.
+"""
+
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.queries.audit import DESTINATION, among, start_of
+from retryledger.domain.outcomes import FAILURES
+from retryledger.projections.audit.questions import DAY
+
+FLAGS = ("failed", "imported", "forced")
+SUBMISSION_COLUMNS = (
+    *("job_id", "url", "host", "endpoint", "kind", "tag", "method", "outcome", "status", *FLAGS),
+    *("client", "agent", "cause", "attempt", "duration", "retry_after", "polls", "redirects"),
+    *("source", "line"),
+)
+
+_SQLITE = {
+    "time": "strftime('%Y-%m-%d %H:%M:%S', ({0}) / 1000000, 'unixepoch') "
+    "|| '.' || substr(1000000 + ({0}) % 1000000, 2)",
+    "date": "date(({0}) / 1000000, 'unixepoch')",
+    "flag": "{0}",
+    "count": "{0}",
+    "text_at": "json_extract(snapshot, '$.{0}')",
+    "int_at": "json_extract(snapshot, '$.{0}')",
+}
+_POSTGRES = {
+    "time": "timestamptz 'epoch' + ({0}) * interval '1 microsecond'",
+    "date": "date '1970-01-01' + (({0}) / 86400000000)::int",
+    "flag": "({0}) = 1",
+    "count": "({0})::bigint",
+    "text_at": "snapshot::json #>> string_to_array('{0}', '.')",
+    "int_at": "(snapshot::json #>> string_to_array('{0}', '.'))::bigint",
+}
+
+
+def create(session: Session) -> None:
+    postgres = session.DIALECT == "postgres"
+    for name, query in _definitions(_POSTGRES if postgres else _SQLITE).items():
+        if not postgres:
+            session.execute(f"DROP VIEW IF EXISTS {name}")
+        session.execute(f"CREATE {'OR REPLACE ' * postgres}VIEW {name} AS {query}")
+
+
+def detach(session: Session) -> None:
+    """Empty the views, so that the tables beneath them can be dropped.
+
+    Dropping the views instead would take users' grants and their own views with them. SQLite
+    does not mind a view without its table.
+    """
+    for name in _definitions(_POSTGRES) if session.DIALECT == "postgres" else ():
+        columns = session.value(
+            "SELECT string_agg(concat('NULL::', format_type(atttypid, atttypmod), ' COLLATE ' || "
+            "nullif(attcollation, 0)::regcollation, ' AS ', quote_ident(attname)), ', ' "
+            "ORDER BY attnum) FROM pg_attribute WHERE attrelid = to_regclass(?) AND attnum > 0",
+            name,
+        )
+        if columns:
+            session.execute(f"CREATE OR REPLACE VIEW {name} AS SELECT {columns} WHERE false")
+
+
+def _definitions(dialect: dict[str, str]) -> dict[str, str]:
+    time, date, flag, count, text_at, int_at = (form.format for form in dialect.values())
+    computed = {"endpoint": DESTINATION} | {name: flag(name) for name in FLAGS}
+    submissions = (f"{computed.get(name, name)} AS {name}" for name in SUBMISSION_COLUMNS)
+    jobs = {
+        "job_id": "id",
+        "url": text_at("url"),
+        "kind": "kind",
+        "key": text_at("key"),
+        "tag": "tag",
+        "state": "state",
+        "hold": "hold",
+        "reason": text_at("reason"),
+        "submissions": f"coalesce({int_at('submissions')}, 0)",
+        "last_outcome": text_at("last_reply.outcome"),
+        "last_status": int_at("last_reply.status"),
+        "updated_at": time("updated_at"),
+        "send_at": time("send_at"),
+    }
+    return {
+        "rl_view_submissions": (
+            f"SELECT {time('at')} AS at, {', '.join(submissions)}, at AS at_micros "
+            "FROM rl_submissions"
+        ),
+        "rl_view_daily": (
+            f"SELECT {date('day')} AS day, url, host, kind, tag, outcome, "
+            f"{count('sum(n)')} AS submissions, "
+            f"{count(f'sum(CASE WHEN {among(FAILURES)} THEN n ELSE 0 END)')} AS failures, "
+            f"{count('sum(n * purged)')} AS purged FROM ("
+            f"SELECT {start_of(DAY)} AS day, url, host, kind, tag, outcome, 1 AS n, 0 AS purged "
+            "FROM rl_submissions UNION ALL "
+            "SELECT day, url, host, kind, tag, outcome, submissions, 1 FROM rl_daily"
+            ") d GROUP BY 1, url, host, kind, tag, outcome"
+        ),
+        "rl_view_jobs": (
+            f"SELECT {', '.join(f'{sql} AS {name}' for name, sql in jobs.items())} FROM rl_jobs"
+        ),
+    }

@@ -1,0 +1,93 @@
+"""What an audit finds. The fields are those of the command's JSON."""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+
+
+@dataclass(frozen=True)
+class Group:
+    """One row of an audit. The fields that it was not grouped by are None.
+
+    A job also has its `url` and `kind`, and a host has its `endpoint` if its kinds sent its
+    requests to one other host.
+    """
+
+    url: str | None
+    submissions: int
+    failures: int
+    job: str | None = None
+    host: str | None = None
+    """The host of the job's URL."""
+    kind: str | None = None
+    endpoint: str | None = None
+    """The host that the requests went to."""
+    client: str | None = None
+    outcome: str | None = None
+    status: int | None = None
+    tag: str | None = None
+    day: date | None = None
+    """In UTC."""
+    hour: datetime | None = None
+    urls: int = 1
+    repeat_share: float = 0.0
+    """The share of its submissions that were not the group's first of their URL."""
+    refused: int = 0
+    """Calls that a guard refused. They were not sent, so they are not among the submissions."""
+    before: int | None = None
+    """In a comparison, its submissions before the moment."""
+    after: int | None = None
+
+
+@dataclass(frozen=True)
+class OverQuota:
+    url: str
+    peak: int
+    """The most submissions that any one window held."""
+    first: datetime
+    """The first submission that was one too many."""
+    last: datetime
+    """The latest submission that was one too many."""
+
+
+@dataclass(frozen=True)
+class Period:
+    """One side of a comparison."""
+
+    since: datetime
+    until: datetime
+    submissions: int
+    failures: int
+    urls: int
+    repeat_share: float
+    per_hour: float | None
+    """Submissions an hour, since the two sides are seldom equally long. None if it is empty."""
+    top: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class Audit:
+    submissions: int
+    urls: int
+    repeat_share: float
+    top: tuple[Group, ...]
+    """The most submitted first."""
+    imported: int
+    """Of the submissions, those that came from logs."""
+    forced: int
+    """Of the submissions, those that were free to pass the budget and a Retry-After."""
+    polls: int
+    redirects: int
+    groups: int = 0
+    """How many groups there are, of which `top` has the largest."""
+    purged: int = 0
+    """Of the submissions, those that remain only as daily counts."""
+    refused: int = 0
+    """Calls that a guard refused. They were not sent, so they are not among the submissions."""
+    would_refuse: int = 0
+    """Calls that a guard in observe mode let go, but would have refused."""
+    notes: tuple[str, ...] = ()
+    """What the answer leaves out, and why."""
+    over_quota: tuple[OverQuota, ...] | None = None
+    """Every URL that broke the quota, the highest peak first. None if no quota was given."""
+    before: Period | None = None
+    after: Period | None = None
