@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from email.message import Message
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -60,15 +61,21 @@ class Result:
 
     status: int
     headers: Mapping[str, str]
-    """Only content-type, etag, last-modified, link and location are kept."""
+    """Only content-type, etag, last-modified, link and location are kept. A failure also keeps
+    those about retries, rate limits, authentication and request ids."""
     body: bytes = field(repr=False)
+    url: str | None = field(default=None, repr=False)
+    """Where it came from, after any redirects. None for a result that was stored in format 1."""
+    complete: bool = True
+    """False if `body` is only as much as could be read, or the first 64 KiB of a failure."""
 
     @property
     def text(self) -> str:
-        charset = self.headers.get("content-type", "").lower().partition("charset=")[2]
+        message = Message()
+        message["content-type"] = self.headers.get("content-type", "")
         try:
-            return self.body.decode(charset.split(";")[0].strip("\"' ") or "utf-8", "replace")
-        except (LookupError, ValueError):
+            return self.body.decode(message.get_content_charset("utf-8"), "replace")
+        except (LookupError, ValueError):  # the server named no charset that exists
             return self.body.decode("utf-8", "replace")
 
     def json(self) -> Any:
@@ -76,12 +83,23 @@ class Result:
 
 
 def dump_result(result: Result) -> bytes:
-    return _joined({"status": result.status, "headers": result.headers}, result.body)
+    head = {"status": result.status, "headers": result.headers, "url": result.url}
+    return _joined(head if result.complete else head | {"complete": False}, result.body)
 
 
 def load_result(data: bytes) -> Result:
     head, body = _split(data)
-    return Result(head["status"], head["headers"], body)
+    return Result(
+        head["status"], head["headers"], body, head.get("url"), head.get("complete", True)
+    )
+
+
+def result_head(data: bytes | None) -> Result | None:
+    """A stored result without its body. None if it was erased or is damaged."""
+    try:
+        return None if data is None else load_result(data[: data.index(b"\n")])
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def _joined(head: Mapping[str, object], body: bytes) -> bytes:

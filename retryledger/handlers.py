@@ -5,6 +5,7 @@ succeeds or is given up. Returning means `applied`. Raise Skip for `skipped`, Fa
 that is final, and anything else to be tried again.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -52,6 +53,9 @@ class Effects:
     done: list[str] = field(default_factory=list)
     skipped: list[SkippedItem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
+    item: str = ""
+    """The item that is being worked on, if any."""
+    asked: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Completion:
     job: Job
     """The job as it is now, which may be after it was requeued."""
     url: str | None = field(repr=False)
-    """The full URL that was sent; None if the payload has been erased."""
+    """The job's full URL; None if its payload was erased. `result.url` is where redirects led."""
     at: datetime
     reply: Reply
     result: Result | None
@@ -73,13 +77,28 @@ class Completion:
         return self.reply.outcome in SUCCESSES
 
     def enqueue(self, request: Request | str) -> None:
-        """Ask for a follow-up job. It is stored when the handler ends, and never blocks."""
-        effects = self._effects
+        """Ask for a follow-up job. It is stored when the handler ends, and never blocks.
+
+        It has this job's tag unless it is given one. If this job recurs, it does not.
+        """
+        effects, job = self._effects, self.job
         request = Request(request) if isinstance(request, str) else request
-        limit = effects.config.policy_for(self.job.kind).max_chain
-        if effects.depth >= limit:
-            raise Fatal(f"the chain of follow-ups has reached max_chain ({limit})")
-        effects.requests.append(enqueue.check(request, effects.config, effects.depth + 1))
+        policy = effects.config.policy_for(job.kind)
+        if effects.depth >= policy.max_chain:
+            raise Fatal(f"the chain of follow-ups has reached max_chain ({policy.max_chain})")
+        if request.tag is None:  # so that pausing or purging a tag reaches what its jobs led to
+            request = replace(request, tag=job.tag)
+        checked = enqueue.check(request, effects.config, effects.depth + 1)
+        if request.key is None and effects.config.kind(request.kind).once:
+            # Each call is a job of its own, but a handler that is tried again repeats its calls.
+            call = digest(
+                self.id, effects.item, checked.payload.ref, request.kind, request.tag or ""
+            )
+            effects.asked[call] += 1
+            checked = checked._replace(job_id=digest(call, str(effects.asked[call])))
+        # A job that handlers send again may be driven by a schedule, though it began without one.
+        repeats = bool(policy.every or job.from_schedule or (effects.depth and job.generation > 1))
+        effects.requests.append(checked._replace(from_schedule=repeats))
 
     def items(self, items: Iterable[T], key: Callable[[T], str] = str) -> Iterator["Item[T]"]:
         """Work through items so that one cannot sink the rest.
@@ -104,11 +123,13 @@ class Item(Generic[T]):
     _effects: Effects
 
     def __enter__(self) -> T:
+        self._effects.item = self._name
         return self._value
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
+        self._effects.item = ""
         if isinstance(error, Skip | Fatal | InvalidInput):
             self._effects.skipped.append(SkippedItem(item=self._name, reason=str(error)))
         elif error is not None:

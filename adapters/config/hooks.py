@@ -5,8 +5,9 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ def load_hook(hook: Hook, code_dir: Path | None) -> Callable[..., Any]:
         sys.path.insert(0, str(code_dir))
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(hook)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InvalidInput(f"cannot load {hook!r}: {described(error)}") from None
     if not callable(found):
         raise InvalidInput(f'{hook!r} is not a function; write "module:function"')
@@ -30,24 +31,74 @@ def load_hook(hook: Hook, code_dir: Path | None) -> Callable[..., Any]:
 
 
 async def call(hook: Callable[..., Any], argument: object) -> Any:
-    """Await a coroutine function; run any other on a thread, where it cannot block the loop."""
-    if inspect.iscoroutinefunction(hook):
-        return await hook(argument)
-    future: Future[Any] = Future()
+    """Await a coroutine function; run any other on a thread, where it cannot block the loop.
+
+    Whatever the hook does, sys.exit() included, this raises only an ordinary Exception, or the
+    caller's own cancellation.
+    """
+    is_async = inspect.iscoroutinefunction(hook)
+    result = hook(argument) if is_async else await _on_thread(hook, argument)
+    return await _in_task(result) if inspect.isawaitable(result) else result
+
+
+async def _on_thread(hook: Callable[..., Any], argument: object) -> Any:
+    future: Future[tuple[Any, Exception | None]] = Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(hook(argument))
-            except BaseException as error:  # even sys.exit() is only this hook's failure
-                fit = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                future.set_exception(error if fit else RuntimeError(described(error)))
+                future.set_result((hook(argument), None))
+            except BaseException as error:
+                future.set_result((None, _ordinary(error)))
 
     # A daemon, not a pool: one that hangs must hold up neither the others nor the exit.
     threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
-    result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    return _unpacked(*await asyncio.wrap_future(future))
+
+
+async def _in_task(awaitable: Awaitable[Any]) -> Any:
+    """In a task of its own, a hook can neither cancel its caller nor outstay a deadline."""
+
+    async def run() -> tuple[Any, Exception | None]:
+        try:
+            return await awaitable, None
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            return None, _ordinary(error)
+
+    task = asyncio.create_task(run())
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+    if task.cancelled():
+        raise _ordinary(asyncio.CancelledError())
+    return _unpacked(*task.result())
+
+
+def _unpacked(result: Any, error: Exception | None) -> Any:
+    if error is not None:
+        raise error
+    return result
+
+
+def _ordinary(error: BaseException) -> Exception:
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(described(error))
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether the running task is being stopped, as opposed to code in it having failed."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return isinstance(error, GeneratorExit | KeyboardInterrupt)
 
 
 def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    with suppress(Exception):  # even its __str__ may be broken
+        if message := str(error):
+            return f"{type(error).__name__}: {message}"
+    return type(error).__name__

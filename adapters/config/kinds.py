@@ -3,44 +3,20 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    InstanceOf,
-    JsonValue,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_validator
 
 from retryledger.adapters.config import placeholders
-from retryledger.domain.errors import invalid
+from retryledger.domain.job import Job
 from retryledger.domain.policy import Policy
+from retryledger.domain.settings import Settings
 from retryledger.domain.urls import normalise
 
 LOCATION = "location"
 
 _TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
 Hook = str | Callable[..., Any]
-
-
-class Settings(BaseModel):
-    """A frozen model that reports bad values as InvalidInput."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
-
-        def __init__(self, **settings):
-            try:
-                super().__init__(**settings)
-            except ValidationError as error:
-                raise invalid(f"invalid {type(self).__name__.lower()}", error) from None
-
-        __init__.__pydantic_base_init__ = True  # nested models keep their place in the error
 
 
 class Kind(Settings):
@@ -52,6 +28,8 @@ class Kind(Settings):
         default={}, repr=False
     )
     auth: Any = Field(default=None, repr=False)
+    sign: str | Sequence[str] | Callable[[Job], Any] | None = Field(default=None, repr=False)
+    """A Standard Webhooks secret, several during a rotation, or a function that gives them."""
     body: str | Mapping[str, JsonValue] | None = Field(default=None, repr=False)
     """Text is sent as it is, and a table as JSON."""
     form: Mapping[str, str] | None = Field(default=None, repr=False)
@@ -68,6 +46,8 @@ class Kind(Settings):
     fold_slash: bool = False
 
     follow_redirects: bool = False
+    redirect_is_success: bool = False
+    conditional: bool = False
     max_reply_bytes: int = Field(default=10 * 2**20, ge=0)
     check_blocked: bool = False
     parse: Hook | None = None
@@ -96,6 +76,10 @@ class Kind(Settings):
         for name, value in self.headers.items():
             if not re.fullmatch(r"[\t -~]*", value):
                 raise ValueError(f"the header {name} must be printable ASCII on one line")
+            if name.lower() in ("content-length", "transfer-encoding"):
+                raise ValueError(f"the header {name} is set when the request is sent; leave it out")
+        if self.conditional and (self.method not in (None, "GET") or self.template is not None):
+            raise ValueError("`conditional` is for GET requests, which have no body")
         if placeholders.fields(self.headers) - {"url"}:
             raise ValueError("a header may hold {url} and ${ENV_NAME}, but no other placeholder")
         return self

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
-from retryledger.adapters.config.kinds import Kind, Settings
+from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.files.disk import read_toml
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.hosts import HostLimits
 from retryledger.domain.policy import PRESETS, Policy
+from retryledger.domain.settings import Settings
 from retryledger.domain.urls import host_matches
 
 DEFAULT_FILE = "retryledger.toml"

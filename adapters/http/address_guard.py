@@ -14,6 +14,24 @@ from retryledger.domain.urls import is_masked
 
 _LONGEST_URL = 16_384
 _NAT64 = ip_network("64:ff9b::/96")
+# The metadata and host agent addresses of clouds that lie outside the link-local ranges.
+_METADATA = tuple(
+    map(
+        ip_network,
+        (
+            "fd00:ec2::/64",  # AWS
+            "fd20:ce::254",  # Google
+            "168.63.129.16",  # Azure
+            "100.100.100.200",  # Alibaba
+            "100.96.0.96",  # Volcengine
+            "192.0.0.192",  # Oracle
+            "fd00:c1::a9fe:a9fe",  # Oracle
+            "fd00:a9fe:a9fe::1",  # Akamai
+            "fd00:42::42",  # Scaleway
+        ),
+    )
+)
+_METADATA_NAMES = ("metadata.google.internal", "metadata.goog", "metadata.tencentyun.com")
 _HOST_NAME = re.compile(rb"(?:[A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
 
 
@@ -67,6 +85,10 @@ class Guard:
 @lru_cache(maxsize=4096)
 def _objection(guard: Guard, host: str) -> str | None:
     address = _address(host)
+    named = host.rstrip(".").lower() in _METADATA_NAMES  # a proxy would resolve these, not we
+    metadata = named or (address is not None and any(address in known for known in _METADATA))
+    if metadata and not guard.allow_link_local:
+        return "it is a cloud's metadata service (set allow_link_local to permit it)"
     if address is None:
         return None
     if address.is_link_local and not guard.allow_link_local:

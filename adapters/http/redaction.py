@@ -12,7 +12,18 @@ current: ContextVar[tuple[str, ...]] = ContextVar("retryledger_secrets", default
 
 
 def learn(secrets: Iterable[str]) -> None:
-    current.set((*current.get(), *secrets))
+    if found := tuple(secrets):
+        current.set(current.get() + found)
+
+
+def learn_header(name: str, value: str) -> None:
+    """A reply may quote only the token of `Bearer token`, or the value of one cookie."""
+    parts = []
+    if name.endswith("authorization"):
+        parts = value.split()[-1:]
+    elif name == "cookie":
+        parts = [pair.partition("=")[2].strip() for pair in value.split(";")]
+    learn([value, *parts])
 
 
 def scrubbed(text: str, secrets: Iterable[str] | None = None) -> str:

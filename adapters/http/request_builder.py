@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from urllib.parse import quote, urlencode
 
 import httpx
@@ -14,8 +16,13 @@ from retryledger.adapters.payloads import Payload
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.urls import normalise
 
-PLAIN_HEADERS = {"user-agent": "retryledger", "accept": "*/*", "accept-encoding": "gzip, deflate"}
-_NO_TIMEOUTS = httpx.Timeout(None).as_dict()
+# They describe a request and carry no credentials, so they may go to any origin.
+HARMLESS_HEADERS = frozenset(
+    {"accept", "accept-encoding", "accept-language", "cache-control", "range", "user-agent"}
+    | {"content-encoding", "content-language", "content-type", "idempotency-key"}
+)
+_parsed = lru_cache(maxsize=256)(httpx.URL)  # parsing costs a tenth of a whole request
+_OF_SUBMISSION = ("content-", "idempotency-key", "if-", "webhook-")
 
 
 @dataclass(repr=False)
@@ -26,10 +33,15 @@ class Outgoing:
     content: bytes | None = None
     trusted: bool = True
     """Whether it goes where the configuration or the caller said, and may carry credentials."""
+    fresh: bool = False
+    """Whether it must not risk a kept-alive connection."""
+    cookies: httpx.Cookies | None = None
+    """Those that were set earlier in its chain of redirects."""
 
 
 def method_of(kind: Kind, payload: Payload) -> str:
-    return kind.method or ("GET" if payload.body is None and kind.template is None else "POST")
+    has_body = payload.body is not None or kind.template is not None
+    return payload.method or kind.method or ("POST" if has_body else "GET")
 
 
 def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
@@ -48,56 +60,33 @@ def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
         headers["content-type"] = content_type
     if kind.headers:
         headers |= _headers(kind, values)
+    headers |= payload.headers
     return Outgoing(method_of(kind, payload), _target(kind, payload, values), headers, content)
 
 
 def poll(kind: Kind, payload: Payload, ticket: str) -> Outgoing:
     values = _values(kind, payload) | {"ticket": ticket}
-    headers = _headers(kind, values)
+    headers = _headers(kind, values) | without_body_headers(payload.headers)
     if kind.poll is None:
         raise InvalidInput("the kind has no `poll` setting")
     if kind.poll != LOCATION:
         return Outgoing("GET", parse_url(placeholders.fill(kind.poll, values, _in_url)), headers)
     url, target = parse_url(ticket), _target(kind, payload, values)
     if same_origin(url, target):
-        return Outgoing("GET", _with_login(url, target), headers)
+        return Outgoing("GET", with_login(url, target), headers)
     return Outgoing("GET", url, trusted=False)
 
 
-def redirected(kind: Kind, sent: Outgoing, status: int, location: str) -> Outgoing:
-    url = parse_url(str(sent.url.join(location)))
-    keeps_body = status in (307, 308) or (status != 303 and sent.method != "POST")
-    method = sent.method if keeps_body or sent.method == "HEAD" else "GET"
-    content = sent.content if keeps_body else None
-    headers = {n: v for n, v in sent.headers.items() if keeps_body or n != "content-type"}
-    if same_origin(url, sent.url):
-        return Outgoing(method, _with_login(url, sent.url), headers, content, sent.trusted)
-    if content and placeholders.variables(kind.template):
-        raise InvalidInput("not following a redirect to another origin: the body holds credentials")
-    headers = {n: v for n, v in headers.items() if n in ("content-type", "idempotency-key")}
-    return Outgoing(method, url, headers, content, trusted=False)
-
-
-def bare_request(outgoing: Outgoing) -> httpx.Request:
-    """A request with none of a client's own headers, cookies, parameters or timeouts."""
-    content = outgoing.content or b""
-    headers = {"host": outgoing.url.netloc.decode(), **PLAIN_HEADERS, **outgoing.headers}
-    if content or outgoing.method in ("POST", "PUT", "PATCH"):
-        headers["content-length"] = str(len(content))
-    return httpx.Request(
-        outgoing.method,
-        outgoing.url,
-        headers=headers,
-        stream=httpx.ByteStream(content),
-        extensions={"timeout": _NO_TIMEOUTS},
-    )
+def without_body_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers that still apply to a GET that follows a submission."""
+    return {name: value for name, value in headers.items() if not name.startswith(_OF_SUBMISSION)}
 
 
 def same_origin(a: httpx.URL, b: httpx.URL) -> bool:
     return (a.scheme, a.raw_host, a.port) == (b.scheme, b.raw_host, b.port)
 
 
-def _with_login(url: httpx.URL, earlier: httpx.URL) -> httpx.URL:
+def with_login(url: httpx.URL, earlier: httpx.URL) -> httpx.URL:
     return (
         url.copy_with(userinfo=earlier.userinfo) if earlier.userinfo and not url.userinfo else url
     )
@@ -105,7 +94,7 @@ def _with_login(url: httpx.URL, earlier: httpx.URL) -> httpx.URL:
 
 def _target(kind: Kind, payload: Payload, values: dict[str, str]) -> httpx.URL:
     if kind.endpoint is None:
-        return httpx.URL(payload.url)  # checked when it was enqueued
+        return _parsed(payload.url)  # checked when it was enqueued
     return parse_url(placeholders.fill(kind.endpoint, values, _in_url))
 
 
@@ -117,7 +106,8 @@ def _values(kind: Kind, payload: Payload) -> dict[str, str]:
 
 def _headers(kind: Kind, values: dict[str, str]) -> dict[str, str]:
     headers = {
-        name.lower(): placeholders.fill(value, values) for name, value in kind.headers.items()
+        name.lower(): placeholders.fill(value, values).strip()
+        for name, value in kind.headers.items()
     }
     for name, value in headers.items():
         if not re.fullmatch(r"[\t -~]*", value):

@@ -1,36 +1,31 @@
 """One claim, one request: under one deadline, and with an answer whatever goes wrong."""
 
 import asyncio
-import socket
 import time
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-import aiohttp
 import httpx
 from aiohttp.abc import AbstractResolver
 
-from retryledger.adapters.config import placeholders
 from retryledger.adapters.config.hooks import described
-from retryledger.adapters.config.kinds import LOCATION, Kind
+from retryledger.adapters.config.kinds import LOCATION
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http import redaction, request_builder
-from retryledger.adapters.http.address_guard import Guard, Refused
-from retryledger.adapters.http.aiohttp_transport import Transport
-from retryledger.adapters.http.classifier import Judge, Verdict
-from retryledger.adapters.http.client import GuardedResolver, default_client, tls_context
+from retryledger.adapters.http import kept_reply, redaction, redirects, request_builder
+from retryledger.adapters.http.address_guard import Guard
+from retryledger.adapters.http.classifier import Verdict
+from retryledger.adapters.http.client import Client, Received, tls_context
 from retryledger.adapters.http.redaction import scrubbed
-from retryledger.adapters.http.request_builder import PLAIN_HEADERS, Outgoing
-from retryledger.adapters.http.response_body import Unreadable, read_body
-from retryledger.adapters.payloads import Payload, Result, dump_result
+from retryledger.adapters.http.request_builder import HARMLESS_HEADERS, Outgoing
+from retryledger.adapters.http.route import Route
+from retryledger.adapters.http.signing import Signer, signature_headers
+from retryledger.adapters.payloads import Payload, Result
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.outcomes import FAILURES, Outcome, Reply, parse_retry_after
-from retryledger.domain.time import after, spoken
-from retryledger.domain.urls import host_of, secrets_in
-
-_MOST_REDIRECTS = 10
-_KEPT_HEADERS = ("content-type", "etag", "last-modified", "link", "location")
+from retryledger.domain.job import Job
+from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.rate_limits import signals
+from retryledger.domain.time import after
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,35 +42,16 @@ class Order:
     claimed_at: datetime
     started: float
     """time.monotonic() at the claim. The deadline counts from here, not from the send."""
+    job: Job | None = None
+    """As the claim left it."""
+    last_result: Result | None = None
+    """The job's result so far, if its kind is conditional. The body is not needed."""
 
 
 class Answer(NamedTuple):
     reply: Reply
     blob: bytes | None = None
-    """What `reply.result` refers to."""
-
-
-class Route:
-    """A kind made ready to send. Whatever is wrong with it shows here, before any claim."""
-
-    def __init__(self, kind: Kind, config: Config, guard: Guard) -> None:
-        self.kind = kind
-        self.judge = Judge(kind, config.code_dir)
-        used = placeholders.variables([kind.endpoint, kind.poll, kind.headers, kind.template])
-        self.secrets = tuple(placeholders.environment(name) for name in sorted(used))
-        if not (
-            kind.auth is None or isinstance(kind.auth, httpx.Auth | tuple) or callable(kind.auth)
-        ):
-            raise InvalidInput(
-                "`auth` must be an httpx.Auth, a function or a (user, password) pair"
-            )
-        probe = Payload("https://probe.example/")
-        url = request_builder.submission(kind, probe, "probe").url
-        self.host = host_of(str(url), with_default_port=True) if kind.endpoint else None
-        """Where every request of the kind goes, unless each goes to its own URL."""
-        if kind.poll not in (None, LOCATION):
-            guard.check(request_builder.poll(kind, probe, "probe").url.host)
-        guard.check(url.host)
+    """What `reply.result` refers to, unless that is already stored."""
 
 
 class Sender:
@@ -83,14 +59,13 @@ class Sender:
         """Imports hooks and loads certificates: build it off the event loop."""
         if not isinstance(client, httpx.AsyncClient | None):
             raise InvalidInput("the client must be an httpx.AsyncClient")
-        self._config = config
         self._given = client
         self._guard = Guard(config.public_only, config.allow_link_local)
-        self._plain = Route(Kind(), config, self._guard)
+        self._plain = Route(config, None, self._guard)
         self._routes = {}
-        for name, kind in config.kinds.items():
+        for name in config.kinds:
             try:
-                self._routes[name] = Route(kind, config, self._guard)
+                self._routes[name] = Route(config, name, self._guard)
             except InvalidInput as error:
                 raise InvalidInput(f"kinds.{name}: {error}") from None
         if client is None:
@@ -100,153 +75,161 @@ class Sender:
         return self._routes.get(kind, self._plain)
 
     def open(self, resolver: AbstractResolver | None = None) -> None:
-        self._resolver = GuardedResolver(self._guard, resolver or aiohttp.ThreadedResolver())
-        if self._given:
-            self._client = self._given
-        else:
-            self._transport = Transport(tls_context(), self._resolver)
-            self._client = default_client(self._transport)
-        redaction.filter_httpx_log()
+        self._client = Client(self._given, self._guard, resolver)
 
     async def close(self) -> None:
-        if self._given is None:
-            await self._client.aclose()
+        await self._client.close()
 
     async def send(self, order: Order) -> Answer:
-        route = self.route(order.kind)
-        timeout = self._config.policy_for(order.kind).request_timeout
-        began = time.monotonic()
-        redaction.current.set(route.secrets)
-        try:
-            # A worker that was frozen past its deadline must not send on waking.
-            if (left := order.started + timeout - began) <= 0:
-                raise TimeoutError
-            async with asyncio.timeout(left):
-                return await self._exchange(order, route, began)
-        except TimeoutError:
-            outcome, detail = Outcome.TIMEOUT, f"no whole reply within {spoken(timeout)}"
-        except Exception as error:
-            outcome = _class_of(error)
-            detail = (
-                str(error) if isinstance(error, InvalidInput | Unreadable) else described(error)
-            )
-        duration = round(time.monotonic() - began, 6)
-        return Answer(Reply(outcome=outcome, detail=scrubbed(detail), duration=duration))
+        return await _Attempt(self._client, self.route(order.kind), order).run()
 
-    async def _exchange(self, order: Order, route: Route, began: float) -> Answer:
-        kind, polling = route.kind, order.ticket is not None
+
+class _Attempt:
+    """The request that one claim allows, with the redirects that follow from it."""
+
+    def __init__(self, client: Client, route: Route, order: Order) -> None:
+        self._client = client
+        self._route = route
+        self._order = order
+        self._judge = route.judge
+        self._polling = order.ticket is not None
+        self._began = self._ended = time.monotonic()
+        self._deadline = order.started + route.policy.request_timeout
+        self._redirects = 0
+        self._resends = order.job.unsent if order.job else 0
+
+    async def run(self) -> Answer:
+        redaction.current.set(self._route.secrets)
+        if self._began >= self._deadline:  # by now another worker may have been given the job
+            late = Verdict(Outcome.TIMEOUT, "the worker was held up past the request's deadline")
+            return self._answer(late, unsent="local")
+        try:
+            outgoing = self._first_request()
+            signer = None if self._polling else self._route.signer
+            if signer and (refusal := await self._sign(signer, outgoing)):
+                return refusal
+            return await self._follow(outgoing)
+        except Exception as error:
+            return self._answer(self._judge.of_error(error))
+
+    def _first_request(self) -> Outgoing:
+        order, kind = self._order, self._route.kind
         if order.payload is None:
             raise InvalidInput("its payload was erased; enqueue it again")
+        for name, value in order.payload.headers.items():
+            if name not in HARMLESS_HEADERS:
+                redaction.learn_header(name, value)
         if order.ticket is None:
             outgoing = request_builder.submission(kind, order.payload, order.idempotency_key)
         else:
             outgoing = request_builder.poll(kind, order.payload, order.ticket)
-        for redirects in range(_MOST_REDIRECTS + 1):
-            response = await self._request(outgoing, kind)
-            try:
-                headers = dict(response.headers.items())  # each look-up in httpx's is a scan
-                if not (kind.follow_redirects and response.has_redirect_location):
-                    encoding = headers.get("content-encoding", "")
-                    body = await read_body(response, encoding, kind.max_reply_bytes)
-                    break
-            except Unreadable:
-                if response.status_code < 400:
-                    raise
-                body = b""  # an error's status and Retry-After count, whatever its page is like
-                break
-            finally:
-                await response.aclose()
-            status, location = response.status_code, response.headers["location"]
-            if redirects == _MOST_REDIRECTS:
-                detail = "too many redirects"
-                return Answer(Reply(outcome=Outcome.UNEXPECTED, detail=detail, redirects=redirects))
-            outgoing = request_builder.redirected(kind, outgoing, status, location)
-        duration = round(time.monotonic() - began, 6)
+        # A kept-alive connection may turn out to be closed. Risk one only while that is free.
+        outgoing.fresh = self._resends > 0 or self._route.policy.free_resends == 0
+        return outgoing
 
-        if route.judge.reads_body:
-            verdict = await route.judge.by_content(_decoded(response, body), polling=polling)
-        else:
-            verdict = route.judge.by_status(response, polling=polling)
-        retry_after = verdict.retry_after
-        if retry_after is None and (header := headers.get("retry-after")):
-            now = after(order.claimed_at, time.monotonic() - order.started)
-            retry_after = parse_retry_after(header, now)
-        blob = _blob(verdict, Result(response.status_code, headers, body), polling)
+    async def _sign(self, signer: Signer, outgoing: Outgoing) -> Answer | None:
+        """Add the signature, or else give the answer for a request that cannot be sent."""
+        try:
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                keys = await signer.keys(self._order.job)
+        except Exception as error:
+            # A passing fault costs nothing, but a job whose secret is gone has to end.
+            free = self._resends < self._route.policy.free_resends
+            unsigned = Verdict(Outcome.UNEXPECTED, f"`sign` failed: {described(error)}")
+            return self._answer(unsigned, unsent="local" if free else None)
+        # A job that is made once is one event, even if an operator has it sent again.
+        key = self._order.idempotency_key
+        id = f"{key.rpartition('-')[0]}-1" if self._route.kind.once else key
+        id = outgoing.headers.get("webhook-id", id)
+        outgoing.headers |= signature_headers(keys, id, self._now(), outgoing.content or b"")
+        return None
+
+    async def _follow(self, outgoing: Outgoing) -> Answer:
+        kind = self._route.kind
+        acceptance = None  # the redirect, if any, which said that the work is done
+        while True:
+            received = await self._fetch(outgoing)
+            response = received.response
+            if not (kind.follow_redirects and response and response.has_redirect_location):
+                break
+            if acceptance is None and self._judge.accepts(received, polling=self._polling):
+                acceptance = received
+            elif redirects.drops_request(outgoing.method, response.status_code):
+                break
+            try:
+                if self._redirects == redirects.MOST_REDIRECTS:
+                    raise InvalidInput("too many redirects")
+                outgoing = redirects.following(kind, outgoing, response)
+            except InvalidInput as error:
+                return self._unreached(acceptance, self._judge.of_error(error), received)
+            outgoing.fresh |= acceptance is not None  # this request will get no second try
+            self._redirects += 1
+
+        if acceptance and (received.error or not 200 <= received.status < 300):
+            flaw = received.error and self._judge.of_error(received.error).detail
+            failure = Verdict(Outcome.UNEXPECTED, flaw or f"status {received.status}")
+            return self._unreached(acceptance, failure, received)
+        if received.response is None:
+            assert received.error
+            # After a redirect the server has seen a request, so only a bounded resend is free.
+            unsent = received.unsent and ("stale" if self._redirects else received.unsent)
+            return self._answer(self._judge.of_error(received.error), unsent=unsent)
+        if acceptance and received.status == 202 and kind.poll == LOCATION:
+            received.headers.setdefault("location", str(outgoing.url))
+        verdict = await self._judge.of_reply(received, self._deadline, polling=self._polling)
+        return self._answer(verdict, received, received.unsent)
+
+    async def _fetch(self, outgoing: Outgoing) -> Received:
+        if (last := self._order.last_result) and not self._polling:
+            outgoing = kept_reply.unless_unchanged(outgoing, last, self._route.secrets)
+        received = await self._client.fetch(outgoing, self._route.kind, self._deadline)
+        self._ended = time.monotonic()
+        return received
+
+    def _unreached(self, acceptance: Received | None, failure: Verdict, last: Received) -> Answer:
+        """The end of a chain was not reached. Work that was accepted is still not sent again."""
+        if acceptance is None:
+            return self._answer(failure, last)
+        detail = f"accepted, but its result could not be fetched: {failure.detail}"
+        return self._answer(Verdict(Outcome.DEGRADED, detail), acceptance)
+
+    def _answer(
+        self,
+        verdict: Verdict,
+        received: Received | None = None,
+        unsent: Literal["local", "stale"] | None = None,
+    ) -> Answer:
+        outcome, status = Outcome(verdict.outcome), received.status if received else None
+        said = signals(status or 0, received.headers if received else {}, self._now())
+        result, blob = self._kept(outcome, verdict, received) if received else (None, None)
         reply = Reply(
-            outcome=Outcome(verdict.outcome),
-            status=response.status_code,
-            retry_after=retry_after,
-            duration=duration,
-            redirects=redirects,
-            detail=scrubbed(verdict.detail),
-            result=None if blob is None else order.token,
+            outcome=outcome,
+            status=status,
+            retry_after=said.retry_after if verdict.retry_after is None else verdict.retry_after,
+            reset_after=said.reset_after,
+            should_retry=said.should_retry,
+            duration=round(self._ended - self._began, 6),
+            redirects=self._redirects,
+            detail=scrubbed(str(verdict.detail)),
+            result=result,
+            unsent=unsent,
         )
         return Answer(reply, blob)
 
-    async def _request(self, outgoing: Outgoing, kind: Kind) -> httpx.Response:
-        method, url = outgoing.method, outgoing.url
-        host = url.raw_host.decode()
-        self._guard.check(host)
-        if self._given and outgoing.trusted:
-            headers = {"accept-encoding": PLAIN_HEADERS["accept-encoding"]} | outgoing.headers
-            request = self._client.build_request(
-                method, url, headers=headers, content=outgoing.content, timeout=None
-            )
-        else:
-            request = request_builder.bare_request(outgoing)
-        if self._given:
-            request.extensions["trace"] = self._check_peer
-            if self._guard.public_only:  # its pool may hold a connection that we never saw open
-                await self._resolver.resolve(host, url.port or 0, socket.AF_UNSPEC)
-        auth = (kind.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
-        redaction.learn(secrets_in(str(request.url)))
-        if not (self._given or kind.auth or kind.headers or url.userinfo):
-            # With no credentials to apply, the client would add nothing but its overhead.
-            response = await self._transport.handle_async_request(request)
-            response.request = request
-            return response
-        try:
-            return await self._client.send(request, stream=True, auth=auth, follow_redirects=False)
-        finally:
-            redaction.learn(request.headers.get("authorization", "").split()[-1:])
+    def _kept(
+        self, outcome: Outcome, verdict: Verdict, received: Received
+    ) -> tuple[str | None, bytes | None]:
+        """The reference that the reply carries, and what to store under it."""
+        token, job = self._order.token, self._order.job
+        if outcome == Outcome.PENDING:
+            ticket = str(verdict.ticket).encode(errors="replace")
+            return (None, None) if self._polling else (token, ticket)
+        if outcome in FAILURES:
+            return token, kept_reply.of_failure(received)
+        if received.status == 304 and job and job.result:
+            return job.result, None
+        return token, kept_reply.of_success(received, self._route.secrets)
 
-    async def _check_peer(self, event: str, info: dict[str, Any]) -> None:
-        """On a user's client: check a new connection's address before anything is written."""
-        if event == "connection.connect_tcp.complete":
-            stream = info["return_value"]
-            try:
-                self._guard.check(stream.get_extra_info("server_addr")[0])
-            except Refused:
-                await stream.aclose()
-                raise
-
-
-def _class_of(error: Exception) -> Outcome:
-    if isinstance(error, Refused):
-        return Outcome.BLOCKED
-    if isinstance(error, httpx.TimeoutException):
-        return Outcome.TIMEOUT
-    if isinstance(error, httpx.TransportError | aiohttp.ClientError | OSError):
-        return Outcome.CONNECTION
-    return Outcome.UNEXPECTED
-
-
-def _decoded(response: httpx.Response, body: bytes) -> httpx.Response:
-    stale = (b"content-encoding", b"content-length", b"transfer-encoding")
-    headers = [(name, value) for name, value in response.headers.raw if name.lower() not in stale]
-    return httpx.Response(
-        response.status_code, headers=headers, content=body, request=response.request
-    )
-
-
-def _blob(verdict: Verdict, received: Result, polling: bool) -> bytes | None:
-    failed, body = verdict.outcome in FAILURES, received.body
-    if verdict.outcome == Outcome.PENDING:
-        return None if polling else str(verdict.ticket).encode(errors="replace")
-    if failed and not body:
-        return None
-    headers = {name: value for name, value in received.headers.items() if name in _KEPT_HEADERS}
-    if failed:  # an error page often quotes the credentials that it rejected
-        body = scrubbed(body.decode("latin-1")).encode("latin-1")
-        headers = {name: scrubbed(value) for name, value in headers.items()}
-    return dump_result(Result(received.status, headers, body))
+    def _now(self) -> datetime:
+        """By the ledger's clock, which may not be the machine's."""
+        return after(self._order.claimed_at, time.monotonic() - self._order.started)

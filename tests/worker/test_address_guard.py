@@ -71,6 +71,19 @@ def test_link_local_addresses_are_refused_however_spelled(host):
     Guard(allow_link_local=True).check(host)
 
 
+@pytest.mark.parametrize(
+    "host",
+    [
+        *("fd00:ec2::254", "[FD00:EC2:0::23]", "fd20:ce::254", "168.63.129.16", "192.0.0.192"),
+        *("100.100.100.200", "1684301000", "::ffff:100.100.100.200", "Metadata.Google.Internal."),
+    ],
+)
+def test_metadata_services_outside_the_link_local_ranges_are_refused_too(host):
+    with pytest.raises(Refused, match="metadata service"):
+        Guard().check(host)
+    Guard(allow_link_local=True).check(host)
+
+
 @pytest.mark.parametrize("host", PRIVATE)
 def test_public_only_also_refuses_private_and_loopback_addresses(host):
     Guard().check(host)
@@ -142,4 +155,4 @@ def test_public_only_resolves_names_for_a_users_client_too():
 
 def test_a_worker_that_was_frozen_past_its_deadline_does_not_send(server):
     reply = send(server.url(), Config(), Resolves(), started=time.monotonic() - 361)
-    assert (reply.outcome, server.seen) == ("timeout", [])
+    assert (reply.outcome, reply.unsent, server.seen) == ("timeout", "local", [])

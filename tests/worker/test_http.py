@@ -13,6 +13,7 @@ from contextlib import closing
 import httpx
 import pytest
 from aiohttp import web
+from sending import Live, answering, in_turn, redirecting
 from servers import Server, free_port
 
 from retryledger import Config, InvalidInput, Kind, Ledger, Verdict
@@ -46,13 +47,6 @@ def other():
     started.close()
 
 
-def answering(**response):
-    async def reply(request):
-        return web.Response(**response)
-
-    return reply
-
-
 @pytest.mark.parametrize("method", ["GET", "PUT", "POST"])
 def test_a_server_that_closes_without_replying_gets_one_request_for_each_claim(server, run, method):
     async def hang_up(request):
@@ -64,14 +58,14 @@ def test_a_server_that_closes_without_replying_gets_one_request_for_each_claim(s
     assert len(server.seen) == 3
 
 
-def test_a_kept_alive_connection_that_is_closed_is_not_a_reason_to_resend(server, run):
+def test_a_kept_alive_connection_that_is_closed_is_sent_again_only_under_a_new_claim(server, run):
     async def fail_then_hang_up(request):
         if len(server.seen) % 2 == 0:
             request.transport.close()
         return web.Response(status=500)
 
     server.routes["a"] = fail_then_hang_up
-    assert run("/a").audit().submissions == len(server.seen) == 3
+    assert run("/a").audit().submissions == len(server.seen) == 4
 
 
 def test_a_refused_connection_is_a_counted_failure(run):
@@ -176,7 +170,29 @@ def test_the_idempotency_key_is_the_same_across_retries_and_new_after_a_requeue(
     ledger.retry(ledger.job_id)
     ledger.work(drain=True)
     keys = [seen.headers["idempotency-key"] for seen in server.seen]
-    assert keys == [f"{ledger.job_id}-1"] * 3 + [f"{ledger.job_id}-2"] * 3
+    assert keys == [keys[0]] * 3 + [ledger.job(ledger.job_id).idempotency_key] * 3
+    assert keys[0] != keys[3]
+
+
+def test_a_jobs_own_method_and_headers_are_sent_and_reach_no_event(server, caplog):
+    async def quote_them(request):
+        token = request.headers["authorization"].split()[1]
+        return web.Response(status=500, text=f"{token} {request.headers['x-customer']}")
+
+    server.routes["a"] = in_turn(quote_them, redirecting(202, "/status"))
+    headers = {"Authorization": "Bearer hunter2-token", "X-Customer": "hunter2-name"}
+    kind = {"method": "POST", "headers": {"X-Customer": "the kind's", "X-Kind": "1"}}
+
+    def classify(response):
+        return Verdict("http_5xx", response.text) if response.is_error else None
+
+    with Live(classify=classify, poll="location", **kind) as live:
+        job = live.send(server.url("/a"), method="PATCH", headers=headers, json={})
+        assert "hunter2" not in caplog.text + repr(live.ledger.history(job))
+        assert live.ledger.exchanges(job)[0].result.text == "*** ***"
+    assert [(s.method, s.headers["x-customer"], s.headers["x-kind"]) for s in server.seen] == [
+        (method, "hunter2-name", "1") for method in ("PATCH", "PATCH", "GET")
+    ]
 
 
 def test_one_jobs_cookies_do_not_travel_with_later_requests(server, run):

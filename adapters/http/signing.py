@@ -1,0 +1,67 @@
+"""Signing a request as the Standard Webhooks specification says."""
+
+import base64
+import hmac
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.hooks import call, load_hook
+from retryledger.adapters.http import redaction
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.job import Job
+
+
+class Signer:
+    def __init__(self, sign: str | Sequence[str] | Callable[..., Any], code_dir: Path | None):
+        self.secrets: list[str] = []
+        """Those that are the same for every job."""
+        self._find: Callable[..., Any] | None = None
+        if callable(sign) or (isinstance(sign, str) and ":" in sign):  # base64 has no colon
+            self._find = load_hook(sign, code_dir)
+        else:
+            self.secrets = _listed(placeholders.fill(sign, {}))
+        self._keys = [_key(secret) for secret in self.secrets]
+
+    async def keys(self, job: Job | None) -> list[bytes]:
+        """Asked for at each attempt, so that a retry is signed with the secrets of its own time."""
+        if self._find is None:
+            return self._keys
+        secrets = _listed(await call(self._find, job))
+        redaction.learn(secrets)
+        return [_key(secret) for secret in secrets]
+
+
+def signature_headers(keys: Sequence[bytes], id: str, at: datetime, body: bytes) -> dict[str, str]:
+    timestamp = str(int(at.timestamp()))
+    signed = f"{id}.{timestamp}.".encode() + body
+    signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
+    return {
+        "webhook-id": id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": " ".join(f"v1,{signature}" for signature in signatures),
+    }
+
+
+def _listed(given: object) -> list[str]:
+    """An empty place in a list is skipped, as for an endpoint that has no earlier secret."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(part, str | None) for part in parts):
+        raise InvalidInput("`sign` must give a secret as text, or a list of them")
+    secrets = [secret for part in parts if part for secret in part.split()]
+    if not secrets:
+        raise InvalidInput("`sign` gave no secret")
+    return secrets
+
+
+def _key(secret: str) -> bytes:
+    text = secret.removeprefix("whsec_").rstrip("=")
+    try:
+        key = base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        key = b""
+    if not key:
+        raise InvalidInput("a secret for `sign` must be whsec_ followed by base64")
+    return key
