@@ -9,7 +9,7 @@ from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_vali
 
 from retryledger.adapters.config import placeholders
 from retryledger.domain.job import Job
-from retryledger.domain.policy import Policy
+from retryledger.domain.policy import OptionalCount, Policy
 from retryledger.domain.settings import Settings
 from retryledger.domain.urls import normalise
 
@@ -37,6 +37,8 @@ class Kind(Settings):
     policy: InstanceOf[Policy] | str | Mapping[str, Any] | None = None
     """A policy, a preset's name, or settings to lay over the configuration's policy."""
     every: float | str | timedelta | None = None
+    url_budget: OptionalCount = None
+    """The most submissions for one URL in any 24 hours, by all of the kind's jobs together."""
 
     once: bool = False
     """Every call without a key is its own job, and a key that exists is left alone."""

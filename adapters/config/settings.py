@@ -12,10 +12,9 @@ from pydantic import AfterValidator, BeforeValidator, ValidationError, model_val
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.files.disk import read_toml
 from retryledger.domain.errors import InvalidInput, invalid
-from retryledger.domain.hosts import HostLimits
+from retryledger.domain.hosts import HostLimits, HostTable, host_pattern
 from retryledger.domain.policy import PRESETS, Policy
 from retryledger.domain.settings import Settings
-from retryledger.domain.urls import host_matches
 
 DEFAULT_FILE = "retryledger.toml"
 
@@ -39,16 +38,10 @@ def kind_name(name: str) -> str:
     return name
 
 
-def _host_name(name: str) -> str:
-    if not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?", name):
-        raise ValueError("name a host as `api.example` or `api.example:8443`")
-    return name.lower()
-
-
 class Config(Settings):
     policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Policy()
     kinds: Mapping[Annotated[str, AfterValidator(kind_name)], Kind] = {}
-    hosts: Mapping[Annotated[str, AfterValidator(_host_name)], HostLimits] = {}
+    hosts: Mapping[Annotated[str, AfterValidator(host_pattern)], HostLimits] = {}
     public_only: bool = False
     """Refuse private and loopback addresses too: for URLs that come from customers."""
     allow_link_local: bool = False
@@ -83,10 +76,13 @@ class Config(Settings):
         policies = self._policies
         return policies.get(kind) or policies[None]
 
-    def limited_as(self, host: str) -> str | None:
-        """The entry of `hosts` that covers `host:port`. One with a port wins over one without."""
-        names = [name for name in self.hosts if host_matches(name, host)]
-        return max(names, key=len, default=None)
+    @cached_property
+    def host_table(self) -> HostTable:
+        return HostTable(self.hosts)
+
+    def limited_as(self, host: str) -> str:
+        """The name under which `host:port` is held to its limits."""
+        return self.host_table.find(host).name
 
 
 def load_config(path: str | PathLike[str] | None = None) -> Config:
