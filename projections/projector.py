@@ -41,6 +41,8 @@ class Changes:
         self.lanes: set[tuple[str, str]] = set()
         self.urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
         self.counters: Counter[tuple[str, str, str]] = Counter()
+        self.retracted: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+        """For each imported job, the time and number of the submissions to delete."""
         self._moved: set[str] = set()
         self._kinds: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
         self._submissions: dict[tuple[str, int], Row] = {}
@@ -52,7 +54,7 @@ class Changes:
         self, stream: str, event: ev.Event, jobs: dict[str, Job], runs: dict[str, HandlerRun]
     ) -> None:
         """Project any event. `jobs` and `runs` hold each as it was before, and are updated."""
-        if isinstance(event, ev.Observed):
+        if isinstance(event, ev.Observed | ev.Retracted):
             self.observed(stream, event)
         elif isinstance(event, HANDLER_EVENTS):
             runs[stream] = self.run_event(runs.get(stream), event)
@@ -169,7 +171,10 @@ class Changes:
             self.counters["handlers", run.origin.kind, event.status] += 1
         return run
 
-    def observed(self, job_id: str, event: ev.Observed) -> None:
+    def observed(self, job_id: str, event: ev.Observed | ev.Retracted) -> None:
+        if isinstance(event, ev.Retracted):
+            self._retracted(job_id, event)
+            return
         kind, imported = event.kind, int(not event.guarded)
         self.counters["submissions", kind, "imported" if imported else "sent"] += len(
             event.sightings
@@ -198,6 +203,15 @@ class Changes:
             self.urls[url][1] += failures
             row = self._observed.setdefault((job_id, url), [job_id, url_key(url), kind, 0, 0])
             row[3:] = event.version, row[4] + len(group)
+
+    def _retracted(self, job_id: str, event: ev.Retracted) -> None:
+        self.counters["submissions", event.kind, "imported"] -= len(event.sightings)
+        for seq, at, url, outcome in event.sightings:
+            self.retracted[job_id].append((to_micros(at), seq))
+            self.urls[url][0] -= 1
+            self.urls[url][1] -= outcome in FAILURES
+            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), event.kind, 0, 0])
+            row[3:] = event.version, row[4] - 1
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
         yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]

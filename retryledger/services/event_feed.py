@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -43,7 +43,7 @@ def events(store: Store, after: int, follow: bool) -> Iterator[FeedEvent]:
     return _following(store, after) if follow else _stored(store, after)
 
 
-async def events_async(store: Store, after: int, follow: bool) -> AsyncIterator[FeedEvent]:
+async def events_async(store: Store, after: int, follow: bool) -> AsyncGenerator[FeedEvent]:
     _check_position(after)
     loop, appended = asyncio.get_running_loop(), asyncio.Event()
 

@@ -61,7 +61,7 @@ def busiest_urls(session: Session, limit: int, offset: int = 0) -> list[UrlRow]:
 def imported_jobs(session: Session, where: Where, limit: int, offset: int = 0) -> list[Imported]:
     sql = (
         f"SELECT id, min(url_key), min(kind), sum(sightings) FROM rl_observed {where} "
-        "GROUP BY id ORDER BY 4 DESC, id LIMIT ? OFFSET ?"
+        "GROUP BY id HAVING sum(sightings) > 0 ORDER BY 4 DESC, id LIMIT ? OFFSET ?"
     )
     rows = session.execute(sql, *where.params, limit, offset)
     return [Imported(id, url, kind, int(count)) for id, url, kind, count in rows]

@@ -34,6 +34,14 @@ _POSTGRES = {
 }
 
 
+def exist(session: Session) -> bool:
+    """Replacing a view shuts its readers out until the commit, so it is not done needlessly."""
+    names = list(_definitions(_SQLITE))
+    if session.DIALECT == "sqlite":
+        return session.tables().issuperset(names)
+    return all(session.value("SELECT to_regclass(?) IS NOT NULL", name) for name in names)
+
+
 def create(session: Session) -> None:
     postgres = session.DIALECT == "postgres"
     for name, query in _definitions(_POSTGRES if postgres else _SQLITE).items():
