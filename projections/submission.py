@@ -1,5 +1,6 @@
 """The one row shape that logs and the store both yield."""
 
+import re
 from typing import NamedTuple
 
 from retryledger.domain.commands.enqueue import DEFAULT_KIND as DEFAULT_KIND
@@ -15,6 +16,9 @@ CALL = "call:"
 
 A new task id is new work, but a new call may be an outer loop trying the same work again.
 """
+
+URL_PATTERN = "^[/*]|://"
+"""Finds a path, an address or the `*` of `OPTIONS *`, in Python and in Polars."""
 
 
 class Submission(NamedTuple):
@@ -57,7 +61,7 @@ class Submission(NamedTuple):
 
 def is_url(name: str) -> bool:
     """Whether a submission's `url` is an address or a path, and not the name of a task."""
-    return name.startswith("/") or "://" in name
+    return re.search(URL_PATTERN, name) is not None
 
 
 def repeat_share(submissions: int, urls: int) -> float:

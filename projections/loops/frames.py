@@ -1,7 +1,6 @@
 """Submissions as columns: the same rows as `Submission`, in a form that holds millions."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import polars as pl
@@ -41,13 +40,6 @@ TIMED = (pl.col("at") != 0) | pl.col("source").is_null()
 _SLICE = 50_000
 
 
-@dataclass(frozen=True)
-class UrlCount:
-    url: str
-    submissions: int
-    failures: int
-
-
 def frame_of(rows: Iterable[Submission]) -> pl.DataFrame:
     """Gather rows, holding only a slice of them as Python objects at a time."""
     remaining = iter(rows)
@@ -72,11 +64,3 @@ def rows_by_job(frame: pl.DataFrame) -> Iterator[Submission]:
     order = frame.select(pl.arg_sort_by(keys, maintain_order=True)).to_series()
     for start in range(0, frame.height, _SLICE):
         yield from rows_of(frame[order.slice(start, _SLICE)])
-
-
-def busiest(frame: pl.DataFrame, top: int) -> tuple[int, tuple[UrlCount, ...]]:
-    """How many distinct URLs there are, and the most submitted of them."""
-    counts = frame.lazy().group_by("url").agg(submissions=pl.len(), failures=FAILED.sum()).collect()
-    ranked = counts.sort("submissions", pl.col("url").cast(pl.String), descending=[True, False])
-    shown = ranked.head(min(top, counts.height))
-    return counts.height, tuple(UrlCount(*row) for row in shown.iter_rows())

@@ -12,7 +12,7 @@ from retryledger.projections.loops.judgement import TOLD_WAIT
 from retryledger.projections.loops.stretches import Rows, numbered, rows_matching
 from retryledger.projections.loops.thresholds import Thresholds, job_keys
 from retryledger.projections.loops.verdicts import Storm
-from retryledger.projections.submission import SECOND, Submission, is_url
+from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
 _FEWEST_JOBS = 10
 _LEAST_LOAD = 1.5  # times what the same clients would have sent to the host with no retries
@@ -118,7 +118,7 @@ def _retried_episodes(rows: pl.DataFrame) -> pl.DataFrame:
     automatic = (tries >= 3) & (
         ~by_hand | ((tries >= 4) & pl.col("orderly") & (pace < 20 * SECOND))
     )
-    named = url.str.contains("^/|://") & ~url.str.contains(traffic.ASSET)
+    named = url.str.contains(URL_PATTERN) & ~url.str.contains(traffic.ASSET)
     return episodes.filter(pl.col("known") | (named & hurried & automatic))
 
 

@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from retryledger.projections.loops.summary import Incident, Verdicts
     from retryledger.projections.loops.thresholds import Thresholds
     from retryledger.projections.loops.verdicts import Finding, Loop, WhatIf
 
+_MOST_ALIKE = 3
+_NO_WHAT_IF = "none, because these may be many pieces of work"
+
 LoopFailures = Annotated[
     int | None,
-    typer.Option(min=2, metavar="N", help="Quick failures running that are a loop. Default: 8."),
+    typer.Option(
+        min=2, metavar="N", help="Judge a job after this many quick failures in a row. Default: 8."
+    ),
 ]
 LoopGap = Annotated[
     str | None,
@@ -19,7 +25,7 @@ LoopGap = Annotated[
 ]
 LoopDailyFailures = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Failures running allowed in 24 h. Default: 24."),
+    typer.Option(min=1, metavar="N", help="Failures in a row allowed in 24 h. Default: 24."),
 ]
 LoopDailySuccesses = Annotated[
     int | None,
@@ -28,7 +34,9 @@ LoopDailySuccesses = Annotated[
 MergeClients = Annotated[
     bool, typer.Option("--merge-clients", help="Take all clients as one, such as a worker fleet.")
 ]
-FailOnLoop = Annotated[bool, typer.Option("--fail-on-loop", help="Exit 1 if there is a loop.")]
+FailOnLoop = Annotated[
+    bool, typer.Option("--fail-on-loop", help="Exit 1 if there is a loop or a storm.")
+]
 
 
 def thresholds_from(
@@ -52,52 +60,83 @@ def thresholds_from(
 
 
 def print_findings(loops: Sequence["Loop"], what_if: "WhatIf", top: int = 10) -> None:
-    """The `top` largest loops with their evidence, then the policy's saving and cost."""
+    from types import SimpleNamespace
+
+    found = SimpleNamespace(loops=loops, storms=(), set_aside=(), what_if=what_if)
+    print_verdicts(found, sum(loop.submissions for loop in loops) or 1, top)
+
+
+def print_verdicts(found: "Verdicts", submissions: int, top: int) -> None:
+    print_incidents(found, submissions, top)
+    print_details(found, top)
+
+
+def print_incidents(found: "Verdicts", submissions: int, top: int) -> None:
+    """The headline, and the `top` largest storms and groups of loops."""
     from retryledger.cli.output import say
-    from retryledger.domain.text import plural
+    from retryledger.projections.loops.summary import headline, incidents
+
+    every = incidents(found)
+    say(headline(found, submissions), "bold" if every else "bold green")
+    for incident in every[:top]:
+        _print_incident(incident, top)
+    if len(every) > top:
+        say()
+        say(f"... and {len(every) - top:,} more (see --top, or --json)")
+
+
+def print_details(found: "Verdicts", top: int) -> None:
+    """The policy's saving and cost, and what was set aside."""
+    from retryledger.cli.output import say
+    from retryledger.projections.loops.summary import dismissals
+
+    if found.what_if.jobs:
+        _print_what_if(found.what_if)
+    if found.set_aside and top:
+        say()
+        say("Set aside: repeated, but not a loop", "bold")
+        for same in dismissals(found.set_aside):
+            others = f" and {same.jobs - 1:,} more" if same.jobs > 1 else ""
+            say(f"  {same.name}{others}: {same.submissions:,} submissions")
+            say(f"    {same.reason}", "dim")
+
+
+def _print_incident(incident: "Incident", top: int) -> None:
+    from retryledger.cli.output import say
+    from retryledger.projections.loops.summary import name_of
+
+    def tell(label: str, *lines: str | None, style: str = "") -> None:
+        for line in filter(None, lines):
+            say(f"  {label:<9}{line}", style)
+            label = ""
 
     say()
-    if loops:
-        say(
-            f"{plural(len(loops), 'loop')} (patterns are inferred from outcomes and timing)", "bold"
-        )
-    else:
-        say("No loops.", "bold green")
-    for number, loop in enumerate(loops[:top], 1):
-        _print_loop(number, loop)
-    if len(loops) > top:
-        say()
-        say(f"... and {len(loops) - top:,} more (see --top, or --json)")
-    remedies = {found.pattern: found for loop in loops for found in loop.findings}
-    if remedies:
-        say()
-        say("Policy settings that stop them", "bold")
-    for pattern, found in remedies.items():
-        say(f"  {_words(pattern)}: {found.setting} ({found.remedy})")
-    if what_if.jobs:
-        _print_what_if(what_if)
+    say(f"{incident.label}: {incident.name}", "bold red")
+    tell("What", incident.what)
+    tell("When", incident.when)
+    tell("Who", incident.who)
+    tell("Change", incident.change, style="bold")
+    if not incident.loops:
+        return
+    largest = incident.loops[0][1]
+    tell("Evidence", *(f"{_words(each.pattern)}: {each.evidence}" for each in largest.findings))
+    tell("", _where(largest.findings[0]), style="dim")
+    if len(incident.loops) == 1:
+        tell("What if", _sizes(largest) if largest.identified else _NO_WHAT_IF)
+        return
+    shown = incident.loops[: min(top, _MOST_ALIKE)]
+    rest = len(incident.loops) - len(shown)
+    tell(
+        "Loops",
+        *(f"{number}. {name_of(loop)}: {_sizes(loop)}" for number, loop in shown),
+        f"... and {rest:,} more (see --json)" if rest else None,
+    )
 
 
-def _print_loop(number: int, loop: "Loop") -> None:
-    from retryledger.cli.output import say
-    from retryledger.projections.submission import DEFAULT_KIND
-
-    about = [
-        f"job {loop.job}" if loop.job != loop.url else "",
-        f"kind {loop.kind}" if loop.kind != DEFAULT_KIND else "",
-        f"from {loop.client}" if loop.client else "",
-        "suspected" if loop.suspected else "",
-    ]
-    details = ", ".join(filter(None, about))
-    say()
-    say(f"{number}. {loop.url}" + (f" ({details})" if details else ""), "bold red")
+def _sizes(loop: "Loop") -> str:
     waiting = ", with work still pending" if loop.pending else ""
     simulated = "" if loop.simulated is None else f", {loop.simulated:,} simulated{waiting}"
-    say(f"   {loop.submissions:,} observed{simulated}")
-    for found in loop.findings:
-        say(f"   {_words(found.pattern)}: {found.evidence}")
-    if where := _where(loop.findings[0]):
-        say(f"   {where}", "dim")
+    return f"{loop.submissions:,} observed{simulated}"
 
 
 def _print_what_if(what_if: "WhatIf") -> None:
@@ -116,6 +155,8 @@ def _print_what_if(what_if: "WhatIf") -> None:
         f"  Cost: of the work that really succeeded, {what_if.given_up:,} given up and "
         f"{what_if.delayed:,} delayed{longest}; {plural(what_if.pending, 'job')} still pending"
     )
+    if what_if.left_out:
+        say(f"  Left out: {what_if.left_out:,} submissions that may be many pieces of work")
     say("  Assumptions:", "dim")
     for assumption in what_if.assumptions:
         say(f"  - {assumption}", "dim")

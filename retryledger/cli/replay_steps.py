@@ -3,18 +3,19 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retryledger.adapters.files.scenario_json import write_scenario
-from retryledger.cli.findings import print_findings
+from retryledger.cli.findings import print_details, print_incidents
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
-from retryledger.domain.time import iso
 from retryledger.projections.loops.frames import rows_by_job
+from retryledger.projections.loops.summary import period
 from retryledger.projections.submission import Submission
-from retryledger.services.log_replay import Investigation, Replay
+from retryledger.services.log_replay import Investigation
 
 if TYPE_CHECKING:
     from retryledger.services.log_import import Imported
@@ -22,19 +23,12 @@ if TYPE_CHECKING:
 _PROGRESS_STEP = 1000
 
 
-def listed(values: Sequence[str] | None) -> list[str]:
-    """An option may be repeated, or hold several values between commas."""
-    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+def moments(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    if since is None and until is None:
+        return None, None
+    from retryledger.cli.inputs import moment  # which loads the store and the worker
 
-
-def pairs(values: Sequence[str] | None) -> dict[str, str]:
-    found = {}
-    for value in listed(values):
-        field, equals, name = value.partition("=")
-        if not equals:
-            raise InvalidInput(f"--column {value}: write FIELD=NAME, such as url=endpoint")
-        found[field.strip().lower()] = name.strip()
-    return found
+    return moment(since), moment(until)
 
 
 def size_of(logs: Sequence[str]) -> int | None:
@@ -57,15 +51,27 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def write_loop(found: Investigation, number: int, path: Path, logs: Sequence[str]) -> None:
-    if not 1 <= number <= len(found.cases):
+    if not 1 <= number <= len(found.analysis.cases):
         raise InvalidInput(
             f"--scenario: there is no loop {number} to write; the log has "
-            f"{plural(len(found.cases), 'loop')}"
+            f"{plural(len(found.analysis.cases), 'loop')}"
         )
     if path.exists() and any(os.path.exists(log) and path.samefile(log) for log in logs):
         raise InvalidInput(f"--scenario {path} would overwrite the log")
-    write_scenario(found.cases[number - 1].scenario, path)
+    write_scenario(found.analysis.cases[number - 1].scenario, path)
     warn(f"loop {number} is in {path}; run it with `retryledger simulate {path}`", "written")
+
+
+def check_storable(found: Investigation) -> None:
+    """A ledger's rows are counted by day, so each needs a real date."""
+    if found.timeless:
+        raise InvalidInput(
+            f"--db needs a time for each submission, and {found.timeless:,} have none in the log"
+        )
+    if found.dateless:
+        raise InvalidInput(
+            "--db needs dates, and the log's times have none; pass --date with the first line's"
+        )
 
 
 def store(found: Investigation, db: str, label: str) -> "Imported":
@@ -81,36 +87,43 @@ def store(found: Investigation, db: str, label: str) -> "Imported":
         return import_submissions(db, rows(advance), label=label)
 
 
-def report(found: Replay, imported: "Imported | None", top: int, as_json: bool) -> None:
+def report(found: Investigation, imported: "Imported | None", top: int, as_json: bool) -> None:
+    replay = found.replay
     if as_json:
-        counts = imported and {"added": imported.added, "already_stored": imported.already_stored}
-        print_json(vars(found) | {"imported": counts})
+        print_json(vars(replay) | {"imported": imported})
     else:
-        _print_summary(found)
-        print_findings(found.loops, found.what_if, top)
+        print_incidents(replay, replay.submissions, top)
+        print_details(replay, top)
+        _print_totals(found)
         if imported:
             say()
             say(
                 f"Stored {plural(imported.added, 'new submission')}; "
                 f"{imported.already_stored:,} were already in the ledger."
             )
-        for note in found.notes:
+        for note in replay.notes:
             warn(note, "note")
-    for warning in found.warnings:
+    for warning in replay.warnings:
         warn(warning)
 
 
-def _print_summary(found: Replay) -> None:
+def _print_totals(found: Investigation) -> None:
+    replay, totals = found.replay, found.totals
+    # Runs of one name with no ids may each be new work, so they are not called repeats.
+    known = not totals.names or totals.jobs > totals.urls
+    repeats = f": {totals.repeat_share:.1%} are repeats" if known else ""
+    say()
+    say(f"{plural(totals.submissions, 'submission')} of {totals.subjects()}{repeats}", "bold")
+    unreadable = f" ({replay.unreadable:,} unreadable)" if replay.unreadable else ""
+    when = f"{period(totals.first, totals.last)}; " if totals.first and totals.last else ""
     say(
-        f"{plural(found.submissions, 'submission')} of {plural(found.urls, 'URL')}: "
-        f"{found.repeat_share:.1%} are repeats",
-        "bold",
+        f"{when}{plural(totals.failures, 'failure')}; "
+        f"{plural(replay.lines, 'line')}, {replay.skipped:,} skipped{unreadable}"
     )
-    unreadable = f" ({found.unreadable:,} unreadable)" if found.unreadable else ""
-    say(
-        f"{iso(found.first, 'seconds')} to {iso(found.last, 'seconds')}; "
-        f"{plural(found.lines, 'line')}, {found.skipped:,} skipped{unreadable}"
-    )
-    if found.top:
-        rows = ((each.submissions, each.failures, each.url) for each in found.top)
-        print_table(("submissions", "failures", "url"), rows, "Busiest URLs")
+    if replay.top:
+        say()
+        rows = ((each.submissions, each.failures, each.url) for each in replay.top)
+        print_table(("submissions", "failures", f"busiest {totals.noun}"), rows)
+    if replay.top and replay.causes:
+        say()
+        print_table(("failures", "cause"), ((each.failures, each.cause) for each in replay.causes))

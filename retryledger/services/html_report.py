@@ -1,6 +1,7 @@
 """The incident report: one HTML file that needs nothing else."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,10 @@ from retryledger.adapters.html.environment import render
 from retryledger.adapters.html.timeline import SECOND, Bins, Timeline
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
-from retryledger.domain.time import from_micros
+from retryledger.projections.loops import summary
 from retryledger.projections.loops.analysis import Analysis, Case
-from retryledger.projections.loops.frames import busiest
-from retryledger.projections.submission import repeat_share
+from retryledger.projections.loops.frames import TIMED
+from retryledger.projections.loops.totals import totals_of
 
 if TYPE_CHECKING:
     from retryledger.services.log_replay import Investigation
@@ -23,9 +24,12 @@ if TYPE_CHECKING:
 __all__: list[str] = []  # reached through `--html`; nothing here is public
 
 # With every other part clipped, these keep the whole under 2 MB whatever the log holds.
-_BYTES_OF_TIMELINES = 1_100_000
+_BYTES_OF_TIMELINES = 1_000_000
 _BYTES_OF_ROWS = 400_000
 _MOST_URLS = 100
+_MOST_INCIDENTS = 5
+_MOST_STORMS = 10
+_MOST_SET_ASIDE = 50
 
 
 def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
@@ -42,15 +46,15 @@ def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
             raise InvalidInput(f"--html {path} would overwrite what the report is made from")
 
 
-def write_replay(path: Path, found: "Investigation", logs: Sequence[str], top: int) -> None:
+def write_replay(path: Path, found: "Investigation", logs: Sequence[str]) -> None:
     replay = found.replay
     read = f"Read {plural(replay.lines, 'line')}, and skipped {replay.skipped:,}."
     write_report(
         path,
         found.frame,
-        Analysis(found.cases, (), (), replay.what_if, replay.warnings),
+        replace(found.analysis, warnings=replay.warnings),
         sources=["standard input" if log == "-" else log for log in logs],
-        top=top,
+        top=len(replay.top),
         notes=[read, *replay.notes],
     )
 
@@ -71,22 +75,29 @@ def write_report(
     listed = _fitting(
         (render("report_row.html", number=n, case=loop) for n, loop in rest), _BYTES_OF_ROWS
     )
-    urls, ranked = busiest(frame, min(top, _MOST_URLS))
-    first, last = frame.select(first=pl.min("at"), last=pl.max("at")).row(0)
+    totals = totals_of(frame, min(top, _MOST_URLS))
+    timed = frame.select("at", "outcome", "source").filter(TIMED)
+    incidents = summary.incidents(analysis)
     page = render(
         "report.html",
+        headline=summary.headline(analysis, frame.height),
         sources=sources,
-        period=None if first is None else (from_micros(first), from_micros(last)),
-        submissions=frame.height,
-        urls=urls,
-        repeat_share=repeat_share(frame.height, urls),
-        activity=None if first is None else timeline_of(frame, Bins.covering(first, last)),
-        top=ranked,
+        period=totals.first and totals.last and summary.period(totals.first, totals.last),
+        totals=totals,
+        incidents=incidents[:_MOST_INCIDENTS],
+        more_incidents=len(incidents[_MOST_INCIDENTS:]),
+        activity=_whole(timed) if timed.height else None,
         loops=analysis.loops,
         drawn=drawn,
         listed=listed,
         left_out=analysis.loops[len(drawn) + len(listed) :],
-        remedies={found.pattern: found for case in cases for found in case.loop.findings},
+        storms=[
+            (case.storm, summary.period(case.storm.first, case.storm.last), _whole(case.rows))
+            for case in analysis.storm_cases[:_MOST_STORMS]
+        ],
+        more_storms=len(analysis.storms[_MOST_STORMS:]),
+        set_aside=[(summary.name_of(each), each) for each in analysis.set_aside[:_MOST_SET_ASIDE]],
+        more_set_aside=len(analysis.set_aside[_MOST_SET_ASIDE:]),
         what_if=analysis.what_if,
         warnings=analysis.warnings,
         notes=notes,
@@ -100,18 +111,20 @@ def timeline_of(frame: pl.DataFrame, bins: Bins) -> Timeline:
     return Timeline(bins, frame.group_by(index, "outcome").len().iter_rows())
 
 
+def _whole(rows: pl.DataFrame) -> Timeline:
+    return timeline_of(rows, Bins.covering(*rows.select(pl.min("at"), last=pl.max("at")).row(0)))
+
+
 def _card(number: int, case: Case) -> str:
-    first, last = case.rows["at"][0], case.rows["at"][-1]
-    sends = [
-        (first + round(send.at * SECOND), send.outcome)
-        for send in (case.simulation.sends if case.simulation else ())
-    ]
+    first, last, run = case.rows["at"][0], case.rows["at"][-1], case.simulation
+    sends = [(first + round(send.at * SECOND), send.outcome) for send in (run.sends if run else ())]
     bins = Bins.covering(first, max([last, *(at for at, _ in sends)]))
     return render(
         "report_loop.html",
         number=number,
         case=case.loop,
-        policy=case.simulation.policy if case.simulation else "",
+        period=summary.period(case.loop.first, case.loop.last),
+        policy=run and run.policy,
         observed=timeline_of(case.rows, bins),
         simulated=Timeline(bins, ((bins.index(at), outcome, 1) for at, outcome in sends)),
     )

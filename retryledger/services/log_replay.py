@@ -9,16 +9,18 @@ import polars as pl
 
 from retryledger.adapters.config.settings import load_policy
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.reader import read_logs
+from retryledger.adapters.logs.reader import Log, read_logs
 from retryledger.adapters.logs.source import StrPath
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
-from retryledger.domain.time import from_micros
-from retryledger.projections.loops.analysis import Case, analyse
-from retryledger.projections.loops.frames import UrlCount, busiest
+from retryledger.domain.text import plural
+from retryledger.domain.time import from_micros, to_micros, utc
+from retryledger.projections.loops.analysis import Analysis, analyse
+from retryledger.projections.loops.frames import TIMED
+from retryledger.projections.loops.summary import period
 from retryledger.projections.loops.thresholds import Thresholds
-from retryledger.projections.loops.verdicts import Loop, WhatIf
-from retryledger.projections.submission import repeat_share
+from retryledger.projections.loops.totals import CauseCount, Totals, UrlCount, totals_of
+from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, WhatIf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +30,25 @@ class Replay:
     lines: int
     """`submissions` plus `skipped`."""
     submissions: int
+    failures: int
     skipped: int
     unreadable: int
     """Skipped lines that look like submissions. `warnings` has their numbers."""
     urls: int
+    """Distinct URLs, and names of jobs that have none."""
+    jobs: int
+    """As `urls`, but each piece of work that the log tells apart counts by itself."""
     repeat_share: float
-    first: datetime
-    last: datetime
+    """The share of the submissions that are not the first of their job."""
+    first: datetime | None
+    """None if no submission has a time."""
+    last: datetime | None
     top: tuple[UrlCount, ...]
+    causes: tuple[CauseCount, ...]
+    """The commonest reasons for failure."""
     loops: tuple[Loop, ...]
+    storms: tuple[Storm, ...]
+    set_aside: tuple[SetAside, ...]
     what_if: WhatIf
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -49,21 +61,28 @@ class Investigation:
 
     replay: Replay
     frame: pl.DataFrame
-    cases: tuple[Case, ...]
-    """In the order of `replay.loops`."""
+    totals: Totals
+    analysis: Analysis
+    dateless: bool
+    timeless: int
+    """How many rows have no time."""
     _unmasked: Mapping[str, str]
 
-    def with_secrets(self) -> Replay:
+    def with_secrets(self) -> "Investigation":
+        """With full URLs in `replay`, for showing on request."""
+
         def full(url: str) -> str:
             return self._unmasked.get(url, url)
 
-        return replace(
-            self.replay,
-            top=tuple(replace(each, url=full(each.url)) for each in self.replay.top),
-            loops=tuple(
-                replace(each, url=full(each.url), job=full(each.job)) for each in self.replay.loops
-            ),
+        found = self.replay
+        shown = replace(
+            found,
+            top=tuple(replace(each, url=full(each.url)) for each in found.top),
+            loops=tuple(replace(e, url=full(e.url), job=full(e.job)) for e in found.loops),
+            storms=tuple(replace(each, url=full(each.url)) for each in found.storms),
+            set_aside=tuple(replace(e, url=full(e.url), job=full(e.job)) for e in found.set_aside),
         )
+        return replace(self, replay=shown)
 
 
 def replay(
@@ -85,12 +104,16 @@ def replay(
     ignore_params: Sequence[str] = (),
     ignore_query: bool = False,
     fold_slash: bool = False,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    date: str | None = None,
+    encoding: str | None = None,
 ) -> Replay:
-    """Find the loops in one or more logs. Nothing is stored and no connection is opened.
+    """Find the loops and storms in one or more logs. Nothing is stored and no connection is opened.
 
     Args:
         paths: Log files, compressed or not; `-` is standard input.
-        format: A format's name. By default each file's is detected.
+        format: A format's name, or a format file. By default each file's is detected.
         policy: The policy to simulate: a preset's name, a TOML file or a `Policy`.
         top: How many of the busiest URLs to list.
         thresholds: What counts as a loop.
@@ -106,6 +129,10 @@ def replay(
         ignore_params: Query parameters that make no difference to the job.
         ignore_query: Ignore the whole query.
         fold_slash: Take `/a/` and `/a` as one URL.
+        since: Leave out what came before this time.
+        until: Leave out what came at this time or after.
+        date: The date of the first line, such as "2025-03-14", for times that have none.
+        encoding: The text's encoding. By default it is detected.
 
     Raises:
         InvalidInput: A file is missing, empty or unrecognised, or an option is invalid.
@@ -123,6 +150,8 @@ def replay(
         ignore_params=[ignore_params] if isinstance(ignore_params, str) else ignore_params,
         ignore_query=ignore_query,
         fold_slash=fold_slash,
+        date=date,
+        encoding=encoding,
     )
     return investigate(
         [paths] if isinstance(paths, str | os.PathLike) else list(paths),
@@ -131,6 +160,8 @@ def replay(
         thresholds,
         top=top,
         every_job=every_job,
+        since=since,
+        until=until,
     ).replay
 
 
@@ -142,28 +173,62 @@ def investigate(
     *,
     top: int = 10,
     every_job: bool = False,
+    since: datetime | None = None,
+    until: datetime | None = None,
     advance: Callable[[int], None] | None = None,
 ) -> Investigation:
     if top < 0:
         raise InvalidInput("top must be 0 or more")
+    if since and until and utc(until) < utc(since):
+        raise InvalidInput("`until` is earlier than `since`")
     log = read_logs(paths, options, advance)
+    if since or until:
+        log = _narrowed(log, since, until)
     frame = log.frame
     analysis = analyse(frame, policy, thresholds, every_job=every_job)
-    urls, ranked = busiest(frame, top)
-    first, last = frame.select(first=pl.min("at"), last=pl.max("at")).row(0)
+    totals = totals_of(frame, top)
     found = Replay(
         lines=log.lines,
         submissions=frame.height,
-        skipped=log.lines - frame.height,
+        failures=totals.failures,
+        skipped=max(0, log.lines - frame.height),
         unreadable=log.unreadable,
-        urls=urls,
-        repeat_share=repeat_share(frame.height, urls),
-        first=from_micros(first),
-        last=from_micros(last),
-        top=ranked,
+        urls=totals.urls,
+        jobs=totals.jobs,
+        repeat_share=totals.repeat_share,
+        first=totals.first,
+        last=totals.last,
+        top=totals.top,
+        causes=totals.causes,
         loops=analysis.loops,
+        storms=analysis.storms,
+        set_aside=analysis.set_aside,
         what_if=analysis.what_if,
         warnings=(*log.warnings, *analysis.warnings),
         notes=tuple(log.notes),
     )
-    return Investigation(found, frame, analysis.cases, log.unmasked)
+    return Investigation(found, frame, totals, analysis, log.dateless, log.timeless, log.unmasked)
+
+
+def _narrowed(log: Log, since: datetime | None, until: datetime | None) -> Log:
+    if log.timeless == log.frame.height:
+        raise InvalidInput("--since and --until need times, and the log has none")
+    if log.dateless:
+        raise InvalidInput(
+            "--since and --until need dates, and the log's times have none; "
+            "pass --date with the first line's"
+        )
+    inside = TIMED
+    if since:
+        inside &= pl.col("at") >= to_micros(utc(since))
+    if until:
+        inside &= pl.col("at") < to_micros(utc(until))
+    frame = log.frame.filter(inside)
+    notes, warnings = list(log.notes), list(log.warnings)
+    if frame.is_empty():
+        first, last = log.frame.filter(TIMED).select(pl.min("at"), last=pl.max("at")).row(0)
+        covered = period(from_micros(first), from_micros(last))
+        warnings.append(f"no submission is in that period; the log covers {covered}")
+    elif outside := log.frame.height - frame.height:
+        notes.append(f"--since and --until left out {plural(outside, 'submission')}")
+    return replace(log, frame=frame, notes=notes, warnings=warnings, timeless=0)

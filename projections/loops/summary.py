@@ -1,0 +1,201 @@
+"""The verdicts in words: what happened, when, who did it and what to change.
+
+The terminal and the HTML report both begin with these sentences.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+from retryledger.domain.text import plural
+from retryledger.domain.time import EPOCH, spoken, to_micros
+from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, WhatIf
+from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_url
+
+_NAMED = 2
+_ENDINGS = {
+    "recovered": "a success ended it",
+    "stopped": "then it stopped, with no success",
+    "ongoing": "still going when the record ends",
+}
+
+
+class Verdicts(Protocol):
+    """What an `Analysis` and a `Replay` share."""
+
+    @property
+    def loops(self) -> Sequence[Loop]: ...
+    @property
+    def storms(self) -> Sequence[Storm]: ...
+    @property
+    def set_aside(self) -> Sequence[SetAside]: ...
+    @property
+    def what_if(self) -> WhatIf: ...
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A storm, or a loop with those that are much like it."""
+
+    label: str
+    """Such as "Loop 3", by which `--loop` can pick it."""
+    name: str
+    submissions: int
+    what: str
+    when: str
+    who: str | None
+    change: str
+    loops: Sequence[tuple[int, Loop]] = ()
+    """Each with its number, the largest first."""
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """Jobs that were set aside for one reason. The words are those of the largest."""
+
+    name: str
+    jobs: int
+    submissions: int
+    reason: str
+    entries: Sequence[SetAside]
+
+
+def headline(found: Verdicts, submissions: int) -> str:
+    if not submissions:
+        return "No submissions"
+    total = plural(submissions, "submission")
+    if not (found.loops or found.storms):
+        return f"No loops in {total}"
+    storms = plural(len(found.storms), "retry storm")
+    loops = plural(len(found.loops), "loop")
+    looped = sum(loop.submissions for loop in found.loops)
+    if found.loops and found.storms:
+        # A loop can be one of a storm's jobs, so their sizes do not add up.
+        return f"{loops} and {storms} in {total}"
+    made = looped or sum(storm.submissions for storm in found.storms)
+    share = "all" if made == submissions else f"{made:,} of"
+    return f"{loops if found.loops else storms} made {share} {total}"
+
+
+def incidents(found: Verdicts) -> list[Incident]:
+    """The most submitted first."""
+    groups: dict[int, list[tuple[int, Loop]]] = {}
+    for number, loop in enumerate(found.loops, 1):
+        groups.setdefault(loop.group, []).append((number, loop))
+    every = [
+        *(_storm(number, storm) for number, storm in enumerate(found.storms, 1)),
+        *map(_alike, groups.values()),
+    ]
+    return sorted(every, key=lambda incident: -incident.submissions)
+
+
+def dismissals(entries: Iterable[SetAside]) -> list[Dismissal]:
+    groups: dict[tuple[str, bool], list[SetAside]] = {}
+    for entry in entries:
+        groups.setdefault((entry.code, entry.failures > 0), []).append(entry)
+    return [
+        Dismissal(
+            name_of(same[0]), len(same), sum(e.submissions for e in same), same[0].reason, same
+        )
+        for same in groups.values()
+    ]
+
+
+def name_of(job: Loop | SetAside) -> str:
+    about = [
+        f"job {job.job}" if job.job != job.url else "",
+        f"id {job.work}" if job.work else "",
+        f"kind {job.kind}" if job.kind != DEFAULT_KIND else "",
+    ]
+    details = ", ".join(filter(None, about))
+    return f"{job.url} ({details})" if details else job.url
+
+
+def period(first: datetime, last: datetime) -> str:
+    """Such as "2025-03-04 00:28:00 to 23:37:01 UTC". A date that was not logged is not shown."""
+    start, end = _moment(first), _moment(last)
+    if first.date() == last.date():
+        end = f"{last:%H:%M:%S}"
+    zone = "" if to_micros(last) < UNDATED_BEFORE else " UTC"
+    return (start if start.endswith(end) else f"{start} to {end}") + zone
+
+
+def _moment(at: datetime) -> str:
+    if to_micros(at) >= UNDATED_BEFORE:
+        return f"{at:%Y-%m-%d %H:%M:%S}"
+    if at.year > EPOCH.year:
+        return f"{at.day} {at:%b %H:%M:%S}"
+    day = (at - EPOCH).days
+    return f"{at:%H:%M:%S}" + (f" on day {day + 1}" if day else "")
+
+
+def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
+    loops = [loop for _, loop in numbered]
+    largest, others = loops[0], len(loops) - 1
+    sent, failed = sum(each.submissions for each in loops), sum(each.failures for each in loops)
+    noun = f"{largest.method or ''} request".strip() if is_url(largest.url) else "run"
+    what = f"{plural(sent, noun)}{f' in {len(loops):,} loops' if others else ''}, {largest.rhythm}"
+    if failed:
+        what += f"; {'all' if failed == sent else f'{failed:,}'} failed ({largest.cause})"
+    else:
+        what += "; none failed"
+    if largest.suspected:
+        what += ". Suspected: the record does not show that each was the same work"
+    first, last = min(each.first for each in loops), max(each.last for each in loops)
+    remedies = {found.remedy: found.setting for each in loops for found in each.findings}
+    return Incident(
+        label=f"Loop {numbered[0][0]}",
+        name=name_of(largest) + (f" and {others:,} like it" if others else ""),
+        submissions=sent,
+        what=what,
+        when=f"{_lasting(first, last)}; {_ending(loops)}",
+        who=_who(_few(each.client for each in loops), _few(each.agent for each in loops)),
+        change="; ".join(f"{remedy} ({setting})" for remedy, setting in remedies.items()),
+        loops=numbered,
+    )
+
+
+def _ending(loops: Sequence[Loop]) -> str:
+    endings = Counter(loop.ending for loop in loops)
+    if len(endings) > 1:
+        words = {"ongoing": "still going", "recovered": "ended by a success", "stopped": "stopped"}
+        return ", ".join(f"{endings[key]:,} {text}" for key, text in words.items() if endings[key])
+    ending = loops[0].ending
+    if ending == "stopped" and loops[0].failures < loops[0].submissions:
+        return "then it stopped"
+    return _ENDINGS[ending]
+
+
+def _storm(number: int, storm: Storm) -> Incident:
+    others = f" and {plural(storm.clients - 1, 'other')}" if storm.clients > 1 else ""
+    return Incident(
+        label=f"Storm {number}",
+        name=storm.host or (f"this server, mostly {storm.url}" if is_url(storm.url) else storm.url),
+        submissions=storm.submissions,
+        what=(
+            f"{plural(storm.jobs, 'job')} were retried at the same time, which made "
+            f"{storm.submissions:,} submissions, {storm.amplification:.1f} for each; "
+            f"{storm.failures:,} failed ({storm.cause})"
+        ),
+        when=_lasting(storm.first, storm.last),
+        who=_who(storm.client and storm.client + others, storm.agent),
+        change=f"{storm.remedy} ({storm.setting})",
+    )
+
+
+def _lasting(first: datetime, last: datetime) -> str:
+    length = (last - first).total_seconds()
+    return period(first, last) + (f" ({spoken(length)})" if length else "")
+
+
+def _who(clients: str | None, agents: str | None) -> str | None:
+    return ", ".join(filter(None, (clients, agents and f"user agent {agents}"))) or None
+
+
+def _few(names: Iterable[str | None]) -> str | None:
+    distinct = [name for name, _ in Counter(filter(None, names)).most_common()]
+    if len(distinct) > _NAMED:
+        return f"{distinct[0]} and {len(distinct) - 1:,} others"
+    return " and ".join(distinct) or None

@@ -1,0 +1,67 @@
+"""The options that say how to read a log, for every command that reads one."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from retryledger.cli.options import moment
+from retryledger.domain.errors import InvalidInput
+
+
+def value(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+Logs = Annotated[
+    list[str],
+    typer.Argument(metavar="LOG...", help="Log files, compressed or not; - is standard input."),
+]
+Since = Annotated[str | None, moment("Read from then on.")]
+Until = Annotated[str | None, moment("Read up to, but not at, then.")]
+Format = Annotated[
+    str | None,
+    value(
+        "FORMAT",
+        "combined, alb, traefik, caddy, har, httpx, urllib3, logfmt, app, json, csv, "
+        "rapidload, source-monitor or retryledger. Default: detected.",
+    ),
+]
+Pattern = Annotated[
+    str | None, value("REGEX", "Read lines by named groups: url or id, time, status, ...")
+]
+Column = Annotated[
+    list[str] | None, value("FIELD=NAME", "The CSV column or JSON path that holds a field.")
+]
+Encoding = Annotated[str | None, value("NAME", "Such as cp1251. Default: detected.")]
+Method = Annotated[str | None, value("METHOD", "The method, where none is logged.")]
+Timezone = Annotated[str | None, value("ZONE", "The zone of times that have none. Default: UTC.")]
+DateOrder = Annotated[str | None, value("ORDER", "For 01/02/24: dmy, mdy or ymd.")]
+Year = Annotated[int | None, value("YEAR", "The first line's year, if none is logged.")]
+Date = Annotated[str | None, value("YYYY-MM-DD", "The first line's date, if none is logged.")]
+Key = Annotated[
+    list[str] | None, value("FIELD,...", "The fields that tell jobs apart. Default: url.")
+]
+UrlIn = Annotated[
+    str | None, value("NAME", "The payload field or query parameter with the job's URL.")
+]
+IgnoreParam = Annotated[
+    list[str] | None, value("NAME,...", "Query parameters that do not change the job.")
+]
+IgnoreQuery = Annotated[bool, typer.Option("--ignore-query", help="Ignore the whole query.")]
+FoldSlash = Annotated[bool, typer.Option("--fold-slash", help="Take /a/ and /a as one URL.")]
+
+
+def listed(values: Sequence[str] | None) -> list[str]:
+    """An option may be repeated, or hold several values between commas."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def pairs(values: Sequence[str] | None) -> dict[str, str]:
+    found = {}
+    for value in listed(values):
+        field, equals, name = value.partition("=")
+        if not equals:
+            raise InvalidInput(f"--column {value}: write FIELD=NAME, such as url=endpoint")
+        found[field.strip().lower()] = name.strip()
+    return found
