@@ -98,8 +98,7 @@ class Judge:
     def _successes(self, stretch: Stretch) -> Looping | Excused:
         rows = stretch.successes
         first = rows.first
-        shown = stretch.identified or first.job != first.url
-        if not shown and (rows.has("work") or rows.has("payload")):
+        if _differ(stretch, self._thresholds.daily_successes):
             return Excused(stretch, Excuse.DIFFERENT_WORK, "each success was different work")
         if first.method is None and (is_url(first.url) or first.kind == DEFAULT_KIND):
             return Excused(
@@ -108,8 +107,8 @@ class Judge:
                 "they succeeded by a method that is not logged, which may be polling; "
                 "if it is not, pass --method POST",
             )
-        if shown:
-            return self._loop(stretch, _any_rhythm(rows), suspected=not stretch.identified)
+        if stretch.identified:
+            return self._loop(stretch, _any_rhythm(rows), suspected=not rows.has("payload"))
         if traffic.names_a_page(first.url) and (rhythm := _rhythm(rows)):
             return self._loop(stretch, rhythm, suspected=True)
         return Excused(
@@ -263,6 +262,15 @@ class Judge:
         return int(self._frame.select(pl.max("at")).item())
 
 
+def _differ(stretch: Stretch, allowed: int) -> bool:
+    """Whether the log shows that repeated successes were different work."""
+    rows = stretch.successes
+    if not stretch.identified:
+        return rows.has("work") or rows.has("payload")
+    payloads = rows.frame["payload"]
+    return not payloads.has_nulls() and int(payloads.unique_counts().sort()[-1]) <= allowed
+
+
 def _rhythm(rows: Rows) -> Rhythm | None:
     program = traffic.is_program(rows.first, rows.commonest("agent"))
     return machine_rhythm(rows.gaps, rows.blur, program)
@@ -320,7 +328,7 @@ def _machine_part(stretch: Stretch, fewest: int) -> tuple[Stretch, Rhythm] | Non
 def _doubt(stretch: Stretch) -> str | None:
     """Why a URL or a name may stand for many pieces of work, or None if it can be taken as one."""
     first = stretch.rows.first
-    if first.job != first.url or first.method in READS or traffic.names_a_page(first.url):
+    if first.method in READS or traffic.names_a_page(first.url):
         return None
     if not is_url(first.url):
         return "the log has no job ids"

@@ -63,7 +63,7 @@ def over_every_job(frame: pl.DataFrame, policy: Policy, thresholds: Thresholds) 
     keys = [*job_keys(thresholds), "identity"]
     end = frame.select(pl.max("at")).item() or 0
     rows = frame.filter(TIMED).with_columns(identity=pl.coalesce("work", "payload"))
-    named = pl.col("identity").is_not_null() | (pl.col("job") != pl.col("url"))
+    named = pl.col("identity").is_not_null()
     # A URL that keeps succeeding is a poll or many pieces of work, and not one job's resends.
     rows = rows.filter(
         (FAILED | SUCCEEDED).any().over(keys) & (named | (SUCCEEDED.sum().over(keys) < 3))

@@ -54,20 +54,20 @@ def is_program(row: Submission, agent: str | None) -> bool:
 def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
     """Take URLs that keep failing, and differ only in a timestamp or a nonce, as one job."""
 
-    def plain(jobs: pl.DataFrame) -> pl.DataFrame:
-        text = pl.col("job").cast(pl.String)
-        return jobs.filter(text.str.contains(_CACHE_BUSTER)).with_columns(
+    def plain(urls: pl.DataFrame) -> pl.DataFrame:
+        text = pl.col("url").cast(pl.String)
+        return urls.filter(text.str.contains(_CACHE_BUSTER)).with_columns(
             plain=text.str.replace_all(_CACHE_BUSTER, "${1}${2}=*")
         )
 
-    failing = frame.lazy().filter(FAILED, pl.col("job") == pl.col("url")).select("job").unique()
+    failing = frame.lazy().filter(FAILED, pl.col("work").is_null()).select("url").unique()
     common = plain(failing.collect()).filter(pl.len().over("plain") >= fewest)["plain"].unique()
     if common.is_empty():
         return frame
-    names = plain(frame.select("job").unique()).filter(pl.col("plain").is_in(common.implode()))
+    names = plain(frame.select("url").unique()).filter(pl.col("plain").is_in(common.implode()))
     renamed = (
-        frame.select("job")
-        .join(names.cast(pl.Categorical), "job", "left", maintain_order="left")
+        frame.select("url")
+        .join(names.cast(pl.Categorical), "url", "left", maintain_order="left")
         .get_column("plain")
     )
     return frame.with_columns(pl.coalesce(renamed, name).alias(name) for name in ("job", "url"))

@@ -30,6 +30,12 @@ def replay(
     source: Annotated[
         str, value("NAME", "With --db: keeps identical lines of different servers apart.")
     ] = "",
+    replace: Annotated[
+        bool,
+        typer.Option(
+            "--replace", help="With --db: first take back earlier imports of these files."
+        ),
+    ] = False,
     show_secrets: Annotated[
         bool, typer.Option("--show-secrets", help="Print URLs unmasked. They are never stored so.")
     ] = False,
@@ -65,6 +71,8 @@ def replay(
         raise InvalidInput("--loop picks the loop for --scenario FILE, which is missing")
     if source and db is None:
         raise InvalidInput("--source labels an import, so it needs --db")
+    if replace and db is None:
+        raise InvalidInput("--replace corrects an import, so it needs --db")
     if html:
         from retryledger.services.html_report import check_destination, write_replay
 
@@ -111,7 +119,7 @@ def replay(
     # In CI, a healthy log is a pass and not a missing scenario.
     if scenario is not None and (looped or not fail_on_loop):
         steps.write_loop(found, 1 if loop is None else loop, scenario, logs)
-    imported = None if db is None else steps.store(found, db, source)
+    imported = None if db is None else steps.store(found, db, source, logs, replace)
     steps.report(found.with_secrets() if show_secrets else found, imported, top, json)
     if fail_on_loop and looped:
         raise typer.Exit(1)

@@ -7,11 +7,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import polars as pl
+
 from retryledger.adapters.files.scenario_json import write_scenario
 from retryledger.cli.findings import print_details, print_incidents
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.text import plural
+from retryledger.domain.text import plural, printable
+from retryledger.domain.time import from_micros
 from retryledger.projections.loops.frames import rows_by_job
 from retryledger.projections.loops.summary import period
 from retryledger.projections.submission import Submission
@@ -74,8 +77,18 @@ def check_storable(found: Investigation) -> None:
         )
 
 
-def store(found: Investigation, db: str, label: str) -> "Imported":
+def store(
+    found: Investigation, db: str, label: str, logs: Sequence[str], replace: bool
+) -> "Imported":
     from retryledger.services.log_import import import_submissions
+    from retryledger.services.log_retraction import LogFile, head_of
+
+    heads = {printable(log): head_of(log) for log in logs}
+    periods = found.frame.group_by("source").agg(first=pl.min("at"), last=pl.max("at"))
+    files = [
+        LogFile(name, heads.get(name), from_micros(first), from_micros(last))
+        for name, first, last in periods.iter_rows()
+    ]
 
     def rows(advance: Callable[[int], None]) -> Iterator[Submission]:
         for count, row in enumerate(rows_by_job(found.frame), 1):
@@ -84,7 +97,7 @@ def store(found: Investigation, db: str, label: str) -> "Imported":
             yield row
 
     with progress("Storing", found.frame.height) as advance:
-        return import_submissions(db, rows(advance), label=label)
+        return import_submissions(db, rows(advance), label=label, files=files, replace=replace)
 
 
 def report(found: Investigation, imported: "Imported | None", top: int, as_json: bool) -> None:
@@ -97,6 +110,8 @@ def report(found: Investigation, imported: "Imported | None", top: int, as_json:
         _print_totals(found)
         if imported:
             say()
+            if imported.replaced:
+                say(f"Took back {plural(imported.replaced, 'submission')} of an earlier import.")
             say(
                 f"Stored {plural(imported.added, 'new submission')}; "
                 f"{imported.already_stored:,} were already in the ledger."

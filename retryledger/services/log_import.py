@@ -1,43 +1,60 @@
 """Storing a log's submissions as observations, which no worker will ever send."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.events import Observed
+from retryledger.domain.events import Observed, Sighting
 from retryledger.domain.text import printable
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import digest
 from retryledger.projections.submission import Submission
+from retryledger.services.log_retraction import LogFile, retract
 
 # Each commit rewrites much of the index by time, but holds up workers while it lasts.
 _ROWS_PER_COMMIT = 50_000
 _ROWS_PER_EVENT = 200
+_DETAILS = [name for name in Sighting.model_fields if name != "at"]
+_DETAILS_OF = attrgetter(*_DETAILS)
 
 
 @dataclass(frozen=True)
 class Imported:
     added: int
     already_stored: int
+    replaced: int = 0
+    """Submissions of an earlier import that were taken back."""
 
 
-def import_submissions(db: str, rows: Iterable[Submission], *, label: str = "") -> Imported:
+def import_submissions(
+    db: str,
+    rows: Iterable[Submission],
+    *,
+    label: str = "",
+    files: Sequence[LogFile] = (),
+    replace: bool = False,
+) -> Imported:
     """Add the rows that the store lacks. They come grouped by job, each job in time order.
 
     Rows are matched by content, as a multiset: identical lines all count, but the same file
-    twice adds nothing. That also makes an interrupted import safe to run again.
+    twice adds nothing. That also makes an interrupted import safe to run again. `files` are those
+    that the rows came from, and `replace` first takes back what they were imported as before.
     """
     added = total = 0
+    label = printable(label)
+    fingerprints = {file.name: file.fingerprint for file in files if file.fingerprint}
     with closing(Store(db)) as store:
+        replaced = retract(store, files, label) if replace else 0
         for batch in _batches(rows):
-            added += store.write(partial(_add, batch=batch, label=printable(label)))
+            added += store.write(partial(_add, batch=batch, label=label, fingerprints=fingerprints))
             total += len(batch)
-    return Imported(added, total - added)
+    return Imported(added, total - added, replaced)
 
 
 def _batches(rows: Iterable[Submission]) -> Iterator[list[Submission]]:
@@ -52,27 +69,34 @@ def _batches(rows: Iterable[Submission]) -> Iterator[list[Submission]]:
         yield batch
 
 
-def _add(transaction: Transaction, batch: Sequence[Submission], label: str) -> int:
+def _add(
+    transaction: Transaction,
+    batch: Sequence[Submission],
+    label: str,
+    fingerprints: Mapping[str, str],
+) -> int:
     jobs: dict[str, list[Submission]] = {}
     for (kind, job), group in groupby(batch, lambda row: (row.kind, row.job)):
         jobs.setdefault(digest("observed", label, kind, job), []).extend(group)
-    sql = "SELECT id, max(version), sum(sightings) FROM rl_observed WHERE id IN (?*) GROUP BY id"
-    known = {id: (v, int(n)) for id, v, n in transaction.session.execute(sql, list(jobs))}
+    sql = "SELECT id, max(version) FROM rl_observed WHERE id IN (?*) GROUP BY id"
+    versions: dict[str, int] = dict(transaction.session.execute(sql, list(jobs)))
     added = 0
     for id, rows in jobs.items():
-        version, first = known.get(id, (0, 0))
-        new = _unseen(transaction, id, rows) if id in known else rows
+        new = _unseen(transaction, id, rows) if id in versions else rows
         added += len(new)
-        for start in range(0, len(new), _ROWS_PER_EVENT):
-            version += 1
+        for version, start in enumerate(range(0, len(new), _ROWS_PER_EVENT), versions.get(id, 0)):
+            part = new[start : start + _ROWS_PER_EVENT]
+            sources = {row.source for row in part}
             event = {
-                "version": version,
+                "version": version + 1,
                 "at": transaction.now,
-                "kind": new[0].kind,
-                "job": new[0].job,
+                "kind": part[0].kind,
+                "job": part[0].job,
                 "label": label,
-                "first": first + start,
-                "sightings": [_sighting(row) for row in new[start : start + _ROWS_PER_EVENT]],
+                # Counting the rows instead would reuse the numbers of those taken back.
+                "first": version * _ROWS_PER_EVENT,
+                "sightings": [_sighting(row) for row in part],
+                "files": [pair for pair in fingerprints.items() if pair[0] in sources],
             }
             transaction.observe(id, Observed.model_validate(event))
     return added
@@ -98,16 +122,4 @@ def _unseen(transaction: Transaction, id: str, rows: Sequence[Submission]) -> li
 
 
 def _sighting(row: Submission) -> dict[str, object]:
-    return {
-        "at": from_micros(row.at),
-        "url": row.url,
-        "outcome": row.outcome,
-        "method": row.method,
-        "status": row.status,
-        "client": row.client,
-        "duration": row.duration,
-        "retry_after": row.retry_after,
-        "payload": row.payload,
-        "source": row.source,
-        "line": row.line,
-    }
+    return dict(zip(_DETAILS, _DETAILS_OF(row), strict=True), at=from_micros(row.at))

@@ -83,7 +83,7 @@ def test_clients_can_be_taken_as_one_fleet():
 
 def test_repeated_successes_are_a_loop_only_if_something_shows_the_same_work():
     assert analysis(sent(every(60, 30), 200)).set_aside[0].code == "unknown_work"
-    assert analysis(sent(every(60, 30), 200, job="order 7")).loops[0].suspected
+    assert analysis(sent(every(60, 30), 200, work="order 7")).loops[0].suspected
     assert not analysis(sent(every(60, 30), 200, payload="same")).loops[0].suspected
 
 

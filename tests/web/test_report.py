@@ -24,7 +24,7 @@ def test_the_incident_is_told_in_one_file_that_fetches_nothing(cli, report, page
     found = cli.json("replay", INCIDENT, "--html", report)
     page.goto(report.as_uri())
     assert page.inner_text("h1") == "7 loops made all 1,475 submissions"
-    assert page.locator(".tile b").all_inner_texts() == ["1,475", "99.5%", "98.6%", "nothing"]
+    assert page.locator(".tile b").all_inner_texts() == ["1,475", "1,475", "98.6%", "nothing"]
     assert drawn(page.locator("#activity")) == 1475
     for card, loop in zip(page.locator(".loop").all(), found["loops"], strict=True):
         observed, simulated = card.locator("svg").all()

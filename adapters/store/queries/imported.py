@@ -47,7 +47,7 @@ def find_sightings(
     session: Session, target: str, url: str, kind: str | None, upto: int | None
 ) -> Sightings | None:
     """Of a URL, or of the observed job whose id is `target`. None if no log ever showed it."""
-    sql = "SELECT id, kind FROM rl_observed WHERE {} = ?"
+    sql = "SELECT id, kind FROM rl_observed WHERE {} = ? AND sightings > 0"
     by_id = session.execute(sql.format("id"), target)
     found = by_id or session.execute(sql.format("url_key"), url_key(url))
     ids = [id for id, of_kind in found if kind in (None, of_kind)]
