@@ -118,10 +118,10 @@ def audit(
     else:
         audit_output.print_audit(found, fields, quota, top, filtered=bool(scope.filters))
         if analysis:
-            findings.print_findings(analysis.loops, analysis.what_if, top)
+            findings.print_verdicts(analysis, found.submissions - found.purged, top)
             for warning in analysis.warnings:
                 warn(warning)
-    if found.over_quota or (fail_on_loop and analysis and analysis.loops):
+    if found.over_quota or (fail_on_loop and analysis and (analysis.loops or analysis.storms)):
         raise typer.Exit(1)
 
 
