@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -66,6 +67,20 @@ def utc(moment: datetime) -> datetime:
     if moment.utcoffset() is None:
         raise InvalidInput(f"the time {moment} has no zone; pass an aware datetime")
     return moment.astimezone(UTC)
+
+
+def read_moment(text: str, now: datetime | None) -> datetime:
+    """Read ISO 8601, which is UTC unless it says otherwise. Given `now`, an age will do too."""
+    with suppress(ValueError, OverflowError):
+        found = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
+        return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+    if now is None:
+        raise InvalidInput(f"{text!r} is not a time; write one such as 2026-03-14T09:30:00Z")
+    # A bare number could be an age, a year or Unix seconds.
+    if not text.strip().replace(".", "").isdecimal():
+        with suppress(InvalidInput):
+            return after(now, -seconds(text.removesuffix("ago")))
+    raise InvalidInput(f"{text!r} is not a time; write 2026-03-14T09:30:00Z, or an age like 24h")
 
 
 def to_micros(moment: datetime) -> int:
