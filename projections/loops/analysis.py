@@ -17,14 +17,23 @@ from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections.loops.clock_checks import clock_faults
+from retryledger.projections.loops.frames import FAILED, SUCCEEDED
 from retryledger.projections.loops.judgement import Excused, Judge, Looping
-from retryledger.projections.loops.patterns import diagnose, longest_run
+from retryledger.projections.loops.patterns import diagnose, longest_run, slow_backoff
 from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
 from retryledger.projections.loops.storms import StormCase, find_storms
-from retryledger.projections.loops.stretches import find_stretches
+from retryledger.projections.loops.stretches import Stretch, find_stretches
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
 from retryledger.projections.loops.traffic import without_cache_busters
-from retryledger.projections.loops.verdicts import Excuse, Loop, SetAside, Storm, WhatIf
+from retryledger.projections.loops.verdicts import (
+    Ending,
+    Excuse,
+    Finding,
+    Loop,
+    SetAside,
+    Storm,
+    WhatIf,
+)
 from retryledger.projections.submission import Submission, is_url
 
 
@@ -107,13 +116,23 @@ def analyse(
     return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings))
 
 
+def patterns_of(frame: pl.DataFrame, ending: Ending = "stopped") -> tuple[Finding, ...]:
+    """The patterns in rows that are known to be one piece of work, whatever their verdict."""
+    rows = frame.sort("at", maintain_order=True).with_columns(failed=FAILED, succeeded=SUCCEEDED)
+    repeats = rows["succeeded"].sum() > 1
+    if not repeats and rows["failed"].sum() < 3:
+        return ()
+    stretch = Stretch(rows, 0, rows.height, repeats, identified=True)
+    return diagnose(Looping(stretch, stretch.rows, "", ending, True, False), Thresholds())
+
+
 def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: int) -> Case:
     rows, stretch = looping.rows, looping.stretch
     # Nothing is known of the server after a loop's last failure, so its scenario ends there.
     known_until = end if looping.ending == "recovered" or stretch.repeats else rows.end
     scenario = scenario_of(rows.frame, known_until)
     run = simulate(scenario, policy) if policy and looping.identified else None
-    findings = diagnose(looping, thresholds)
+    findings = diagnose(looping, thresholds) or (slow_backoff(stretch.failures),)
     first = rows.first
     loop = Loop(
         url=first.url,

@@ -37,7 +37,7 @@ _REMEDIES = {
 
 
 def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
-    """Every pattern that the loop shows, most specific first. There is always one."""
+    """Every pattern that the loop shows, most specific first."""
     found: list[Finding] = []
     # Where requests may be different work, one that follows another is not known to be a resend.
     if loop.identified:
@@ -51,8 +51,6 @@ def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
             found.append(_no_cap(loop, run))
     if loop.stretch.repeats:
         found.append(_resubmission(loop.stretch.successes))
-    if run and not found:
-        found.append(_slow_backoff(run))
     return tuple(sorted(found, key=lambda finding: list(Pattern).index(finding.pattern)))
 
 
@@ -167,7 +165,8 @@ def _no_backoff(run: Rows) -> Iterator[Finding]:
         yield _finding(Pattern.NO_BACKOFF, evidence, run)
 
 
-def _slow_backoff(run: Rows) -> Finding:
+def slow_backoff(run: Rows) -> Finding:
+    """What is wrong with a loop that shows no other pattern."""
     later = growth(run.gaps, run.blur)[1]
     evidence = f"the wait grows only to about {spoken(later)}: {_failures(run)}"
     return _finding(Pattern.NO_BACKOFF, evidence, run)
