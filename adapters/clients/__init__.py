@@ -1,0 +1,1 @@
+"""Hooks that put a guard beneath someone else's HTTP client."""
