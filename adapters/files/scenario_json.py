@@ -1,6 +1,8 @@
 """Scenarios as JSON files."""
 
 import json
+import os
+import re
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,18 +11,38 @@ from pydantic import ValidationError
 
 from retryledger.adapters.files.disk import read_text, replacing
 from retryledger.domain.errors import InvalidInput, invalid
+from retryledger.domain.simulation.ready_scenarios import READY
 from retryledger.domain.simulation.scenario import Scenario
 
 
 def load_scenario(path: str | PathLike[str]) -> Scenario:
-    """Read a scenario, or the witness in the output of `bound --json`."""
+    """Read a scenario's file, the witness that `bound --json` prints, or a ready scenario."""
+    if isinstance(path, str) and not os.path.isfile(path):
+        if path in READY:
+            return READY[path]
+        if re.fullmatch(r"[\w-]+", path) and not os.path.exists(path):
+            raise InvalidInput(
+                f"{path!r} is neither a file nor a ready scenario ({', '.join(READY)})"
+            )
+    text = read_text(Path(path))
+    if not text.strip():
+        raise InvalidInput(f"{path} is not a JSON scenario: it is empty")
     try:
-        data = json.loads(read_text(Path(path)))
-    except (json.JSONDecodeError, RecursionError) as error:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
         raise InvalidInput(f"{path} is not a JSON scenario: {error}") from None
+    except (ValueError, RecursionError):
+        raise InvalidInput(
+            f"{path} is not a valid scenario: it holds a number of thousands of digits, "
+            "or is nested too deeply"
+        ) from None
     if isinstance(data, dict):
         data = data.get("witness", data)
-    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > 1:
+    if not isinstance(data, dict):
+        raise InvalidInput(
+            f"{path} is not a valid scenario: it must be one JSON object with `phases` or `turns`"
+        )
+    if isinstance(data.get("format"), int) and data["format"] > 1:
         raise InvalidInput(f"{path} is from a newer retryledger; upgrade to read it")
     try:
         return Scenario.model_validate(data)

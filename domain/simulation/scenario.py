@@ -1,23 +1,62 @@
 """A scenario: how a server behaved and when the work was asked for, with no policy in it."""
 
-from typing import Annotated, Literal, Self
+import re
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from retryledger.domain.commands.enqueue import Trigger
-from retryledger.domain.outcomes import Outcome, Reply
+from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.time import DAY, Seconds
 from retryledger.domain.urls import mask
+
+MOST_SUBMISSIONS = 1_000_000
+"""No run of one scenario is longer than this."""
+MOST_JOBS = 10_000
+
+_INSTANT = 5e-7  # the simulator's clock counts whole microseconds
+_FRAMING = ("content-length", "transfer-encoding")
+
+
+def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a header's name")
+        if name.lower() in _FRAMING:
+            raise ValueError(f"leave out {name}, which is worked out from the body")
+        if not re.fullmatch(r"[\t -~]*", value):
+            raise ValueError(f"the value of {name} must be one line of ASCII")
+    return headers
 
 
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class _Answer(_Part):
+class Answer(_Part):
+    """What the server does with a request."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     outcome: Outcome
-    status: int | None = None
+    """What the reply means. It may be left out if there is a status."""
+    status: int | None = Field(default=None, ge=0, le=999)
     retry_after: Seconds | None = None
+    body: JsonValue = None
+    """What `reproduce` sends: text as it is, and anything else as JSON."""
+    headers: Annotated[Mapping[str, str], AfterValidator(_sendable)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _outcome_from_status(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "outcome" not in given:
+            if not str(given.get("status")).isdecimal():
+                raise ValueError("give an `outcome`, or a `status` that is a whole number")
+            return given | {"outcome": outcome_of(int(given["status"]))}
+        return given
 
     def reply(self) -> Reply:
         # A log that does not show how a request ended has not shown a failure.
@@ -26,13 +65,13 @@ class _Answer(_Part):
         return Reply(outcome=outcome, status=self.status, retry_after=self.retry_after)
 
 
-class Phase(_Answer):
+class Phase(Answer):
     """From `at` seconds until the next phase, every request gets this reply."""
 
     at: Seconds = 0
 
 
-class Turn(_Answer):
+class Turn(Answer):
     """The reply to one submission, and what happens before the next."""
 
     times: int = Field(default=1, ge=1)
@@ -48,8 +87,18 @@ class Demand(_Part):
     trigger: Trigger = "change"
 
 
+class StormJob(_Part):
+    at: Seconds
+    """When it is first asked for."""
+    done: Seconds | None = None
+    """When the real system got it done. From then on the server accepts this job."""
+
+
 class Scenario(_Part):
-    """One job, first asked for at second 0. Give `phases` (by time) or `turns` (in order)."""
+    """One job, first asked for at second 0, or the `jobs` of a storm.
+
+    Give `phases` (by time) or `turns` (in order).
+    """
 
     format: Literal[1] = 1
     url: Annotated[str, AfterValidator(mask)] = "https://job.example/"
@@ -66,9 +115,60 @@ class Scenario(_Part):
     """Requests for the job after the first."""
     successes: tuple[Seconds, ...] = ()
     """When the real system got each demand done, starting with the first: the cost baseline."""
+    jobs: tuple[StormJob, ...] = ()
 
     @model_validator(mode="after")
     def _one_kind_of_server(self) -> Self:
         if bool(self.phases) == bool(self.turns):
             raise ValueError("give either `phases` or `turns`")
+        if self.jobs and (self.turns or self.demands or self.successes):
+            raise ValueError("a storm's `jobs` go with `phases`, and no `demands` or `successes`")
+        if len(self.jobs) > MOST_JOBS:
+            raise ValueError(f"a scenario holds at most {MOST_JOBS:,} `jobs`")
+        if sum(turn.times for turn in self.turns) > MOST_SUBMISSIONS:
+            raise ValueError(
+                f"the `times` of the turns add up to more than {MOST_SUBMISSIONS:,} replies; "
+                "for a reply that goes on and on, write it in `phases`"
+            )
         return self
+
+    def alone(self, index: int) -> "Scenario":
+        """One job of a storm as a scenario of its own, with times counted from its start."""
+        job = self.jobs[index]
+        server = Server(self)
+        phases = [
+            phase.model_copy(update={"at": max(0.0, phase.at - job.at)})
+            for phase in server.phases[server.index_at(job.at) :]
+            if job.done is None or phase.at < job.done
+        ]
+        successes = () if job.done is None else (max(0.0, job.done - job.at),)
+        phases += [Phase(at=at, outcome=Outcome.OK) for at in successes]
+        return Scenario(
+            url=f"https://job.example/{index}",  # jitter is drawn from the job's identity
+            duration=max(0.0, self.duration - job.at),
+            jitter=self.jitter,
+            phases=tuple(phases),
+            successes=successes,
+        )
+
+
+class Server:
+    """Looks up a scenario's answers. The simulator and the stand-in server both ask it."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.phases = sorted(scenario.phases, key=lambda phase: phase.at)
+        self._turns = scenario.turns
+        self._starts = [phase.at for phase in self.phases]
+        self._ends = list(accumulate(turn.times for turn in scenario.turns))
+
+    def index_at(self, at: float) -> int:
+        return max(0, bisect_right(self._starts, at + _INSTANT) - 1)
+
+    def turns_left(self, answered: int) -> int:
+        return self._ends[-1] - answered
+
+    def answer(self, answered: int, at: float) -> Phase | Turn:
+        """The answer after `answered` earlier ones, at second `at`. The last turn repeats."""
+        if self.phases:
+            return self.phases[self.index_at(at)]
+        return self._turns[min(bisect_right(self._ends, answered), len(self._turns) - 1)]

@@ -1,10 +1,9 @@
 """The real domain on a virtual clock, with instant replies."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import chain, repeat
 
 from retryledger.domain.commands.enqueue import create, request
 from retryledger.domain.commands.send import claim, record
@@ -13,11 +12,18 @@ from retryledger.domain.job import Job
 from retryledger.domain.machine import State
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy
-from retryledger.domain.simulation.scenario import Demand, Scenario, Turn
-from retryledger.domain.time import DAY, EPOCH, after
+from retryledger.domain.simulation.scenario import (
+    MOST_SUBMISSIONS,
+    Demand,
+    Scenario,
+    Server,
+    Turn,
+)
+from retryledger.domain.time import DAY, EPOCH, after, spoken
 
 # A policy with no waits would otherwise spin for ever at one instant.
 _MOST_AT_ONE_INSTANT = 20_000
+_PACE_SAMPLE = 5000
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Simulation:
     policy: str
     submissions: int
     peak: int
-    """The most submissions in any 24 hours."""
+    """The most submissions of one job in any 24 hours."""
     state: State
     pending: bool
     """Work was still waiting at the end."""
@@ -46,9 +52,11 @@ class Simulation:
 
 
 def simulate(scenario: Scenario, policy: Policy | str = "default") -> Simulation:
-    """Run one job through the scenario. The same arguments always give the same result."""
+    """Run the scenario's job, or each of a storm's. The same arguments give the same result."""
     if isinstance(policy, str):
         policy = Policy.of(policy)
+    if scenario.jobs:
+        return _storm(scenario, policy)
     if not scenario.jitter:
         policy = policy.model_copy(update={"jitter": 0.0})
     run = _Run(scenario, policy)
@@ -72,6 +80,37 @@ def simulate(scenario: Scenario, policy: Policy | str = "default") -> Simulation
         delay=max(delays, default=0.0),
         sends=sends,
     )
+
+
+def _storm(scenario: Scenario, policy: Policy) -> Simulation:
+    runs: list[Simulation] = []
+    sends: list[Send] = []
+    for index, job in enumerate(scenario.jobs):
+        runs.append(simulate(scenario.alone(index), policy))
+        sends += (Send(job.at + send.at, send.outcome) for send in runs[-1].sends)
+        if len(sends) > _PACE_SAMPLE:
+            _refuse_if_endless(len(sends) / len(runs) * len(scenario.jobs), scenario, policy)
+    worst = max(runs, key=lambda run: (run.state == State.FAILED, run.pending))
+    return Simulation(
+        policy=policy.name,
+        submissions=len(sends),
+        peak=max(run.peak for run in runs),
+        state=worst.state,
+        pending=any(run.pending for run in runs),
+        given_up=sum(run.given_up for run in runs),
+        delayed=sum(run.delayed for run in runs),
+        delay=max(run.delay for run in runs),
+        sends=tuple(sorted(sends, key=lambda send: send.at)),
+    )
+
+
+def _refuse_if_endless(expected: float, scenario: Scenario, policy: Policy) -> None:
+    if expected > MOST_SUBMISSIONS:
+        raise InvalidInput(
+            f"under the policy {policy.name} this scenario would take more than "
+            f"{MOST_SUBMISSIONS:,} submissions; shorten its duration of "
+            f"{spoken(scenario.duration)}, or give the policy a max_attempts or budget"
+        )
 
 
 def peak(times: Sequence[datetime]) -> int:
@@ -111,12 +150,8 @@ class _Run:
         self.now = EPOCH
         self.job = create(scenario.url, EPOCH).job
         self.sent: list[tuple[datetime, Outcome]] = []
-        self._phases = sorted(scenario.phases, key=lambda phase: phase.at)
-        self._starts = [after(EPOCH, phase.at) for phase in self._phases]
-        self._turns: Iterator[Turn] = chain.from_iterable(
-            repeat(turn, turn.times) for turn in scenario.turns
-        )
-        self._turn = next(self._turns, None)
+        self._scenario = scenario
+        self._server = Server(scenario)
 
     def ask(self, demand: Demand) -> None:
         at = after(EPOCH, demand.at)
@@ -125,19 +160,32 @@ class _Run:
         self.job = request(self.job, self.now, self.policy, trigger=demand.trigger).job
 
     def until(self, end: datetime) -> None:
-        while self._phases or self._turn:
+        server, sent = self._server, self.sent
+        while server.phases or server.turns_left(len(sent)):
             self.job, self.now = next_claim(self.job, self.now, self.policy, end)
             if self.job.claim is None:
                 return
-            phase = max(0, bisect_right(self._starts, self.now) - 1)
-            reply = (self._turn or self._phases[phase]).reply()
+            step = server.answer(len(sent), (self.now - EPOCH).total_seconds())
+            reply = step.reply()
             self.job = answer(self.job, reply, self.now, self.policy)
-            self.sent.append((self.now, reply.outcome))
-            if self._turn:
-                self.job, self.now = follow(self.job, self._turn, self.now, self.policy)
-                self._turn = next(self._turns, None)
-            elif len(self.sent) > _MOST_AT_ONE_INSTANT:
-                self._refuse_to_spin()
+            sent.append((self.now, reply.outcome))
+            if isinstance(step, Turn):
+                self.job, self.now = follow(self.job, step, self.now, self.policy)
+            elif len(sent) % _PACE_SAMPLE == 0:
+                self._check_pace(end)
+
+    def _check_pace(self, end: datetime) -> None:
+        """Refuse a run that is far too long now, rather than after minutes of simulating it."""
+        if len(self.sent) >= _MOST_AT_ONE_INSTANT:
+            self._refuse_to_spin()
+        took = (self.now - self.sent[-_PACE_SAMPLE][0]).total_seconds()
+        now, left = (self.now - EPOCH).total_seconds(), (end - self.now).total_seconds()
+        for phase in self._server.phases[self._server.index_at(now) + 1 :][:1]:
+            left = min(left, phase.at - now)
+        more = _PACE_SAMPLE * left / took if took else 0
+        if self.policy.max_attempts and self.job.failures >= _PACE_SAMPLE:
+            more = min(more, self.policy.max_attempts - self.job.failures)
+        _refuse_if_endless(len(self.sent) + more, self._scenario, self.policy)
 
     def _refuse_to_spin(self) -> None:
         if self.sent[-_MOST_AT_ONE_INSTANT][0] == self.now:

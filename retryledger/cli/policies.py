@@ -9,6 +9,7 @@ from retryledger.cli.options import ConfigFile, Json, PolicyName
 
 if TYPE_CHECKING:
     from retryledger.domain.policy import Policy
+    from retryledger.domain.simulation.scenario import Scenario
     from retryledger.domain.simulation.simulator import Simulation
     from retryledger.domain.simulation.worst_case import Bound
 
@@ -24,7 +25,10 @@ _TURNS_SHOWN = 12
 
 
 def simulate(
-    scenario: Annotated[Path, typer.Argument(metavar="SCENARIO", help="From replay or bound.")],
+    scenario: Annotated[
+        str,
+        typer.Argument(metavar="SCENARIO", help="A file from replay or bound, or a ready one."),
+    ],
     policy: Annotated[
         list[str] | None,
         typer.Option(metavar="POLICY", help="A preset or TOML file. Repeat it to compare."),
@@ -47,17 +51,18 @@ def simulate(
     names = [
         n for given in policy or () for n in ([given] if Path(given).exists() else given.split(","))
     ]
-    runs = [simulator.simulate(loaded, _policy(n, kind, config)) for n in names or [""]]
-    loops = [_loops(run) for run in runs]
+    policies = [_policy(name, kind, config) for name in names or [""]]
+    runs = [simulator.simulate(loaded, each) for each in policies]
+    loops = [_loops(loaded, each, run) for each, run in zip(policies, runs, strict=True)]
     if json:
         results = [vars(run) | {"loop": loop} for run, loop in zip(runs, loops, strict=True)]
         print_json({"url": loaded.url, "observed": loaded.observed, "results": results})
     else:
         seen = "" if loaded.observed is None else f"; {loaded.observed:,} submissions were observed"
-        say(
-            f"{loaded.url} over {spoken(loaded.duration)}{seen}" if loaded.phases else loaded.note,
-            "bold",
-        )
+        jobs = f"{len(loaded.jobs):,} jobs such as " if loaded.jobs else ""
+        title = f"{jobs}{loaded.url} over {spoken(loaded.duration)}{seen}"
+        named = "url" in loaded.model_fields_set or not loaded.note
+        say(title if loaded.phases and named else loaded.note, "bold")
         say()
         print_table(
             ("policy", "submissions", "most in 24 h", "loops", "ends", "given up", "delayed", "by"),
@@ -76,16 +81,20 @@ def simulate(
         raise typer.Exit(1)
 
 
-def _loops(run: "Simulation") -> bool:
+def _loops(scenario: "Scenario", policy: "Policy", run: "Simulation") -> bool:
     """By the same definition as a log's, taking the job to be a write."""
-    from retryledger.projections.loops.detection import Thresholds, find_loops
+    from retryledger.domain.simulation import simulator
+    from retryledger.projections.loops.analysis import analyse
     from retryledger.projections.loops.frames import frame_of
-    from retryledger.projections.submission import Submission
+    from retryledger.projections.submission import SECOND, Submission
 
-    rows = (
-        Submission(round(s.at * 1e6), "job", "job", "job", "POST", s.outcome) for s in run.sends
-    )
-    return any(True for _ in find_loops(frame_of(rows), Thresholds()))
+    if scenario.jobs:  # a storm is judged by the job that fails for longest
+        failing = [(job.done or scenario.duration) - job.at for job in scenario.jobs]
+        run = simulator.simulate(scenario.alone(failing.index(max(failing))), policy)
+    job = Submission(0, "job", "job", "job", "POST", "", work="job", payload="same")
+    # A time of zero stands for a log that has no times.
+    rows = (job._replace(at=round((s.at + 1) * SECOND), outcome=s.outcome) for s in run.sends)
+    return bool(analyse(frame_of(rows), None).loops)
 
 
 def bound(
