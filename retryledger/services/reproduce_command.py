@@ -1,0 +1,57 @@
+"""Reproducing a scenario against a command, in real time."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from retryledger.adapters.process_tree import ProcessTree
+from retryledger.adapters.stand_in import StandIn
+from retryledger.domain.simulation.scenario import Scenario
+from retryledger.domain.time import spoken
+from retryledger.services.reproduction import (
+    MOST_REQUESTS,
+    Ended,
+    Reproduction,
+    environment,
+    measure,
+    never_called,
+)
+
+_LOOK_EVERY = 0.05
+_QUIET = 2.0  # seconds without a request, after which what the command left behind is ended
+
+
+def reproduce_command(
+    scenario: Scenario, command: Sequence[str], *, most: int | None, timeout: float, speed: float
+) -> Reproduction:
+    """`speed` says how many times faster than written the scenario's phases pass."""
+    phases = tuple(each.model_copy(update={"at": each.at / speed}) for each in scenario.phases)
+    scenario = scenario.model_copy(update={"phases": phases})
+    with StandIn(scenario, time.monotonic, MOST_REQUESTS if most is None else most) as stand_in:
+        env = {**os.environ, **environment(stand_in.url, len(scenario.jobs))}
+        words = [stand_in.url if word == "{url}" else word for word in command]
+        with ProcessTree(words, env) as tree:
+            ended = _watch(tree, stand_in, time.monotonic() + timeout)
+            stand_in.stop_counting()
+            end, code = time.monotonic(), tree.exit_code
+    if stand_in.started is None:
+        happened = f"ran for {spoken(timeout)}" if code is None else f"exited with {code}"
+        raise never_called(stand_in, happened, "send its requests to the URL in $RETRYLEDGER_URL")
+    seconds = end - stand_in.started
+    return measure(stand_in.arrivals, ended, seconds, storm=bool(scenario.jobs), result=code)
+
+
+def _watch(tree: ProcessTree, stand_in: StandIn, deadline: float) -> Ended:
+    seen, active = 0, time.monotonic()
+    while True:
+        exited, running, now = tree.exit_code is not None, tree.running(), time.monotonic()
+        if not exited or len(stand_in.arrivals) > seen:
+            seen, active = len(stand_in.arrivals), now
+        if stand_in.full:
+            return "max"
+        # A script may leave the real client running in the background.
+        if exited and (not running or now - active > _QUIET):
+            return "finished"
+        if now >= deadline:
+            return "timeout"
+        time.sleep(_LOOK_EVERY)

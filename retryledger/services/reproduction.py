@@ -1,0 +1,198 @@
+"""What a client did against the stand-in, diagnosed as its log would be."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from typing import Any, Literal
+
+import polars as pl
+
+from retryledger.adapters.stand_in import Arrival, StandIn
+from retryledger.domain.errors import RetryLedgerError
+from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
+from retryledger.domain.text import plural
+from retryledger.domain.time import DAY, spoken
+from retryledger.projections.loops.analysis import analyse, patterns_of
+from retryledger.projections.loops.estimates import Estimate, estimate
+from retryledger.projections.loops.frames import frame_of
+from retryledger.projections.loops.thresholds import Thresholds
+from retryledger.projections.loops.verdicts import Finding, Pattern
+from retryledger.projections.submission import DEFAULT_KIND, SECOND, Submission
+
+Ended = Literal["finished", "max", "timeout", "duration"]
+
+MOST_REQUESTS = 10_000
+"""Where a runaway client is ended if the user names no limit."""
+
+_PHRASES = {
+    Pattern.NESTED_RETRIES: "nested retries",
+    Pattern.IGNORED_RATE_LIMIT: "rate limit ignored",
+    Pattern.OVERLAPPING_SENDS: "overlapping sends",
+    Pattern.NO_BACKOFF: "no backoff",
+    Pattern.NO_CAP: "no cap seen",
+    Pattern.RESUBMISSION_AFTER_SUCCESS: "sent again after success",
+}
+# These are faults in a run of any length, so they need not pass the thresholds of a loop.
+_ALWAYS_WRONG = (Pattern.NESTED_RETRIES, Pattern.IGNORED_RATE_LIMIT)
+# Not a whole second, so that the diagnosis takes the times as precise.
+_START = 1_900_000_000 * SECOND + 1
+
+
+class NeverCalled(RetryLedgerError, AssertionError):
+    """The client sent nothing to the stand-in, so nothing was measured."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Reproduction:
+    """One measurement of one client. It is not a bound: another run may differ."""
+
+    submissions: int
+    patterns: tuple[Pattern, ...]
+    summary: str
+    succeeded: bool
+    """The last request got a successful reply. In a storm, every job's did."""
+    ended: Ended
+    """`finished` if the client ended by itself, or else the limit at which it was stopped."""
+    seconds: float
+    """From the first request to the end, on the client's clock."""
+    findings: tuple[Finding, ...]
+    estimate: Estimate | None
+    """Of the piece of work that was sent most often."""
+    requests: tuple[Arrival, ...]
+    result: Any = field(default=None, compare=False)
+    """What the function returned, or the command's exit code."""
+    error: BaseException | None = field(default=None, compare=False)
+    """What the function raised, as most clients do when they give up."""
+
+    def __str__(self) -> str:
+        return self.summary
+
+    def __repr__(self) -> str:
+        return f"<{self.summary}>"
+
+
+def environment(url: str, jobs: int) -> Mapping[str, str]:
+    """The variables that lead a client to the stand-in, past any proxy."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1")))
+    return {
+        "RETRYLEDGER_URL": url,
+        "RETRYLEDGER_JOBS": str(jobs or 1),
+        "no_proxy": exempt,
+        "NO_PROXY": exempt,
+    }
+
+
+def never_called(stand_in: StandIn, what_happened: str, advice: str) -> NeverCalled:
+    if stand_in.not_http:
+        advice = "it connected, but did not speak plain HTTP/1.1; the stand-in has no TLS"
+    return NeverCalled(
+        f"the client never called the stand-in server, so nothing was measured: it "
+        f"{what_happened}; {advice}"
+    )
+
+
+def measure(
+    arrivals: Sequence[Arrival],
+    ended: Ended,
+    seconds: float,
+    *,
+    storm: bool = False,
+    result: Any = None,
+    error: BaseException | None = None,
+) -> Reproduction:
+    works: dict[tuple[str, str, str], list[Arrival]] = defaultdict(list)
+    for arrival in arrivals:
+        works[arrival.method, arrival.path, arrival.payload].append(arrival)
+    busiest = max(works.values(), key=len)
+    if len(busiest) == 1 and not storm:  # a timestamp in the URL or body makes each one differ
+        busiest = [arrival for arrival in arrivals if arrival.method == arrivals[-1].method]
+    failures = len(list(takewhile(lambda arrival: arrival.outcome in FAILURES, busiest)))
+    retries = busiest[: failures + 1]
+    # A client that sat out a long silence had given up, even if its process stayed.
+    pause = max((b.at - a.at for a, b in pairwise(retries)), default=math.inf)
+    silent = ended == "duration" and seconds - retries[-1].at > 10 * pause + 3600
+    gave_up = failures == len(retries) and (ended == "finished" or silent)
+    rows = frame_of(map(_row, retries))
+    guess = estimate(rows, gave_up)
+
+    findings = {each.pattern: each for each in _loop_findings(arrivals, ended, gave_up)}
+    if len(works) < len(arrivals):
+        for each in _run_findings(rows, guess):
+            findings.setdefault(each.pattern, each)
+    patterns = tuple(pattern for pattern in Pattern if pattern in findings)
+    lasts = [work[-1] for work in works.values()] if storm else arrivals[-1:]
+    succeeded = all(last.outcome in SUCCESSES for last in lasts)
+
+    phrases = dict(_PHRASES)
+    if guess and guess.nesting > 1:
+        outer = math.ceil(guess.attempts / guess.nesting)
+        phrases[Pattern.NESTED_RETRIES] = f"{outer:,} outer tries of {guess.nesting}"
+    if any(arrival.retry_after for arrival in arrivals):
+        phrases[Pattern.IGNORED_RATE_LIMIT] = "Retry-After ignored"
+    summary = plural(len(arrivals), "request")
+    if 1 < len(works) < len(arrivals) or storm:
+        summary += f" for {plural(len(works), 'job')}"
+    if patterns:
+        summary += ": " + ", ".join(phrases[pattern] for pattern in patterns)
+    return Reproduction(
+        submissions=len(arrivals),
+        patterns=patterns,
+        summary=f"{summary}; {_ending(arrivals[-1], ended, seconds, succeeded)}",
+        succeeded=succeeded,
+        ended=ended,
+        seconds=seconds,
+        findings=tuple(findings[pattern] for pattern in patterns),
+        estimate=guess,
+        requests=tuple(arrivals),
+        result=result,
+        error=error,
+    )
+
+
+def _loop_findings(arrivals: Sequence[Arrival], ended: Ended, gave_up: bool) -> list[Finding]:
+    rows = list(map(_row, arrivals))
+    thresholds = Thresholds()
+    if ended == "max":  # we cut the run short, so it must not be excused for being short
+        thresholds = Thresholds(failures=min(thresholds.failures, max(4, len(rows))), gap=DAY)
+    elif gave_up:  # a log shows that a client stopped by going on without it
+        later = rows[-1].at + round(100 * DAY * SECOND)
+        rows.append(Submission(later, "", "", DEFAULT_KIND, "GET", Outcome.OK))
+    loops = analyse(frame_of(rows), None, thresholds).loops
+    return [finding for loop in reversed(loops) for finding in loop.findings]
+
+
+def _run_findings(rows: pl.DataFrame, guess: Estimate | None) -> list[Finding]:
+    if guess and guess.nesting > 1:
+        rows = rows.with_columns(attempt=pl.int_range(pl.len()) % guess.nesting + 1)
+    return [each for each in patterns_of(rows) if each.pattern in _ALWAYS_WRONG]
+
+
+def _row(arrival: Arrival) -> Submission:
+    return Submission(
+        at=_START + round(arrival.at * SECOND),
+        job=arrival.path,
+        url=arrival.path,
+        kind=DEFAULT_KIND,
+        method=arrival.method,
+        outcome=arrival.outcome,
+        status=arrival.status,
+        retry_after=arrival.retry_after,
+        payload=arrival.payload,
+        agent="program",
+        attempt=arrival.attempt,
+    )
+
+
+def _ending(last: Arrival, ended: Ended, seconds: float, succeeded: bool) -> str:
+    if ended == "max":
+        return f"it was stopped at the limit, after {spoken(last.at)}"
+    if ended == "finished":
+        how = "it succeeded" if succeeded else "it ended without success"
+        return f"{how} after {spoken(seconds)}"
+    if last.status is None and last.outcome != Outcome.CONNECTION:
+        return f"it was stopped after {spoken(seconds)}, while waiting for a reply"
+    return f"it was still running after {spoken(seconds)}, and was stopped"
