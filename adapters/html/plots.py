@@ -1,8 +1,7 @@
 """Timelines as inline SVG, drawn by leather.
 
 leather is pure Python with no dependencies, and writes no scripts or styles, so its output
-passes a strict Content-Security-Policy. Everything is drawn 100 wide and then read as
-percentages: the plot stretches to fit a phone or a desktop while its labels keep their size.
+passes a strict Content-Security-Policy. The style sheet gives it its colours and type.
 """
 
 from collections.abc import Iterator
@@ -16,9 +15,13 @@ from retryledger.adapters.html.timeline import SHADES, Timeline
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 
-_WIDTH = 100
-_SHORTEST_COLUMN = 3  # pixels: one submission beside thousands must still show
-_LEFT_TO_CSS = ("fill", "stroke", "stroke-width", "font-family", "font-size")
+_WIDTH = 800
+_MARGIN = _WIDTH // 20  # which leather leaves on every side
+_LABELS = 22  # the height that it takes for the time axis
+_SHORTEST_COLUMN = 3  # one submission beside thousands must still show
+
+# The chart has a fixed size. This frame scales it to the page, and hides most of its margins.
+_FRAME = Markup('<svg role="img" aria-label="{}" viewBox="{} {} {} {}">{}</svg>')
 
 
 class _Block(NamedTuple):
@@ -33,36 +36,44 @@ def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Mar
     """Stacked columns. Plots that are given the same `peak` share a scale."""
     import leather
 
-    class ByStart(leather.Ordinal):  # type: ignore[misc]
-        def project(self, value: str, low: int, high: int) -> float:
-            return low + (high - low) * int(value) / timeline.bins.count
-
-    class FromZero(leather.Scale):  # type: ignore[misc]
+    class UpTo(leather.Scale):  # type: ignore[misc]
         """leather's own Linear may stretch its domain, to ticks that are not whole numbers."""
 
-        def project(self, value: float, low: int, high: int) -> float:
-            return low + (high - low) * value / top
+        def __init__(self, end: int) -> None:
+            self.end = end
+
+        def contains(self, value: int | str) -> bool:
+            return True
+
+        def project(self, value: float | str, low: int, high: int) -> float:
+            return round((low + (high - low) * float(value) / self.end) * 4) / 4
+
+        def project_interval(self, value: str, low: int, high: int) -> tuple[float, float]:
+            return self.project(value, low, high), self.project(int(value) + 0.85, low, high)
+
+    class Blocks(leather.Columns):  # type: ignore[misc]
+        """Columns that carry their shade, and a tooltip."""
+
+        def to_svg(self, *arguments: object) -> Element:
+            drawn: Element = super().to_svg(*arguments)
+            for rect, block in zip(drawn, blocks, strict=False):
+                rect.set("class", block.shade)
+                SubElement(rect, "title").text = block.title
+            return drawn
 
     top = _round_up(max(peak, timeline.peak))
-    across, up = ByStart([str(index) for index in range(timeline.bins.count)]), FromZero()
+    blocks = list(_blocks(timeline, top * _SHORTEST_COLUMN / height))
     times = {str(index): label for index, label in timeline.bins.ticks().items()}
     counts = [0, top // 2, top] if top % 2 == 0 and height >= 100 else [0, top]
-    svg = Element("svg", {"role": "img", "aria-label": _summary(timeline, name)})
-    svg.attrib |= {"width": "100%", "height": str(height)}
-    svg.append(
-        leather.Axis(list(times), lambda x, *_: times[x]).to_svg(_WIDTH, height, across, "bottom")
-    )
-    svg.append(leather.Axis(counts, lambda y, *_: _short(y)).to_svg(_WIDTH, height, up, "left"))
-    if blocks := list(_blocks(timeline, top * _SHORTEST_COLUMN / height)):
-        series = leather.Series(blocks)
-        columns = leather.Columns("none").to_svg(_WIDTH, height, across, up, series, None)
-        for rect, block in zip(columns, blocks, strict=True):
-            rect.set("class", block.shade)
-            SubElement(rect, "title").text = block.title
-        svg.append(columns)
-    for element in svg.iterfind(".//*"):
-        _make_fluid(element)
-    return Markup(tostring(svg, encoding="unicode"))
+    chart = leather.Chart()
+    chart.set_x_scale(UpTo(timeline.bins.count))
+    chart.set_y_scale(UpTo(top))
+    chart.add_x_axis(list(times), lambda column, *_: times[column])
+    chart.add_y_axis(counts, lambda count, *_: _short(count))
+    chart.add_series(leather.Series(blocks or [("0", 0)]), Blocks("none"))
+    drawn = chart.to_svg_group(_WIDTH, height + _LABELS + 2 * _MARGIN)
+    view = (_MARGIN - 16, _MARGIN - 12, _WIDTH - 2 * _MARGIN + 32, height + _LABELS + 24)
+    return _FRAME.format(_summary(timeline, name), *view, Markup(tostring(drawn, "unicode")))
 
 
 def _blocks(timeline: Timeline, least: float) -> Iterator[_Block]:
@@ -76,17 +87,6 @@ def _blocks(timeline: Timeline, least: float) -> Iterator[_Block]:
                     str(index), rest * stretch, shade, f"{when}, {SHADES[shade]}: {found:,}"
                 )
                 rest -= found
-
-
-def _make_fluid(element: Element) -> None:
-    for name in _LEFT_TO_CSS:
-        element.attrib.pop(name, None)
-    for name, value in element.items():
-        if name in ("x", "x1", "x2", "width"):
-            # What lies left of the axis is a label's offset, which stays in pixels.
-            element.set(name, f"{round(float(value), 2):g}" + "%" * (float(value) >= 0))
-        elif name in ("y", "y1", "y2", "height"):
-            element.set(name, f"{round(float(value), 1):g}")
 
 
 def _round_up(peak: int) -> int:

@@ -42,7 +42,7 @@ def test_outcomes_differ_in_colour_and_the_cost_stands_beside_the_saving(cli, re
     cli("replay", log, "--html", report)
     page.goto(report.as_uri())
     fills = "rects => rects.map(rect => getComputedStyle(rect).fill)"
-    assert len(set(page.locator("#activity rect").evaluate_all(fills))) == 3
+    assert len(set(page.locator("#activity rect[class]").evaluate_all(fills))) == 3
     assert "1 given up" in page.locator(".tile").last.inner_text()
 
 
