@@ -26,7 +26,7 @@ from retryledger.projections.loops.verdicts import Ending, Excuse
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
 _MOSTLY = 0.8
-_MORE_THAN_A_BATCH = 100
+_BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
 _PAGE_LOAD = 5 * SECOND
 
 
@@ -204,7 +204,9 @@ class Judge:
         if (doubt or (reads and not rhythm.timed)) and _at_the_usual_pace(part):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        if doubt and not rhythm.timed and len(part.failures) < _MORE_THAN_A_BATCH:
+        program = traffic.is_program(first, rows.commonest("agent"))
+        batch = _BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE
+        if doubt and not rhythm.timed and len(part.failures) < batch:
             reason = f"{doubt}, and nothing shows that these failures were the same work"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
         return self._loop(part, rhythm, identified=not doubt)

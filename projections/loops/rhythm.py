@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from math import log
 from statistics import median
 
 from retryledger.domain.time import spoken
@@ -20,6 +21,7 @@ LONGER = 1.5
 _LARGEST_BURST = 12
 _MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
 _WINDOW = 30
+_TIMER = 0.9  # seconds; a quicker steady beat may be only the time that each reply takes
 # So many requests within so many seconds are more than a person can make with a reload key.
 _INHUMAN = ((12, 0.99), (20, 4.0), (60, 30.0))
 
@@ -50,7 +52,7 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         return Rhythm(f"in bursts of {found.size}", True)
     middle = median(gaps)
     if _steady(gaps, blur, program):
-        return Rhythm(f"every {spoken(middle)}", middle >= 0.1)
+        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER)
     if cycle := _cycle(gaps, blur):
         return Rhythm(f"{cycle[0]} times every {spoken(cycle[1])}", True)
     if (program and middle < 1) or _inhuman(gaps):
@@ -59,7 +61,7 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         return Rhythm(f"about every {spoken(middle)}, with no rest", program)
     for start in range(0, len(gaps) - _WINDOW + 1, _WINDOW // 2):
         if _steady(window := gaps[start : start + _WINDOW], blur, False, share=0.85):
-            return Rhythm(f"at times every {spoken(median(window))}", median(window) >= 0.1)
+            return Rhythm(f"at times every {spoken(median(window))}", median(window) >= _TIMER)
     return None
 
 
@@ -69,7 +71,7 @@ def bursts(gaps: Gaps, blur: float) -> Bursts | None:
     pauses = [
         index
         for index in range(1, len(gaps) - 1)
-        if gaps[index] > LONGER * max(gaps[index - 1], gaps[index + 1]) + blur
+        if gaps[index] > max(LONGER * (near := max(gaps[index - 1], gaps[index + 1])), near + blur)
     ]
     sizes = Counter(later - earlier for earlier, later in pairwise(pauses))
     if not sizes:
@@ -102,7 +104,8 @@ def growth(gaps: Gaps, blur: float) -> tuple[float, float, bool]:
 def rises(gaps: Gaps, blur: float) -> bool:
     """Whether the waits grow step by step, as a backoff's do and a person's do not."""
     steps = [later >= 0.7 * earlier - blur for earlier, later in pairwise(gaps)]
-    return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps)
+    records = len({round(log(longest + blur + 1e-3, LONGER)) for longest in accumulate(gaps, max)})
+    return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps) and records >= 3
 
 
 def _retried(found: Bursts, blur: float, program: bool) -> bool:

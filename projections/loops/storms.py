@@ -15,7 +15,7 @@ from retryledger.projections.loops.verdicts import Storm
 from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
 _FEWEST_JOBS = 10
-_LEAST_LOAD = 1.5  # times what the same clients would have sent to the host with no retries
+_LEAST_LOAD = 2  # times what the same clients would have sent to the host with no retries
 _LULL = 60 * SECOND  # with no job being retried, which ends a storm
 
 _REMEDY = (
