@@ -106,3 +106,10 @@ def spoken(duration: float) -> str:
         if count or parts:
             parts.append(f"{count} {unit}" if count else "")
     return " ".join(parts[:2]).strip()
+
+
+def time_limit(timeout: Duration | None) -> float | None:
+    """A caller's `timeout` in seconds. None means that it gave none."""
+    if timeout is not None and not seconds(timeout):
+        raise InvalidInput("a timeout must be longer than 0")
+    return None if timeout is None else seconds(timeout)

@@ -1,5 +1,6 @@
 """Storing requests for jobs."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -7,6 +8,7 @@ from itertools import islice
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.store import PATIENCE, Store
 from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.errors import InvalidInput
 from retryledger.services import inbox
 from retryledger.services.intake import PER_COMMIT, Intake
 from retryledger.services.intake import Receipt as Receipt
@@ -15,21 +17,25 @@ from retryledger.services.requests import Request as Request
 from retryledger.services.requests import check as check
 
 
-def enqueue_all(
-    store: Store, config: Config, requests: Iterable[Request], patience: float = PATIENCE
-) -> list[Receipt]:
-    """Check every request, and only then store them."""
-    checked = [check(request, config) for request in requests]
-    return list(enqueue_checked(store, config, checked, patience))
+def check_all(requests: Iterable[Request | str], config: Config) -> list[Checked]:
+    """Every request is checked before any is stored."""
+    if isinstance(requests, str):
+        raise InvalidInput("enqueue_many takes a list; for one URL use enqueue")
+    return [check(Request(item) if isinstance(item, str) else item, config) for item in requests]
+
+
+def enqueue_all(store: Store, config: Config, requests: Iterable[Request]) -> list[Receipt]:
+    return list(enqueue_checked(store, config, check_all(requests, config)))
 
 
 def enqueue_checked(
-    store: Store, config: Config, checked: Iterable[Checked], patience: float = PATIENCE
+    store: Store, config: Config, checked: Iterable[Checked], timeout: float | None = None
 ) -> Iterator[Receipt]:
     """Store the requests in few commits, holding only one commit's worth at a time."""
-    remaining = iter(checked)
+    remaining, started = iter(checked), time.monotonic()
     while batch := list(islice(remaining, PER_COMMIT)):
-        yield from store.write(partial(enqueue, config=config, batch=batch), patience)
+        left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
+        yield from store.write(partial(enqueue, config=config, batch=batch), left or PATIENCE)
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:

@@ -3,9 +3,11 @@
 import itertools
 import secrets
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -17,11 +19,13 @@ from retryledger.adapters.store.store import PATIENCE, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import Trigger, create, shown_url
-from retryledger.domain.errors import RetryLedgerError
+from retryledger.domain.errors import RetryLedgerError, StoreError
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import digest
 from retryledger.services.intake import PER_COMMIT, Intake, Receipt, new_job
 from retryledger.services.requests import Checked, Request
+
+T = TypeVar("T")
 
 _SEQUENCE = itertools.count()
 
@@ -40,7 +44,18 @@ class _Stored(BaseModel):
     if_new: bool = False
 
 
-def row_for(checked: Checked, now: datetime) -> InboxRow:
+def rows_for(batch: Sequence[Checked], now: datetime) -> list[InboxRow]:
+    return [_row(checked, now) for checked in batch]
+
+
+def receipts_for(batch: Sequence[Checked], now: datetime) -> list[Receipt]:
+    """Each shows its job as it will be if it is new, since nothing has looked for an older one."""
+    jobs = (new_job(checked, now).job for checked in batch)
+    reason = "it takes effect when the transaction commits"
+    return [Receipt(job, "queued", reason, job.run_at) for job in jobs]
+
+
+def _row(checked: Checked, now: datetime) -> InboxRow:
     request = checked.request
     stored = _Stored(
         subject=checked.subject,
@@ -64,12 +79,6 @@ def row_for(checked: Checked, now: datetime) -> InboxRow:
         request=stored.model_dump_json(exclude_defaults=True),
         payload=checked.payload.dump(),
     )
-
-
-def receipt_for(checked: Checked, now: datetime) -> Receipt:
-    """It shows the job as it will be if it is new, since nothing has looked for an older one."""
-    job = new_job(checked, now).job
-    return Receipt(job, "queued", "it takes effect when the transaction commits", job.run_at)
 
 
 def waiting(transaction: Transaction, config: Config) -> bool:
@@ -96,6 +105,19 @@ def catch_up(
         batch = partial(apply, config=config, every_kind=every_kind)
         while store.write(batch, patience) == PER_COMMIT:
             pass
+
+
+def read_caught_up(store: Store, config: Config, work: Callable[[Transaction], T]) -> T:
+    """Read the store so that a caller finds the jobs that it has just committed.
+
+    If they cannot be applied at once, as for a user who may only read, they are left to a worker.
+    """
+    found = store.read(lambda t: [] if waiting(t, config) else [work(t)])
+    if found:
+        return found[0]
+    with suppress(StoreError):
+        catch_up(store, config, patience=1)
+    return store.read(work)
 
 
 def _apply(transaction: Transaction, config: Config, rows: list[InboxRow]) -> None:
