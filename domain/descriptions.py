@@ -133,6 +133,11 @@ def _details(event: ev.Event) -> str:
             return f"{plural(len(event.sightings), 'request')} imported from a log"
         case ev.Retracted():
             return f"{plural(len(event.sightings), 'imported request')} taken back"
+        case ev.DayPurged():
+            count = sum(count for _, count in event.outcomes)
+            return f"{plural(count, 'submission')} of {event.day:%Y-%m-%d} remain only as a count"
+        case ev.Purged():
+            return "the metrics keep what purged jobs had added to them"
         case ev.PauseRequested():
             return "it pauses when its submission ends"
         case ev.Forgotten():

@@ -353,3 +353,27 @@ class Retracted(Event):
     kind: str
     sightings: tuple[tuple[int, datetime, str, str], ...]
     """The number, time, URL and outcome of each."""
+
+
+# What purged histories leave behind. Each of these is the only event of its stream, and the next
+# purge replaces it with one that adds its own counts.
+
+
+class DayPurged(Event):
+    """How many of one URL's submissions on one day were purged by age."""
+
+    type: Literal["day_purged"] = "day_purged"
+    day: datetime
+    """Its start, in UTC."""
+    kind: str
+    url: str
+    tag: str | None = None
+    outcomes: tuple[tuple[str, int], ...]
+
+
+class Purged(Event):
+    """What purged histories had added to the metrics, which must never count down."""
+
+    type: Literal["purged"] = "purged"
+    counters: tuple[tuple[str, str, str, int], ...]
+    """The metric, kind, label and value of each."""

@@ -2,16 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import aclosing
 from functools import partial, wraps
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
 from retryledger.ledger import Ledger
 from retryledger.services.context import Context, context_of
-from retryledger.services.enqueue import Request
+from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.event_feed import FeedEvent, events_async
 from retryledger.worker.runner import Worker, WorkReport
 from retryledger.worker.submit_now import Submitted, submit
 
@@ -28,6 +31,12 @@ def _threaded(
     async def run(self: "AsyncLedger", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.to_thread(lambda: method(self._opened(), *args, **kwargs))
 
+    return _with_signature_of(method, run)
+
+
+def _with_signature_of(
+    method: Callable[Concatenate[Ledger, P], T], run: Callable[..., Coroutine[Any, Any, T]]
+) -> Callable[Concatenate["AsyncLedger", P], Coroutine[Any, Any, T]]:
     wraps(method)(run)
     return run
 
@@ -71,14 +80,37 @@ class AsyncLedger:
         """Make one submission now, as an explicit request, and wait for its outcome."""
         return await submit(self, request)
 
+    async def events(self, after: int = 0, follow: bool = False) -> AsyncIterator[FeedEvent]:
+        """Every event past the position `after`, in commit order. `follow` waits for more."""
+        context = await asyncio.to_thread(self._context)
+        async with aclosing(events_async(context.store, after, follow)) as feed:
+            async for event in feed:
+                yield event
+
     async def work(
         self, *, drain: bool = False, once: bool = False, concurrency: int = 64
     ) -> WorkReport:
         """Run a Worker: for ever, until the queue drains, or for what is due now."""
         return await Worker(self, concurrency=concurrency).run(drain=drain, once=once)
 
-    enqueue = _threaded(Ledger.enqueue)
-    enqueue_many = _threaded(Ledger.enqueue_many)
+    async def _enqueue(self, url: str, *, connection: object = None, **fields: Any) -> Receipt:
+        limit = fields.pop("timeout", None)
+        requests = [Request(url, **fields)]
+        return (await self.enqueue_many(requests, connection=connection, timeout=limit))[0]
+
+    async def _enqueue_many(
+        self, requests: Iterable[Request | str], *, connection: object = None, **options: Any
+    ) -> list[Receipt]:
+        if connection is None:
+            return await asyncio.to_thread(lambda: self._opened().enqueue_many(requests, **options))
+        ledger = self._ledger or await asyncio.to_thread(self._opened)
+        if is_async(connection):
+            return await ledger._enqueue_async(requests, connection, **options)
+        # On a thread, the insert could outlive a cancelled caller and so miss its rollback.
+        return ledger.enqueue_many(requests, connection=connection, **options)
+
+    enqueue = _with_signature_of(Ledger.enqueue, _enqueue)
+    enqueue_many = _with_signature_of(Ledger.enqueue_many, _enqueue_many)
     hit = _threaded(Ledger.hit)
     job = _threaded(Ledger.job)
     jobs = _threaded(Ledger.jobs)
@@ -87,11 +119,13 @@ class AsyncLedger:
     exchanges = _threaded(Ledger.exchanges)
     history = _threaded(Ledger.history)
     audit = _threaded(Ledger.audit)
+    submissions = _threaded(Ledger.submissions)
     retry = _threaded(Ledger.retry)
     cancel = _threaded(Ledger.cancel)
     pause = _threaded(Ledger.pause)
     resume = _threaded(Ledger.resume)
     prune = _threaded(Ledger.prune)
+    purge = _threaded(Ledger.purge)
     forget = _threaded(Ledger.forget)
     verify = _threaded(Ledger.verify)
     rebuild = _threaded(Ledger.rebuild)

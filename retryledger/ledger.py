@@ -1,16 +1,18 @@
 """The Ledger: everything a program does with a store."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from retryledger.adapters.config.settings import Config, load_config
 from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.payloads import Result
 from retryledger.adapters.store import backup, rebuild
+from retryledger.adapters.store.inbox_writer import InboxWriter
 from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -18,23 +20,38 @@ from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.time import Duration, seconds
-from retryledger.services import audit, enqueue, exchanges, history, lookup, retention
-from retryledger.services.audit import Audit, Grouping
+from retryledger.domain.time import Duration, seconds, time_limit
+from retryledger.services import (
+    audit,
+    enqueue,
+    event_feed,
+    exchanges,
+    history,
+    inbox,
+    lookup,
+    purge,
+    retention,
+)
+from retryledger.services.audit import Audit
 from retryledger.services.context import Context
 from retryledger.services.control import operate
 from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.event_feed import FeedEvent
 from retryledger.services.exchanges import Exchange
 from retryledger.services.history import History
 from retryledger.services.lookup import Select, Target, Targets
+from retryledger.services.purge import PurgeReport
 from retryledger.services.retention import Erased
 from retryledger.worker import event_loop
 
 if TYPE_CHECKING:
     import httpx
+    import polars as pl
 
     from retryledger.worker.runner import WorkReport
     from retryledger.worker.submit_now import Submitted
+
+T = TypeVar("T")
 
 _EVERY_JOB = Select()
 
@@ -66,6 +83,7 @@ class Ledger:
         self.config = config
         self._client = client
         self._store = Store(os.fspath(db), create=create, clock=clock)
+        self._inbox = InboxWriter(self._store, clock)
 
     def close(self) -> None:
         self._store.close()
@@ -95,6 +113,8 @@ class Ledger:
         trigger: Trigger = "change",
         force: bool = False,
         if_new: bool = False,
+        connection: object = None,
+        timeout: Duration | None = None,
     ) -> Receipt:
         """Ask for a job. Once this returns, the request is stored.
 
@@ -103,6 +123,9 @@ class Ledger:
         tag: a label to select it by, such as its customer.
         force: let an explicit request pass the budget and a Retry-After.
         if_new: leave the job alone if it exists.
+        connection: store it in the transaction of this connection, so that it commits or rolls
+            back with your own changes. It may be from psycopg 3, sqlite3, SQLAlchemy or Django.
+        timeout: raise StoreUnavailable rather than wait longer than this for the store.
         """
         request = Request(
             url,
@@ -120,14 +143,31 @@ class Ledger:
             force=force,
             if_new=if_new,
         )
-        return self.enqueue_many([request])[0]
+        return self.enqueue_many([request], connection=connection, timeout=timeout)[0]
 
-    def enqueue_many(self, requests: Iterable[Request | str]) -> list[Receipt]:
+    def enqueue_many(
+        self,
+        requests: Iterable[Request | str],
+        *,
+        connection: object = None,
+        timeout: Duration | None = None,
+    ) -> list[Receipt]:
         """Ask for many jobs, in few commits. If any is invalid, none is stored."""
-        if isinstance(requests, str):
-            raise InvalidInput("enqueue_many takes a list; for one URL use enqueue")
-        given = (Request(item) if isinstance(item, str) else item for item in requests)
-        return enqueue.enqueue_all(self._store, self.config, given)
+        batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
+        if connection is None:
+            return list(enqueue.enqueue_checked(self._store, self.config, batch, limit))
+        now = self._inbox.insert(connection, partial(inbox.rows_for, batch), limit)
+        return inbox.receipts_for(batch, now)
+
+    async def _enqueue_async(
+        self,
+        requests: Iterable[Request | str],
+        connection: object,
+        timeout: Duration | None = None,  # noqa: ASYNC109 - it bounds work on a thread
+    ) -> list[Receipt]:
+        batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
+        now = await self._inbox.insert_async(connection, partial(inbox.rows_for, batch), limit)
+        return inbox.receipts_for(batch, now)
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
@@ -152,51 +192,85 @@ class Ledger:
 
     def job(self, target: Target) -> Job:
         """The job with this id or URL. Raises NotFound, or InvalidInput if several match."""
-        return self._store.read(lambda t: self._one(t, target))
+        return self._read(lambda t: self._one(t, target))
 
     def jobs(self, select: Select = _EVERY_JOB, *, limit: int = 100, offset: int = 0) -> list[Job]:
         """A page of jobs: by state, and the most recently active first."""
         if limit < 0 or offset < 0:
             raise InvalidInput("a limit or an offset cannot be negative")
         limit, offset = min(limit, job_queries.ALL), min(offset, job_queries.ALL)
-        return self._store.read(
+        return self._read(
             lambda t: job_queries.list_jobs(t.session, self._where(t, select), limit, offset)
         )
 
     def counts(self, select: Select = _EVERY_JOB) -> dict[str, int]:
         """How many jobs are in each of the five states."""
-        return self._store.read(
-            lambda t: job_queries.state_counts(t.session, self._where(t, select))
-        )
+        return self._read(lambda t: job_queries.state_counts(t.session, self._where(t, select)))
 
     def result(self, target: Target, *, last_reply: bool = False) -> Result | None:
         """The job's latest successful reply; with `last_reply`, its latest of any sort."""
-
-        return self._store.read(
+        return self._read(
             lambda t: exchanges.result(t, self._one(t, target), last_reply=last_reply)
         )
 
     def exchanges(self, target: Target, *, limit: int | None = None) -> list[Exchange]:
         """What each of the job's submissions sent, and its reply; with `limit`, only the latest."""
-        return self._store.read(lambda t: exchanges.exchanges(t, self._one(t, target).id, limit))
+        return self._read(lambda t: exchanges.exchanges(t, self._one(t, target).id, limit))
 
     def history(
         self, target: Target, *, as_of: datetime | None = None, limit: int | None = None
     ) -> History:
         """The job's events and episodes, now or as of a time; with `limit`, only the latest."""
-        return self._store.read(lambda t: history.history(t, self.config, target, as_of, limit))
+        return self._read(lambda t: history.history(t, self.config, target, as_of, limit))
 
     def audit(
         self,
         *,
         since: datetime | None = None,
         until: datetime | None = None,
-        by: Grouping = "url",
+        by: str | Iterable[str] = "url",
         top: int = 20,
+        url: str | None = None,
+        host: str | None = None,
+        kind: str | None = None,
+        client: str | None = None,
+        tag: str | None = None,
+        outcome: str | None = None,
+        status: int | None = None,
+        quota: str | None = None,
+        compare: datetime | None = None,
     ) -> Audit:
-        """Count the submissions from `since` up to, but not at, `until`."""
-        where = audit.period(since, until)
-        return self._store.read(lambda t: audit.audit(t.session, where, by, top))
+        """Count the submissions that match the filters, from `since` up to but not at `until`.
+
+        by: any of url, job, host, endpoint, kind, client, outcome, status, tag, day and hour.
+        quota: such as "24/24h". The URLs that broke it in any such window are in `over_quota`.
+        compare: a moment, such as a deploy's. The answer then has `before` and `after`.
+        """
+        scope = audit.scope_of(
+            self.config,
+            *(since, until),
+            url=url,
+            host=host,
+            kind=kind,
+            client=client,
+            tag=tag,
+            outcome=outcome,
+            status=status,
+        )
+        return audit.ask(self._context(), scope, by, top, quota, compare)
+
+    def submissions(
+        self, since: datetime | None = None, until: datetime | None = None
+    ) -> "pl.DataFrame":
+        """Each submission from `since` up to but not at `until`, oldest first."""
+        from retryledger.services import audit_frames  # Polars is slow to load
+
+        scope = audit.scope_of(self.config, since, until)
+        return self._store.read(lambda t: audit_frames.submissions(t.session, scope))
+
+    def events(self, after: int = 0, follow: bool = False) -> Iterator[FeedEvent]:
+        """Every event past the position `after`, in commit order. `follow` waits for more."""
+        return event_feed.events(self._store, after, follow)
 
     # Operating
 
@@ -244,8 +318,23 @@ class Ledger:
             self._store.scrub()
         return erased
 
+    def purge(
+        self,
+        targets: Targets | None = None,
+        *,
+        older_than: Duration | None = None,
+        dry_run: bool = False,
+    ) -> PurgeReport:
+        """Delete jobs and imported history whole, events included.
+
+        With `older_than`, only finished jobs go, and their daily counts stay for audits. Without
+        it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
+        """
+        return purge.purge(self._context(), targets, older_than, dry_run=dry_run)
+
     def forget(self, target: Target) -> Erased:
         """Erase one job's payloads and results, cancelling it if it still had work to do."""
+        inbox.catch_up(self._store, self.config, every_kind=True)
         erased = self._store.write(lambda t: retention.forget(t, self._one(t, target)))
         self._store.scrub()
         return erased
@@ -262,6 +351,7 @@ class Ledger:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
         if Path(path).resolve() == Path(self._store.backend.name).expanduser().resolve():
             raise InvalidInput(f"{path} is the ledger itself; export to another file")
+        inbox.catch_up(self._store, self.config, every_kind=True)  # an export has no inbox
 
         def write(transaction: Transaction) -> backup.Transferred:
             with replacing(Path(path), private=True) as file:
@@ -276,6 +366,9 @@ class Ledger:
 
     def _context(self) -> Context:
         return Context(self._store, self.config, self._client)
+
+    def _read(self, work: Callable[[Transaction], T]) -> T:
+        return inbox.read_caught_up(self._store, self.config, work)
 
     def _one(self, transaction: Transaction, target: Target) -> Job:
         return lookup.one(transaction, self.config, target)

@@ -53,6 +53,8 @@ NOT_OF_AN_EXISTING_JOB = {
     "created",
     "observed",
     "retracted",
+    "day_purged",
+    "purged",
     "handler_scheduled",
     "handler_started",
     "handler_finished",

@@ -1,0 +1,189 @@
+"""Deleting whole histories: by age, which keeps the counts, and by subject, which keeps nothing."""
+
+import asyncio
+from pathlib import Path
+
+import httpx
+import pytest
+from processes import until
+from prometheus_client import generate_latest
+
+from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Select, Worker
+from retryledger.metrics import collector
+
+URL = "https://api.example/hook"
+INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"
+
+
+def totals(ledger):
+    """Every answer that has to outlast a purge by age."""
+    found = {}
+    for by in ("url", "kind", "host", "tag,day,outcome"):
+        audit = ledger.audit(by=by, top=100)
+        rows = [(g.url, g.kind, g.host, g.tag, g.day, g.outcome, g.submissions) for g in audit.top]
+        found[by] = audit.submissions, audit.urls, rows
+    return found
+
+
+def counters(ledger):
+    lines = generate_latest(collector(ledger)).decode().splitlines()
+    return {line for line in lines if "_total{" in line and not line.endswith(" 0.0")}
+
+
+def everything(ledger):
+    """All that the store holds, as text."""
+
+    def dump(transaction):
+        names = transaction.session.tables()
+        tables = [name for name in names if not name[-1].isdigit() and name.startswith("rl_")]
+        rows = [row for t in tables for row in transaction.session.execute(f"SELECT * FROM {t}")]
+        return repr([[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows])
+
+    return ledger._context().store.read(dump)
+
+
+def test_by_age_the_jobs_go_and_the_totals_and_metrics_stay(harness):
+    replies = {f"{URL}/0": [500, 200], f"{URL}/1": [404], "*": [200]}
+    h = harness(replies, kinds={"hook": Kind(once=True, handlers=[lambda done: None])})
+    for day in range(3):
+        for number in range(5):
+            h.ledger.enqueue(f"{URL}/{number % 3}", kind="hook", tag=["a", None][number % 2])
+        h.run("5h" if day == 0 else "2d")
+    before, metrics = totals(h.ledger), counters(h.ledger)
+    planned = h.ledger.purge(older_than="3d", dry_run=True)
+    assert (planned.jobs, sum(h.ledger.counts().values())) == (10, 15)
+    assert h.ledger.purge(Select(tag="a"), older_than="3d").jobs == 6
+    assert h.ledger.verify() == {}
+    assert h.ledger.purge(older_than="3d").jobs == 4  # it adds to the same days' counts
+    assert (sum(h.ledger.counts().values()), totals(h.ledger)) == (5, before)
+    assert h.ledger.purge(older_than="1d").jobs == 5
+    h.ledger.rebuild()
+    assert (h.ledger.jobs(), totals(h.ledger), counters(h.ledger)) == ([], before, metrics)
+    assert {item.event.type for item in h.ledger.events()} == {"day_purged", "purged"}
+
+
+def test_by_age_it_spares_what_is_live_or_still_limited(harness):
+    put_off = httpx.Response(401, headers={"retry-after": "80000"})
+    kinds = {
+        "feed": Kind(every="20d"),
+        "free": Kind(policy={"budget": None, "retry_after_statuses": []}),
+        "slow": Kind(policy={"budget": None, "handler_delay": "9d"}, handlers=[lambda done: 1 / 0]),
+    }
+    h = harness({f"{URL}/put-off": [put_off], "*": [200]}, kinds=kinds)
+    h.ledger.enqueue(f"{URL}/later", delay="30d")
+    h.ledger.pause(h.ledger.enqueue(f"{URL}/paused").job)
+    h.ledger.enqueue(f"{URL}/recurs", kind="feed")
+    h.ledger.enqueue(f"{URL}/handled", kind="slow")
+    h.ledger.enqueue(f"{URL}/budgeted")
+    h.ledger.enqueue(f"{URL}/unlimited", kind="free")
+    h.run("1h")
+
+    def purged():
+        before = {job.url for job in h.ledger.jobs()}
+        report = h.ledger.purge(older_than=0)
+        gone = before - {job.url for job in h.ledger.jobs()}
+        assert (report.jobs, report.cancelled) == (len(gone), 0)
+        return [url.rpartition("/")[2] for url in gone], report.spared
+
+    assert purged() == (["unlimited"], 5)
+    h.run("23h")
+    assert purged() == (["budgeted"], 4)
+
+
+def test_by_tag_nothing_of_the_subject_remains(harness, db, tmp_path):
+    theirs = "https://zebra-corp.example/zebra-hook"
+    kinds = {"hook": Kind(once=True, handlers=[lambda done: None])}
+    replies = {theirs: [httpx.Response(500, text="zebra says no"), 200], "*": [200]}
+    h = harness(replies, kinds=kinds, hosts={"*": {"rate": "100/1h"}})
+
+    def send(**more):
+        options = {"tag": "zebra-7", "body": "zebra body", "headers": {"x-a": "zebra"}}
+        return h.ledger.enqueue(theirs, kind="hook", **options, **more).job
+
+    h.ledger.enqueue(URL, kind="hook", tag="other")
+    ids = [send().id]
+    h.run("3d")
+    assert h.ledger.purge(older_than="1d").jobs == 2
+    ids += [send(key="zebra-key").id, send(delay="9d").id]
+    kept = h.ledger.enqueue(URL, tag="other").job
+    h.run("1m")
+    h.ledger.pause(Select(tag="zebra-7"))
+    metrics = counters(h.ledger)
+    assert "zebra" in everything(h.ledger)
+
+    report = h.ledger.purge(Select(tag="zebra-7"))
+    assert (report.jobs, report.cancelled, report.spared) == (2, 1, 0)
+    h.ledger.export(tmp_path / "export.jsonl")
+    files = [path.read_bytes().decode("latin-1") for path in tmp_path.iterdir()]
+    for text in (everything(h.ledger), *files):
+        assert [word for word in ("zebra", *ids) if word in text] == []
+    assert [job.id for job in h.ledger.jobs(Select(host="api.example"))] == [kept.id]
+    assert (h.ledger.audit().submissions, h.ledger.audit().urls) == (2, 1)
+    assert counters(h.ledger) == metrics
+    sent = len(h.requests)
+    h.run("10d")
+    assert len(h.requests) == sent
+
+
+def test_a_job_that_is_made_again_has_new_idempotency_keys_and_positions(harness):
+    h = harness()
+    for _ in range(3):
+        last = max((item.position for item in h.ledger.events()), default=0)
+        h.ledger.enqueue(URL, key="order-7")
+        h.run()
+        assert next(h.ledger.events(last)).event.type == "created"
+        assert h.ledger.purge(Select(key="order-7")).jobs == 1
+    assert len({sent.request.headers["idempotency-key"] for sent in h.requests}) == 3
+
+
+def test_a_name_must_be_one_job_and_something_must_be_asked_for(harness):
+    ledger = harness().ledger
+    first, second = (ledger.enqueue(URL, body=body).job for body in "ab")
+    for targets, error, cause in [
+        (None, InvalidInput, "say what to purge"),
+        (Select(), InvalidInput, "say what to purge"),
+        (URL, InvalidInput, "several jobs match"),
+        ([first, f"{URL}/typo"], NotFound, "no job matches"),
+        ([7], InvalidInput, "name a job"),
+    ]:
+        with pytest.raises(error, match=cause):
+            ledger.purge(targets)
+    assert ledger.purge(Select(kind="default")).spared == 2
+    assert ledger.purge(first.id).jobs == 1
+    assert [job.id for job in ledger.jobs()] == [second.id]
+
+
+def test_a_reply_for_a_job_purged_in_flight_is_dropped(shared_db, server):
+    release = server.hold("slow")
+
+    async def main():
+        async with AsyncLedger(shared_db) as ledger:
+            async with Worker(ledger):
+                await ledger.enqueue(server.url("/slow"), tag="gone")
+                await asyncio.to_thread(until, lambda: server.seen)
+                assert (await ledger.purge(Select(tag="gone"))).cancelled == 1
+                release()
+                await ledger.enqueue(server.url("/next"))
+                await asyncio.to_thread(until, lambda: len(server.seen) == 2)
+            assert [(job.url, job.state) for job in await ledger.jobs()] == [
+                (server.url("/next"), "succeeded")
+            ]
+            assert await ledger.verify() == {}
+
+    asyncio.run(main())
+
+
+def test_the_command_purges_imported_history_by_name_and_by_age(any_cli, shared_db):
+    any_cli("replay", INCIDENT, "--db", shared_db)
+    with Ledger(shared_db) as ledger:
+        busiest = ledger.audit().top[0]
+        assert (
+            "Would purge 0 jobs and 1,475 imported requests"
+            in any_cli("purge", "--older-than", "1d", "--dry-run").stdout
+        )
+        assert ledger.purge(older_than="36500d").imported == 0
+        assert any_cli.json("purge", busiest.url)["imported"] == busiest.submissions
+        before = totals(ledger)
+        assert ledger.purge(older_than="1d").imported == 1475 - busiest.submissions
+        assert (totals(ledger), ledger.verify()) == (before, {})
+        assert repr(busiest.url) not in everything(ledger)
