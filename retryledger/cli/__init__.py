@@ -16,6 +16,7 @@ from retryledger.cli import (
     policies,
     purge,
     replay,
+    reproduce,
     serve,
     work,
 )
@@ -48,6 +49,7 @@ def _root(
 
 for command in (
     replay.replay,
+    reproduce.reproduce,
     policies.simulate,
     policies.bound,
     enqueue.enqueue,
