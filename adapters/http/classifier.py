@@ -69,10 +69,6 @@ class Judge:
             return Verdict(outcome, str(error))
         if isinstance(error, httpx.TimeoutException):
             return Verdict(Outcome.TIMEOUT, described(error))
-        if isinstance(error, aiohttp.ClientResponseError):  # its message quotes the reply
-            return Verdict(Outcome.CONNECTION, "the reply is not valid HTTP")
-        if isinstance(error, aiohttp.ClientPayloadError):
-            return Verdict(Outcome.CONNECTION, "the reply's body is cut short or malformed")
         broken = isinstance(error, httpx.TransportError | aiohttp.ClientError | OSError)
         return Verdict(Outcome.CONNECTION if broken else Outcome.UNEXPECTED, described(error))
 

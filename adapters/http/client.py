@@ -26,6 +26,7 @@ from retryledger.domain.urls import secrets_in
 _OFFERED = {"accept-encoding": "gzip, deflate"}
 _PLAIN_HEADERS = {"user-agent": "retryledger", "accept": "*/*", **_OFFERED}
 _NO_TIMEOUTS = httpx.Timeout(None).as_dict()
+_SPENT = httpx.ByteStream(b"")
 _SPARE_DESCRIPTORS = 8
 
 
@@ -77,7 +78,6 @@ class Client:
                 if self._given and self._guard.public_only:
                     # Its pool may hold a connection that we never saw open.
                     await self._resolver.resolve(host, outgoing.url.port or 0, socket.AF_UNSPEC)
-                await request.aread()  # so that `auth` and event hooks can see the body
                 received.response = response = await self._httpx.send(
                     request, stream=True, auth=auth, follow_redirects=False
                 )
@@ -89,6 +89,8 @@ class Client:
                         await body.read(response, headers.get("content-encoding", ""))
                 finally:
                     await response.aclose()
+                    # httpx's stream refers back to its response, a cycle that is slow to collect.
+                    response.stream = _SPENT
         except BaseException as error:  # `auth` and event hooks are the user's code
             if is_cancellation(error):
                 raise
@@ -115,10 +117,13 @@ class Client:
             headers = {"host": url.netloc.decode(), **_PLAIN_HEADERS, **outgoing.headers}
             if content or method in ("POST", "PUT", "PATCH"):
                 headers["content-length"] = str(len(content or b""))
+                headers.setdefault("content-type", "application/octet-stream")
+            # Given `content`, httpx would work these headers out at three times the cost.
             stream = httpx.ByteStream(content or b"")
             request = httpx.Request(
                 method, url, headers=headers, stream=stream, extensions=extensions
             )
+            request.read()  # so that `auth` and event hooks can see the body
         if self._given and outgoing.fresh:
             # Its pool cannot be bypassed, but one resend need not leave a trap for the next.
             request.headers["connection"] = "close"

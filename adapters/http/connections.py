@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,7 @@ from aiohttp.connector import Connection
 from retryledger.adapters.http.wire import Wire
 
 _MOST_IDLE = 1024
-
-# The request that this task is making. aiohttp has no way to pass it to a connector.
-current_wire: ContextVar[Wire | None] = ContextVar("retryledger_wire", default=None)
+_NO_TIMEOUT = aiohttp.ClientTimeout()  # the sender has one deadline for everything
 
 
 class _Protocol(ResponseHandler):
@@ -23,12 +20,12 @@ class _Protocol(ResponseHandler):
     used = False
 
     def data_received(self, data: bytes) -> None:
-        if self.wire:
+        if self.wire and data:
             self.wire.hear(data)
         super().data_received(data)
 
 
-class Connector(aiohttp.TCPConnector):
+class Pool(aiohttp.TCPConnector):
     """aiohttp alone keeps a connection open to every host, until the descriptors run out."""
 
     def __init__(self, **options: Any) -> None:
@@ -37,30 +34,31 @@ class Connector(aiohttp.TCPConnector):
         self._idle: dict[_Protocol, None] = {}  # oldest first
         self._most_idle = _idle_limit()
 
-    async def connect(self, *args: Any, **options: Any) -> Connection:
-        try:
-            connection = await super().connect(*args, **options)
-        except aiohttp.ClientConnectorError as error:
-            if (wire := current_wire.get()) and wire.unsent(error, error.host):
-                self._close_idle(keep=0)
-            raise
+    async def take(self, origin: aiohttp.ClientRequest, wire: Wire | None) -> Connection:
+        connection = await self.connect(origin, [], _NO_TIMEOUT)
         protocol = connection.protocol
         assert isinstance(protocol, _Protocol)
         self._idle.pop(protocol, None)
-        protocol.wire = current_wire.get()
-        if protocol.wire:
-            protocol.wire.writing(reused=protocol.used)
-        protocol.used = True
-        connection.add_callback(partial(self._released, protocol))
+        if wire:
+            wire.writing(reused=protocol.used)
+        protocol.wire, protocol.used = wire, True
         return connection
 
-    def _released(self, protocol: _Protocol) -> None:
+    def give_back(self, connection: Connection, *, reusable: bool) -> None:
+        protocol, transport = connection.protocol, connection.transport
+        if not isinstance(protocol, _Protocol):
+            return  # it has been given back already
         protocol.wire = None
-        if not (self.force_close or protocol.should_close):
-            self._close_idle(keep=self._most_idle - 1)
+        if transport and (not reusable or transport.get_write_buffer_size()):
+            transport.abort()  # the server replied, or time ran out, before all of it was written
+            connection.close()
+            return
+        connection.release()
+        if protocol.is_connected():
             self._idle[protocol] = None
+            self.close_idle(keep=self._most_idle)
 
-    def _close_idle(self, keep: int) -> None:
+    def close_idle(self, keep: int = 0) -> None:
         while len(self._idle) > keep:
             oldest = next(iter(self._idle))
             del self._idle[oldest]
@@ -75,4 +73,4 @@ def _idle_limit() -> int:
     import resource
 
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return _MOST_IDLE if limit == resource.RLIM_INFINITY else max(1, min(limit // 4, _MOST_IDLE))
+    return _MOST_IDLE if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_IDLE)
