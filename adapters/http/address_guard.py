@@ -19,10 +19,11 @@ _METADATA = tuple(
     map(
         ip_network,
         (
-            "fd00:ec2::/64",  # AWS
+            "fd00:ec2::/32",  # AWS
             "fd20:ce::254",  # Google
             "168.63.129.16",  # Azure
             "100.100.100.200",  # Alibaba
+            "fd00:100::100:200",  # Alibaba
             "100.96.0.96",  # Volcengine
             "192.0.0.192",  # Oracle
             "fd00:c1::a9fe:a9fe",  # Oracle

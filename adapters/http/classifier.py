@@ -1,9 +1,7 @@
 """Classifying a reply. None is ever ignored: what is not understood is `unexpected`."""
 
 import asyncio
-import json
 import math
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +10,12 @@ import aiohttp
 import httpx
 
 from retryledger.adapters.config.hooks import call, described, load_hook
-from retryledger.adapters.config.kinds import LOCATION, Hook, Kind
+from retryledger.adapters.config.kinds import LOCATION, Kind
 from retryledger.adapters.http import redirects
 from retryledger.adapters.http.address_guard import Refused
 from retryledger.adapters.http.block_pages import block_page
 from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.parsers import parser
 from retryledger.adapters.http.response_body import Unreadable
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import Outcome, outcome_of
@@ -25,7 +24,6 @@ from retryledger.domain.time import spoken
 
 _NOT_A_REPLY = (Outcome.UNKNOWN, Outcome.CLAIM_EXPIRED)
 _NO_BODY = (204, 205)
-_DECLARES_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]{0,200}encoding")
 
 
 @dataclass(frozen=True)
@@ -45,13 +43,10 @@ class Judge:
     def __init__(self, kind: Kind, policy: Policy, code_dir: Path | None) -> None:
         self._kind = kind
         self._policy = policy
-        self._parse, self._classify, self._classify_poll = (
+        self._parse = None if kind.parse is None else parser(kind.parse, code_dir)
+        self._classify, self._classify_poll = (
             None if hook is None else load_hook(hook, code_dir)
-            for hook in (
-                _PARSERS.get(kind.parse, kind.parse) if isinstance(kind.parse, str) else kind.parse,
-                kind.classify,
-                kind.classify_poll or kind.classify,
-            )
+            for hook in (kind.classify, kind.classify_poll or kind.classify)
         )
 
     def accepts(self, received: Received, *, polling: bool) -> bool:
@@ -132,7 +127,7 @@ class Judge:
             return Verdict(Outcome.BLOCKED, wall)
         if self._parse and has_body and by_status.outcome == Outcome.OK:
             try:
-                await call(self._parse, response if self._parse is _xml else response.content)
+                await self._parse(response)
             except Exception as error:
                 return Verdict(Outcome.PARSING, described(error))
         return by_status
@@ -158,15 +153,3 @@ def _decoded(received: Received) -> httpx.Response:
     return httpx.Response(
         response.status_code, headers=headers, content=received.body, request=response.request
     )
-
-
-def _xml(response: httpx.Response) -> None:
-    from lxml import etree  # slow to import, and few kinds need it
-
-    # A document that declares its encoding is believed before the server's header.
-    declares = _DECLARES_ENCODING.match(response.content)
-    encoding = None if declares else response.charset_encoding
-    etree.fromstring(response.content, etree.XMLParser(encoding=encoding, resolve_entities=False))
-
-
-_PARSERS: dict[str, Hook] = {"json": json.loads, "xml": _xml}

@@ -30,7 +30,8 @@ class Pool(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(limit=0, **options)
-        self._factory = partial(_Protocol, loop=asyncio.get_running_loop())
+        protocol: type[ResponseHandler] = _Protocol
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
         self._idle: dict[_Protocol, None] = {}  # oldest first
         self._most_idle = _idle_limit()
 

@@ -35,6 +35,8 @@ class Signer:
 
 
 def signature_headers(keys: Sequence[bytes], id: str, at: datetime, body: bytes) -> dict[str, str]:
+    if "." in id:  # the signed text could then be split in more than one way
+        raise InvalidInput("a webhook-id header must not hold a full stop")
     timestamp = str(int(at.timestamp()))
     signed = f"{id}.{timestamp}.".encode() + body
     signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
@@ -50,7 +52,7 @@ def _listed(given: object) -> list[str]:
     parts = given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(part, str | None) for part in parts):
         raise InvalidInput("`sign` must give a secret as text, or a list of them")
-    secrets = [secret for part in parts if part for secret in part.split()]
+    secrets = [secret for part in parts if isinstance(part, str) for secret in part.split()]
     if not secrets:
         raise InvalidInput("`sign` gave no secret")
     return secrets

@@ -109,7 +109,7 @@ def test_each_attempts_reply_can_be_read_back_and_a_failures_is_bounded(server):
     ("encoding", "declared", "title"),
     [
         *(("Shift_JIS", True, "日本語"), ("EUC-KR", True, "한국어"), ("GB2312", True, "中文")),
-        *(("Big5", False, "中文"), ("UTF-16", True, "日本語"), ("windows-1251", False, "Лента")),
+        *(("Big5", False, "中文"), ("UTF-16", True, "日本語"), ("latin-1", False, "Zoë")),
     ],
 )
 def test_xml_parses_in_any_charset(server, encoding, declared, title):
