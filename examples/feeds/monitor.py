@@ -18,7 +18,10 @@ def parse(body: bytes) -> Any:
 
 
 def item_links(completion: Completion) -> list[str]:
-    if completion.result is None or completion.url is None:
+    if completion.result is None:
         raise Skip("the feed was erased")
     entries = parse(completion.result.body).entries
-    return [urljoin(completion.url, entry.link) for entry in entries if "link" in entry]
+    # A feed that has moved links from where it is now.
+    return [
+        urljoin(completion.result.url or "", entry.link) for entry in entries if "link" in entry
+    ]

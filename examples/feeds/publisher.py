@@ -3,6 +3,7 @@
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
+from zlib import crc32
 
 FEEDS = ("healthy", "flaky", "blocked", "malformed")
 
@@ -24,7 +25,11 @@ class Site(BaseHTTPRequestHandler):
             "/blocked.xml": (200, "<html><title>Just a moment...</title></html>"),
             "/malformed.xml": (200, "<rss><channel><tit"),
         }.get(self.path, (200, "an article"))
+        etag = f'"{crc32(body.encode())}"'
+        if status == 200 and self.headers["if-none-match"] == etag:
+            status, body = 304, ""
         self.send_response(status)
+        self.send_header("etag", etag)
         self.end_headers()
         self.wfile.write(body.encode())
 

@@ -1,4 +1,8 @@
-"""RapidLoad's API says how a job went in the body, whatever the HTTP status."""
+"""RapidLoad's API says in the body how a job went, even when the status is 200.
+
+A verdict's detail goes into an event, which `forget` does not erase, so none here quotes the body.
+The body itself is kept apart: `ledger.result(job, last_reply=True)` reads it.
+"""
 
 from typing import Any
 
@@ -10,6 +14,8 @@ STILL_WORKING = ("waiting", "delayed", "created", "stalling", "active")
 
 
 def submitted(response: httpx.Response) -> Verdict | None:
+    if response.is_client_error:
+        return None  # the status decides: a 4xx is not retried, whatever its body says
     body = response.json()
     if verdict := _finished(body):
         return verdict
@@ -19,6 +25,8 @@ def submitted(response: httpx.Response) -> Verdict | None:
 
 
 def polled(response: httpx.Response) -> Verdict | None:
+    if response.is_client_error:
+        return None
     body = response.json()
     if verdict := _finished(body):
         return verdict
@@ -31,14 +39,13 @@ def polled(response: httpx.Response) -> Verdict | None:
 
 def _finished(body: dict[str, Any]) -> Verdict | None:
     if body.get("errors"):
-        first = body["errors"][0]
-        return Verdict("remote_failed", f"{first.get('code')}: {first.get('detail')}")
+        return Verdict("remote_failed", "the reply lists errors")
     if body.get("completed"):
         warnings = (body.get("meta") or {}).get("warnings")
-        return Verdict("degraded", f"warnings: {warnings}") if warnings else Verdict("ok")
+        return Verdict("degraded", "the reply lists warnings") if warnings else Verdict("ok")
     return None
 
 
 def _not_understood(response: httpx.Response) -> Verdict | None:
     """`{"message": "rate limited"}` with a 200 lands here. Ignoring it is what made the loop."""
-    return Verdict("unexpected", response.text) if response.is_success else None
+    return Verdict("unexpected", "neither a result nor a job id") if response.is_success else None

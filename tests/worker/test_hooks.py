@@ -3,13 +3,14 @@
 import asyncio
 import sys
 from itertools import count
+from pathlib import Path
 
 import httpx
 import pytest
 from pydantic import ValidationError
 from sending import Live, answering
 
-from retryledger import Config, InvalidInput, Kind, Request, Select
+from retryledger import Config, InvalidInput, Kind, Ledger, Request, Select
 from retryledger.handlers import follow_up, publish
 
 
@@ -182,3 +183,19 @@ def test_bad_settings_raise_invalid_input_which_is_also_pydantics_error(make):
     with pytest.raises(InvalidInput) as refusal:
         make()
     assert isinstance(refusal.value, ValidationError)
+
+
+@pytest.mark.parametrize(("status", "sent"), [(401, 1), (200, 3)])
+def test_the_rapidload_example_sends_a_4xx_once_and_quotes_no_reply(
+    server, monkeypatch, status, sent
+):
+    monkeypatch.setenv("RAPIDLOAD_ENDPOINT", server.url("/a"))
+    monkeypatch.setenv("RAPIDLOAD_KEY", "made-up-key")
+    server.routes["a"] = answering(status, text='{"errors": [{"detail": "ann@shop.example"}]}')
+    config = Path(__file__).parents[2] / "examples/rapidload/retryledger.toml"
+    with Ledger(":memory:", config=config) as ledger:
+        job = ledger.enqueue("https://shop.example/", kind="cpcss").job
+        ledger.work(drain=True)
+        assert (ledger.job(job).state, len(server.seen)) == ("failed", sent)
+        assert "ann@" in ledger.result(job, last_reply=True).text
+        assert "ann@" not in repr(ledger.history(job))
