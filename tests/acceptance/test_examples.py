@@ -30,10 +30,10 @@ def test_rapidload_loops_in_simulation_and_is_capped_live(tmp_path):
         ["https://shop.example/slow", "succeeded", "ok", "1"],
         ["https://shop.example/warned", "succeeded", "degraded", "1"],
         ["https://shop.example/broken", "failed", "remote_failed", "3"],
-        ["https://shop.example/invalid", "failed", "remote_failed", "3"],
+        ["https://shop.example/invalid", "failed", "http_4xx", "1"],
         ["https://shop.example/limited", "failed", "unexpected", "3"],
     ]
-    assert "The server counted 12 submissions; the audit has 12" in output
+    assert "The server counted 10 submissions; the audit has 10" in output
 
 
 def test_the_feed_monitor_fetches_repeatedly_and_follows_each_new_item_once(tmp_path):
