@@ -59,7 +59,7 @@ def test_by_age_the_jobs_go_and_the_totals_and_metrics_stay(harness):
     assert h.ledger.purge(older_than="1d").jobs == 5
     h.ledger.rebuild()
     assert (h.ledger.jobs(), totals(h.ledger), counters(h.ledger)) == ([], before, metrics)
-    assert {item.event.type for item in h.ledger.events()} == {"day_purged", "purged"}
+    assert {item.type for item in h.ledger.events()} == {"day_purged", "purged"}
 
 
 def test_by_age_it_spares_what_is_live_or_still_limited(harness):
@@ -131,7 +131,7 @@ def test_a_job_that_is_made_again_has_new_idempotency_keys_and_positions(harness
         last = max((item.position for item in h.ledger.events()), default=0)
         h.ledger.enqueue(URL, key="order-7")
         h.run()
-        assert next(h.ledger.events(last)).event.type == "created"
+        assert next(h.ledger.events(last)).type == "created"
         assert h.ledger.purge(Select(key="order-7")).jobs == 1
     assert len({sent.request.headers["idempotency-key"] for sent in h.requests}) == 3
 

@@ -1,0 +1,1 @@
+"""The shop: customers, their orders, and the webhooks that tell them."""
