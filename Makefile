@@ -19,6 +19,7 @@ lint: $(VENV)/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p retryledger
 	$(BIN)/lint-imports
+	$(BIN)/python tests/support/users_types.py
 
 chaos: $(VENV)/with-dev
 	$(BIN)/python tests/support/chaos.py $(ARGS)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.outcomes import FAILURES, Outcome
 from retryledger.domain.settings import Settings
+from retryledger.domain.spellings import PolicySpellings
 from retryledger.domain.time import DAY, Seconds, seconds, spoken
 
 
@@ -108,6 +109,10 @@ class Policy(Settings):
     handler_attempts: Count = 5
     handler_delay: Seconds = 10
     handler_timeout: Positive = 300
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **settings: Unpack[PolicySpellings]) -> None: ...
 
     @classmethod
     def of(cls, preset: "str | Policy" = "default", /, **settings: Any) -> "Policy":

@@ -4,9 +4,9 @@ from functools import cache
 
 from django.conf import settings
 from django.db import close_old_connections, connection
-from shop.models import Customer, Order
 
 from retryledger import Config, Job, Kind, Ledger, Select
+from shop.models import Customer, Order
 
 
 def secret_for(job: Job) -> str:
