@@ -45,6 +45,7 @@ class Changes:
         """For each imported job, the time and number of the submissions to delete."""
         self._moved: set[str] = set()
         self._kinds: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
+        self._daily: list[Row] = []
         self._submissions: dict[tuple[str, int], Row] = {}
         self._episodes: dict[tuple[str, int], Row] = {}
         self._observed: dict[tuple[str, str], list[Any]] = {}
@@ -56,6 +57,10 @@ class Changes:
         """Project any event. `jobs` and `runs` hold each as it was before, and are updated."""
         if isinstance(event, ev.Observed | ev.Retracted):
             self.observed(stream, event)
+        elif isinstance(event, ev.DayPurged):
+            self._day_purged(stream, event)
+        elif isinstance(event, ev.Purged):
+            self.counters.update({(m, kind, label): n for m, kind, label, n in event.counters})
         elif isinstance(event, HANDLER_EVENTS):
             runs[stream] = self.run_event(runs.get(stream), event)
         else:
@@ -213,6 +218,15 @@ class Changes:
             row = self._observed.setdefault((job_id, url), [job_id, url_key(url), event.kind, 0, 0])
             row[3:] = event.version, row[4] - 1
 
+    def _day_purged(self, stream: str, event: ev.DayPurged) -> None:
+        url, kind = event.url, event.kind
+        for outcome, count in event.outcomes:
+            day = to_micros(event.day)
+            self._daily.append((stream, day, kind, url, _host(url), event.tag, outcome, count))
+            self.urls[url][0] += count
+            self.urls[url][1] += count * (outcome in FAILURES)
+            self.counters["submissions", kind, read_models.PURGED] += count
+
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
         yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]
         yield (
@@ -225,6 +239,7 @@ class Changes:
         )  # the store fills in the time
         yield read_models.KINDS, [(name, *counts) for name, counts in self._kinds.items()]
         yield read_models.SUBMISSIONS, list(self._submissions.values())
+        yield read_models.DAILY, self._daily
         yield read_models.URL_COUNTS, [(url_key(u), u, *n) for u, n in self.urls.items() if any(n)]
         yield read_models.EPISODES, list(self._episodes.values())
         yield (

@@ -77,6 +77,8 @@ SUBMISSIONS = Table(
     key="job_id, at, seq",
     indexes=("(at)",),
 )
+PURGED = "purged"
+"""The label under which the `submissions` counter holds those that are only counts now."""
 # What remains of submissions that were purged by age. `day` is a UTC midnight.
 DAILY = Table(
     "daily",

@@ -97,6 +97,8 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
     ):
         for kind, label, value in jobs.counters(session, metric):
             totals[metric, kind, label] = value
+    for kind, label, value in jobs.counters(session, "purged_submissions"):
+        totals["submissions", kind, label] += value  # a counter must not fall
 
     # Every series starts at 0, since `increase` cannot see the step that creates one.
     for kind in sorted({DEFAULT_KIND, *configured, *first_due}):
