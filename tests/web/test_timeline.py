@@ -16,7 +16,9 @@ DAY = Bins.covering(0, 24 * HOUR - 1)
 
 def heights(timeline, **options):
     svg = fromstring(plot(timeline, "Sent", 100, **options))
-    return [(rect.get("class"), float(rect.get("height"))) for rect in svg.iter("rect")]
+    return [
+        (rect.get("class"), float(rect.get("height"))) for rect in svg.iterfind(".//rect[@class]")
+    ]
 
 
 @given(st.integers(START, END), st.integers(0, 18).flatmap(lambda n: st.integers(0, 10**n)))
