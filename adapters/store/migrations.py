@@ -5,14 +5,14 @@ from typing import Literal
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.rebuild import rebuild
-from retryledger.adapters.store.tables import HELD_TAGS, INBOX, META, OWN
+from retryledger.adapters.store.tables import GUARD_LIMITS, HELD_TAGS, INBOX, META, OWN, URL_BUDGETS
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
 
 def _to_format_2(session: Session) -> None:
-    session.create(HELD_TAGS)
-    session.create(INBOX)
+    for table in (HELD_TAGS, INBOX, GUARD_LIMITS, URL_BUDGETS):
+        session.create(table)
 
 
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from eventsourcing.persistence import StoredEvent
 
 from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.queries import views
 from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_changes
 from retryledger.domain.codec import load_event
 from retryledger.domain.errors import IllegalMove, StoreError
-from retryledger.domain.events import Observed
 from retryledger.projections import read_models
-from retryledger.projections.projector import HANDLER_EVENTS, Changes
+from retryledger.projections.projector import Changes
 
 _SCRATCH = "rl_check_"
 _PAGE = 250
@@ -28,6 +28,9 @@ def stored_events(session: Session) -> Iterator[StoredEvent]:
 def rebuild(session: Session, *, recreate: bool = False) -> int:
     """Replace the projections, and return how many events went into them."""
     present = session.tables()
+    drops = recreate or any(PREFIX + table.name not in present for table in read_models.ALL)
+    if drops:
+        views.detach(session)
     for table in read_models.ALL:
         name = PREFIX + table.name
         if name in present and not recreate:
@@ -35,6 +38,8 @@ def rebuild(session: Session, *, recreate: bool = False) -> int:
         else:
             session.execute(f"DROP TABLE IF EXISTS {name}")
             session.create(table)
+    if drops or not views.exist(session):
+        views.create(session)
     return _project(session, PREFIX)
 
 
@@ -79,12 +84,7 @@ def _project_batch(session: Session, batch: Sequence[StoredEvent], prefix: str) 
     for stored in batch:
         id, event = str(stored.originator_id), load_event(stored.topic, stored.state)
         try:
-            if isinstance(event, Observed):
-                changes.observed(id, event)
-            elif isinstance(event, HANDLER_EVENTS):
-                runs[id] = changes.run_event(runs.get(id), event)
-            else:
-                jobs[id] = changes.job_event(jobs.get(id), event)
+            changes.apply(id, event, jobs, runs)
         except IllegalMove as error:
             raise StoreError(f"the history of {id} is damaged: {error}") from None
     write_changes(session, changes, prefix)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pydantic import ValidationError
 
 from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.retractions import delete_retracted
 from retryledger.domain.errors import StoreError
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
@@ -34,10 +35,12 @@ def load_runs(
 
 def write_changes(session: Session, changes: Changes, prefix: str = PREFIX) -> None:
     # Kept as a running total, since counting the rows would make every audit scan them.
-    if urls := [url_key(url) for url, (sent, _) in changes.urls.items() if sent]:
+    if urls := [url_key(url) for url, (sent, _) in changes.urls.items() if sent > 0]:
         sql = f"SELECT count(*) FROM {prefix}url_counts WHERE url_key IN (?*)"
         changes.counters["urls", "", ""] += len(urls) - session.value(sql, urls)
     session.upsert_all(changes.rows(), prefix)
+    if changes.retracted:
+        delete_retracted(session, changes, prefix)
     _refresh_lanes(session, changes.lanes, prefix)
 
 

@@ -11,11 +11,13 @@ from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_cha
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.codec import dump_event, load_event
 from retryledger.domain.commands.step import Step
-from retryledger.domain.events import Event, HandlerScheduled, Observed
+from retryledger.domain.events import Event, HandlerScheduled
 from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
 from retryledger.projections.projector import Changes, Row
+
+_LARGE_BLOB = 65_536
 
 
 class Appended(NamedTuple):
@@ -44,6 +46,10 @@ class Transaction:
 
     def job(self, id: str) -> Job | None:
         return self._jobs.get(id) or self.jobs([id]).get(id)
+
+    def adopt(self, jobs: dict[str, Job]) -> None:
+        """Take jobs that the caller knows to be current, to save loading them."""
+        self._jobs = jobs | self._jobs
 
     def runs(self, ids: Collection[str]) -> dict[str, HandlerRun]:
         self._runs |= load_runs(self.session, {id for id in ids if id not in self._runs})
@@ -77,8 +83,9 @@ class Transaction:
         self._store(id, event)
         return self._runs[id]
 
-    def observe(self, id: str, event: Observed) -> None:
-        self._changes.observed(id, event)
+    def observe(self, id: str, event: Event) -> None:
+        """Append to a stream that is neither a job nor a handler's run."""
+        self._changes.apply(id, event, {}, {})
         self._store(id, event)
 
     def put_blob(self, job_id: str, ref: str, role: str, data: bytes) -> None:
@@ -111,7 +118,12 @@ class Transaction:
             write_changes(self.session, self._changes)
             self.last_stored = self._stored[-1]
             self._stored, self._changes = [], Changes()
-        self.session.upsert(BLOBS, list(self._blobs.values()))
+        # The driver copies all that one statement binds, so each large blob gets its own.
+        rows = self._blobs.values()
+        self.session.upsert(BLOBS, [row for row in rows if len(row[-1]) <= _LARGE_BLOB])
+        for row in rows:
+            if len(row[-1]) > _LARGE_BLOB:
+                self.session.upsert(BLOBS, [row])
         self._blobs = {}
 
     def _store(self, id: str, event: Event) -> None:

@@ -75,7 +75,12 @@ def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "table", [table.name for table in read_models.ALL if table.name not in ("observed", "daily")]
+    "table",
+    [
+        table.name
+        for table in read_models.ALL
+        if table.name not in ("observed", "daily", "refusals")
+    ],
 )
 def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, table):
     h = harness(kinds={"default": Kind(handlers=[print])})

@@ -19,6 +19,7 @@ CONFLICT = "a version conflict; if it keeps happening, run `retryledger verify`"
 
 
 class Session(ABC):
+    DIALECT: ClassVar[str]
     TYPES: ClassVar[dict[str, str]]
 
     recorder: ApplicationRecorder

@@ -152,6 +152,7 @@ class _Recorder(PostgresApplicationRecorder):
 
 
 class PostgresSession(Session):
+    DIALECT = "postgres"
     TYPES: ClassVar = {
         "text": 'text COLLATE "C"',  # the same order as SQLite, and cheaper to index
         "int": "bigint",

@@ -94,6 +94,7 @@ class _Recorder(SQLiteApplicationRecorder):
 
 
 class SQLiteSession(Session):
+    DIALECT = "sqlite"
     TYPES: ClassVar = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
 
     recorder: SQLiteApplicationRecorder
