@@ -40,4 +40,4 @@ for minute in range(24 * 60):  # a cron job, every minute for a day
         step = save(domain.record(load(job_id), job.claim.token, reply, now, POLICY))
         print(f"{now:%H:%M} {step.status}")
 
-print(domain.explain(load(job_id), now))
+print(domain.explain(load(job_id), start + timedelta(days=1)))
