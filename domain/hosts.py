@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple, Unpack
 
 from pydantic import BeforeValidator
 
@@ -16,6 +16,7 @@ from retryledger.domain.policy import OptionalCount, Policy, Positive
 from retryledger.domain.quotas import Rate, Window
 from retryledger.domain.retry_rules import honoured_retry_after
 from retryledger.domain.settings import Settings
+from retryledger.domain.spellings import HostLimitsSpellings
 from retryledger.domain.time import DAY, EPOCH, Seconds, after
 
 CLOCK_SLACK = 5.0
@@ -49,6 +50,10 @@ class HostLimits(Settings):
     """One job's Retry-After holds every job for the host."""
     hold_on_none_remaining: bool = True
     """A reply which says that the host's own rate limit is used up holds every job for it."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **settings: Unpack[HostLimitsSpellings]) -> None: ...
 
     @cached_property
     def quota(self) -> Rate | None:

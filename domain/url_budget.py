@@ -8,7 +8,7 @@ from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.hosts import CLOCK_SLACK
 from retryledger.domain.job import Job
 from retryledger.domain.quotas import Rate, Window
-from retryledger.domain.time import DAY, EPOCH, after
+from retryledger.domain.time import DAY
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,5 @@ class UrlBudget:
 
     def as_of(self, now: datetime) -> "UrlBudget":
         """Submissions dated in the future, by a clock that was wrong, count as made just now."""
-        ahead = (self._last() - now).total_seconds()
+        ahead = (self.window.sends[-1][0] - now).total_seconds() if self.window.sends else 0
         return UrlBudget(self.window.shifted(-ahead), self.waiting) if ahead > CLOCK_SLACK else self
-
-    @property
-    def idle_at(self) -> datetime:
-        return after(self._last(), DAY)
-
-    def _last(self) -> datetime:
-        return self.window.sends[-1][0] if self.window.sends else EPOCH

@@ -38,8 +38,14 @@ def check(
             name: _probe(kind) if name in used else Kind() for name, kind in config.kinds.items()
         },
         hosts={
-            name: HostLimits(min_interval=limits.min_interval, max_in_flight=limits.max_in_flight)
-            for name, limits in config.hosts.items()
+            # Every URL must be probed, so nothing may hold a host beyond this run.
+            name: HostLimits(
+                rate=limits.rate,
+                min_interval=limits.min_interval,
+                max_in_flight=limits.max_in_flight,
+                hold_on_none_remaining=False,
+            )
+            for name, limits in {"*": HostLimits(), **config.hosts}.items()
         },
         public_only=config.public_only,
         allow_link_local=config.allow_link_local,

@@ -19,6 +19,7 @@ _LEFT = {
     "host_circuit_open": "behind a host's open circuit",
     "not_yet_due": "with a follow-up or recurrence not yet due",
     "unknown_kind": "of a kind that this configuration lacks",
+    "damaged": "set aside as damaged",
     "waiting": "waiting or with another worker",
 }
 
@@ -59,7 +60,7 @@ def work(
     from retryledger.ledger import Ledger
     from retryledger.worker import event_loop
     from retryledger.worker.runner import Worker
-    from retryledger.worker.setup import set_desk
+    from retryledger.worker.setup import set_up
 
     if drain and once:
         raise InvalidInput("choose --drain or --once, not both")
@@ -70,7 +71,7 @@ def work(
     if policy:
         given = {name: getattr(settings, name) for name in Config.model_fields}
         settings = Config(**given | {"policy": load_policy(policy)})
-    set_desk(settings, None)  # a bad configuration must not even create the ledger
+    set_up(settings, None)  # a bad configuration must not even create the ledger
     _allow_sockets(concurrency)
     gc.freeze()  # what is loaded by now lives for good, so collections need not walk it
     with Ledger(db, config=settings) as ledger, _metrics(ledger, metrics_host, metrics_port):
@@ -139,7 +140,7 @@ async def _run(worker: "Worker", drain: bool, once: bool) -> "WorkReport":
 
 
 def _allow_sockets(concurrency: int) -> None:
-    """Running out of file descriptors would be counted against the jobs as connection errors."""
+    """Each request in flight needs a file descriptor, and the usual soft limit is low."""
     try:
         import resource
     except ImportError:  # Windows

@@ -1,170 +1,273 @@
-"""One turn of a worker: store what has finished and claim what is next, in one commit."""
+"""One commit of a worker: it stores what has finished, and claims what is next."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from retryledger.adapters.config.settings import Config
+from retryledger.adapters.config.hooks import described
 from retryledger.adapters.http.request_builder import method_of
-from retryledger.adapters.http.sender import Answer, Order, Sender
-from retryledger.adapters.payloads import Payload
+from retryledger.adapters.http.sender import Answer, Order
+from retryledger.adapters.payloads import Payload, result_head
+from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import handler_run
-from retryledger.domain.commands import send
+from retryledger.domain.commands import send, unsendable
 from retryledger.domain.commands.step import Step
+from retryledger.domain.errors import IllegalMove, StoreError
 from retryledger.domain.events import Event, Failed, Succeeded
-from retryledger.domain.handler_run import HandlerRun
-from retryledger.domain.hosts import Gate
+from retryledger.domain.handler_run import HandlerRun, Verdict
+from retryledger.domain.hosts import HostState
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.handlers import Handler
-from retryledger.services import enqueue, retention
+from retryledger.services import enqueue, inbox, retention
+from retryledger.services.host_limits import HostLimiter
 from retryledger.worker.handler_runner import Handled, Started, completion_for
-from retryledger.worker.host_limits import Gates
 from retryledger.worker.scheduler import Pick, Plan
+from retryledger.worker.setup import Setup
+from retryledger.worker.url_budgets import UrlBudgets
+
+# What reading damaged data raises, or applying a rule to it. A database's errors are not these.
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, IllegalMove)
+
+Blobs = dict[tuple[str, str], bytes]
 
 
 class Sent(NamedTuple):
     order: Order
+    host: str
     answer: Answer
 
 
 @dataclass
-class Turn:
-    """What a turn committed. Nothing in it may be acted on before the commit."""
+class Batch:
+    """What one commit holds. Nothing in it may be acted on before that commit."""
 
+    plan: Plan | None = None
     orders: list[tuple[Order, str]] = field(default_factory=list)
     """Each with the host that it goes to."""
     started: list[Started] = field(default_factory=list)
     journal: list[Appended] = field(default_factory=list)
     handled: list[tuple[HandlerRun, Event]] = field(default_factory=list)
-    gates: list[tuple[Gate, Gate]] = field(default_factory=list)
+    hosts: list[tuple[HostState, HostState]] = field(default_factory=list)
+    damaged: dict[str, str] = field(default_factory=dict)
+    """The jobs and handler runs that were taken off the schedule, each with the cause."""
 
 
-@dataclass(frozen=True)
-class Desk:
-    """What a worker brings to every turn."""
-
-    config: Config
-    sender: Sender
-    handlers: dict[str, dict[str, Handler]]
-
-    def gates(self, transaction: Transaction) -> Gates:
-        return Gates(transaction, self.config, self.sender)
-
-
-def take_turn(
+def write_batch(
     transaction: Transaction,
-    desk: Desk,
+    setup: Setup,
     sent: Sequence[Sent],
     handled: Sequence[Handled],
-    plan: Callable[[Transaction, Gates], Plan | None],
-) -> Turn:
-    taker = _Taker(transaction, desk)
+    plan: Callable[[Transaction, HostLimiter], Plan | None],
+    *,
+    read_inbox: bool = False,
+) -> Batch:
+    writer = _Writer(transaction, setup)
     # Results first: one that arrived in time must not lose to its own claim's expiry.
-    taker.record(sent)
-    taker.finish_runs(handled)
-    if made := plan(transaction, taker.gates):
-        taker.tend(made.tend)
-        taker.claim(made.picks)
-        taker.start_runs(made.runs)
-    taker.turn.gates = taker.gates.save()
-    return taker.turn
+    writer.record(sent)
+    writer.finish_runs(handled)
+    if read_inbox and inbox.apply(transaction, setup.config):
+        transaction.flush()
+    if made := plan(transaction, writer.hosts):
+        writer.batch.plan = made
+        writer.advance(made.advance)
+        writer.claim(made.picks)
+        writer.start_runs(made.runs)
+    writer.budgets.save()
+    writer.batch.hosts = writer.hosts.save()
+    return writer.batch
 
 
-class _Taker:
-    def __init__(self, transaction: Transaction, desk: Desk) -> None:
-        self.turn = Turn(journal=transaction.journal)
-        self.gates = desk.gates(transaction)
+class _Writer:
+    def __init__(self, transaction: Transaction, setup: Setup) -> None:
+        self.batch = Batch(journal=transaction.journal)
+        self.hosts = setup.hosts(transaction)
+        self.budgets = UrlBudgets(transaction, setup.config)
         self._transaction = transaction
-        self._desk = desk
+        self._setup = setup
         self._now = transaction.now
         self._started = time.monotonic()
-        self._policy = desk.config.policy_for
+        self._policy = setup.config.policy_for
 
     def record(self, sent: Sequence[Sent]) -> None:
-        jobs = self._transaction.jobs([order.job_id for order, _ in sent])
-        for order, (reply, blob) in sent:
-            job = jobs[order.job_id]
-            self.gates.answered(job, order.claimed_at, reply)
+        jobs = self._transaction.jobs([one.order.job_id for one in sent])
+        self.hosts.load(host for _, host, answer in sent if self.hosts.heeds(host, answer.reply))
+        for order, host, (reply, blob) in sent:
+            self.hosts.answered(host, order.kind, reply, order.claimed_at)
+            job = jobs.get(order.job_id)
+            if job is None:  # purged while its request was out
+                continue
             if job.payload is None:  # forgotten while its request was out
                 reply, blob = reply.model_copy(update={"result": None}), None
-            step = send.record(job, order.token, reply, self._now, self._policy(job.kind))
-            jobs[job.id] = self._append(job, step).job
+            try:
+                step = send.record(job, order.token, reply, self._now, self._policy(job.kind))
+            except _DAMAGE as error:
+                self._set_aside(job.id, described(error))
+                continue
+            if reply.unsent == "local" and order.ticket is None and step.status != "ignored":
+                self.budgets.load([job])
+                self.budgets.refund(job, order.claimed_at)
+            jobs[job.id] = self._append(job, step)
             if blob is not None and reply.result:
                 self._transaction.put_blob(job.id, reply.result, _role(reply), blob)
 
-    def tend(self, ids: Sequence[str]) -> None:
-        for job in self._transaction.jobs(ids).values():
-            self._append(job, send.advance(job, self._now, self._policy(job.kind)))
+    def advance(self, ids: Sequence[str]) -> None:
+        for job in self._due(ids).values():
+            try:
+                step = send.advance(job, self._now, self._policy(job.kind))
+            except _DAMAGE as error:
+                self._set_aside(job.id, described(error))
+            else:
+                self._apply(job, step)
 
     def claim(self, picks: Sequence[Pick]) -> None:
-        jobs = self._transaction.jobs([pick.job_id for pick in picks])
-        blobs = self._transaction.blobs(
-            [(id, ref) for id, job in jobs.items() for ref in _needs(job)]
-        )
+        jobs = self._due([pick.job_id for pick in picks])
+        self.budgets.load(jobs.values())
+        wanted = [(id, ref) for id, job in jobs.items() for ref in _refs(job)]
+        blobs = self._transaction.blobs(wanted)
         for job_id, host in picks:
-            job = jobs[job_id]
-            data, *ticket = (blobs.get((job_id, ref or "")) for ref in _needs(job))
-            payload = None if data is None else Payload.load(data)
-            method = method_of(self._desk.config.kind(job.kind), payload) if payload else None
-            step = send.claim(job, self._now, self._policy(job.kind), method=method)
-            held = self._append(job, step).job.claim
-            if step.status not in ("claimed", "polling") or not (held and held.token):
+            if (job := jobs.get(job_id)) is None:
                 continue
-            self.gates.claimed(host)
-            order = Order(
-                job_id=job_id,
-                kind=job.kind,
-                token=held.token,
-                idempotency_key=step.job.idempotency_key,
-                payload=payload,
-                ticket=(ticket[0] or b"").decode() if ticket else None,
-                claimed_at=self._now,
-                started=self._started,
-            )
-            self.turn.orders.append((order, host))
+            try:
+                step, order = self._claim(job, blobs)
+            except _DAMAGE as error:
+                self._set_aside(job_id, described(error))
+                continue
+            self._apply(job, step)
+            if order:
+                self.hosts.claimed(host)
+                self.batch.orders.append((order, host))
+
+    def _claim(self, job: Job, blobs: Blobs) -> tuple[Step, Order | None]:
+        now, kind = self._now, self._setup.config.kind(job.kind)
+        if job.send_at is None or now < job.send_at:
+            return Step(job, (), "skipped"), None
+        payload_ref, ticket_ref = _refs(job)
+        payload = ticket = None
+        if payload_ref and job.payload:  # else it was erased, which the sender reports
+            payload = _payload_of(payload_ref, blobs.get((job.id, payload_ref)))
+            if payload is None:
+                return unsendable.give_up(job, now, "its stored payload is damaged"), None
+        if job.claim:
+            ticket = _ticket_of(blobs.get((job.id, ticket_ref)) if ticket_ref else b"")
+            if ticket is None:
+                return unsendable.give_up(job, now, "its stored ticket is damaged"), None
+        if deferred := self.budgets.defer(job):
+            return deferred, None
+        step = send.claim(
+            job,
+            now,
+            self._policy(job.kind),
+            method=method_of(kind, payload) if payload else None,
+            endpoint=self._setup.endpoints.get(job.kind),
+        )
+        held = step.job.claim
+        if step.status not in ("claimed", "polling") or not (held and held.token):
+            return step, None
+        if step.status == "claimed":
+            self.budgets.spend(job)
+        conditional = kind.conditional and job.result
+        earlier = self._transaction.blob(job.id, job.result) if conditional else None
+        return step, Order(
+            job_id=job.id,
+            kind=job.kind,
+            token=held.token,
+            idempotency_key=step.job.idempotency_key,
+            payload=payload,
+            ticket=ticket,
+            claimed_at=now,
+            started=self._started,
+            job=step.job,
+            last_result=result_head(earlier),
+        )
 
     def start_runs(self, ids: Sequence[str]) -> None:
-        for run in self._transaction.runs(ids).values():
-            if run.due_at and run.due_at <= self._now:
-                event = handler_run.start(run, self._now, self._policy(run.origin.kind))
-                run = self._append_to_run(run, event)
-                if run.status == "running":
-                    completion = completion_for(self._transaction, self._desk.config, run)
-                    self.turn.started.append(Started(run, completion))
+        runs = self._transaction.runs(ids)
+        for id in ids:
+            run = runs.get(id)
+            if run is None:
+                self.batch.damaged[id] = "this handler run cannot be read"
+            if run is None or run.due_at is None or self._now < run.due_at:
+                due.reschedule_run(self._transaction.session, id, run.due_at if run else None)
+                continue
+            policy = self._policy(run.origin.kind)
+            run = self._append_to_run(run, handler_run.start(run, self._now, policy))
+            if run.status != "running":
+                continue
+            try:
+                completion = completion_for(self._transaction, self._setup.config, run)
+            except (*_DAMAGE, AssertionError, StoreError):
+                verdict = Verdict("failed", "what is stored of its job is damaged", final=True)
+                self._append_to_run(run, handler_run.finish(run, verdict, self._now, policy))
+            else:
+                self.batch.started.append(Started(run, completion))
 
     def finish_runs(self, handled: Sequence[Handled]) -> None:
         transaction = self._transaction
         runs = transaction.runs([done.run.id for done in handled])
         for run, verdict, effects in handled:
-            if runs[run.id].version != run.version:
-                continue  # it was presumed lost, and has been or will be run again
+            if run.id not in runs or runs[run.id].version != run.version:
+                continue  # it was purged, or presumed lost and has been or will be run again
             policy = self._policy(run.origin.kind)
             self._append_to_run(run, handler_run.finish(run, verdict, self._now, policy))
-            enqueue.enqueue(transaction, self._desk.config, list(effects.requests))
+            enqueue.enqueue(transaction, self._setup.config, list(effects.requests))
             if effects.prune:
                 transaction.flush()
                 retention.prune_jobs(transaction, [run.origin.job_id], effects.prune)
 
-    def _append(self, before: Job, step: Step) -> Step:
+    def _due(self, ids: Sequence[str]) -> dict[str, Job]:
+        """The jobs that the schedule names. Any that it should not name are taken off it."""
+        jobs = self._transaction.jobs(ids)
+        for id in ids:
+            if id not in jobs:
+                self._set_aside(id, "its stored history cannot be read")
+            elif jobs[id].guarded:
+                due.reschedule(self._transaction.session, jobs.pop(id).id, None, None)
+        return jobs
+
+    def _set_aside(self, job_id: str, cause: str) -> None:
+        self.batch.damaged[job_id] = cause
+        due.reschedule(self._transaction.session, job_id, None, None)
+
+    def _apply(self, job: Job, step: Step) -> None:
+        if step.events:
+            self._append(job, step)
+        else:  # the schedule disagrees with the job, and would name it again and again
+            due.reschedule(self._transaction.session, job.id, job.send_at, job.tend_at)
+
+    def _append(self, before: Job, step: Step) -> Job:
         self._transaction.append(step)
-        for name in self._desk.handlers.get(before.kind, ()):
+        for name in self._setup.handlers.get(before.kind, ()):
             for event in step.events:
                 if isinstance(event, Succeeded | Failed):
                     self._transaction.schedule(handler_run.schedule(before, event, name))
-        return step
+        return step.job
 
     def _append_to_run(self, run: HandlerRun, event: Event) -> HandlerRun:
         run = self._transaction.append_to_run(run.id, event)
-        self.turn.handled.append((run, event))
+        self.batch.handled.append((run, event))
         return run
 
 
-def _needs(job: Job) -> tuple[str | None, ...]:
-    """The payload for the job's next request and, if that is a poll, the ticket."""
-    return (job.claim.payload, job.claim.ticket) if job.claim else (job.payload,)
+def _refs(job: Job) -> tuple[str | None, str | None]:
+    """The payload of the job's next request and, if that is a poll, the ticket."""
+    return (job.claim.payload, job.claim.ticket) if job.claim else (job.payload, None)
+
+
+def _payload_of(ref: str, data: bytes | None) -> Payload | None:
+    try:
+        payload = Payload.load(data or b"")
+        return payload if payload.ref == ref else None
+    except _DAMAGE:
+        return None
+
+
+def _ticket_of(data: bytes | None) -> str | None:
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError:
+        return None
 
 
 def _role(reply: Reply) -> str:

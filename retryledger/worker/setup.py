@@ -1,5 +1,6 @@
 """Getting a worker ready, so that whatever is wrong shows before its first claim."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import httpx
@@ -10,12 +11,30 @@ from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import send
+from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import InvalidInput
-from retryledger.worker.batch import Desk
+from retryledger.handlers import Handler
+from retryledger.services.host_limits import HostLimiter
 from retryledger.worker.handler_runner import load_handlers
 
 
-def set_desk(config: Config, client: httpx.AsyncClient | None) -> Desk:
+@dataclass(frozen=True)
+class Setup:
+    """A configuration with its hooks loaded and its kinds ready to send."""
+
+    config: Config
+    sender: Sender
+    handlers: dict[str, dict[str, Handler]]
+    endpoint_hosts: dict[str, str]
+    """`host:port` for each kind that has an endpoint."""
+    endpoints: dict[str, str]
+    """The same endpoints as events show them: with no value from the environment but the host."""
+
+    def hosts(self, transaction: Transaction) -> HostLimiter:
+        return HostLimiter(transaction, self.config, self.endpoint_hosts)
+
+
+def set_up(config: Config, client: httpx.AsyncClient | None) -> Setup:
     for kind in (None, *config.kinds):
         policy = config.policy_for(kind)
         if policy.max_attempts is None and policy.budget is None:
@@ -23,7 +42,24 @@ def set_desk(config: Config, client: httpx.AsyncClient | None) -> Desk:
                 f"the policy {policy.name} has neither max_attempts nor a budget, so it can loop "
                 "without end; it is for simulation only"
             )
-    return Desk(config, Sender(config, client), load_handlers(config))
+    sender = Sender(config, client)
+    hosts = {name: host for name in config.kinds if (host := sender.route(name).host)}
+    endpoints = {name: _shown(config.kinds[name].endpoint or "", hosts[name]) for name in hosts}
+    return Setup(config, sender, load_handlers(config), hosts, endpoints)
+
+
+def _shown(template: str, host: str) -> str:
+    if template.startswith("$"):  # the whole URL is secret, and its scheme shows only in the port
+        return f"{'http' if host.endswith(':80') else 'https'}://{host}/"
+    scheme, _, rest = template.partition("://")
+    return f"{scheme}://{host}/{rest.partition('?')[0].partition('/')[2]}"
+
+
+def is_unknown(kind: due.KindDue, config: Config) -> bool:
+    """Sent without its settings, a job would go unsigned, or to the wrong place."""
+    if kind.name in config.kinds or kind.name == DEFAULT_KIND:
+        return False
+    return kind.configured or bool(config.kinds)
 
 
 def start_schedules(store: Store, config: Config) -> None:
@@ -32,14 +68,12 @@ def start_schedules(store: Store, config: Config) -> None:
     def page(transaction: Transaction, kind: str, after_id: str) -> list[str]:
         ids = due.resting(transaction.session, kind, after_id, 1000)
         for job in transaction.jobs(ids).values():
-            if job.payload:
+            if job.payload and not job.guarded:
                 transaction.append(send.advance(job, transaction.now, config.policy_for(kind)))
         return ids
 
     for kind in store.read(lambda transaction: due.kinds(transaction.session)):
-        if config.policy_for(kind.name).every and (
-            kind.name in config.kinds or not kind.configured
-        ):
+        if config.policy_for(kind.name).every and not is_unknown(kind, config):
             ids = [""]
             while ids := store.write(partial(page, kind=kind.name, after_id=ids[-1])):
                 pass

@@ -1,6 +1,7 @@
 """Submitting one job now and waiting for its outcome: a worker that sees only that job."""
 
 import asyncio
+import math
 from dataclasses import dataclass, replace
 
 from retryledger.adapters.payloads import Result, load_result
@@ -8,14 +9,14 @@ from retryledger.adapters.store.queries import due, jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Status, status_of
 from retryledger.domain.descriptions import describe, explain
-from retryledger.domain.errors import InvalidInput
-from retryledger.domain.events import Accepted, Cancelled, LateReply, Polled
+from retryledger.domain.errors import InvalidInput, NotFound
+from retryledger.domain.events import Accepted, Cancelled, LateReply, Polled, Rejected
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import to_micros
 from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.enqueue import Request, enqueue_all
-from retryledger.worker.host_limits import Gates
+from retryledger.services.host_limits import HostLimiter
 from retryledger.worker.runner import Look, Worker
 from retryledger.worker.scheduler import Capacity, Pick, Plan
 
@@ -43,36 +44,44 @@ class _OneJob(Worker):
         super().__init__(ledger, concurrency=1)
         self._request = replace(request, trigger="explicit")
 
-    async def _before_first_turn(self) -> None:
-        kind, known = self._request.kind, self._desk.config.kinds
+    async def _before_first_batch(self) -> None:
+        kind, known = self._request.kind, self._setup.config.kinds
         stored = await asyncio.to_thread(self._store.read, lambda t: due.kinds(t.session))
         if kind not in known and any(it.name == kind and it.configured for it in stored):
             raise InvalidInput(f"this ledger was opened without the settings of the kind {kind}")
         (self._receipt,) = await asyncio.to_thread(
-            enqueue_all, self._store, self._desk.config, [self._request]
+            enqueue_all, self._store, self._setup.config, [self._request]
         )
-        self._stopping = self._receipt.status != "queued"
+        self._stopping = self._receipt.status != "queued" or self._receipt.job.guarded
+        self._forget_at = math.inf
+
+    def _reads_inbox(self) -> bool:
+        return False
 
     def _announce(self) -> None:
         """Its claim and its result say enough."""
 
     def _job(self, transaction: Transaction) -> Job:
-        return transaction.jobs([self._receipt.job.id])[self._receipt.job.id]
+        job = transaction.job(self._receipt.job.id)
+        if job is None:
+            raise NotFound("the job was purged while it was being submitted")
+        return job
 
     def _is_settled(self, job: Job) -> bool:
         # Another worker may have taken the claim. Its submission is ours just the same.
         return job.claim is None and job.submissions > self._receipt.job.submissions
 
-    def _plan(self, transaction: Transaction, gates: Gates, capacity: Capacity) -> Plan:
+    def _plan(self, transaction: Transaction, hosts: HostLimiter, capacity: Capacity) -> Plan:
         job, plan = self._job(transaction), Plan(to_micros(transaction.now))
         runs = [run for run in jobs.handler_runs(transaction.session, job.id) if not run.attempts]
         plan.runs = [run.id for run in runs if run.due_at][: capacity.handlers]
         if job.claim and job.tend_at:
-            plan.tend = plan.due([(job.id, to_micros(job.tend_at))], plan.now)
+            plan.advance = plan.due([(job.id, to_micros(job.tend_at))], plan.now)
         elif job.send_at and capacity.free and not self._is_settled(job):
-            host = gates.host_of_job(job)
-            if plan.due([(job.id, to_micros(job.send_at))], plan.now) and plan.admits(gates, host):
+            host = hosts.host_of_job(job)
+            if plan.due([(job.id, to_micros(job.send_at))], plan.now) and plan.admits(hosts, host):
                 plan.picks = [Pick(job.id, host)]
+        plan.upkeep = bool(hosts.changes())
         return plan
 
     def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
@@ -84,10 +93,14 @@ class _OneJob(Worker):
         job, receipt = self._job(transaction), self._receipt
         if receipt.status != "queued":
             return Submitted(job, "skipped", receipt.reason)
+        if job.guarded:
+            return Submitted(job, "skipped", "only the guarded client sends it")
         for event in transaction.events(job.id, after=receipt.job.version):
             reply: Reply | None = getattr(event, "reply", None)
             if isinstance(event, Cancelled):
                 return Submitted(job, "failed", "cancelled")
+            if isinstance(event, Rejected):
+                return Submitted(job, "failed", event.reason)
             if reply and not isinstance(event, Accepted | Polled | LateReply):
                 data = transaction.blob(job.id, reply.result)
                 result = None if data is None else load_result(data)

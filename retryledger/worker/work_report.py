@@ -1,22 +1,25 @@
-"""What a worker says about its turns: log lines as it goes, and a report at the end."""
+"""What a worker says about its work: log lines as it goes, and a report at the end."""
 
 import logging
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import lru_cache, partial
 
-from retryledger.adapters.logger import log, logger
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.logger import Fields, Level, log, log_all, logger
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import status_of
 from retryledger.domain.descriptions import describe
+from retryledger.domain.hosts import HostState
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.time import iso, to_micros
-from retryledger.worker.batch import Turn
-from retryledger.worker.host_limits import Gates
+from retryledger.services.host_limits import HostLimiter
+from retryledger.worker.batch import Batch
 
+_iso = lru_cache(maxsize=1)(iso)  # the events of a batch share one time
 _STAGES = {
     ev.Claimed: "claim",
     ev.PollStarted: "poll",
@@ -37,31 +40,33 @@ class WorkReport:
     lease_held_elsewhere: bool = False
 
 
-def tally(report: WorkReport, turn: Turn) -> None:
-    types = Counter(type(appended.event) for appended in turn.journal)
+def tally(report: WorkReport, batch: Batch) -> None:
+    types = Counter(type(appended.event) for appended in batch.journal)
     report.submissions += types[ev.Claimed]
     report.polls += types[ev.PollStarted]
     report.succeeded += types[ev.Succeeded]
-    report.failed += types[ev.Failed]
+    report.failed += types[ev.Failed] + types[ev.Rejected]
 
 
 def left_over(
-    transaction: Transaction, gates: Gates, foreign: list[str], *, only_if_drained: bool
+    transaction: Transaction, hosts: HostLimiter, unknown: list[str], *, only_if_drained: bool
 ) -> dict[str, int] | None:
     """The unfinished jobs by reason, or None if asked for a drain that still has one to await."""
     session, now = transaction.session, to_micros(transaction.now)
-    if only_if_drained and due.handlers_waiting(session, foreign, 1):
+    if only_if_drained and due.overview(session, unknown, now, 0, 1).runs:
         return None
     left: Counter[str] = Counter()
     with closing(due.unfinished(session)) as jobs:
-        for kind, url_host, hold, send_at in jobs:
-            if kind in foreign:
+        for kind, url_host, hold, send_at, scheduled in jobs:
+            if kind in unknown:
                 left["unknown_kind"] += 1
             elif hold == "paused":
                 left["paused"] += 1
+            elif not scheduled:
+                left["damaged"] += 1
             elif send_at and hold == "circuit" and send_at > now:
                 left["circuit_open"] += 1
-            elif send_at and gates.has_open_circuit(gates.host_of(kind, url_host)):
+            elif send_at and hosts.has_open_circuit(hosts.endpoints.get(kind, url_host)):
                 left["host_circuit_open"] += 1
             elif only_if_drained:
                 return None
@@ -71,14 +76,18 @@ def left_over(
     return dict(+left)
 
 
-def log_turn(turn: Turn) -> None:
+def log_batch(batch: Batch) -> None:
     verbose = logger.isEnabledFor(logging.INFO)
-    for appended in turn.journal:
-        if verbose or not isinstance(appended.event, ev.Claimed | ev.Succeeded):
-            _log_event(appended)
-    for run, event in turn.handled:
+    log_all(
+        [
+            _line(appended)
+            for appended in batch.journal
+            if verbose or not isinstance(appended.event, ev.Claimed | ev.Succeeded)
+        ]
+    )
+    for run, event in batch.handled:
         if isinstance(event, ev.HandlerFinished):
-            level: Literal["info", "warning", "error"] = "warning" if event.skipped else "info"
+            level: Level = "warning" if event.skipped else "info"
             if event.status == "failed":
                 level = "warning" if event.retry_at else "error"
             log(
@@ -87,35 +96,52 @@ def log_turn(turn: Turn) -> None:
                 decision=event.status,
                 reason=describe(event).partition("; ")[2],
             )
-    for before, gate in turn.gates:
-        if gate.opened_at and gate.opened_at != before.opened_at:
-            reason = (
-                f"{gate.failures} failures in a row; open until {iso(gate.open_until, 'seconds')}"
-            )
-            log(
-                "warning",
-                "host",
-                "circuit",
-                decision="circuit_opened",
-                reason=reason,
-                host=gate.name,
-            )
-        elif before.opened_at and not gate.opened_at:
-            reason = "the probe was answered"
-            log("info", "host", "circuit", decision="circuit_closed", reason=reason, host=gate.name)
+    for id, cause in batch.damaged.items():
+        reason = f"its stored data is damaged ({cause}); run `retryledger verify`"
+        log("error", "worker", "schedule", job=id, decision="set_aside", reason=reason)
+    for before, host in batch.hosts:
+        _log_host(before, host)
 
 
-def _log_event(appended: Appended) -> None:
+def log_neglected(kind: str, config: Config) -> None:
+    known = f"only {', '.join(config.kinds)}" if config.kinds else "no kinds"
+    reason = f"its jobs are left for another worker, since this configuration has {known}"
+    log("warning", "worker", "schedule", decision="unknown_kind", reason=reason, kind=kind)
+
+
+def _log_host(before: HostState, host: HostState) -> None:
+    say = partial(log, component="host", host=host.name)
+    if host.opened_at and host.opened_at != before.opened_at:
+        reason = f"{host.failures} failures in a row; open until {iso(host.open_until, 'seconds')}"
+        say("warning", stage="circuit", decision="circuit_opened", reason=reason)
+    elif before.opened_at and not host.opened_at:
+        say("info", stage="circuit", decision="circuit_closed", reason="the probe was answered")
+    # Each reply of a wave moves the end of a hold a little, which is no news.
+    if host.held_until > before.held_until and before.held_until <= host.changed_at:
+        reason = f"it asked for no more requests until {iso(host.held_until, 'seconds')}"
+        say("info", stage="limits", decision="held", reason=reason)
+
+
+def _line(appended: Appended) -> tuple[Level, Fields]:
     before, event, job = appended
-    reply: Reply | None = getattr(event, "reply", None)
+    reply: Reply | None = event.__dict__.get("reply")  # pydantic is slow to say that there is none
     held = job.claim or (before.claim if before else None)
     stage = _STAGES.get(type(event), "result" if reply else "schedule")
-    fields: dict[str, object] = {"url": held.url if held else job.url, "kind": job.kind}
+    decision = status_of(event)
+    fields: Fields = {
+        "component": "worker",
+        "stage": stage,
+        "job": job.id,
+        "decision": event.type if decision == "applied" else decision,
+        "reason": "it was due" if stage == "claim" else describe(event),
+        "url": held.url if held else job.url,
+        "kind": job.kind,
+    }
     if held and stage != "late_reply":
         fields["claim"] = str(held.version)
     if held and stage == "claim":
-        fields |= {"method": held.method, "payload": held.payload, "time": iso(event.at)}
-    level: Literal["info", "warning", "error"] = "info"
+        fields |= {"method": held.method, "payload": held.payload, "time": _iso(event.at)}
+    level: Level = "error" if type(event) is ev.Rejected else "info"
     if reply:
         # Until a poll settles it, the audit shows an accepted job as pending with no status.
         status = None if reply.outcome == Outcome.PENDING else reply.status
@@ -123,7 +149,4 @@ def _log_event(appended: Appended) -> None:
         fields["retry_after"] = reply.retry_after
         if reply.outcome in FAILURES or stage == "late_reply":
             level = "error" if isinstance(event, ev.Failed) else "warning"
-    reason = "it was due" if stage == "claim" else describe(event)
-    decision = status_of(event)
-    decision_name = event.type if decision == "applied" else decision
-    log(level, "worker", stage, job=job.id, decision=decision_name, reason=reason, **fields)
+    return level, fields

@@ -1,17 +1,47 @@
-"""What a worker asks of the store: what is due, what is in flight, and who holds the lease."""
+"""What a worker asks of the store: what is due, what is in flight, and what limits apply.
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+`rl_lanes` has the first due time of each kind and host. A job's `tend_at` is when its claim
+expires, or when its follow-up or recurrence falls due. Other writers wait out every round trip
+that a worker makes under the write lock, so these queries ask for many things at once.
+"""
+
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from typing import NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.tables import GATES, LEASES
+from retryledger.adapters.store.tables import GATES, LEASES, URL_BUDGETS
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
-from retryledger.domain.hosts import Gate
+from retryledger.domain.hosts import HostState
 from retryledger.domain.time import to_micros
+from retryledger.domain.url_budget import UrlBudget
+from retryledger.projections.read_models import url_key
 
-_GATE = TypeAdapter(Gate)
+Due = tuple[str, int]
+"""A name, and when it is due."""
+
+_HOST = TypeAdapter(HostState)
+_BUDGET = TypeAdapter(UrlBudget)
+_MOST_IN_A_UNION = 64
+_KINDS = "name, (SELECT min(send_at) FROM rl_lanes WHERE kind = name), configured FROM rl_kinds"
+_TO_ADVANCE = (
+    "SELECT 1, id, tend_at, 0 FROM (SELECT id, tend_at FROM rl_jobs "
+    "WHERE tend_at {} ? AND kind NOT IN (?*) ORDER BY tend_at LIMIT ?) j"
+)
+_OVERVIEW = " UNION ALL ".join(
+    (
+        f"SELECT 0, {_KINDS}",
+        _TO_ADVANCE.format("<="),
+        _TO_ADVANCE.format(">"),
+        "SELECT 2, id, due_at, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
+        "WHERE due_at IS NOT NULL AND kind NOT IN (?*) ORDER BY due_at LIMIT ?) r",
+        "SELECT 3, name, 0, 0 FROM (SELECT name FROM rl_gates LIMIT 1) g",
+    )
+)
 
 
 class KindDue(NamedTuple):
@@ -20,85 +50,110 @@ class KindDue(NamedTuple):
     send_at: int | None
 
 
+class Overview(NamedTuple):
+    kinds: list[KindDue]
+    to_advance: list[Due]
+    """The jobs that time has made work for, and the next that it will."""
+    runs: list[Due]
+    """The first handler runs, due or not."""
+    host_states: bool
+    """Whether any host has one."""
+
+
 class Unfinished(NamedTuple):
     kind: str
     host: str
     hold: str | None
     send_at: int | None
+    scheduled: bool
 
 
 def kinds(session: Session) -> list[KindDue]:
-    rows = session.execute(
-        "SELECT name, configured, (SELECT min(send_at) FROM rl_lanes WHERE kind = name) "
-        "FROM rl_kinds"
+    return [_kind(*row) for row in session.execute(f"SELECT {_KINDS}")]
+
+
+def _kind(name: str, send_at: int | None, configured: int) -> KindDue:
+    return KindDue(name, bool(configured) and name != DEFAULT_KIND, send_at)
+
+
+def overview(session: Session, skipped: list[str], now: int, jobs: int, runs: int) -> Overview:
+    """Up to so many jobs and handler runs, of all kinds but the skipped."""
+    rows = session.execute(_OVERVIEW, now, skipped, jobs, now, skipped, 1, skipped, runs)
+    return Overview(
+        [_kind(*row[1:]) for row in rows if row[0] == 0],
+        [(id, at) for part, id, at, _ in rows if part == 1],
+        [(id, at) for part, id, at, _ in rows if part == 2],
+        any(row[0] == 3 for row in rows),
     )
-    return [KindDue(name, bool(n) and name != DEFAULT_KIND, at) for name, n, at in rows]
 
 
-def lanes(session: Session, kind: str, page: int) -> Iterator[tuple[str, int]]:
-    """The kind's hosts that have anything to send, with the first due time of each."""
+def hosts_by_kind(session: Session, kinds: Sequence[str], page: int) -> list[Iterator[Due]]:
+    """For each kind, its hosts that have anything to send, with the first due time of each."""
     sql = (
         "SELECT host, send_at FROM rl_lanes WHERE kind = ? AND send_at IS NOT NULL ORDER BY send_at"
     )
-    return _paged(session, sql, [kind], page)
+    return _readers(session, sql, [(kind,) for kind in kinds], page, len(kinds))
 
 
-def due_in_lane(
-    session: Session, kind: str, host: str, by: int, page: int
-) -> Iterator[tuple[str, int]]:
+def jobs_by_host(
+    session: Session, queues: Sequence[tuple[str, str]], by: int, page: int, *, read_ahead: int
+) -> list[Iterator[Due]]:
+    """For each kind and host, its due jobs, oldest first."""
     sql = (
         "SELECT id, send_at FROM rl_jobs WHERE kind = ? AND host = ? AND send_at <= ? "
         "ORDER BY send_at"
     )
-    return _paged(session, sql, [kind, host, by], page)
+    return _readers(session, sql, [(*queue, by) for queue in queues], page, read_ahead)
+
+
+def _readers(
+    session: Session, sql: str, each: Sequence[Sequence[object]], page: int, read_ahead: int
+) -> list[Iterator[Due]]:
+    """One query with many sets of parameters. The first `read_ahead` get their first page now."""
+    first: list[list[Due]] = [[] for _ in each[:read_ahead]]
+    for start in range(0, len(first), _MOST_IN_A_UNION):
+        chunk = each[start : min(len(first), start + _MOST_IN_A_UNION)]
+        if len(chunk) == 1:
+            first[start] = session.execute(f"{sql} LIMIT ?", *chunk[0], page)
+            continue
+        parts = (f"SELECT {n}, * FROM ({sql} LIMIT ?) q" for n in range(len(chunk)))
+        params = (value for given in chunk for value in (*given, page))
+        for n, name, at in session.execute(f"{' UNION ALL '.join(parts)} ORDER BY 3", *params):
+            first[start + n].append((name, at))
+    return [
+        _paged(session, sql, params, page, first[n] if n < len(first) else None)
+        for n, params in enumerate(each)
+    ]
 
 
 def _paged(
-    session: Session, sql: str, params: Sequence[object], page: int
-) -> Iterator[tuple[str, int]]:
+    session: Session, sql: str, params: Sequence[object], page: int, rows: list[Due] | None
+) -> Iterator[Due]:
     """Read as far as the caller does. Ties have no fixed order, so each read starts over."""
     seen: set[str] = set()
     while True:
-        rows = session.execute(f"{sql} LIMIT ?", *params, page)
-        yield from ((name, at) for name, at in rows if name not in seen)
+        if rows is None:
+            rows = session.execute(f"{sql} LIMIT ?", *params, page)
+        yield from [row for row in rows if row[0] not in seen] if seen else rows
         if len(rows) < page:
             return
         seen.update(name for name, _ in rows)
-        page *= 4
+        page, rows = page * 4, None
 
 
-def to_tend(session: Session, foreign: list[str], now: int, limit: int) -> list[tuple[str, int]]:
-    """The jobs that time has made work for, and then the next that it will."""
-    sql = (
-        "SELECT id, tend_at FROM rl_jobs WHERE tend_at {} ? AND kind NOT IN (?*) "
-        "ORDER BY tend_at LIMIT ?"
-    )
-    return session.execute(
-        f"SELECT * FROM ({sql.format('<=')}) a UNION ALL SELECT * FROM ({sql.format('>')}) b",
-        *(now, foreign, limit, now, foreign, 1),
-    )
-
-
-def handlers_waiting(session: Session, foreign: list[str], limit: int) -> list[tuple[str, int]]:
-    return session.execute(
-        "SELECT id, due_at FROM rl_handler_runs WHERE due_at IS NOT NULL AND kind NOT IN (?*) "
-        "ORDER BY due_at LIMIT ?",
-        *(foreign, limit),
-    )
-
-
-def in_flight(session: Session) -> list[tuple[str, str, int]]:
+def in_flight(session: Session, claimed_by: int) -> list[tuple[str, str, int]]:
     """Requests that are out, from all workers: kind, host and how many."""
     return session.execute(
         "SELECT kind, host, count(*) FROM rl_jobs WHERE state = 'submitting' AND send_at IS NULL "
-        "GROUP BY kind, host"
+        "AND tend_at + 0 IS NOT NULL AND updated_at <= ? GROUP BY kind, host",
+        claimed_by,
     )
 
 
 def unfinished(session: Session) -> Generator[Unfinished]:
     for row in session.stream(
-        "SELECT kind, host, hold, send_at FROM rl_jobs "
-        "WHERE state IN ('queued', 'submitting', 'deferred')"
+        "SELECT kind, host, hold, send_at, coalesce(send_at, tend_at) IS NOT NULL FROM rl_jobs "
+        "WHERE state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
     ):
         yield Unfinished(*row)
 
@@ -119,23 +174,30 @@ def resting(session: Session, kind: str, after_id: str, limit: int) -> list[str]
     return [id for (id,) in rows]
 
 
-def load_gates(session: Session) -> dict[str, Gate]:
-    rows = session.execute("SELECT name, snapshot FROM rl_gates")
-    return {name: _GATE.validate_json(snapshot) for name, snapshot in rows}
+def reschedule(
+    session: Session, job_id: str, send_at: datetime | None, tend_at: datetime | None
+) -> None:
+    """Correct a damaged row's due times, with no event. A rebuild sets them afresh."""
+    times = (at and to_micros(at) for at in (send_at, tend_at))
+    session.execute("UPDATE rl_jobs SET send_at = ?, tend_at = ? WHERE id = ?", *times, job_id)
+    session.execute(
+        "UPDATE rl_lanes AS l SET send_at = (SELECT min(send_at) FROM rl_jobs j "
+        "WHERE j.kind = l.kind AND j.host = l.host AND j.send_at IS NOT NULL) "
+        "WHERE (kind, host) IN (SELECT kind, host FROM rl_jobs WHERE id = ?)",
+        job_id,
+    )
 
 
-def save_gates(session: Session, gates: Collection[Gate]) -> None:
-    rows = [
-        (g.name, to_micros(g.open_until) if g.opened_at else None, _GATE.dump_json(g).decode())
-        for g in gates
-    ]
-    session.upsert(GATES, rows)
+def reschedule_run(session: Session, run_id: str, due_at: datetime | None) -> None:
+    sql = "UPDATE rl_handler_runs SET due_at = ? WHERE id = ?"
+    session.execute(sql, due_at and to_micros(due_at), run_id)
 
 
 def hold_lease(session: Session, name: str, token: str, now: int, expires_at: int) -> bool:
     """Take the lease if it is free or has expired, or refresh it if it is ours."""
-    sql = "SELECT 1 FROM rl_leases WHERE name = ? AND token <> ? AND expires_at > ?"
-    if session.value(sql, name, token, now):
+    # One that would outlast two fresh ones was taken by a clock that has since been put back.
+    sql = "SELECT 1 FROM rl_leases WHERE name = ? AND token <> ? AND expires_at BETWEEN ? AND ?"
+    if session.value(sql, name, token, now + 1, 2 * expires_at - now):
         return False
     session.upsert(LEASES, [(name, token, expires_at)])
     return True
@@ -143,3 +205,75 @@ def hold_lease(session: Session, name: str, token: str, now: int, expires_at: in
 
 def release_lease(session: Session, name: str, token: str) -> None:
     session.execute("DELETE FROM rl_leases WHERE name = ? AND token = ?", name, token)
+
+
+# Where each host and each URL stands against its limits. None of this is history.
+
+
+def host_states(session: Session, names: Collection[str] | None = None) -> dict[str, HostState]:
+    """Those of the named hosts that have a state, or else all that have."""
+    sql = "SELECT name, snapshot FROM rl_gates"
+    if names is None:
+        rows = session.execute(sql)
+    else:
+        rows = session.execute(f"{sql} WHERE name IN (?*)", list(names))
+    states = {}
+    for name, snapshot in rows:
+        try:
+            states[name] = _HOST.validate_json(snapshot)
+        except ValidationError:
+            reason = "its stored state is damaged, so its limits start afresh"
+            log("warning", "host", "limits", decision="reset", reason=reason, host=name)
+            states[name] = HostState(name)
+    return states
+
+
+def save_host_states(session: Session, states: Collection[HostState]) -> None:
+    rows = [
+        (
+            state.name,
+            to_micros(state.open_until) if state.opened_at else None,
+            _HOST.dump_json(state, exclude_defaults=True).decode(),
+        )
+        for state in states
+    ]
+    session.upsert(GATES, rows)
+
+
+def forget_hosts(session: Session, names: list[str]) -> None:
+    if names:
+        session.execute("DELETE FROM rl_gates WHERE name IN (?*)", names)
+
+
+def url_budgets(session: Session, names: list[str]) -> dict[str, UrlBudget]:
+    """A damaged one is left out, to be counted again from the submissions."""
+    budgets = {}
+    sql = "SELECT name, snapshot FROM rl_url_budgets WHERE name IN (?*)"
+    for name, snapshot in session.execute(sql, names):
+        with suppress(ValidationError):
+            budgets[name] = _BUDGET.validate_json(snapshot)
+    return budgets
+
+
+def save_url_budgets(session: Session, budgets: Mapping[str, UrlBudget], idle_at: int) -> None:
+    rows = [(n, idle_at, _BUDGET.dump_json(b).decode()) for n, b in budgets.items()]
+    session.upsert(URL_BUDGETS, rows)
+
+
+def forget_url_budgets(session: Session, now: int) -> None:
+    session.execute("DELETE FROM rl_url_budgets WHERE idle_at <= ?", now)
+
+
+def submissions_to(
+    session: Session, urls: Collection[str], since: int, until: int
+) -> list[tuple[str, str, int]]:
+    """The kind, URL and time of each submission by the jobs that have these URLs, oldest first."""
+    return session.execute(
+        "SELECT s.kind, s.url, s.at FROM rl_jobs j CROSS JOIN rl_submissions s "
+        "WHERE j.url_key IN (?*) AND s.job_id = j.id AND s.at + 0 > ? AND s.at + 0 <= ? "
+        "ORDER BY s.at + 0",
+        *([url_key(url) for url in urls], since, until),
+    )
+
+
+load_gates = host_states
