@@ -1,20 +1,29 @@
-"""Draining a queue of POST jobs, beside other queues; and many slow requests at once."""
+"""Draining a queue of POST jobs, beside other queues; and many slow requests at once.
 
+Each figure is for a whole command, from its start to its exit, with its log going to a file.
+Only filling the queue is left out. Every run starts from a copy of the same full queue.
+"""
+
+import json
+import shutil
+import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
-from itertools import count
 from pathlib import Path
 from statistics import median
 
 import psycopg
-from measuring import HERE, in_turns, listening, medians, nginx, run, show
+from measuring import CLI, ENVIRONMENT, HERE, Usage, in_turns, listening, nginx, run, show
 from servers import Postgres, free_port
 
-JOBS = 10_000
-TRIAL_JOBS = 2500
+from retryledger import Ledger, Request
+
+JOBS = 8000
 ROUNDS = 5
+BODY = {"event": "order.paid", "amount": 1250}
+PEERS = HERE / "peers"
 
 # As light as it can be, since it shares the machine with what is measured.
 SLOW_SERVER = r"""
@@ -39,89 +48,122 @@ uvloop.run(serve())
 """
 
 
-class Race:
-    def __init__(self, databases: Iterator[str], url: str, log: Path | None) -> None:
-        self._databases, self._url, self._log = databases, url, log
-
-    def rate(self, name: str, transport: str, concurrency: int, jobs: int = JOBS) -> float:
-        before = self._log.stat().st_size if self._log else 0
-        queue = name.removesuffix("-defaults")
-        settings = [queue, next(self._databases), self._url, jobs, concurrency, transport]
-        seconds = float(run([sys.executable, HERE / "contestants.py", *settings]).output)
-        if self._log and (received := self._log.stat().st_size - before) != jobs:
-            raise SystemExit(f"{name} sent {received} requests for {jobs} jobs")
-        return jobs / seconds
-
-    def compare(
-        self, store: str, fields: dict[tuple[str, str], Sequence[int]]
-    ) -> dict[tuple[str, str], float]:
-        """Each contestant runs at whichever of its concurrencies wins a short trial."""
-        runners: dict[tuple[str, str], Callable[[], float]] = {}
-        best = {}
-        for who, choices in fields.items():
-            trial = partial(self.rate, *who, jobs=TRIAL_JOBS)
-            best[who] = max(choices, key=trial) if len(choices) > 1 else choices[0]
-            runners[who] = partial(self.rate, *who, best[who])
-        rates = in_turns(runners, ROUNDS)
-        for (name, transport), found in rates.items():
-            detail = f"{min(found):,.0f} to {max(found):,.0f}; concurrency {best[name, transport]}"
-            show(f"{store}: {name}, {transport} transport", f"{median(found):,.0f}/s", detail)
-        return {who: median(found) for who, found in rates.items()}
+def fill(db: str | Path, port: int, jobs: int = JOBS) -> None:
+    with Ledger(db) as ledger:
+        ledger.enqueue_many(Request(f"http://127.0.0.1:{port}/{n}", json=BODY) for n in range(jobs))
 
 
-def _files(folder: Path, name: str) -> Iterator[str]:
-    return (str(folder / f"{name}-{number}.db") for number in count())
+def _peer_settings(db: str | Path) -> dict[str, str]:
+    return {"PYTHONPATH": str(PEERS), "BENCH_DB": str(db), "BENCH_JOBS": str(JOBS)}
 
 
-def _ratio(what: str, ratio: float, target: float | None = None) -> None:
-    detail = f"target {target}x" if target else ""
-    show(what, f"{ratio:.2f}x", detail, ratio >= target if target else None)
+def _fill_peer(script: str, db: str | Path, port: int) -> None:
+    jobs = json.dumps([(f"http://127.0.0.1:{port}/{n}", BODY) for n in range(JOBS)])
+    env = ENVIRONMENT | _peer_settings(db)
+    subprocess.run([sys.executable, PEERS / script], input=jobs, text=True, env=env, check=True)
 
 
-OURS, OURS_STOCK = ("retryledger", "our"), ("retryledger", "stock")
-UNTUNED = ("retryledger-defaults", "our")
-OUR_FIELD = {OURS: [128, 256, 512], UNTUNED: [64]}
+def copy_file(full: Path) -> Path:
+    copy = full.with_name("copy.db")
+    for suffix in ("", "-wal", "-shm"):
+        Path(f"{copy}{suffix}").unlink(missing_ok=True)
+    return Path(shutil.copy(full, copy))
+
+
+def new_database(server: Postgres, name: str, template: str = "template1") -> str:
+    with psycopg.connect(server.url(), autocommit=True) as connection:
+        connection.execute(f"DROP DATABASE IF EXISTS {name} (FORCE)")
+        connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+    return f"{server.url().rpartition('/')[0]}/{name}"
+
+
+def _work(folder: Path, db: Callable[[], object], *options: object, jobs: int = JOBS) -> Usage:
+    command = [*CLI, "work", "--drain", "--db", db(), *options]
+    usage = run(command, log=folder / "worker.log")
+    if f"{jobs:,} succeeded" not in usage.output:
+        raise SystemExit(f"not every job succeeded: {usage.output}")
+    return usage
+
+
+def _peer(folder: Path, db: Callable[[], str | Path], *command: object) -> Usage:
+    env = _peer_settings(db())
+    return run([sys.executable, "-m", *command], env=env, log=folder / "peer.log")
+
+
+def _race(count: Path, contestants: Mapping[str, Callable[[], Usage]]) -> dict[str, list[Usage]]:
+    def counted(name: str) -> Usage:
+        before = count.stat().st_size
+        usage = contestants[name]()
+        if (received := count.stat().st_size - before) != JOBS:
+            raise SystemExit(f"{name} sent {received} requests for {JOBS} jobs")
+        return usage
+
+    results = in_turns({name: partial(counted, name) for name in contestants}, ROUNDS)
+    for name, usages in results.items():
+        rates = [JOBS / usage.seconds for usage in usages]
+        cpu = median(usage.cpu_seconds for usage in usages)
+        detail = f"{min(rates):,.0f} to {max(rates):,.0f}; {cpu:.1f} s of CPU"
+        show(name, f"{median(rates):,.0f}/s", detail)
+    return results
+
+
+def _ratio(what: str, ours: list[Usage], theirs: list[Usage], target: float | None = None) -> None:
+    """The median of the rounds' own ratios, since the machine's speed drifts between rounds."""
+    ratios = [b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True)]
+    detail = f"{min(ratios):.2f} to {max(ratios):.2f}" + (f"; target {target}x" if target else "")
+    show(what, f"{median(ratios):.2f}x", detail, median(ratios) >= target if target else None)
+
+
+def _fastest(*contestants: list[Usage]) -> list[Usage]:
+    return min(contestants, key=lambda usages: median(usage.seconds for usage in usages))
 
 
 def sqlite(folder: Path) -> None:
-    port, huey = free_port(), ("huey", "stock")
-    with nginx(folder, port) as log:
-        race = Race(_files(folder, "drain"), f"http://127.0.0.1:{port}", log)
-        rates = race.compare("SQLite", {**OUR_FIELD, huey: [1, 2, 4, 8], OURS_STOCK: [4, 8, 16]})
-    _ratio("SQLite: against huey", rates[OURS] / rates[huey], 1.2)
-    _ratio("SQLite: against huey, at our default concurrency", rates[UNTUNED] / rates[huey])
-    _ratio("SQLite: against huey, both on stock httpx", rates[OURS_STOCK] / rates[huey])
+    port, ours, theirs = free_port(), folder / "ours.db", folder / "huey.db"
+    fill(ours, port)
+    _fill_peer("huey_tasks.py", theirs, port)
+    huey = partial(
+        _peer, folder, partial(copy_file, theirs), "huey.bin.huey_consumer", "huey_tasks.queue"
+    )
+    contestants = {
+        "SQLite: retryledger work --drain": partial(_work, folder, partial(copy_file, ours)),
+        "SQLite: huey_consumer": huey,
+        "SQLite: huey_consumer --workers 4": partial(huey, "--workers", 4),
+    }
+    with nginx(folder, port) as count:
+        retryledger, *hueys = _race(count, contestants).values()
+    _ratio("SQLite: against the faster huey", retryledger, _fastest(*hueys), 1.5)
 
 
 def postgres(folder: Path) -> None:
-    def databases() -> Iterator[str]:
-        for number in count(1):
-            with psycopg.connect(server.url(), autocommit=True) as connection:
-                connection.execute(f"DROP DATABASE IF EXISTS run_{number - 1} (FORCE)")
-                connection.execute(f"CREATE DATABASE run_{number}")
-            yield f"{server.url().rpartition('/')[0]}/run_{number}"
-
-    port, peers = free_port(), {"pgqueuer": 1.2, "procrastinate": 4}
-    field = {
-        **OUR_FIELD,
-        ("pgqueuer", "stock"): [8, 16, 32],
-        ("pgqueuer", "our"): [64, 256, 512],
-        ("procrastinate", "stock"): [8, 32],
-        ("procrastinate", "our"): [8, 32],
-    }
-    with nginx(folder, port) as log, closing(Postgres()) as server:
-        rates = Race(databases(), f"http://127.0.0.1:{port}", log).compare("PostgreSQL", field)
-    for peer, target in peers.items():
-        title = f"PostgreSQL: against {peer}"
-        _ratio(title, rates[OURS] / rates[peer, "stock"], target)
-        _ratio(f"{title}, at our default concurrency", rates[UNTUNED] / rates[peer, "stock"])
-        _ratio(f"{title}, both on our transport", rates[OURS] / rates[peer, "our"])
+    port = free_port()
+    with closing(Postgres()) as server, nginx(folder, port) as count:
+        fill(new_database(server, "ours"), port)
+        _fill_peer("pgqueuer_tasks.py", new_database(server, "theirs"), port)
+        work = partial(_work, folder, partial(new_database, server, "copy", "ours"))
+        pgq = partial(
+            *(_peer, folder, partial(new_database, server, "copy", "theirs")),
+            *("pgqueuer", "run", "pgqueuer_tasks:queue", "--mode", "drain"),
+        )
+        tuning = ("--batch-size", 128, "--max-concurrent-tasks", 256)
+        contestants = {
+            "PostgreSQL: retryledger work --drain": work,
+            "PostgreSQL: pgq run": pgq,
+            "PostgreSQL: retryledger, 256 at once": partial(work, "--concurrency", 256),
+            "PostgreSQL: pgq run, 256 at once in batches of 128": partial(pgq, *tuning),
+        }
+        ours, theirs, ours_tuned, theirs_tuned = _race(count, contestants).values()
+    _ratio("PostgreSQL: against PgQueuer, default options", ours, theirs, 0.9)
+    _ratio("PostgreSQL: against PgQueuer, both at 256", ours_tuned, theirs_tuned, 0.9)
 
 
 def in_flight(folder: Path) -> None:
-    port = free_port()
+    port, jobs = free_port(), 20_000
+    fill(folder / "slow.db", port, jobs)
     with listening([sys.executable, "-c", SLOW_SERVER, port], port):
-        race = Race(_files(folder, "slow"), f"http://127.0.0.1:{port}", None)
-        (rate,) = medians({"ours": partial(race.rate, *OURS, 1000, jobs=20_000)}).values()
+        db = partial(copy_file, folder / "slow.db")
+        rate = jobs / median(
+            _work(folder, db, "--concurrency", 1000, jobs=jobs).seconds for _ in range(3)
+        )
     detail = f"{rate:,.0f}/s of an ideal 1,000/s; target 80%"
     show("1,000 in flight, 1 s each, 20,000 jobs", f"{rate / 1000:.0%}", detail, rate >= 800)

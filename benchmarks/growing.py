@@ -12,8 +12,8 @@ from retryledger import Ledger, Request, domain
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.services import enqueue
 from retryledger.worker import scheduler
-from retryledger.worker.batch import take_turn
-from retryledger.worker.setup import set_desk
+from retryledger.worker.batch import write_batch
+from retryledger.worker.setup import set_up
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 201
@@ -40,11 +40,11 @@ def fill(ledger: Ledger, events: int) -> None:
 
 
 def operations(ledger: Ledger) -> dict[str, Callable[[], object]]:
-    desk, fresh, old = set_desk(ledger.config, None), count(10**7), count(0, 97)
-    plan = partial(scheduler.plan, capacity=scheduler.Capacity(free=1))
+    setup, fresh, old = set_up(ledger.config, None), count(10**7), count(0, 97)
+    plan = partial(scheduler.Planner().plan, capacity=scheduler.Capacity(free=1))
 
     def claim() -> None:
-        assert ledger._store.write(lambda t: take_turn(t, desk, [], [], plan)).orders
+        assert ledger._store.write(lambda t: write_batch(t, setup, [], [], plan)).orders
 
     return {
         "claim": claim,

@@ -7,38 +7,50 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
 
 K = TypeVar("K")
+V = TypeVar("V")
 
 HERE = Path(__file__).parent
 CLI = [sys.executable, "-m", "retryledger"]
 RUNS = 3
+# An installed program has its bytecode cached.
+ENVIRONMENT = {name: v for name, v in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
 class Usage(NamedTuple):
     seconds: float
     megabytes: float
     output: str
+    cpu_seconds: float = 0
 
 
-def run(command: Sequence[object]) -> Usage:
-    """Wall time and peak memory of one process."""
-    began = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+def run(
+    command: Sequence[object], *, env: Mapping[str, str] | None = None, log: Path | None = None
+) -> Usage:
+    """Wall time, peak memory and CPU time of one process. Its standard error can go to `log`."""
+    arguments, environment = list(map(str, command)), ENVIRONMENT | dict(env or {})
+    with log.open("w") if log else nullcontext() as errors:
+        began = time.perf_counter()
+        with subprocess.Popen(
+            arguments, stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
+        ) as process:
+            assert process.stdout
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - began
     if process.returncode:
-        raise SystemExit(f"{command} exited {process.returncode}")
-    return Usage(time.perf_counter() - began, usage.ru_maxrss / 1024, output)
+        said = log.read_text()[-2000:] if log else ""
+        raise SystemExit(f"{command} exited {process.returncode}\n{said}")
+    return Usage(seconds, usage.ru_maxrss / 1024, output, usage.ru_utime + usage.ru_stime)
 
 
-def in_turns(contestants: Mapping[K, Callable[[], float]], runs: int) -> dict[K, list[float]]:
+def in_turns(contestants: Mapping[K, Callable[[], V]], runs: int) -> dict[K, list[V]]:
     """So that a slow spell of the machine falls on everyone."""
     rounds = [{name: measure() for name, measure in contestants.items()} for _ in range(runs)]
     return {name: [found[name] for found in rounds] for name in contestants}
