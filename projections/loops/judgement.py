@@ -209,7 +209,9 @@ class Judge:
         if doubt and not rhythm.timed and len(part.failures) < batch:
             reason = f"{doubt}, and nothing shows that these failures were the same work"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        return self._loop(part, rhythm, identified=not doubt)
+        # With no timer, writes to a bare endpoint look the same as a batch of different work.
+        unsure = program and not (rhythm.timed or reads or traffic.names_a_record(first.url))
+        return self._loop(part, rhythm, identified=not (doubt or (unsure and not part.identified)))
 
     def _loop(
         self, stretch: Stretch, rhythm: Rhythm, *, identified: bool = True, suspected: bool = False

@@ -24,6 +24,7 @@ _SHARED = re.compile(
     r"|_bulk|_search|admin-ajax\.php)/?|:(stream)?(generate|embed)Content)(\?|$)"
 )
 _NAMES_A_PAGE = re.compile(r"(?i)[?&][^=&]+=https?(:|%3A)")
+_NAMES_A_RECORD = re.compile(r"\?|/(?!v\d+(/|$))[^/]*\d")
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
 
 
@@ -39,6 +40,11 @@ def is_shared_endpoint(url: str) -> bool:
 def names_a_page(url: str) -> bool:
     """Whether the query holds another URL, which is then the work that is asked for."""
     return bool(_NAMES_A_PAGE.search(url))
+
+
+def names_a_record(url: str) -> bool:
+    """Whether the path holds an id, or there is a query, so that the URL says what the work is."""
+    return bool(_NAMES_A_RECORD.search(re.sub(r"^\w+://[^/?]*", "", url)))
 
 
 def is_program(row: Submission, agent: str | None) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from retryledger.cli.findings import print_details, print_incidents
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural, printable
-from retryledger.domain.time import from_micros
+from retryledger.domain.time import from_micros, read_moment
 from retryledger.projections.loops.frames import rows_by_job
 from retryledger.projections.loops.summary import period
 from retryledger.projections.submission import Submission
@@ -27,11 +27,9 @@ _PROGRESS_STEP = 1000
 
 
 def moments(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
-    if since is None and until is None:
-        return None, None
-    from retryledger.cli.inputs import moment  # which loads the store and the worker
-
-    return moment(since), moment(until)
+    now = datetime.now(UTC)
+    start, end = (None if text is None else read_moment(text, now) for text in (since, until))
+    return start, end
 
 
 def size_of(logs: Sequence[str]) -> int | None:
