@@ -6,7 +6,7 @@ runs a policy against it, and `storms` looks across jobs.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -16,9 +16,10 @@ from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
+from retryledger.projections.loops import excuses
 from retryledger.projections.loops.clock_checks import clock_faults
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
-from retryledger.projections.loops.judgement import Excused, Judge, Looping
+from retryledger.projections.loops.judgement import Judge, Looping
 from retryledger.projections.loops.patterns import diagnose, longest_run, slow_backoff
 from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
 from retryledger.projections.loops.storms import StormCase, find_storms
@@ -27,7 +28,6 @@ from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
 from retryledger.projections.loops.traffic import without_cache_busters
 from retryledger.projections.loops.verdicts import (
     Ending,
-    Excuse,
     Finding,
     Loop,
     SetAside,
@@ -100,7 +100,7 @@ def analyse(
             chosen = policy and own.get(verdict.rows.first.kind, policy)
             cases.append(_case(verdict, chosen, thresholds, end))
         else:
-            excused.append(verdict)
+            excused.append(excuses.entry_of(verdict, thresholds))
     cases = _ranked(cases)
     storms = find_storms(_outside_chains(frame, cases, broken), thresholds)
 
@@ -112,7 +112,7 @@ def analyse(
         what_if = summed(policy.name if policy else "", "loops", runs, left_out)
     if apart := sorted({c.loop.kind for c in cases if own.get(c.loop.kind, policy) != policy}):
         warnings.append(f"these kinds were simulated under their own policies: {', '.join(apart)}")
-    aside = _set_aside((each for each in excused if not _in_a_storm(each, storms)), thresholds)
+    aside = excuses.merged(excused, storms)
     return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings))
 
 
@@ -214,64 +214,3 @@ def _outside_chains(frame: pl.DataFrame, cases: list[Case], broken: set[str]) ->
             inside = pl.col(column).is_in(pl.concat(chained).unique().implode())
             frame = frame.filter(~inside.fill_null(False))
     return frame
-
-
-def _in_a_storm(excused: Excused, storms: list[StormCase]) -> bool:
-    """Failures of several works at one endpoint need no excuse once a storm accounts for them."""
-    if excused.code != Excuse.DIFFERENT_WORK or excused.stretch.repeats:
-        return False
-    rows = excused.stretch.rows
-    start, end = from_micros(rows.start), from_micros(rows.end)
-    return any(
-        case.storm.first <= end and start <= case.storm.last and rows.first.job in case.rows["job"]
-        for case in storms
-    )
-
-
-def _set_aside(excused: Iterable[Excused], thresholds: Thresholds) -> tuple[SetAside, ...]:
-    """One entry for each job and excuse, in the words of its largest stretch."""
-    merged: dict[tuple[object, ...], SetAside] = {}
-    for each in sorted(excused, key=lambda each: -len(each.stretch.rows)):
-        stretch = each.stretch
-        # Healthy traffic that the log itself shows to be different work is not worth a mention.
-        if stretch.repeats and each.code == Excuse.DIFFERENT_WORK:
-            continue
-        rows = stretch.successes if stretch.repeats else stretch.rows
-        first, timed = rows.first, rows.end != 0
-        entry = SetAside(
-            url=first.url,
-            submissions=len(rows),
-            reason=each.reason,
-            code=each.code,
-            job=first.job,
-            kind=first.kind,
-            client=first.client if thresholds.per_client else None,
-            agent=rows.commonest("agent"),
-            work=None if stretch.work == first.job else stretch.work,
-            failures=0 if stretch.repeats else len(stretch.failures),
-            cause=None if stretch.repeats else stretch.failures.cause(),
-            first=from_micros(rows.start) if timed else None,
-            last=from_micros(rows.end) if timed else None,
-        )
-        key = (entry.kind, entry.job, entry.client, entry.work, entry.code, stretch.repeats)
-        if larger := merged.get(key):
-            entry = replace(
-                larger,
-                submissions=larger.submissions + entry.submissions,
-                failures=larger.failures + entry.failures,
-                first=min(filter(None, (larger.first, entry.first)), default=None),
-                last=max(filter(None, (larger.last, entry.last)), default=None),
-            )
-        merged[key] = entry
-    return tuple(
-        sorted(
-            merged.values(),
-            key=lambda entry: (
-                not entry.failures,
-                -entry.submissions,
-                entry.job,
-                entry.client or "",
-                entry.work or "",
-            ),
-        )
-    )

@@ -160,7 +160,9 @@ def _tireless(gaps: Gaps, program: bool) -> bool:
     if len(gaps) >= 100 and length >= 12 * 3600 and ordered[-1] < 2 * 3600:
         return True
     long_enough = len(gaps) >= 24 and (program or len(gaps) >= 100 or length >= 600)
-    return long_enough and ordered[len(gaps) * 95 // 100] <= 2.75 * median(ordered)
+    # Requests that arrive by chance have both very short gaps and very long ones.
+    low, middle, high = ordered[len(gaps) // 10], median(ordered), ordered[len(gaps) * 95 // 100]
+    return long_enough and high <= (3 if low >= 0.4 * middle else 2.2) * middle
 
 
 def _speed(gaps: Gaps) -> str:

@@ -18,9 +18,6 @@ from retryledger.projections.submission import SECOND
 # A server that flaps between two errors would otherwise make a phase of every row.
 _MOST_FAILING_PHASES = 2000
 
-_SUCCEEDED = frozenset({Outcome.OK.value, Outcome.DEGRADED.value})
-_UNKNOWN = frozenset({Outcome.UNKNOWN.value, Outcome.PENDING.value})
-
 
 def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
     """One job's rows, in time order, with the old system's retries left out.
@@ -29,32 +26,25 @@ def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
     says nothing about the server, so it is counted and otherwise ignored.
     """
     start = rows["at"][0]
-    phases: list[Phase] = []
-    demands: list[Demand] = []
-    successes: list[float] = []
-    reply, done = None, False
-    for micros, outcome, status, retry_after in zip(
-        rows["at"], rows["outcome"], rows["status"], rows["retry_after"], strict=True
-    ):
-        if outcome in _UNKNOWN:
-            continue
-        at = (micros - start) / SECOND
-        if done:
-            demands.append(Demand(at=at))
-        turned, done = done != (outcome in _SUCCEEDED), outcome in _SUCCEEDED
-        if done:
-            successes.append(at)
-        changed = reply != (reply := (outcome, status, retry_after))
-        if turned or (changed and len(phases) < _MOST_FAILING_PHASES):
-            phases.append(Phase(at=at, outcome=outcome, status=status, retry_after=retry_after))
+    known = rows.select("at", "outcome", "status", "retry_after").filter(FAILED | SUCCEEDED)
+    reply, done = pl.struct("outcome", "status", "retry_after"), pl.col("done")
+    marked = known.with_columns(at=(pl.col("at") - start) / SECOND, done=SUCCEEDED).with_columns(
+        turned=done.ne_missing(done.shift()), number=reply.rle_id()
+    )
+    changed = pl.col("number").is_first_distinct() & (pl.col("number") < _MOST_FAILING_PHASES)
+    changes = marked.filter(pl.col("turned") | changed).select(known.columns)
+    phases = [Phase(**row) for row in changes.iter_rows(named=True)]
+    # A loop can hold a million demands, and one shared set of field names halves their memory.
+    given = {"at"}
+    asked = marked.filter(done.shift())["at"]
     return Scenario(
         url=rows["url"][0],
         note=f"From a log, starting at {iso(from_micros(start))}.",
         duration=(end - start) / SECOND,
         observed=rows.height,
         phases=tuple(phases) or (Phase(outcome=Outcome.UNKNOWN),),
-        demands=tuple(demands),
-        successes=tuple(successes),
+        demands=tuple(Demand.model_construct(given, at=at) for at in asked),
+        successes=tuple(marked.filter(done)["at"]),
     )
 
 

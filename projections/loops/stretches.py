@@ -54,7 +54,7 @@ class Rows:
     @cached_property
     def gaps(self) -> list[float]:
         """The seconds from each row to the next."""
-        return [gap / SECOND for gap in self.frame["at"].diff(null_behavior="drop")]
+        return (self.frame["at"].diff(null_behavior="drop") / SECOND).to_list()
 
     @cached_property
     def blur(self) -> float:
