@@ -191,27 +191,36 @@ class Judge:
     def _by_rhythm(self, stretch: Stretch) -> Looping | Excused:
         rows = stretch.failures
         first = rows.first
-        asset = traffic.is_asset(first) and not traffic.is_program(first, rows.commonest("agent"))
+        program = traffic.is_program(first, rows.commonest("agent"))
         found = _machine_part(stretch, fewest_failures(self._thresholds))
+        asset = traffic.is_asset(first) and not program
         if asset and (found is None or self._follows_pages(found[0].failures)):
             reason = "a browser asks for this missing file on each page view"
             return Excused(stretch, Excuse.MISSING_ASSET, reason)
         if found is None:
-            return Excused(stretch, Excuse.NO_RHYTHM, _irregular(rows))
-        part, rhythm = found
-        doubt = None if stretch.identified else _doubt(part)
+            return Excused(stretch, Excuse.NO_RHYTHM, _irregular(rows, program))
+        return self._by_identity(*found, program)
+
+    def _by_identity(self, stretch: Stretch, rhythm: Rhythm, program: bool) -> Looping | Excused:
+        """A machine sent these. What is left to ask is whether they were one piece of work."""
+        first = stretch.rows.first
+        if stretch.identified or traffic.names_a_page(first.url):
+            return self._loop(stretch, rhythm)
         reads = first.method in READS
-        if (doubt or (reads and not rhythm.timed)) and _at_the_usual_pace(part):
+        shared = not reads and (not is_url(first.url) or traffic.is_shared_endpoint(first.url))
+        busy = shared or (not reads and stretch.job["succeeded"].sum() >= 3)
+        if (busy or not rhythm.timed) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        program = traffic.is_program(first, rows.commonest("agent"))
-        batch = _BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE
-        if doubt and not rhythm.timed and len(part.failures) < batch:
+        if reads or rhythm.timed:
+            return self._loop(stretch, rhythm, identified=not shared)
+        # With no timer, a run of writes looks the same as a batch of different work.
+        if busy and len(stretch.failures) < (_BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE):
+            doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
             reason = f"{doubt}, and nothing shows that these failures were the same work"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        # With no timer, writes to a bare endpoint look the same as a batch of different work.
-        unsure = program and not (rhythm.timed or reads or traffic.names_a_record(first.url))
-        return self._loop(part, rhythm, identified=not (doubt or (unsure and not part.identified)))
+        named = traffic.names_a_record(first.url) or not program
+        return self._loop(stretch, rhythm, identified=named and not busy)
 
     def _loop(
         self, stretch: Stretch, rhythm: Rhythm, *, identified: bool = True, suspected: bool = False
@@ -329,18 +338,6 @@ def _machine_part(stretch: Stretch, fewest: int) -> tuple[Stretch, Rhythm] | Non
     return (_narrowed(stretch, found[0][0], found[-1][1]), found[0][2]) if found else None
 
 
-def _doubt(stretch: Stretch) -> str | None:
-    """Why a URL or a name may stand for many pieces of work, or None if it can be taken as one."""
-    first = stretch.rows.first
-    if first.method in READS or traffic.names_a_page(first.url):
-        return None
-    if not is_url(first.url):
-        return "the log has no job ids"
-    if traffic.is_shared_endpoint(first.url) or stretch.job["succeeded"].sum() >= 3:
-        return "this endpoint serves many pieces of work"
-    return None
-
-
 def _at_the_usual_pace(stretch: Stretch) -> bool:
     """Whether the job was sent about as often while it was succeeding, just before."""
     before = Rows(stretch.job.slice(0, stretch.start).tail(20)).where("succeeded")
@@ -351,9 +348,9 @@ def _at_the_usual_pace(stretch: Stretch) -> bool:
     return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2
 
 
-def _irregular(rows: Rows) -> str:
+def _irregular(rows: Rows, program: bool) -> str:
     gaps = f"the gaps are irregular ({spoken(min(rows.gaps))} to {spoken(max(rows.gaps))})"
-    if traffic.is_program(rows.first, rows.commonest("agent")):
+    if program:
         return f"{gaps}, so nothing shows that one request is the retry of another"
     return f"{gaps}, as when a person reloads or tries again"
 

@@ -28,9 +28,9 @@ def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
     start = rows["at"][0]
     known = rows.select("at", "outcome", "status", "retry_after").filter(FAILED | SUCCEEDED)
     reply, done = pl.struct("outcome", "status", "retry_after"), pl.col("done")
-    marked = known.with_columns(at=(pl.col("at") - start) / SECOND, done=SUCCEEDED).with_columns(
-        turned=done.ne_missing(done.shift()), number=reply.rle_id()
-    )
+    marked = known.with_columns(
+        at=((pl.col("at") - start) / SECOND).round(6), done=SUCCEEDED
+    ).with_columns(turned=done.ne_missing(done.shift()), number=reply.rle_id())
     changed = pl.col("number").is_first_distinct() & (pl.col("number") < _MOST_FAILING_PHASES)
     changes = marked.filter(pl.col("turned") | changed).select(known.columns)
     phases = [Phase(**row) for row in changes.iter_rows(named=True)]

@@ -54,7 +54,7 @@ class Rows:
     @cached_property
     def gaps(self) -> list[float]:
         """The seconds from each row to the next."""
-        return (self.frame["at"].diff(null_behavior="drop") / SECOND).to_list()
+        return (self.frame["at"].diff(null_behavior="drop") / SECOND).round(6).to_list()
 
     @cached_property
     def blur(self) -> float:
