@@ -187,6 +187,8 @@ class StandIn:
 def _play(answer: Answer) -> int | Literal["drop", "hang"]:
     """The status to send, or what to do instead."""
     status = answer.status or 0
+    if answer.unsent:
+        return "drop"
     if status in _NEVER_SENT:
         return _NEVER_SENT[status]
     # A log keeps no Location, and a redirect without one would be a failure to the client.
@@ -215,6 +217,8 @@ def _reply(answer: Answer, status: int) -> tuple[list[tuple[str, str]], bytes]:
     }
     if answer.retry_after is not None:
         headers["retry-after"] = str(math.ceil(answer.retry_after))
+    if answer.should_retry is not None:
+        headers["x-should-retry"] = json.dumps(answer.should_retry)
     return [(name.title(), value) for name, value in (headers | _headers(answer)).items()], body
 
 

@@ -45,6 +45,10 @@ class Answer(_Part):
     """What the reply means. It may be left out if there is a status."""
     status: int | None = Field(default=None, ge=0, le=999)
     retry_after: Seconds | None = None
+    should_retry: bool | None = None
+    """The server's word on whether another try could help."""
+    unsent: Literal["stale"] | None = None
+    """The request met a kept-alive connection that the server had closed."""
     body: JsonValue = None
     """What `reproduce` sends: text as it is, and anything else as JSON."""
     headers: Annotated[Mapping[str, str], AfterValidator(_sendable)] | None = None
@@ -62,7 +66,13 @@ class Answer(_Part):
         # A log that does not show how a request ended has not shown a failure.
         unsure = self.outcome in (Outcome.UNKNOWN, Outcome.PENDING)
         outcome = Outcome.OK if unsure else self.outcome
-        return Reply(outcome=outcome, status=self.status, retry_after=self.retry_after)
+        return Reply(
+            outcome=outcome,
+            status=self.status,
+            retry_after=self.retry_after,
+            should_retry=self.should_retry,
+            unsent=self.unsent,
+        )
 
 
 class Phase(Answer):

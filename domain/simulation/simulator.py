@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from retryledger.domain.commands.enqueue import create, request
+from retryledger.domain import guard_simulation
+from retryledger.domain.commands.enqueue import Trigger, create, request
 from retryledger.domain.commands.send import claim, record
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
@@ -122,6 +123,8 @@ def next_claim(
     job: Job, now: datetime, policy: Policy, until: datetime | None = None
 ) -> tuple[Job, datetime]:
     """Let time pass until the job is claimed, comes to rest, or would pass `until`."""
+    if policy.guarded:
+        return guard_simulation.next_claim(job, now, policy, until)
     while job.claim is None and job.run_at and not (until and max(now, job.run_at) > until):
         now = max(now, job.run_at)
         job = claim(job, now, policy).job
@@ -129,6 +132,8 @@ def next_claim(
 
 
 def answer(job: Job, reply: Reply, now: datetime, policy: Policy) -> Job:
+    if policy.guarded:
+        return guard_simulation.answer(job, reply, now, policy)
     assert job.claim
     assert job.claim.token
     return record(job, job.claim.token, reply, now, policy).job
@@ -138,17 +143,23 @@ def follow(job: Job, turn: Turn, now: datetime, policy: Policy) -> tuple[Job, da
     """What a turn does after its reply: the job, and when the worker next looks at it."""
     if turn.then:
         now = after(now, turn.wait)
-        job = request(job, now, policy, trigger=turn.then).job
+        job = _asked_again(job, now, policy, turn.then)
     if turn.late and job.run_at:
         now = after(max(now, job.run_at), turn.late)
     return job, now
+
+
+def _asked_again(job: Job, now: datetime, policy: Policy, trigger: Trigger) -> Job:
+    if policy.guarded:
+        return guard_simulation.ask(job, now)
+    return request(job, now, policy, trigger=trigger).job
 
 
 class _Run:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self.policy = policy
         self.now = EPOCH
-        self.job = create(scenario.url, EPOCH).job
+        self.job = create(scenario.url, EPOCH, guarded=policy.guarded).job
         self.sent: list[tuple[datetime, Outcome]] = []
         self._scenario = scenario
         self._server = Server(scenario)
@@ -157,7 +168,7 @@ class _Run:
         at = after(EPOCH, demand.at)
         self.until(at)
         self.now = max(self.now, at)
-        self.job = request(self.job, self.now, self.policy, trigger=demand.trigger).job
+        self.job = _asked_again(self.job, self.now, self.policy, demand.trigger)
 
     def until(self, end: datetime) -> None:
         server, sent = self._server, self.sent

@@ -103,7 +103,7 @@ def bound(
     replies: Annotated[
         str | None,
         typer.Option(
-            metavar="A,B", help="Failure classes, ok, degraded, retry-after. Default: all."
+            metavar="A,B", help="Failure classes, ok, degraded, retry-after, stale. Default: all."
         ),
     ] = None,
     triggers: Annotated[
@@ -152,10 +152,12 @@ def _print_bound(found: "Bound") -> None:
     turns, rows = found.witness.turns, []
     for turn in turns[:_TURNS_SHOWN]:
         reply = turn.outcome + ("" if turn.retry_after is None else " with Retry-After")
+        reply += " (stale)" * bool(turn.unsent) + f" ({turn.status})" * bool(turn.status)
+        reply += {True: ", told to retry", False: ", told not to", None: ""}[turn.should_retry]
         then = [
             f"after {spoken(turn.wait)}" if turn.wait else "",
             turn.then or "",
-            f"the worker is {spoken(turn.late)} late" if turn.late else "",
+            f"the next try is {spoken(turn.late)} late" if turn.late else "",
         ]
         rows.append((turn.times, reply, ", ".join(filter(None, then))))
     print_table(("times", "reply", "then"), rows, "Witness")
