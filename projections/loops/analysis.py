@@ -18,6 +18,7 @@ from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections.loops import excuses
 from retryledger.projections.loops.clock_checks import clock_faults
+from retryledger.projections.loops.estimates import estimate
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
 from retryledger.projections.loops.judgement import Judge, Looping
 from retryledger.projections.loops.patterns import diagnose, longest_run, slow_backoff
@@ -159,6 +160,7 @@ def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: 
         cause=stretch.failures.cause(),
         rhythm=looping.rhythm,
         ending=looping.ending,
+        estimate=estimate(rows.frame, looping.ending == "stopped") if looping.identified else None,
         group=0,
     )
     return Case(loop, rows.frame[Submission._fields], scenario, run)

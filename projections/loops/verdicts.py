@@ -5,6 +5,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+from retryledger.projections.loops.estimates import Estimate
+
 Ending = Literal["recovered", "stopped", "ongoing"]
 
 ASSUMPTIONS = (
@@ -92,6 +94,8 @@ class Loop:
     rhythm: str
     """What shows that a machine did it, such as "every 1 min"."""
     ending: Ending
+    estimate: Estimate | None
+    """The retry settings that the client seems to have."""
     group: int
     """Near-identical loops share a number: the position of the largest of them, from 1."""
 

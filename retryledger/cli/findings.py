@@ -1,6 +1,5 @@
 """Loop thresholds as options, and loops as text, for every command that reports them."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -59,13 +58,6 @@ def thresholds_from(
     )
 
 
-def print_findings(loops: Sequence["Loop"], what_if: "WhatIf", top: int = 10) -> None:
-    from types import SimpleNamespace
-
-    found = SimpleNamespace(loops=loops, storms=(), set_aside=(), what_if=what_if)
-    print_verdicts(found, sum(loop.submissions for loop in loops) or 1, top)
-
-
 def print_verdicts(found: "Verdicts", submissions: int, top: int) -> None:
     print_incidents(found, submissions, top)
     print_details(found, top)
@@ -121,6 +113,7 @@ def _print_incident(incident: "Incident", top: int) -> None:
     largest = incident.loops[0][1]
     tell("Evidence", *(f"{_words(each.pattern)}: {each.evidence}" for each in largest.findings))
     tell("", _where(largest.findings[0]), style="dim")
+    tell("Client", str(largest.estimate) if largest.estimate else None)
     if len(incident.loops) == 1:
         tell("What if", _sizes(largest) if largest.identified else _NO_WHAT_IF)
         return

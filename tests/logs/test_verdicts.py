@@ -26,7 +26,7 @@ def each(count, rows_of):
     return [row for number in range(count) for row in rows_of(number)]
 
 
-PERSON = gaps(3, 40, 2, 7, 19, 12, 150, 61, 2, 25)
+PERSON = gaps(40, 21, 2, 7, 190, 12, 5, 6, 2, 25)
 
 
 @pytest.mark.parametrize(
