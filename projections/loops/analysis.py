@@ -37,6 +37,8 @@ from retryledger.projections.loops.verdicts import (
 )
 from retryledger.projections.submission import Submission, is_url
 
+_MOST_ESTIMATES = 10  # fitting a client's settings takes longer than all else about a loop
+
 
 @dataclass(frozen=True)
 class Case:
@@ -160,7 +162,7 @@ def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: 
         cause=stretch.failures.cause(),
         rhythm=looping.rhythm,
         ending=looping.ending,
-        estimate=estimate(rows.frame, looping.ending == "stopped") if looping.identified else None,
+        estimate=None,
         group=0,
     )
     return Case(loop, rows.frame[Submission._fields], scenario, run)
@@ -181,13 +183,17 @@ def _ranked(cases: list[Case]) -> list[Case]:
         )
 
     leaders: dict[tuple[object, ...], int] = {}
-    ranked = []
+    ranked, groups = [], 0
     for number, case in enumerate(sorted(cases, key=order), 1):
         likenesses = _likenesses(case.loop)
         group = next((leaders[key] for key in likenesses if key in leaders), number)
         if group == number:
             leaders.update(dict.fromkeys(likenesses, number))
-        ranked.append(replace(case, loop=replace(case.loop, group=group)))
+            groups += 1
+        loop = replace(case.loop, group=group)
+        if loop.identified and (groups if group == number else number) <= _MOST_ESTIMATES:
+            loop = replace(loop, estimate=estimate(case.rows, loop.ending == "stopped"))
+        ranked.append(replace(case, loop=loop))
     return ranked
 
 

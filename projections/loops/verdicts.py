@@ -95,7 +95,7 @@ class Loop:
     """What shows that a machine did it, such as "every 1 min"."""
     ending: Ending
     estimate: Estimate | None
-    """The retry settings that the client seems to have."""
+    """The retry settings that the client seems to have. Only the largest loops get one."""
     group: int
     """Near-identical loops share a number: the position of the largest of them, from 1."""
 

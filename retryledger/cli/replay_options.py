@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from retryledger.cli.options import moment
-from retryledger.domain.errors import InvalidInput
 
 
 def value(metavar: str, help: str) -> Any:
@@ -58,6 +57,8 @@ def listed(values: Sequence[str] | None) -> list[str]:
 
 
 def pairs(values: Sequence[str] | None) -> dict[str, str]:
+    from retryledger.domain.errors import InvalidInput  # `--help` must not load the domain
+
     found = {}
     for value in listed(values):
         field, equals, name = value.partition("=")
