@@ -71,7 +71,7 @@ def import_ledger(session: Session, path: Path) -> Transferred:
     size = blob_count = 0
 
     def flush() -> None:
-        session.recorder.insert_events(events)
+        session.events.recorder.insert_events(events)
         session.upsert(BLOBS, blobs)
         events.clear()
         blobs.clear()

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from typing import Literal
 
-from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.backends.base import EVENTS, PREFIX, Backend, Session
 from retryledger.adapters.store.rebuild import rebuild
-from retryledger.adapters.store.tables import GUARD_LIMITS, HELD_TAGS, INBOX, META, OWN, URL_BUDGETS
+from retryledger.adapters.store.tables import META, OWN
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
 
 def _to_format_2(session: Session) -> None:
-    for table in (HELD_TAGS, INBOX, GUARD_LIMITS, URL_BUDGETS):
-        session.create(table)
+    session.upgrade_events_table()
 
 
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in
-# the one transaction that also records the new format.
+# the one transaction that also records the new format. Missing tables are created afterwards.
 MIGRATIONS: list[Callable[[Session], None]] = [_to_format_2]
 
 
@@ -24,14 +23,23 @@ def current_format() -> int:
     return len(MIGRATIONS) + 1
 
 
-def inspect(session: Session, name: str) -> Literal["empty", "older", "current"]:
+def inspect(session: Session, backend: Backend) -> Literal["empty", "older", "current"]:
     """Only reads, so that a file which is not a ledger is left exactly as it was."""
-    found = session.tables()
-    if not found:
+    name, found = backend.name, session.tables()
+    ours = found & {EVENTS, *(PREFIX + table.name for table in (*OWN, *read_models.ALL))}
+    if not ours and (backend.may_share or not found):
         return "empty"
+    if not ours:
+        raise StoreError(
+            f"{name}: it is not a retryledger ledger; nothing was changed. To keep a ledger "
+            "beside the tables that it has, add ?shared=true to the path"
+        )
     stored = _versions(session) if "rl_meta" in found else {}
     if "format" not in stored:
-        raise StoreError(f"{name}: it is not a retryledger ledger; nothing was changed")
+        raise StoreError(
+            f"{name}: it is not a retryledger ledger, but has tables by our names "
+            f"({', '.join(sorted(ours))}); nothing was changed"
+        )
     if stored["format"] > current_format() or stored["projections"] > read_models.VERSION:
         raise StoreError(
             f"{name} was written by a newer retryledger (format {stored['format']}, projections "
@@ -42,18 +50,20 @@ def inspect(session: Session, name: str) -> Literal["empty", "older", "current"]
     return "current" if same else "older"
 
 
-def set_up(session: Session, name: str) -> None:
+def set_up(session: Session, backend: Backend) -> None:
     # Looked at again under the lock: another process may have got there first.
-    state = inspect(session, name)
+    state = inspect(session, backend)
     if state == "current":
         return
     if state == "empty":
         session.create_events_table()
-        for table in OWN:
-            session.create(table)
     else:
         for migrate in MIGRATIONS[_versions(session)["format"] - 1 :]:
             migrate(session)
+    present = session.tables()
+    for table in OWN:
+        if PREFIX + table.name not in present:
+            session.create(table)
     rebuild(session, recreate=True)
     session.upsert(META, [("format", current_format()), ("projections", read_models.VERSION)])
 

@@ -1,20 +1,22 @@
-"""The store: sessions, transactions, and the one place where contention is retried."""
+"""The store: transactions, and the one place where contention is retried."""
 
-import os
+import errno
+import math
 import re
-import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, TypeVar
 
-from eventsourcing.persistence import StoredEvent
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from retryledger.adapters.logger import log
 from retryledger.adapters.store import migrations
-from retryledger.adapters.store.backends.base import Backend, Session
+from retryledger.adapters.store.backends.base import CONFLICT, Backend, Diagnosis, Session
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
+from retryledger.adapters.store.event_mapper import Entry
+from retryledger.adapters.store.session_pool import SessionPool
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.time import utc
@@ -23,8 +25,12 @@ T = TypeVar("T")
 Clock = Callable[[], datetime]
 
 PATIENCE = 30.0
-_IDLE_SESSIONS = 4
 _WAIT = wait_random_exponential(multiplier=0.01, max=1)
+# libpq's other way to give an address, `host=x dbname=y`, and the like from ADO.NET.
+_KEYWORDS = re.compile(
+    r"(^|[\s;])(host|hostaddr|port|dbname|user|service|server|database)\s*=|\bpassword\s*=", re.I
+)
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 def backend_for(db: str) -> Backend:
@@ -34,26 +40,47 @@ def backend_for(db: str) -> Backend:
         except ImportError:
             raise StoreError("PostgreSQL needs retryledger's `postgres` extra") from None
         return PostgresBackend(db)
-    if not db.strip() or re.search(r"://|\bpassword\s*=", db):
+    if _KEYWORDS.search(db) and "://" not in db:
+        raise InvalidInput(
+            "the database looks like PostgreSQL keywords; it must be a SQLite path or a "
+            "postgresql:// URL, such as postgresql://user@host/dbname"
+        )
+    if not db.strip() or "\0" in db or re.search(r"://|^(postgres(ql)?|sqlite3?|jdbc|file):", db):
         raise InvalidInput("the database must be a SQLite path or a postgresql:// URL")
+    if re.search(r"\?(shared?|schema)\b(?!=true$)|\?(share|schema)=true$", db):
+        raise InvalidInput("the only option that a SQLite path takes is ?shared=true")
     return SQLiteBackend(db)
 
 
 class Store:
-    """Safe to share between threads."""
+    """Safe to share between threads, and to use on both sides of a fork.
 
-    def __init__(self, db: str, *, create: bool = True, clock: Clock | None = None) -> None:
+    A call retries for `patience` seconds, but lets its last try finish. With a `timeout`, it also
+    stops waiting for a lock, a connection or an answer once that many seconds have passed.
+    """
+
+    def __init__(
+        self,
+        db: str,
+        *,
+        create: bool = True,
+        clock: Clock | None = None,
+        timeout: float | None = None,
+    ) -> None:
         self.backend = backend_for(db)
         self.listeners: list[Callable[[], None]] = []
         """Called after this process appends events."""
         self._clock = clock
-        self._turn = threading.Lock() if self.backend.shared else nullcontext()
-        self._pid = os.getpid()
-        self._inherited: list[Session] = []
+        self._has_written = False
+        deadline = _deadline(timeout)
         with self._diagnosed():  # not retried: a wrong address should fail at once
-            self._idle = [self.backend.connect(create=create)]
+            self._pool = SessionPool(self.backend, create=create, deadline=deadline)
         try:
-            self._retrying(lambda: self._open(create), PATIENCE)
+            self._retrying(
+                lambda: self._pool.run(lambda s: self._open(s, create), deadline, prepare=False),
+                PATIENCE,
+                deadline,
+            )
         except BaseException:
             self.close()
             raise
@@ -63,21 +90,27 @@ class Store:
         work: Callable[[Transaction], T],
         patience: float = PATIENCE,
         *,
+        timeout: float | None = None,
         give_up: Callable[[], bool] = lambda: False,
     ) -> T:
         """Run `work` on one snapshot. It may be run again."""
 
-        def attempt() -> T:
-            with self._transaction(write=False) as transaction:
-                return work(transaction)
+        def attempt(session: Session) -> T:
+            result = work(self._begin(session, write=False))
+            session.commit()
+            return result
 
-        return self._retrying(attempt, patience, give_up)
+        deadline = _deadline(timeout)
+        return self._retrying(
+            lambda: self._pool.run(attempt, deadline), patience, deadline, give_up
+        )
 
     def write(
         self,
         work: Callable[[Transaction], T],
         patience: float = PATIENCE,
         *,
+        timeout: float | None = None,
         give_up: Callable[[], bool] = lambda: False,
         quiet: Callable[[], None] | None = None,
     ) -> T:
@@ -85,21 +118,40 @@ class Store:
 
         `quiet` is the caller's own listener, which need not hear of this.
         """
-        in_doubt: list[tuple[StoredEvent, T]] = []
+        # A connection can drop after the server has committed. The last event tells if it did.
+        in_doubt: list[tuple[Entry, T]] = []
+        conflicted = False
 
-        def attempt() -> T:
-            with self._transaction(write=True) as transaction:
-                # A connection can drop after the server has committed.
-                for last, earlier in in_doubt:
-                    if _is_stored(transaction.session, last):
-                        return earlier
+        def attempt(session: Session) -> T:
+            nonlocal conflicted
+            transaction = self._begin(session, write=True)
+            for last, earlier in in_doubt:
+                if _is_stored(session, last):
+                    session.commit()
+                    return earlier
+            in_doubt.clear()
+            transaction.trust_snapshots = not conflicted
+            try:
                 result = work(transaction)
                 transaction.flush()
-                if transaction.last_stored:
-                    in_doubt[:] = [(transaction.last_stored, result)]
-                return result
+            except Exception as error:
+                conflicted |= self.backend.diagnose(error) == CONFLICT
+                raise
+            if transaction.last_stored:
+                in_doubt.append((transaction.last_stored, result))
+            session.commit()
+            return result
 
-        result = self._retrying(attempt, patience, give_up)
+        deadline = _deadline(timeout)
+        try:
+            result = self._retrying(
+                lambda: self._pool.run(attempt, deadline), patience, deadline, give_up
+            )
+        except StoreError as error:
+            if in_doubt and self.backend.schema:
+                raise type(error)(f"{error}; the write may have been stored") from None
+            raise
+        self._has_written = True
         if in_doubt:
             for listener in list(self.listeners):
                 if listener is not quiet:
@@ -107,96 +159,73 @@ class Store:
         return result
 
     def scrub(self) -> None:
-        with self._diagnosed(), self._session() as session:
-            session.scrub()
+        with self._diagnosed():
+            self._pool.run(lambda session: session.scrub())
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._pool.close()
 
-    def _open(self, create: bool) -> None:
-        name = self.backend.name
-        with self._session(prepared=False) as session:
-            session.begin(write=False)
-            state = migrations.inspect(session, name)
-            session.commit()
-            if state == "empty" and not create and not self.backend.shared:
-                raise StoreError(f"there is no ledger at {name}")
-            if state != "current":
-                session.prepare()
-                session.begin(write=True, locked=state == "older")
-                migrations.set_up(session, name)
-                session.commit()
-            session.prepare()
-
-    @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Transaction]:
-        with self._session() as session:
-            now = session.begin(write=write)
-            yield Transaction(session, utc(self._clock()) if self._clock else now)
+    def _open(self, session: Session, create: bool) -> None:
+        session.begin(write=False)
+        state = migrations.inspect(session, self.backend)
+        session.commit()
+        if state == "empty" and not create and not self.backend.in_memory:
+            raise StoreError(f"there is no ledger at {self.backend.name}")
+        session.prepare()
+        if state != "current":
+            session.begin(write=True, locked=state == "older")
+            session.limit(math.inf)  # or a long migration would start again at every opening
+            migrations.set_up(session, self.backend)
             session.commit()
 
-    @contextmanager
-    def _session(self, *, prepared: bool = True) -> Iterator[Session]:
-        with self._turn:
-            session = self._take(prepared)
-            try:
-                yield session
-            except BaseException:
-                if self.backend.shared:
-                    with suppress(Exception):  # there may be no transaction left
-                        session.execute("ROLLBACK")
-                    self._idle.append(session)
-                else:
-                    session.close()  # which rolls back, whatever state it is in
-                raise
-            if len(self._idle) < _IDLE_SESSIONS:
-                self._idle.append(session)
-            else:
-                session.close()
-
-    def _take(self, prepared: bool) -> Session:
-        if self._pid != os.getpid() and not self.backend.shared:
-            # After a fork the parent's connections must be neither used nor closed.
-            self._inherited, self._idle, self._pid = self._idle, [], os.getpid()
-        with suppress(IndexError):
-            return self._idle.pop()
-        if self.backend.shared:
-            raise StoreError("the in-memory ledger is closed")
-        session = self.backend.connect(create=False)
-        if prepared:
-            session.prepare()
-        return session
+    def _begin(self, session: Session, *, write: bool) -> Transaction:
+        now = session.begin(write=write)
+        return Transaction(session, utc(self._clock()) if self._clock else now, writing=write)
 
     @contextmanager
-    def _diagnosed(self) -> Iterator[None]:
+    def _diagnosed(self, *, outlast: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             found = self.backend.diagnose(error)
+            if isinstance(error, OSError) and error.errno in _OUT_OF_DESCRIPTORS:
+                found = Diagnosis("passing", "the process has too many files open")
             if found is None:
                 raise
-            passing, cause = found
-            kind = StoreUnavailable if passing else StoreError
-            raise kind(f"{self.backend.name}: {cause}") from None
+            final = found.outlook == "permanent" or (found.outlook == "lasting" and not outlast)
+            kind = StoreError if final else StoreUnavailable
+            raise kind(f"{self.backend.name}: {found.cause}") from None
 
     def _retrying(
-        self, attempt: Callable[[], T], patience: float, give_up: Callable[[], bool] = lambda: False
+        self,
+        attempt: Callable[[], T],
+        patience: float,
+        deadline: float,
+        give_up: Callable[[], bool] = lambda: False,
     ) -> T:
+        stop_at = deadline if deadline < math.inf else time.monotonic() + patience
+
         def diagnosed() -> T:
-            with self._diagnosed():
+            # A worker that was running sits out a failover, since it may hold replies.
+            with self._diagnosed(outlast=stop_at == math.inf and self._has_written):
                 return attempt()
 
-        def spent(state: RetryCallState) -> bool:
-            return (state.seconds_since_start or 0) >= patience or give_up()
+        def wait(state: RetryCallState) -> float:
+            return min(_WAIT(state), max(0, deadline - time.monotonic()) / 2)
 
+        # A try that has no time left would only hide the cause behind "no answer".
+        margin = 0.1 * min(1, deadline - time.monotonic()) if deadline < math.inf else 0
         return Retrying(
             retry=retry_if_exception_type(StoreUnavailable),
-            wait=_WAIT,
-            stop=spent,
+            wait=wait,
+            stop=lambda _: time.monotonic() >= stop_at - margin or give_up(),
             before_sleep=_report,
             reraise=True,
         )(diagnosed)
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout
 
 
 def _report(state: RetryCallState) -> None:
@@ -206,7 +235,7 @@ def _report(state: RetryCallState) -> None:
         log("warning", "store", "contention", decision="retry", reason=str(reason), tries=number)
 
 
-def _is_stored(session: Session, event: StoredEvent) -> bool:
-    version = event.originator_version
-    found = session.recorder.select_events(event.originator_id, gt=version - 1, lte=version)
-    return bool(found) and found[0].state == event.state
+def _is_stored(session: Session, entry: Entry) -> bool:
+    id, version, _ = entry
+    found = session.recorder.select_events(id, gt=version - 1, lte=version)
+    return bool(found) and found[0].state == session.events.mapper.to_stored_event(entry).state

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import NamedTuple
-
-from eventsourcing.persistence import StoredEvent
+from typing import Any, NamedTuple, cast
 
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.event_mapper import Entry
 from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_changes
 from retryledger.adapters.store.tables import BLOBS
-from retryledger.domain.codec import dump_event, load_event
 from retryledger.domain.commands.step import Step
 from retryledger.domain.events import Event, HandlerScheduled
 from retryledger.domain.handler_run import HandlerRun, run_id
@@ -17,6 +15,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
 from retryledger.projections.projector import Changes, Row
 
+_PAGE = 2000
 _LARGE_BLOB = 65_536
 
 
@@ -27,15 +26,18 @@ class Appended(NamedTuple):
 
 
 class Transaction:
-    def __init__(self, session: Session, now: datetime) -> None:
+    def __init__(self, session: Session, now: datetime, *, writing: bool) -> None:
         self.session = session
         self.now = now
+        self.trust_snapshots = True
+        """False after a version conflict, which a snapshot that lags its events would cause."""
+        self._writing = writing
         self.journal: list[Appended] = []
         """The job events of this transaction, in order."""
-        self.last_stored: StoredEvent | None = None
+        self.last_stored: Entry | None = None
         self._jobs: dict[str, Job] = {}
         self._runs: dict[str, HandlerRun] = {}
-        self._stored: list[StoredEvent] = []
+        self._stored: list[Entry] = []
         self._blobs: dict[tuple[str, str], Row] = {}
         self._changes = Changes()
 
@@ -58,10 +60,13 @@ class Transaction:
     def events(
         self, id: str, *, after: int | None = None, upto: int | None = None
     ) -> Iterable[Event]:
-        while page := self.session.recorder.select_events(id, gt=after, lte=upto, limit=2000):
-            yield from (load_event(stored.topic, stored.state) for stored in page)
-            after = page[-1].originator_version
-            if len(page) < 2000:
+        """Raises StoreError on reaching an event that is damaged."""
+        while True:
+            count = 0
+            for entry in self.session.events.get(id, gt=after, lte=upto, limit=_PAGE):
+                yield cast(Entry, entry).event
+                after, count = entry.originator_version, count + 1
+            if count < _PAGE:
                 return
 
     def append(self, step: Step) -> Step:
@@ -114,7 +119,8 @@ class Transaction:
     def flush(self) -> None:
         """Write what is buffered, so that queries see it. The commit comes later."""
         if self._stored:
-            self.session.recorder.insert_events(self._stored)
+            for start in range(0, len(self._stored), _PAGE):
+                self.session.events.put(cast(Any, self._stored[start : start + _PAGE]))
             write_changes(self.session, self._changes)
             self.last_stored = self._stored[-1]
             self._stored, self._changes = [], Changes()
@@ -127,4 +133,4 @@ class Transaction:
         self._blobs = {}
 
     def _store(self, id: str, event: Event) -> None:
-        self._stored.append(StoredEvent(id, event.version, *dump_event(event)))
+        self._stored.append(Entry(id, event.version, event))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from retryledger import Config, Kind, Ledger, Select, domain
-from retryledger.adapters.store import rebuild, unit_of_work
+from retryledger.adapters.store import event_mapper, rebuild, unit_of_work
 from retryledger.domain.time import from_micros
 from retryledger.projections import read_models
 from retryledger.projections.submission import Submission
@@ -107,7 +107,7 @@ def test_loading_a_job_reads_its_snapshot_and_none_of_its_events(harness, monkey
     for _ in range(30):
         h.ledger.hit(A)
     with monkeypatch.context() as patch:
-        patch.setattr(unit_of_work, "load_event", lambda *_: pytest.fail("an event was read"))
+        patch.setattr(event_mapper, "load_event", lambda *_: pytest.fail("an event was read"))
         assert h.ledger.hit(A).version == 32
         assert h.run().succeeded == 1
 

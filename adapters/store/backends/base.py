@@ -3,27 +3,54 @@
 SQL is written once, with `?` for a parameter and `IN (?*)` for a list of text.
 """
 
+import math
+import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Any, ClassVar, Protocol
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from eventsourcing.persistence import ApplicationRecorder
+from eventsourcing.persistence import ApplicationRecorder, EventStore
 
+from retryledger.adapters.store.backends import forks
 from retryledger.projections.projector import Row
 from retryledger.projections.read_models import Table
 
 PREFIX = "rl_"
 EVENTS = f"{PREFIX}events"
-CONFLICT = "a version conflict; if it keeps happening, run `retryledger verify`"
+
+
+class Diagnosis(NamedTuple):
+    """What a database's error means."""
+
+    outlook: Literal["conflict", "passing", "lasting", "permanent"]
+    """A lasting fault needs an operator or a failover. A permanent one needs another request."""
+    cause: str
+
+
+CONFLICT = Diagnosis("conflict", "a version conflict; if it keeps happening, run `retryledger verify`")
 
 
 class Session(ABC):
     DIALECT: ClassVar[str]
     TYPES: ClassVar[dict[str, str]]
+    POSITION: ClassVar[str]
+    """The column of rl_events that numbers all events in the order of their commits."""
 
+    events: EventStore[str]
+    """Appends and reads the events of a stream, in this session's transaction."""
     recorder: ApplicationRecorder
-    """eventsourcing's recorder, joined to this session's transaction."""
+    """Reads all streams together, by position."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.deadline = math.inf
+        self.fork_wait = 1.0
+        """For how many seconds a fork waits for the transaction to end, if it has to wait."""
+        self.closed_by_fork = False
+        forks.watch(self)
 
     @abstractmethod
     def begin(self, *, write: bool, locked: bool = True) -> datetime:
@@ -45,10 +72,26 @@ class Session(ABC):
 
     @abstractmethod
     def tables(self) -> set[str]:
-        """The tables that would be in a ledger's way or part of one."""
+        """The names of all tables in the file or schema, ours or not."""
 
     @abstractmethod
     def create_events_table(self) -> None: ...
+
+    @abstractmethod
+    def upgrade_events_table(self) -> None:
+        """Bring format 1's table, which eventsourcing made, to what `create_events_table` makes."""
+
+    @abstractmethod
+    def last_position(self) -> int:
+        """The highest position that was ever given out, even if its event has been purged."""
+
+    @abstractmethod
+    def skip_to(self, position: int) -> None:
+        """Give later events positions above this one."""
+
+    @abstractmethod
+    def recover(self, error: BaseException) -> bool:
+        """Roll back after the error, and say whether the session can be used again."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -60,6 +103,19 @@ class Session(ABC):
     @abstractmethod
     def scrub(self) -> None:
         """Leave as little of deleted rows on disk as the database allows."""
+
+    @abstractmethod
+    def before_fork(self) -> None: ...
+
+    @abstractmethod
+    def after_fork(self, *, in_child: bool) -> None: ...
+
+    def limit(self, deadline: float) -> None:
+        """Stop waiting for the database at this time, by `time.monotonic`."""
+        self.deadline = deadline
+
+    def time_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
 
     def upsert_all(
         self, writes: Iterable[tuple[Table, Sequence[Row]]], prefix: str = PREFIX
@@ -92,15 +148,23 @@ class Session(ABC):
 class Backend(Protocol):
     name: str
     """Safe to show: it holds no password."""
-    shared: bool
-    """Whether there can be only one session, as in memory."""
-    poll_interval: float
-    """How long an idle worker may go without looking."""
+    path: Path | None
+    """The file, if it is SQLite on disk."""
+    schema: str | None
+    """The schema, if it is PostgreSQL."""
+    in_memory: bool
+    """If so, there can be only one session."""
+    may_share: bool
+    """Whether a ledger may be created beside tables that are not ours."""
 
-    def connect(self, *, create: bool) -> Session: ...
+    @property
+    def poll_interval(self) -> float:
+        """How long an idle worker may go without looking."""
 
-    def diagnose(self, error: BaseException) -> tuple[bool, str] | None:
-        """For a database's own error: whether it may pass, and what to tell the user."""
+    def connect(self, *, create: bool, deadline: float = math.inf) -> Session: ...
+
+    def diagnose(self, error: BaseException) -> Diagnosis | None:
+        """None if it is not the database's error."""
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         """Call `wake` when another process appends, if that can be known. Returns how to stop."""

@@ -40,7 +40,7 @@ def upserts(
         yield _joined(tables, prefix), list(chain.from_iterable(params))
 
 
-def as_json(rows: Sequence[Row]) -> Iterator[str]:
+def _as_json(rows: Sequence[Row]) -> Iterator[str]:
     """Far cheaper to send than a statement for each row. The pieces keep the rows' order."""
     data = to_json(rows)
     if len(data) <= _MOST_BYTES or len(rows) == 1:
@@ -48,12 +48,12 @@ def as_json(rows: Sequence[Row]) -> Iterator[str]:
         return
     step = max(1, len(rows) // (len(data) // _MOST_BYTES + 1))
     for start in range(0, len(rows), step):
-        yield from as_json(rows[start : start + step])
+        yield from _as_json(rows[start : start + step])
 
 
 def _pieces(table: Table, rows: Sequence[Row]) -> Iterator[tuple[Table, list[Any]]]:
     if "blob" not in table.types.values():
-        yield from ((table, [piece]) for piece in as_json(rows))
+        yield from ((table, [piece]) for piece in _as_json(rows))
         return
     blob, start, size = list(table.types.values()).index("blob"), 0, 0
     for end, row in enumerate(rows, 1):

@@ -1,30 +1,51 @@
 """SQLite: one machine, any number of processes."""
 
+import math
+import os
+import shutil
 import sqlite3
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-from eventsourcing.persistence import StoredEvent
-from eventsourcing.sqlite import SQLiteApplicationRecorder, SQLiteCursor, SQLiteDatastore
+from eventsourcing.persistence import EventStore
+from eventsourcing.sqlite import (
+    SQLiteAggregateRecorder,
+    SQLiteApplicationRecorder,
+    SQLiteCursor,
+    SQLiteDatastore,
+)
 from pydantic_core import to_json
 
-from retryledger.adapters.store.backends.base import CONFLICT, EVENTS, PREFIX, Session, on_conflict
+from retryledger.adapters.store.backends import forks, sqlite_locks
+from retryledger.adapters.store.backends.base import (
+    CONFLICT,
+    EVENTS,
+    PREFIX,
+    Diagnosis,
+    Session,
+    on_conflict,
+)
+from retryledger.adapters.store.event_mapper import MAPPER
 from retryledger.domain.errors import StoreError
 from retryledger.projections.projector import Row
 from retryledger.projections.read_models import Table
 
 MEMORY = ":memory:"
+SHARED = "?shared=true"
 
 _BUSY_TIMEOUT = 1.0  # short, since Store retries with jitter and can then notice a shutdown
+_PAGE = 4096
+_MOST_LOG_PAGES = 8192  # the longer the log, the less often busy pages are copied out of it
 _PASSING = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
-    sqlite3.SQLITE_FULL,
     sqlite3.SQLITE_IOERR,
     sqlite3.SQLITE_PROTOCOL,
 }
@@ -32,101 +53,182 @@ _PASSING = {
 
 class SQLiteBackend:
     poll_interval = 0.2
+    schema: str | None = None
 
-    def __init__(self, path: str) -> None:
-        self.name = path
-        self.shared = path == MEMORY
-        self._path = Path(path).expanduser().absolute()
+    def __init__(self, db: str) -> None:
+        self.name = db.removesuffix(SHARED)
+        self.may_share = db != self.name
+        self.in_memory = self.name == MEMORY
+        self.path = None if self.in_memory else Path(os.path.realpath(Path(self.name).expanduser()))
 
-    def connect(self, *, create: bool) -> Session:
-        if self.shared:
-            return SQLiteSession(MEMORY)
-        if self._path.is_dir():
-            raise StoreError(f"{self.name} is a folder, not a ledger")
-        if not create and not self._path.exists():
-            raise StoreError(f"there is no ledger at {self.name}")
-        if not self._path.parent.is_dir():
-            raise StoreError(f"cannot create {self.name}: its folder does not exist")
-        if self._path.exists() and self._path.stat().st_size == 1:
-            # SQLite takes a file of one byte for an empty database, and would overwrite it.
-            raise StoreError(f"{self.name}: it is not a retryledger ledger; nothing was changed")
-        return SQLiteSession(f"{self._path.as_uri()}?mode={'rwc' if create else 'rw'}")
+    def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
+        if path := self.path:
+            if path.is_dir():
+                raise StoreError(f"{self.name} is a folder, not a ledger")
+            if not create and not path.exists():
+                raise StoreError(f"there is no ledger at {self.name}")
+            if not path.parent.is_dir():
+                raise StoreError(f"cannot create {self.name}: its folder does not exist")
+            if path.exists() and path.stat().st_size == 1:
+                # SQLite takes a file of one byte for an empty database, and would overwrite it.
+                raise StoreError(
+                    f"{self.name}: it is not a retryledger ledger; nothing was changed"
+                )
+        with forks.LOCK:
+            return SQLiteSession(path, create=create)
 
-    def diagnose(self, error: BaseException) -> tuple[bool, str] | None:
-        if not isinstance(error, sqlite3.DatabaseError) or not hasattr(error, "sqlite_errorcode"):
+    def diagnose(self, error: BaseException) -> Diagnosis | None:
+        code = _code(error)
+        if code is None:
             return None
-        code = error.sqlite_errorcode & 0xFF
         if code == sqlite3.SQLITE_NOTADB:
-            return False, "it is not a retryledger ledger; nothing was changed"
+            return Diagnosis("permanent", "it is not a retryledger ledger; nothing was changed")
         if code == sqlite3.SQLITE_CONSTRAINT:
-            return True, CONFLICT
-        return code in _PASSING, str(error)
+            return CONFLICT
+        if code == sqlite3.SQLITE_FULL:
+            return Diagnosis("passing", f"{error}{self._room_needed()}")
+        if code == sqlite3.SQLITE_CANTOPEN and self._is_accessible():
+            return Diagnosis("passing", f"{error}; the process may have too many files open")
+        return Diagnosis("passing" if code in _PASSING else "permanent", str(error))
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
 
+    def _is_accessible(self) -> bool:
+        places = (self.path, self.path.parent) if self.path else ()
+        return all(os.access(place, os.R_OK | os.W_OK) for place in places)
 
-class _Joined(SQLiteDatastore):
-    """Runs the recorder in our transaction, so that events and projections commit together."""
+    def _room_needed(self) -> str:
+        if self.path is None:
+            return ""
+        log = 0
+        with suppress(OSError):
+            log = Path(f"{self.path}-wal").stat().st_size
+        # The log's pages have to fit in the database before the log can be emptied.
+        return f"; free at least {log // 10**6 + 5} MB on the volume that holds {self.path.parent}"
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        super().__init__(MEMORY, originator_id_type="text")  # its own pool is never opened
-        self._connection = connection
+
+class _SharedConnection(SQLiteDatastore):
+    """Lends our connection to eventsourcing's recorders, in place of their own pool.
+
+    They then run inside our transaction, so events and projections commit together.
+    """
+
+    def __init__(self, connection: sqlite3.Connection, in_use: threading.RLock) -> None:
+        super().__init__(MEMORY, originator_id_type="text")  # its pool is never opened
+        self._connection, self._in_use = connection, in_use
 
     @contextmanager
     def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
-        with closing(self._connection.cursor()) as cursor:
+        with self._in_use, closing(self._connection.cursor()) as cursor:
             cursor.row_factory = sqlite3.Row
             yield SQLiteCursor(cursor)
-
-
-class _Recorder(SQLiteApplicationRecorder):
-    def _insert_events(
-        self, c: SQLiteCursor, stored_events: Sequence[StoredEvent], **_: Any
-    ) -> None:
-        """Its own statement, with many rows at a time. Nobody here needs the rows' ids."""
-        head, marks = self.insert_events_statement.replace("INSERT", "INSERT OR FAIL").split(
-            "VALUES "
-        )
-        rows = [(e.originator_id, e.originator_version, e.topic, e.state) for e in stored_events]
-        for size, values in _chunks(rows):
-            c.execute(f"{head}VALUES {','.join([marks] * size)}", values)
 
 
 class SQLiteSession(Session):
     DIALECT = "sqlite"
     TYPES: ClassVar = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
+    POSITION = "rowid"
 
-    recorder: SQLiteApplicationRecorder
+    _open = False
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, path: Path | None, *, create: bool) -> None:
         self._connection = sqlite3.connect(
-            uri,
+            f"{path.as_uri()}?mode={'rwc' if create else 'rw'}" if path else MEMORY,
             uri=True,
             timeout=_BUSY_TIMEOUT,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=256,
         )
-        self.recorder = _Recorder(_Joined(self._connection), EVENTS)
+        self._path = path
+        self._in_use = threading.RLock()
+        """Held during each call into SQLite, so that a fork never lands in the middle of one."""
+        self._streams: set[sqlite3.Cursor] = set()
+        self._settings: dict[str, int] = {}
+        self._thread = threading.get_ident()
+        shared = _SharedConnection(self._connection, self._in_use)
+        self.recorder = SQLiteApplicationRecorder(shared, EVENTS)
+        # This recorder appends in one call, where the other makes one for each event's position.
+        appender = SQLiteAggregateRecorder(shared, EVENTS)
+        appender.insert_events_statement = f"INSERT OR FAIL INTO {EVENTS} VALUES (?,?,?,?,NULL)"
+        self.events = EventStore(MAPPER, appender)
+        super().__init__()
+        self._open = True
 
     def prepare(self) -> None:
+        self._limit_waits()
         # FULL: a claim must outlast a power cut, or its request would go uncounted.
         for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
             self.execute(f"PRAGMA {setting}")
         self.execute("PRAGMA cache_size = -64000")
-        self.execute("PRAGMA wal_autocheckpoint = 8000")  # busy pages are then copied less often
+        shared = any(not name.startswith(PREFIX) for name in self.tables())
+        with forks.LOCK:
+            if self._path and self._open:
+                sqlite_locks.hold(self._path, self, shared=shared)
 
     def begin(self, *, write: bool, locked: bool = True) -> datetime:
+        with forks.LOCK:  # a fork that is waiting for transactions to end goes first
+            self._thread = threading.get_ident()
+        self._limit_waits()
+        if write and self._path:
+            self._limit_log(self._path)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         return datetime.now(UTC)
 
+    def _limit_waits(self) -> None:
+        self._set("busy_timeout", int(1000 * min(_BUSY_TIMEOUT, self.time_left())))
+
+    def _limit_log(self, path: Path) -> None:
+        """A log that filled its volume could never be emptied, so it gets a quarter of the rest."""
+        room = max(16, shutil.disk_usage(path.parent).free // 4 // _PAGE)
+        pages = min(_MOST_LOG_PAGES, 1 << room.bit_length() - 1)
+        self._set("wal_autocheckpoint", pages)
+        self._set("journal_size_limit", 2 * pages * _PAGE)
+
+    def _set(self, name: str, value: int) -> None:
+        if self._settings.get(name) != value:
+            self.execute(f"PRAGMA {name} = {value}")
+            self._settings[name] = value
+
     def execute(self, sql: str, *params: Any) -> list[Row]:
-        return self._run(sql, params).fetchall()
+        with self._in_use:
+            try:
+                return self._run(sql, params).fetchall()
+            except sqlite3.OperationalError as error:
+                if _code(error) is not None or not sql.startswith("SELECT"):
+                    raise
+            # The driver found text that is not UTF-8. That must cost one row, not the query.
+            with self._any_text():
+                return self._run(sql, params).fetchall()
 
     def stream(self, sql: str, *params: Any) -> Iterator[Row]:
-        with closing(self._run(sql, params)) as cursor:
-            yield from cursor
+        with self._in_use:
+            cursor = self._run(sql, params)
+            self._streams.add(cursor)
+        try:
+            while rows := self._more(cursor, 1 if "rl_blobs" in sql else 500):
+                yield from rows
+        finally:
+            with self._in_use:
+                self._end_streams({cursor})
+
+    def _more(self, cursor: sqlite3.Cursor, count: int) -> list[Row]:
+        with self._in_use:
+            return cursor.fetchmany(count)
+
+    def _end_streams(self, cursors: set[sqlite3.Cursor]) -> None:
+        for cursor in cursors & self._streams:
+            self._streams.remove(cursor)
+            cursor.close()
+
+    @contextmanager
+    def _any_text(self) -> Iterator[None]:
+        self._connection.text_factory = lambda data: data.decode(errors="replace")
+        try:
+            yield
+        finally:
+            self._connection.text_factory = str
 
     def _run(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
         if "?*" in sql:
@@ -135,24 +237,105 @@ class SQLiteSession(Session):
         return self._connection.execute(sql, params)
 
     def upsert(self, table: Table, rows: Sequence[Row], prefix: str = PREFIX) -> None:
-        for size, values in _chunks(rows):
-            self._connection.execute(_upsert(table, prefix, size), values)
+        with self._in_use:
+            for size, values in _chunks(rows):
+                self._connection.execute(_upsert(table, prefix, size), values)
 
     def table_options(self, table: Table) -> str:
         wide = "snapshot" in table.types or "blob" in table.types.values()
         return "" if wide else " WITHOUT ROWID"
 
     def tables(self) -> set[str]:
-        return {row[0] for row in self.execute("SELECT name FROM sqlite_master")}
+        rows = self.execute("SELECT tbl_name FROM sqlite_master")
+        return {name for (name,) in rows if not name.startswith("sqlite_")}
 
-    def create_events_table(self) -> None:
-        self.recorder.create_table()
+    def create_events_table(self, name: str = EVENTS) -> None:
+        # The recorder's own table would reuse the positions of purged events, and VACUUM could
+        # renumber it. The recorder reads positions under the name rowid.
+        self.execute(
+            f"CREATE TABLE {name} (originator_id TEXT NOT NULL, "
+            "originator_version INTEGER NOT NULL, topic TEXT NOT NULL, state BLOB NOT NULL, "
+            "rowid INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (originator_id, originator_version))"
+        )
+
+    def upgrade_events_table(self) -> None:
+        self.create_events_table("rl_new_events")
+        self.execute(
+            "INSERT INTO rl_new_events SELECT originator_id, originator_version, "
+            f"coalesce(topic, ''), coalesce(state, x''), rowid FROM {EVENTS} ORDER BY rowid"
+        )
+        self.execute(f"DROP TABLE {EVENTS}")
+        # Or the renaming would fail over anyone's view of the table that was just dropped.
+        self.execute("PRAGMA legacy_alter_table = ON")
+        self.execute(f"ALTER TABLE rl_new_events RENAME TO {EVENTS}")
+
+    def last_position(self) -> int:
+        return self.value("SELECT seq FROM sqlite_sequence WHERE name = ?", EVENTS) or 0
+
+    def skip_to(self, position: int) -> None:
+        self.execute("DELETE FROM sqlite_sequence WHERE name = ?", EVENTS)
+        self.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", EVENTS, position)
 
     def scrub(self) -> None:
         self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
+    def recover(self, error: BaseException) -> bool:
+        with self._in_use, suppress(sqlite3.Error):
+            self._end_streams(self._streams)
+            self._connection.rollback()
+            if _code(error) == sqlite3.SQLITE_FULL:
+                self.scrub()  # the room that the log takes may be all that is missing
+            return _code(error) in (None, sqlite3.SQLITE_BUSY)
+        return False
+
     def close(self) -> None:
-        self._connection.close()
+        if self._path and self.pid != os.getpid():
+            forks.INHERITED.append(self)
+            return
+        with forks.LOCK, self._in_use:
+            self._open = False
+            self._end_streams(self._streams)  # an open cursor would keep the file open
+            sqlite_locks.release(self)
+            self._connection.close()
+            sqlite_locks.close_unused()
+
+    def before_fork(self) -> None:
+        """Close the connection, because a child would inherit SQLite's belief that it holds locks.
+
+        A transaction that does not end in time is rolled back, and the store runs it again.
+        """
+        if self._path is None:
+            self._in_use.acquire()
+            return
+        give_up = time.monotonic() + self.fork_wait * (self._thread != threading.get_ident())
+        while self._open and self.pid == os.getpid():
+            with self._in_use:
+                if not self._connection.in_transaction or time.monotonic() >= give_up:
+                    self.closed_by_fork = True
+                    self.close()
+                    return
+            time.sleep(0.001)
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if self._path is None:
+            if in_child and self._open:  # the thread that began a transaction does not exist here
+                self._connection.rollback()
+            with suppress(RuntimeError):
+                self._in_use.release()
+
+    def __del__(self) -> None:
+        # A ledger that was never closed should still leave one file behind, not three.
+        if self._open and forks.LOCK.acquire(blocking=False):
+            try:
+                self.close()
+            finally:
+                forks.LOCK.release()
+
+
+def _code(error: BaseException) -> int | None:
+    """SQLite's primary result code, if the error is SQLite's own."""
+    code = getattr(error, "sqlite_errorcode", None) if isinstance(error, sqlite3.Error) else None
+    return None if code is None else code & 0xFF
 
 
 def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
