@@ -30,7 +30,9 @@ class Diagnosis(NamedTuple):
     cause: str
 
 
-CONFLICT = Diagnosis("conflict", "a version conflict; if it keeps happening, run `retryledger verify`")
+CONFLICT = Diagnosis(
+    "conflict", "a version conflict; if it keeps happening, run `retryledger verify`"
+)
 
 
 class Session(ABC):

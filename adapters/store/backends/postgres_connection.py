@@ -108,7 +108,9 @@ class Connection(psycopg.Connection[DictRow]):
             while True:
                 ready = yield wanted
                 if not ready and time.monotonic() >= self.deadline:
-                    raise psycopg.OperationalError("the server did not answer within the time limit")
+                    raise psycopg.OperationalError(
+                        "the server did not answer within the time limit"
+                    )
                 wanted = gen.send(ready)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
@@ -125,7 +127,7 @@ class Connection(psycopg.Connection[DictRow]):
         """Let go of the socket, or the parent's locks would outlive it for as long as the child."""
         if in_child and not self.closed and self not in forks.INHERITED:
             forks.INHERITED.append(self)
-            with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
+            with suppress(OSError), open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), self.fileno(), inheritable=False)
 
 

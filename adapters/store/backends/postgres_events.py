@@ -23,6 +23,7 @@ from retryledger.domain.codec import TYPES
 
 # Purging leaves dead rows, so vacuum sooner than the default fifth of the table.
 _VACUUM = "autovacuum_vacuum_scale_factor = 0.05, autovacuum_analyze_scale_factor = 0.01"
+_COLUMNS = ("originator_id text", "originator_version bigint", "topic text", "state bytea")
 _APPEND = SQL(
     "WITH appended AS (INSERT INTO {} SELECT r->>0, (r->>1)::bigint, r->>2, decode(r->>3, 'hex') "
     "FROM unnest(%b::text[]::jsonb[]) r) SELECT pg_notify({}, '')"
@@ -114,8 +115,7 @@ def _other_event_tables(session: Session) -> list[str]:
         "WHERE c.relkind = 'r' AND c.oid <> ours.oid AND has_table_privilege(c.oid, 'SELECT') "
         "AND a.attname::text || ' ' || a.atttypid::regtype IN (?*) GROUP BY 1 HAVING count(*) = 5",
         EVENTS,
-        ["originator_id text", "originator_version bigint", "topic text", "state bytea"]
-        + ["notification_id bigint"],
+        [*_COLUMNS, "notification_id bigint"],
     )
     return [name for (name,) in rows]
 
