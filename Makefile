@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 # The tests start hundreds of processes, and without cached bytecode each compiles the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test lint chaos accuracy bench
 
 demo: $(VENV)/installed
 	$(BIN)/retryledger replay examples/incident/incident.log
@@ -23,6 +23,9 @@ lint: $(VENV)/with-dev
 
 chaos: $(VENV)/with-dev
 	$(BIN)/python tests/support/chaos.py $(ARGS)
+
+accuracy: $(VENV)/with-dev
+	$(BIN)/python tests/accuracy/score.py $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)

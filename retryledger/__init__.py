@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from retryledger.domain.simulation.simulator import simulate as simulate
     from retryledger.domain.simulation.worst_case import bound as bound
     from retryledger.ledger import Ledger as Ledger
-    from retryledger.projections.loops.detection import Thresholds as Thresholds
+    from retryledger.projections.loops.thresholds import Thresholds as Thresholds
     from retryledger.services.enqueue import Receipt as Receipt
     from retryledger.services.enqueue import Request as Request
     from retryledger.services.log_replay import replay as replay
@@ -53,7 +53,7 @@ else:
         "Select": "services.lookup",
         "StoreError": "domain.errors",
         "StoreUnavailable": "domain.errors",
-        "Thresholds": "projections.loops.detection",
+        "Thresholds": "projections.loops.thresholds",
         "Verdict": "adapters.http.classifier",
         "Worker": "worker.runner",
         "bound": "domain.simulation.worst_case",

@@ -39,8 +39,8 @@ RETURNED = (
     "domain.simulation.simulator:Send",
     "domain.simulation.worst_case:Bound",
     "services.log_replay:Replay",
-    "projections.loops.what_if:Loop",
-    "projections.loops.what_if:WhatIf",
+    "projections.loops.verdicts:Loop",
+    "projections.loops.verdicts:WhatIf",
     "adapters.store.backup:Transferred",
     "testing:Received",
 )
