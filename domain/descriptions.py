@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.hosts import Gate
+from retryledger.domain.hosts import HostState
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.states import State
@@ -11,7 +11,7 @@ from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
 
 
-def explain_gate(gate: Gate, now: datetime) -> str | None:
+def explain_gate(gate: HostState, now: datetime) -> str | None:
     if gate.open_until > now:
         return f"The circuit of its host, {gate.name}, is open until {_when(gate.open_until, now)}."
     if gate.held_until > now:

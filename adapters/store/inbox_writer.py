@@ -75,7 +75,7 @@ class InboxWriter:
         if theirs == self._server:
             return
         # This is the first call, or our server has restarted, or it is another database.
-        ours = self._store.read(lambda t: t.session.execute(_ASK_POSTGRESQL))[0]
+        ours = self._store.read(lambda t: t.session.execute(_ASK_POSTGRESQL), timeout=timeout)[0]
         self._server = ours[0], ours[1]
         if theirs != self._server:
             server = "the same" if theirs[1] == ours[1] else "another"

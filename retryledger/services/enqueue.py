@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.store import PATIENCE, Store
+from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.services import inbox
@@ -35,7 +35,7 @@ def enqueue_checked(
     remaining, started = iter(checked), time.monotonic()
     while batch := list(islice(remaining, PER_COMMIT)):
         left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
-        yield from store.write(partial(enqueue, config=config, batch=batch), left or PATIENCE)
+        yield from store.write(partial(enqueue, config=config, batch=batch), timeout=left)
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:

@@ -11,6 +11,7 @@ from retryledger.domain.commands import control
 from retryledger.domain.commands import enqueue as commands
 from retryledger.domain.commands.step import Status, Step
 from retryledger.domain.job import Job
+from retryledger.domain.states import State
 from retryledger.services.requests import Checked
 
 PER_COMMIT = 1000
@@ -54,7 +55,9 @@ class Intake:
             step = control.pause_for_tag(step, transaction.now)
         self._jobs[id] = transaction.append(step).job
         old = before.payload if before else None
-        if step.job.payload != old:
+        # A job may have failed because its stored payload was damaged, and this mends that.
+        revived = before and before.state == State.FAILED and step.events
+        if step.job.payload != old or (revived and old == payload.ref):
             transaction.put_blob(id, payload.ref, "payload", payload.dump())
         return Receipt.of(step, replaced=old not in (None, step.job.payload))
 

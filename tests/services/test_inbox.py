@@ -16,6 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, Select, StoreUnavailable, Worker
+from retryledger.adapters.store.backends.postgres import PostgresBackend
 
 URL = "https://api.example/hook"
 
@@ -159,15 +160,15 @@ def test_an_open_transaction_holds_up_nobody_and_a_late_commit_is_not_missed(pos
         assert server.counts()["/late"] == 1
 
 
-def test_a_commit_wakes_an_idle_worker(postgres_db, server):
+def test_a_commit_wakes_an_idle_worker(postgres_db, server, monkeypatch):
+    monkeypatch.setattr(PostgresBackend, "poll_interval", 3600)
+
     async def main():
-        async with AsyncLedger(postgres_db) as ledger:
-            ledger._context().store.backend.poll_interval = 3600
-            async with Worker(ledger):
-                for number in (1, 2):  # the second comes when the worker is surely listening
-                    async with plain_async(postgres_db) as opened:
-                        await ledger.enqueue(server.url(f"/{number}"), connection=opened)
-                    await asyncio.to_thread(until, lambda n=number: len(server.seen) == n)
+        async with AsyncLedger(postgres_db) as ledger, Worker(ledger):
+            for number in (1, 2):  # the second comes when the worker is surely listening
+                async with plain_async(postgres_db) as opened:
+                    await ledger.enqueue(server.url(f"/{number}"), connection=opened)
+                await asyncio.to_thread(until, lambda n=number: len(server.seen) == n)
 
     asyncio.run(main())
 
@@ -186,9 +187,8 @@ def test_requests_keep_their_order_and_operators_reach_them(shared_db):
         assert ledger.job(Select(key="first")).payload == last
 
 
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
 def test_a_delay_counts_from_the_call_and_once_holds(harness, db):
-    if db == ":memory:":
-        pytest.skip("no caller can share a ledger in memory")
     h = harness(kinds={"event": Kind(once=True)})
     start = h.clock.now
     with plain(db) as opened:

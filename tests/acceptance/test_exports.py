@@ -1,0 +1,39 @@
+"""What a user's editor and type checker see of the package is what runs."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import retryledger
+from retryledger import AsyncLedger, Ledger, Worker
+
+
+def test_type_checkers_see_the_names_that_load():
+    tree = ast.parse(Path(retryledger.__file__).read_text())
+    seen = {
+        alias.name: node.module.removeprefix("retryledger.")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.asname
+    }
+    assert seen == retryledger._HOMES
+    assert all(getattr(retryledger, name) for name in seen)
+
+
+def test_each_type_that_a_public_call_returns_is_exported():
+    calls = [getattr(retryledger, name) for name in ("replay", "simulate", "bound")]
+    for owner in (Ledger, Worker):
+        calls += [call for name, call in vars(owner).items() if not name.startswith("_")]
+    returned = {
+        name.rpartition(".")[2]
+        for call in filter(inspect.isfunction, calls)
+        for name in re.findall(r"[\w.]+", str(call.__annotations__["return"]))
+    }
+    others = {"None", "Iterator", "DataFrame", "C", "T"}
+    assert {name for name in returned if name[0].isupper()} - others <= set(retryledger.__all__)
+
+
+def test_the_async_ledger_has_every_method():
+    assert {name for name in vars(Ledger) if not name.startswith("_")} <= set(vars(AsyncLedger))
