@@ -1,9 +1,8 @@
 """A kind: how one sort of job is identified, sent, judged and followed up."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_validator
 
@@ -11,12 +10,18 @@ from retryledger.adapters.config import placeholders
 from retryledger.domain.job import Job
 from retryledger.domain.policy import OptionalCount, Policy
 from retryledger.domain.settings import Settings
+from retryledger.domain.time import Duration
 from retryledger.domain.urls import normalise
 
 LOCATION = "location"
 
 _TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
 Hook = str | Callable[..., Any]
+
+if TYPE_CHECKING:  # a list or a set may be given, and is kept as a tuple
+    Names = Collection[str]
+else:
+    Names = tuple[str, ...]
 
 
 class Kind(Settings):
@@ -36,7 +41,7 @@ class Kind(Settings):
 
     policy: InstanceOf[Policy] | str | Mapping[str, Any] | None = None
     """A policy, a preset's name, or settings to lay over the configuration's policy."""
-    every: float | str | timedelta | None = None
+    every: Duration | None = None
     url_budget: OptionalCount = None
     """The most submissions for one URL in any 24 hours, by all of the kind's jobs together."""
 
@@ -44,7 +49,7 @@ class Kind(Settings):
     """Every call without a key is its own job, and a key that exists is left alone."""
     coalesce: bool = False
     drop_query: bool = False
-    drop_params: tuple[str, ...] = ()
+    drop_params: Names = ()
     fold_slash: bool = False
 
     follow_redirects: bool = False

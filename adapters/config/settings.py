@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
@@ -47,6 +47,19 @@ class Config(Settings):
     allow_link_local: bool = False
     code_dir: Path | None = None
     """Where to look first for "module:name" hooks. A file's own folder, by default."""
+
+    if TYPE_CHECKING:  # what may be given, where the fields say what it becomes
+
+        def __init__(
+            self,
+            *,
+            policy: Policy | str | Mapping[str, Any] = ...,
+            kinds: Mapping[str, Kind | Mapping[str, Any]] = ...,
+            hosts: Mapping[str, HostLimits | Mapping[str, Any]] = ...,
+            public_only: bool = ...,
+            allow_link_local: bool = ...,
+            code_dir: str | Path | None = ...,
+        ) -> None: ...
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -134,6 +134,7 @@ class Client:
 
 def _add_cookies(request: httpx.Request, cookies: httpx.Cookies) -> None:
     own = request.headers.pop("cookie", "")
+    request.headers.encoding = "utf-8"  # a server's cookie may not be ASCII
     cookies.set_cookie_header(request)
     pairs = filter(None, map(str.strip, f"{own};{request.headers.get('cookie', '')}".split(";")))
     if merged := {pair.partition("=")[0]: pair for pair in pairs}:

@@ -160,7 +160,7 @@ class _Attempt:
                 if self._redirects == redirects.MOST_REDIRECTS:
                     raise InvalidInput("too many redirects")
                 outgoing = redirects.following(kind, outgoing, response)
-            except InvalidInput as error:
+            except Exception as error:
                 return self._unreached(acceptance, self._judge.of_error(error), received)
             outgoing.fresh |= acceptance is not None  # this request will get no second try
             self._redirects += 1

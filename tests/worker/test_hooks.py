@@ -90,6 +90,16 @@ def test_auth_can_read_the_body(server, own_client):
     assert (server.seen[0].headers["x-signed"], server.seen[0].body) == ("text", b"text")
 
 
+def test_auth_cannot_put_a_line_break_into_a_request(server):
+    def auth(request):
+        request.headers["x-token"] = "a\r\nx-other: b"
+        return request
+
+    with Live(auth=auth) as live:
+        assert "HTTP forbids" in live.send(server.url(), 0).last_reply.detail
+    assert server.seen == []
+
+
 def growing_kinds(shape, url):
     numbers = count()
 

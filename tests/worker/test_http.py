@@ -324,3 +324,21 @@ def test_a_bad_configuration_is_refused_before_any_claim(server, config, cause):
     with pytest.raises(InvalidInput, match=cause):
         start()
     assert server.seen == []
+
+
+def test_a_large_body_and_a_head_request_go_whole(server):
+    body = bytes(range(256)) * 3900
+    with Live() as live:
+        live.ledger.enqueue(server.url("/head"), method="HEAD")
+        live.ledger.enqueue(server.url("/large"), body=body)
+        live.ledger.enqueue(server.url("/empty"), method="POST")
+        assert live.ledger.work(once=True, concurrency=1).succeeded == 3
+    sent = {seen.path: (seen.headers.get("content-length"), seen.body) for seen in server.seen}
+    assert sent == {"/head": (None, b""), "/large": ("998400", body), "/empty": ("0", b"")}
+
+
+def test_an_idempotency_key_is_not_reused_for_dead_work_or_by_another_ledger(server):
+    for body in ("one", "two"):
+        with Live(classify=lambda response: "remote_failed") as live:
+            live.send(server.url(), key="order-7", body=body)
+    assert len({seen.headers["idempotency-key"] for seen in server.seen}) == len(server.seen) == 6

@@ -106,12 +106,17 @@ def test_a_chain_keeps_its_cookies_and_the_next_job_gets_none(server, own_client
     assert own_client or cookies[3] == ("/e", None)
 
 
-def test_a_location_that_is_not_ascii_is_followed(server):
-    head = "HTTP/1.1 301 Moved\r\nConnection: close\r\nLocation: /é x?q=ü\r\n\r\n"
+def test_a_location_and_a_cookie_need_not_be_ascii(server):
+    head = (
+        "HTTP/1.1 301 Moved\r\nConnection: close\r\nSet-Cookie: n=é\r\nLocation: /é x?q=ü\r\n\r\n"
+    )
     server.routes["a"] = writing(head.encode())
     with Live(follow_redirects=True) as live:
         live.send(server.url("/a"))
-    assert server.seen[1].path == "/%C3%A9%20x?q=%C3%BC"
+    assert (server.seen[1].path, server.seen[1].headers["cookie"]) == (
+        "/%C3%A9%20x?q=%C3%BC",
+        "n=é",
+    )
 
 
 def test_another_origin_gets_only_harmless_headers_and_handlers_get_the_final_url(server):
