@@ -53,9 +53,10 @@ class Body:
                     if len(body) > self._limit:
                         return self._keep(body)
                     rest = stream.unused_data.lstrip(b"\0")
+                    if not stream.eof and window < 0:
+                        break  # plain text can look like the start of a bare stream
                     if not stream.eof:
-                        # Plain text can look like the start of a bare stream.
-                        self.data = body if window > 0 else packed
+                        self.data = body
                         raise Unreadable("the compressed reply is cut short")
                     if not rest:
                         return self._keep(body)

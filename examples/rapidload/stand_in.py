@@ -15,7 +15,7 @@ ON_SUBMIT = {
     "invalid": (422, {"errors": [{"code": 422, "detail": "the page cannot be loaded"}]}),
     "limited": (200, {"message": "rate limited"}),
 }
-ON_POLL = {
+ON_POLL: dict[str, list[tuple[int, object]]] = {
     "slow": [(200, {"state": "waiting"}), (503, {}), (200, {"state": "active"}), (200, DONE)],
     "broken": [(200, {"state": "failed"})],
 }
