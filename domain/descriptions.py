@@ -96,6 +96,8 @@ def _details(event: ev.Event) -> str:
             return str(event.reply)
         case ev.RetryScheduled() | ev.Deferred() | ev.Failed():
             parts = [event.reply.brief() if event.reply else "", event.reason]
+            if event.reply and event.reply.detail and event.reason.endswith(event.reply.detail):
+                parts[0] = f"status {event.reply.status}"  # a redirect's reason repeats the rest
             if not isinstance(event, ev.Failed):
                 circuit = isinstance(event, ev.Deferred) and event.hold == "circuit"
                 parts.append(f"{'circuit open for' if circuit else 'waits'} {wait(event.due_at)}")
