@@ -30,7 +30,7 @@ def load_scenario(path: str | PathLike[str]) -> Scenario:
     try:
         data = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InvalidInput(f"{path} is not a JSON scenario: {error}") from None
+        raise InvalidInput(f"{path} is not a JSON scenario: {error}{_hint(error)}") from None
     except (ValueError, RecursionError):
         raise InvalidInput(
             f"{path} is not a valid scenario: it holds a number of thousands of digits, "
@@ -48,6 +48,15 @@ def load_scenario(path: str | PathLike[str]) -> Scenario:
         return Scenario.model_validate(data)
     except ValidationError as error:
         raise invalid(f"{path} is not a valid scenario", error) from None
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not rest or error.msg.startswith("Unterminated"):
+        return "; the file seems to be cut short"
+    if rest.startswith(("//", "/*", "#", "```")):
+        return "; JSON has no comments or code fences, but a scenario may have a `note`"
+    return "; remove the comma before that" if before[-1:] == "," and rest[0] in "]}" else ""
 
 
 def scenario_data(scenario: Scenario) -> dict[str, Any]:

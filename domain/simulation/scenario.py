@@ -102,6 +102,12 @@ class StormJob(_Part):
     """When it is first asked for."""
     done: Seconds | None = None
     """When the real system got it done. From then on the server accepts this job."""
+    recovers: Seconds | None = None
+    """For a job that the real system gave up: from when the server would have accepted it."""
+
+    @property
+    def accepted_from(self) -> float | None:
+        return self.recovers if self.done is None else self.done
 
 
 class Scenario(_Part):
@@ -142,19 +148,19 @@ class Scenario(_Part):
             )
         return self
 
-    def alone(self, index: int) -> "Scenario":
+    def alone(self, job: StormJob, number: int = 0) -> "Scenario":
         """One job of a storm as a scenario of its own, with times counted from its start."""
-        job = self.jobs[index]
-        server = Server(self)
+        server, accepted = Server(self), job.accepted_from
         phases = [
             phase.model_copy(update={"at": max(0.0, phase.at - job.at)})
             for phase in server.phases[server.index_at(job.at) :]
-            if job.done is None or phase.at < job.done
+            if accepted is None or phase.at < accepted
         ]
         successes = () if job.done is None else (max(0.0, job.done - job.at),)
-        phases += [Phase(at=at, outcome=Outcome.OK) for at in successes]
+        if accepted is not None:
+            phases.append(Phase(at=max(0.0, accepted - job.at), outcome=Outcome.OK))
         return Scenario(
-            url=f"https://job.example/{index}",  # jitter is drawn from the job's identity
+            url=f"https://job.example/{number}",  # jitter is drawn from the job's identity
             duration=max(0.0, self.duration - job.at),
             jitter=self.jitter,
             phases=tuple(phases),

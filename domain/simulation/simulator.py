@@ -87,7 +87,7 @@ def _storm(scenario: Scenario, policy: Policy) -> Simulation:
     runs: list[Simulation] = []
     sends: list[Send] = []
     for index, job in enumerate(scenario.jobs):
-        runs.append(simulate(scenario.alone(index), policy))
+        runs.append(simulate(scenario.alone(job, index), policy))
         sends += (Send(job.at + send.at, send.outcome) for send in runs[-1].sends)
         if len(sends) > _PACE_SAMPLE:
             _refuse_if_endless(len(sends) / len(runs) * len(scenario.jobs), scenario, policy)
@@ -114,9 +114,9 @@ def _refuse_if_endless(expected: float, scenario: Scenario, policy: Policy) -> N
         )
 
 
-def peak(times: Sequence[datetime]) -> int:
-    """The most of these sorted times in any half-open window of 24 hours."""
-    return max((bisect_left(times, after(at, DAY)) - i for i, at in enumerate(times)), default=0)
+def peak(times: Sequence[datetime], window: float = DAY) -> int:
+    """The most of these sorted times in any half-open window of so many seconds."""
+    return max((bisect_left(times, after(at, window)) - i for i, at in enumerate(times)), default=0)
 
 
 def next_claim(

@@ -119,10 +119,12 @@ def _counted_nesting(rows: pl.DataFrame) -> int | None:
 def _best(gaps: Gaps, blur: float, slack: float) -> _Fit:
     """One layer, unless two explain the gaps far better."""
     if found := bursts(gaps, blur):
-        # A log may begin in the middle of a burst.
-        shifts = range(min(found.size, len(gaps) - found.size))
-        shifted = [_nested(gaps[shift:], found.size, slack) for shift in shifts]
-        return min(shifted, key=lambda fit: round(fit.error, 1))
+        size = found.size
+        if (len(gaps) + 1) % size == 0:
+            return _nested(gaps, size, slack)
+        # The log may begin in the middle of a burst.
+        pause = max(range(size), key=lambda place: median(gaps[place::size]))
+        return _nested(gaps[(pause + 1) % size :], size, slack)
     flat = _one_layer(gaps, slack)
     if flat.error > 0.08:
         for size in range(2, min(_LARGEST_BURST, (len(gaps) + 1) // 2) + 1):
@@ -203,6 +205,10 @@ def _confidence(fit: _Fit, gaps: Gaps, blur: float, timed_out: bool) -> tuple[Co
     fits = f"{count} fit to within {max(fit.error, 0.01):.0%} on average"
     if timed_out:
         return "medium", f"{fits}, but each includes the client's timeout"
+    if _LATENCY < median(gaps) < 5 * (blur or _LATENCY):
+        return "medium", f"{fits}, but waits this short are blurred by the clock and the network"
+    if fit.nesting > 1 and fit.error > 0.02 and len(gaps) + 1 < 5 * fit.nesting:
+        return "medium", f"{fits}, but jitter could make so few bursts by chance"
     return "high" if len(gaps) >= 5 and fit.error <= 0.08 else "medium", fits
 
 

@@ -45,6 +45,7 @@ def simulate(
     from retryledger.adapters.files.scenario_json import load_scenario
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.domain.simulation import simulator
+    from retryledger.domain.simulation.wording import spelled_out
     from retryledger.domain.time import spoken
 
     loaded = load_scenario(scenario)
@@ -76,6 +77,8 @@ def simulate(
             ),
         )
         say()
+        for each in policies:
+            say(f"{each.name}: {spelled_out(each)}.")
         say("Given up and delayed count the work that the real system got done.", "dim")
     if (fail_on_loop and any(loops)) or (most is not None and any(r.peak > most for r in runs)):
         raise typer.Exit(1)
@@ -89,8 +92,10 @@ def _loops(scenario: "Scenario", policy: "Policy", run: "Simulation") -> bool:
     from retryledger.projections.submission import SECOND, Submission
 
     if scenario.jobs:  # a storm is judged by the job that fails for longest
-        failing = [(job.done or scenario.duration) - job.at for job in scenario.jobs]
-        run = simulator.simulate(scenario.alone(failing.index(max(failing))), policy)
+        longest = max(
+            scenario.jobs, key=lambda job: (job.accepted_from or scenario.duration) - job.at
+        )
+        run = simulator.simulate(scenario.alone(longest), policy)
     job = Submission(0, "job", "job", "job", "POST", "", work="job", payload="same")
     # A time of zero stands for a log that has no times.
     rows = (job._replace(at=round((s.at + 1) * SECOND), outcome=s.outcome) for s in run.sends)

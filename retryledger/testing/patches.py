@@ -1,4 +1,4 @@
-"""Leads a client's sleeps, timeouts and clock readings to a Timeline.
+"""Leads a client's waits on sockets, event loops and other threads to a Timeline.
 
 Every replacement behaves as the original does in a thread that is not the client's.
 """
@@ -6,18 +6,16 @@ Every replacement behaves as the original does in a thread that is not the clien
 import math
 import selectors
 import socket
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakSet
 
 from retryledger.adapters.stand_in import StandIn
+from retryledger.testing.time_patches import time_functions
 from retryledger.testing.timeline import FOR_EVER, Stopped, Timeline, Wait, real_time
 
 _GLANCE = 0.001  # real seconds between looks at a socket
@@ -47,9 +45,7 @@ def patched(timeline: Timeline, stand_in: StandIn) -> Iterator[None]:
         undo.enter_context(patch.object(threading, "_allocate_lock", locks))
         hook = partial(_unless_stopped, threading.excepthook)
         undo.enter_context(patch.object(threading, "excepthook", hook))
-        swaps = _time_functions(timeline)
-        undo.callback(_swap_everywhere, [(new, old) for old, new in swaps])
-        _swap_everywhere(swaps)
+        undo.enter_context(time_functions(timeline))
         yield
 
 
@@ -58,38 +54,6 @@ def _for_client(timeline: Timeline, original: _AnyCall, replacement: _AnyCall) -
         return (replacement if timeline.in_client() else original)(*args, **kwargs)
 
     return call
-
-
-def _time_functions(timeline: Timeline) -> list[tuple[_AnyCall, _AnyCall]]:
-    real_sleep = time.sleep
-
-    def sleep(seconds: float) -> None:
-        if not seconds > 0:
-            real_sleep(seconds)  # which refuses what is not a length of time
-        timeline.sleep(seconds)
-
-    def ahead(read: _AnyCall, unit: int) -> _AnyCall:
-        return lambda: read() + (timeline.skipped if unit == 1 else int(timeline.skipped * unit))
-
-    replacements: list[tuple[_AnyCall, _AnyCall]] = [
-        (time.sleep, sleep),
-        *((read, ahead(read, 1)) for read in (time.monotonic, time.perf_counter)),
-        *((read, ahead(read, 10**9)) for read in (time.monotonic_ns, time.perf_counter_ns)),
-    ]
-    # A partial, unlike a function, is not bound to an instance when a class keeps it.
-    return [(old, partial(_for_client(timeline, old, new))) for old, new in replacements]
-
-
-def _swap_everywhere(swaps: list[tuple[_AnyCall, _AnyCall]]) -> None:
-    """In every module, since `from time import sleep` makes a reference of its own."""
-    replacements = {id(old): new for old, new in swaps}
-    for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # which wakes no lazy module
-            if not replacements.keys().isdisjoint(map(id, list(names.values()))):
-                for name, value in list(names.items()):
-                    if id(value) in replacements:
-                        names[name] = replacements[id(value)]
 
 
 def _start(timeline: Timeline, start: _AnyCall, thread: threading.Thread) -> None:

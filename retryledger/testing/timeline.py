@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FrameType
 
-# In a tuple, where patching, which replaces the attributes of modules, does not reach.
+# Patching does not reach into a tuple. These are taken before any test can replace them.
 _REAL = (time.monotonic, time.sleep)
 
 # A thread that is blocked where we cannot see, as on a plain lock, has no more to do after this.

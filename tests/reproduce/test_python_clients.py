@@ -247,3 +247,18 @@ def test_a_broken_or_stuck_client_is_not_taken_to_have_given_up():
         reproduce("down", lambda url: (requests.get(url), lock.acquire()), timeout=1)
     with pytest.raises(InvalidInput, match="without calling it"):
         reproduce("down", None)
+
+
+def test_references_to_the_clock_that_were_taken_earlier_are_followed():
+    retrying = tenacity.Retrying(sleep=time.sleep, wait=tenacity.wait_fixed(1000))
+    nap = time.sleep
+
+    def defaults(url, now=time.monotonic, *, wait=time.sleep):
+        start = now()
+        while requests.get(url).status_code >= 400 and now() - start < 1500:
+            wait(500)
+            nap(500)
+
+    for client in (defaults, lambda url: retrying(lambda: requests.get(url).raise_for_status())):
+        assert times(reproduce("outage", client, timeout=30)) == [0, 1000, 2000]
+    assert (retrying.sleep, nap, defaults.__defaults__) == (sleep, sleep, (time.monotonic,))

@@ -28,10 +28,12 @@ FAILS = {"outcome": "http_5xx"}
         ({"turns": [FAILS], "jobs": [{"at": 0}]}, "go with `phases`"),
         ({"format": 2}, "newer retryledger"),
         ([FAILS], "one JSON object"),
-        ('{"phases": [', "not a JSON scenario: .* line 1"),
+        ('{"phases": [', "not a JSON scenario: .* line 1 .* cut short"),
+        ('{"phases": [{"status": 500},]}', "comma"),
+        ('// mine\n{"phases": []}', "no comments"),
         ("", "it is empty"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
     path = tmp_path / "s.json"

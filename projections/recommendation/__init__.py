@@ -1,0 +1,1 @@
+"""From a log's loops and storms to retry settings that can be pasted."""

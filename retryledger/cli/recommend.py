@@ -1,0 +1,179 @@
+"""`retryledger recommend`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retryledger.cli import findings
+from retryledger.cli import replay_options as reading
+from retryledger.cli.options import Json
+from retryledger.cli.replay_options import value
+
+if TYPE_CHECKING:
+    from retryledger.projections.loops.analysis import Analysis
+    from retryledger.projections.recommendation.search import Advice
+
+_LOOPS_SHOWN = 3
+
+
+def recommend(
+    logs: reading.Logs,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--for",
+            metavar="LIBRARY",
+            help="Print settings to paste: toml, tenacity, urllib3, celery or sidekiq.",
+        ),
+    ] = None,
+    quota: Annotated[
+        str | None, value("N/PERIOD", "The most requests that one job may make, such as 24/24h.")
+    ] = None,
+    outlast: Annotated[
+        str | None, value("DURATION", "Survive an outage this long, whatever the log shows.")
+    ] = None,
+    json: Json = False,
+    since: reading.Since = None,
+    until: reading.Until = None,
+    format: reading.Format = None,
+    pattern: reading.Pattern = None,
+    column: reading.Column = None,
+    encoding: reading.Encoding = None,
+    method: reading.Method = None,
+    timezone: reading.Timezone = None,
+    date_order: reading.DateOrder = None,
+    year: reading.Year = None,
+    date: reading.Date = None,
+    key: reading.Key = None,
+    url_in: reading.UrlIn = None,
+    ignore_param: reading.IgnoreParam = None,
+    ignore_query: reading.IgnoreQuery = False,
+    fold_slash: reading.FoldSlash = False,
+    loop_failures: findings.LoopFailures = None,
+    loop_gap: findings.LoopGap = None,
+    loop_daily_failures: findings.LoopDailyFailures = None,
+    loop_daily_successes: findings.LoopDailySuccesses = None,
+    merge_clients: findings.MergeClients = False,
+) -> None:
+    """Find the retry settings that send least without losing work, from an incident's logs."""
+    from retryledger.adapters.logs.options import ReadOptions
+    from retryledger.cli import replay_steps as steps
+    from retryledger.cli.output import print_json, say, warn, write
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.domain.policy import Policy
+    from retryledger.domain.quotas import Rate
+    from retryledger.domain.time import seconds
+    from retryledger.projections.recommendation import search
+    from retryledger.projections.recommendation.snippets import TARGETS, snippet
+    from retryledger.services.log_replay import investigate
+
+    target = target if target is None else target.strip().lower()
+    if target is not None and target not in TARGETS:
+        raise InvalidInput(f"--for {target}: choose from {', '.join(TARGETS)}")
+    rate = None if quota is None else Rate.parse(quota)
+    span = None if outlast is None else seconds(outlast)
+    options = ReadOptions(
+        format=format if format is None or Path(format).is_file() else format.lower(),
+        encoding=encoding,
+        pattern=pattern,
+        columns=reading.pairs(column),
+        method=method,
+        timezone=timezone,
+        date_order=date_order,
+        year=year,
+        date=date,
+        key=reading.listed(key),
+        url_in=url_in,
+        ignore_params=reading.listed(ignore_param),
+        ignore_query=ignore_query,
+        fold_slash=fold_slash,
+    )
+    thresholds = findings.thresholds_from(
+        loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
+    )
+    start, end = steps.moments(since, until)
+    with steps.progress("Reading", steps.size_of(logs)) as advance:
+        found = investigate(
+            logs, options, Policy(), thresholds, since=start, until=end, advance=advance
+        )
+    analysis = found.analysis
+    advice = search.recommend(analysis, quota=rate, outlast=span, thorough=True)
+    if advice is None:
+        _refuse_if_unclear(analysis)
+        nothing = "the log shows no loop and no storm, so there is nothing to recommend"
+        if json:
+            print_json({"recommended": None, "candidates": [], "notes": [nothing]})
+        elif target:  # an empty file must not pass for settings
+            raise InvalidInput(nothing)
+        else:
+            say(f"{nothing.capitalize()}.")
+    elif json:
+        pasted = vars(snippet(advice, target)) if target else {}
+        print_json(vars(advice) | {"warnings": found.replay.warnings} | pasted)
+    elif target:
+        write(snippet(advice, target).code)
+    else:
+        _print(advice, analysis)
+    for warning in () if json else found.replay.warnings:
+        warn(warning)
+
+
+def _refuse_if_unclear(analysis: "Analysis") -> None:
+    """A log that cannot tell is not a healthy log."""
+    from retryledger.domain.errors import InvalidInput
+    from retryledger.projections.loops.verdicts import Excuse
+
+    failing = [each for each in analysis.set_aside if each.failures]
+    unknown = [each for each in failing if each.code == Excuse.UNKNOWN_WORK]
+    for first in analysis.loops[:1] or unknown[:1]:
+        raise InvalidInput(
+            f"the log has no identity for the {first.submissions:,} requests to {first.url}: it "
+            "does not show which were the same work, so no policy can be tried on them. Name "
+            "the field that tells jobs apart with --key or --url-in, or measure the client "
+            "with `retryledger reproduce`"
+        )
+    for each in failing:
+        if each.code == Excuse.NO_CLOCK:
+            raise InvalidInput(f"no policy can be tried on {each.url}: {each.reason}")
+
+
+def _print(advice: "Advice", analysis: "Analysis") -> None:
+    from retryledger.cli.output import print_table, say
+    from retryledger.domain.time import spoken
+
+    headline, *rest = advice.lines()
+    say(headline, "bold")
+    for line in (*rest, *advice.notes):
+        say(line)
+    leaders = [
+        loop for n, loop in enumerate(analysis.loops, 1) if loop.group == n and loop.estimate
+    ]
+    if leaders:
+        say()
+        say("What the client seems to do now", "bold")
+    for loop in leaders[:_LOOPS_SHOWN]:
+        say(f"{loop.url}: {loop.estimate}")
+    print_table(
+        ("policy", "attempts", "waits", "outlasts", "requests", "given up", "delayed", "by"),
+        (
+            (
+                each.name,
+                each.settings["max_attempts"],
+                " to ".join(
+                    dict.fromkeys(spoken(each.settings[n]) for n in ("base_delay", "max_delay"))
+                ),
+                spoken(each.outlasts),
+                each.total,
+                each.given_up,
+                each.delayed,
+                f"up to {spoken(each.delay)}" if each.delay else "",
+            )
+            for each in advice.candidates
+        ),
+        f"Each policy against the {advice.observed:,} requests that were sent",
+    )
+    say()
+    if advice.sampled:
+        say(f"The figures are scaled up from {advice.sampled:,} of {advice.jobs:,} jobs.")
+    say("For settings to paste, add --for toml, tenacity, urllib3, celery or sidekiq.", "dim")
