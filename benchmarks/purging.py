@@ -68,7 +68,7 @@ def job_list(folder: Path) -> None:
         file.write("url,key\n")
         file.writelines(f"https://host-{n % 50}.example/{n},key-{n}\n" for n in range(ROWS))
     used = run([*CLI, "enqueue", "--from", path, "--db", folder / "jobs.db"])
-    if f"{ROWS:,} queued" not in used.output:
+    if f"{ROWS:,} imported" not in used.output:
         raise SystemExit(f"not every row was stored: {used.output[-200:]}")
     detail = f"{used.seconds:.0f} s; target under 400 MB"
     what = "memory of enqueue --from, a million rows"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NoReturn
@@ -50,18 +50,23 @@ class Rejected:
     reason: str
 
 
-def read_jobs(path: StrPath) -> Iterator[Row | Rejected]:
+def read_jobs(
+    path: StrPath, encoding: str | None = None, note: Callable[[str], object] = lambda _: None
+) -> Iterator[Row | Rejected]:
     """Each job in a file, or in standard input for `-`. URLs are not checked here.
 
     A bad row is a `Rejected`. A file that cannot be read at all raises `InvalidInput`.
+    `note` is told at the end if the encoding had to be guessed.
     """
-    with open_source(path) as source:
+    with open_source(path, encoding=encoding) as source:
         if source.empty:
             raise InvalidInput(f"{source.name} is empty")
         for row in _read(source):
             if isinstance(row, Row) and row.url[:5].lower() == "feed:":
                 row = replace(row, url=_without_feed_scheme(row.url))
             yield row
+        if source.doubt:
+            note(source.doubt)
 
 
 def _read(source: Source) -> Iterator[Row | Rejected]:

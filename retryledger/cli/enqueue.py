@@ -16,6 +16,7 @@ from retryledger.cli.options import (
     Kind,
     Tag,
 )
+from retryledger.cli.replay_options import Encoding
 
 if TYPE_CHECKING:
     from retryledger.adapters.config.settings import Config
@@ -51,6 +52,7 @@ def enqueue(
     ] = None,
     tag: Tag = None,
     file: FromFile = None,
+    encoding: Encoding = None,
     trigger: Annotated[
         str, typer.Option(metavar="NAME", help="change, auto or explicit.")
     ] = "change",
@@ -97,7 +99,7 @@ def enqueue(
         force=force,
         if_new=if_new,
     )
-    sheet = _gather(urls, file, defaults, settings)
+    sheet = _gather(urls, file, encoding, defaults, settings)
     statuses: Counter[str] = Counter()
     jobs: Spool[dict[str, object]] = Spool()
     rows, storing = tee(sheet.requests)
@@ -137,6 +139,7 @@ def check(
     urls: Urls = None,
     kind: Kind = None,
     file: FromFile = None,
+    encoding: Encoding = None,
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="For each request.")] = "30s",
     concurrency: Concurrency = 16,
     config: ConfigFile = None,
@@ -152,7 +155,7 @@ def check(
     from retryledger.services.enqueue import Request
 
     settings = load_config(config)
-    sheet = _gather(urls, file, Request("", kind=kind or DEFAULT_KIND), settings)
+    sheet = _gather(urls, file, encoding, Request("", kind=kind or DEFAULT_KIND), settings)
     logger.disabled = True  # the report says all that the worker's log would
     found = health_check.check(
         [checked.request for _, checked in sheet.requests], settings, seconds(timeout), concurrency
@@ -173,11 +176,16 @@ def check(
 
 
 def _gather(
-    urls: list[str] | None, file: str | None, defaults: "Request", config: "Config"
+    urls: list[str] | None,
+    file: str | None,
+    encoding: str | None,
+    defaults: "Request",
+    config: "Config",
 ) -> "Sheet":
     """A bad URL among the arguments stops the command; a bad row in a file is only reported."""
     from dataclasses import replace
 
+    from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.services import requests
     from retryledger.services.bulk_enqueue import Sheet
@@ -188,7 +196,9 @@ def _gather(
     for url in urls or ():
         sheet.requests.append((None, requests.check(replace(defaults, url=url), config)))
     if file:
-        sheet.read(file, defaults, config)
+        sheet.read(file, defaults, config, encoding)
+    for note in sheet.notes:
+        warn(note)
     if not sheet.requests:
         first = next(iter(sheet.rejected), None)
         why = f"; line {first.line}: {first.reason}" if first else ""

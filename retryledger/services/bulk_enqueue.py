@@ -24,14 +24,17 @@ class Sheet:
     """Each with its line."""
     duplicates: Spool[Problem] = field(default_factory=Spool)
     rejected: Spool[Problem] = field(default_factory=Spool)
+    notes: list[str] = field(default_factory=list)
 
-    def read(self, path: str, defaults: Request, config: Config) -> None:
+    def read(
+        self, path: str, defaults: Request, config: Config, encoding: str | None = None
+    ) -> None:
         """Add the file's rows. What a row does not say comes from `defaults`."""
         from retryledger.adapters.files.job_list import Rejected, read_jobs  # slow to load
 
         # Each job's latest payload and line. They are numbers, since there may be millions.
         latest: dict[int, int] = {}
-        for row in read_jobs(path):
+        for row in read_jobs(path, encoding, self.notes.append):
             if isinstance(row, Rejected):
                 self.rejected.append(Problem(row.line, row.reason))
                 continue

@@ -116,3 +116,12 @@ def test_an_opml_file_that_is_cut_short_says_so(tmp_path):
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(B.encode())))
     assert list(read_jobs("-")) == [Row(1, B)]
+
+
+def test_a_guessed_encoding_is_named_and_can_be_given(tmp_path):
+    path, url, notes = tmp_path / "jobs.txt", "https://a.example/\u043d\u043e\u0432\u043e\u0435", []
+    path.write_bytes(url.encode("cp1251"))
+    list(read_jobs(path, note=notes.append))
+    assert ["--encoding" in note for note in notes] == [True]
+    assert list(read_jobs(path, "cp1251", notes.append)) == [Row(1, url)]
+    assert len(notes) == 1
