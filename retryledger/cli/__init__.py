@@ -15,6 +15,7 @@ from retryledger.cli import (
     maintenance,
     policies,
     purge,
+    recommend,
     replay,
     reproduce,
     serve,
@@ -50,6 +51,7 @@ def _root(
 for command in (
     replay.replay,
     reproduce.reproduce,
+    recommend.recommend,
     policies.simulate,
     policies.bound,
     enqueue.enqueue,

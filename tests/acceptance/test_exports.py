@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import retryledger
@@ -37,3 +38,23 @@ def test_each_type_that_a_public_call_returns_is_exported():
 
 def test_the_async_ledger_has_every_method():
     assert {name for name in vars(Ledger) if not name.startswith("_")} <= set(vars(AsyncLedger))
+
+
+def test_the_wheel_is_given_every_package_and_data_file():
+    root = Path(__file__).parents[2]
+    built = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]
+    packages, data, shipped = set(), set(), set()
+    for name, folder in built["package-dir"].items():
+        for path in (root / folder).rglob("*"):
+            if path.name == "__init__.py":
+                package = ".".join((name, *path.parent.relative_to(root / folder).parts))
+                packages.add(package)
+                for pattern in (
+                    *built["package-data"]["*"],
+                    *built["package-data"].get(package, ()),
+                ):
+                    shipped.update(path.parent.glob(pattern))
+            elif path.is_file() and path.suffix not in (".py", ".pyc"):
+                data.add(path)
+    assert packages == set(built["packages"])
+    assert data == shipped
