@@ -4,13 +4,14 @@ import codecs
 import os
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from retryledger.domain.errors import InvalidInput
 
 _LARGEST = 256 * 2**20
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def read_text(path: Path) -> str:
@@ -45,14 +46,29 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
             yield file
         return
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+    mode = 0o600 if private else 0o666
     try:
-        with open(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+        nameless = _open_nameless(path.parent, mode)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+        with open(os.open(draft, flags, mode) if nameless is None else nameless, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if nameless is not None:
+                draft.unlink(missing_ok=True)
+                # Giving src_dir_fd makes Python call linkat, which follows the link.
+                os.link(f"{_DESCRIPTORS}/{nameless}", draft, src_dir_fd=nameless)
         draft.replace(path)
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _open_nameless(folder: Path, mode: int) -> int | None:
+    """On Linux, a file that has no name until it is whole, so that not even a kill leaves it."""
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with suppress(OSError):  # not every file system has them
+            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode)
+    return None

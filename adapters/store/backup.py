@@ -2,24 +2,30 @@
 
 import base64
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from eventsourcing.persistence import StoredEvent
 from pydantic_core import from_json, to_json
 
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.rebuild import rebuild, stored_events
 from retryledger.adapters.store.tables import BLOBS, HELD_TAGS
-from retryledger.domain.errors import InvalidInput, StoreError
+from retryledger.domain.errors import InvalidInput
 from retryledger.projections.projector import Row
+from retryledger.projections.read_models import Table
 
 FORMAT = 2
 
 _BATCH_BYTES = 2 * 2**20
 _LONGEST_LINE = 2**30
+_EVENT_COLUMNS = "originator_id:text originator_version:int topic:text state:blob"
+
+Source = Path | IO[bytes]
+"""An open file has to be one that can be read again."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,19 @@ class _HeldTag(NamedTuple):
     at: int
 
 
+class _Event(NamedTuple):
+    id: str
+    version: int
+    topic: str
+    state: bytes
+    position: int
+    """0 if it follows on from the one before."""
+
+
+_Record = _Event | _HeldTag | Row | int
+"""A plain row is a blob, and a number is the last position that the ledger gave out."""
+
+
 def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
     checksum = hashlib.sha256()
 
@@ -41,14 +60,18 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
         file.write(line + b"\n")
 
     write(to_json({"retryledger": "export", "format": FORMAT}))
-    events = blobs = 0
+    events = blobs = position = 0
     for stored in stored_events(session):
-        head = to_json({"id": stored.originator_id, "topic": stored.topic})
-        write(b'%b,"event":%b}' % (head[:-1], stored.state))
-        events += 1
+        head: dict[str, Any] = {"id": stored.originator_id, "topic": str(stored.topic)}
+        if stored.id != position + 1:
+            head["position"] = stored.id
+        write(_event_line(head, stored.originator_version, as_bytes(stored.state)))
+        events, position = events + 1, stored.id
+    if (last := session.last_position()) > position:
+        write(to_json({"last_position": last}))
     sql = f"SELECT {BLOBS.columns} FROM rl_blobs ORDER BY job_id, ref"
     for job_id, ref, role, at, data in session.stream(sql):
-        text = base64.b64encode(data).decode()
+        text = base64.b64encode(as_bytes(data)).decode()
         write(to_json({"id": job_id, "ref": ref, "role": role, "at": at, "base64": text}))
         blobs += 1
     for tag, at in session.stream("SELECT tag, at FROM rl_held_tags ORDER BY tag"):
@@ -57,58 +80,68 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
     return Transferred(events, blobs)
 
 
-def check_export(path: Path) -> None:
-    for _ in _records(path):
+def _event_line(head: dict[str, Any], version: int, state: bytes) -> bytes:
+    if _object(state).get("version") == version and b"\n" not in state:
+        return b'%b,"event":%b}' % (to_json(head)[:-1], state)
+    # It goes as it is, so that one damaged event does not spoil the backup of all the others.
+    return to_json(head | {"version": version, "damaged": base64.b64encode(state).decode()})
+
+
+def check_export(source: Source) -> None:
+    for _ in _records(source):
         pass
 
 
-def import_ledger(session: Session, path: Path) -> Transferred:
-    """Fill an empty ledger, in the caller's one transaction. Call `check_export` first."""
+def import_ledger(session: Session, source: Source) -> Transferred:
+    """Fill an empty ledger, in the caller's one transaction. Call `check_export` first.
+
+    Events keep their positions, so that whoever follows them can go on in the new ledger.
+    """
     if session.recorder.max_notification_id():
         raise InvalidInput("the ledger already holds events; import into a new one")
-    events: list[StoredEvent] = []
-    blobs: list[Row] = []
-    size = blob_count = 0
-
-    def flush() -> None:
-        session.events.recorder.insert_events(events)
-        session.upsert(BLOBS, blobs)
-        events.clear()
-        blobs.clear()
-
-    for record in _records(path):
-        if isinstance(record, StoredEvent):
-            events.append(record)
+    table = Table("events", f"{_EVENT_COLUMNS} {session.POSITION}:int", key=session.POSITION)
+    used = session.last_position()
+    rows: defaultdict[Table, list[Row]] = defaultdict(list)
+    size = blobs = position = 0
+    for record in _records(source):
+        if isinstance(record, _Event):
+            position = max(position + 1, record.position)
+            rows[table].append((*record[:-1], used + position))
             size += len(record.state)
+        elif isinstance(record, int):
+            position = max(position, record)
         elif isinstance(record, _HeldTag):
             session.upsert(HELD_TAGS, [record])
         else:
-            blobs.append(record)
-            size += len(record[-1]) + 200
-            blob_count += 1
+            rows[BLOBS].append(record)
+            size, blobs = size + len(record[-1]) + 200, blobs + 1
         if size >= _BATCH_BYTES:
-            flush()
+            session.upsert_all(rows.items())
+            rows.clear()
             size = 0
-    flush()
-    try:
-        return Transferred(rebuild(session), blob_count)
-    except StoreError as error:
-        raise InvalidInput(f"{path}: {error}; nothing was imported") from None
+    session.upsert_all(rows.items())
+    events = rebuild(session)
+    session.skip_to(used + position)
+    return Transferred(events, blobs)
 
 
-def _records(path: Path) -> Iterator[StoredEvent | Row]:
-    if path.is_fifo():
+def _records(source: Source) -> Iterator[_Record]:
+    if not isinstance(source, Path):
+        source.seek(0)
+        yield from _read(source, "the input")
+        return
+    if source.is_fifo():
         raise InvalidInput(
-            f"{path} is a pipe; an export is checked before it is used, so give a file"
+            f"{source} is a pipe; an export is checked before it is used, so give a file"
         )
     try:
-        with path.open("rb") as file:
-            yield from _read(file, str(path))
+        with source.open("rb") as file:
+            yield from _read(file, str(source))
     except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidInput(f"cannot read {source}: {error.strerror}") from None
 
 
-def _read(file: IO[bytes], name: str) -> Iterator[StoredEvent | Row]:
+def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
     def refuse(why: str) -> InvalidInput:
         return InvalidInput(f"{name} {why}; nothing was imported")
 
@@ -147,10 +180,16 @@ def _object(line: bytes) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _record(found: dict[str, Any]) -> StoredEvent | Row:
-    if "event" in found:
-        version = int(found["event"]["version"])
-        return StoredEvent(str(found["id"]), version, str(found["topic"]), to_json(found["event"]))
+def _record(found: dict[str, Any]) -> _Record:
+    if "topic" in found:
+        if "event" in found:
+            version, state = found["event"]["version"], to_json(found["event"])
+        else:
+            version, state = found["version"], base64.b64decode(found["damaged"], validate=True)
+        position = int(found.get("position", 0))
+        return _Event(str(found["id"]), int(version), str(found["topic"]), state, position)
+    if "last_position" in found:
+        return int(found["last_position"])
     if "paused_tag" in found:
         return _HeldTag(str(found["paused_tag"]), int(found["at"]))
     data = base64.b64decode(found["base64"], validate=True)

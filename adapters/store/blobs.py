@@ -1,11 +1,14 @@
-"""Listing and erasing the payloads and results that are kept beside the events."""
+"""Listing, checking and erasing the payloads and results that are kept beside the events."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from retryledger.adapters.payloads import Payload, load_result
 from retryledger.adapters.store.backends.base import Session
-from retryledger.projections.projector import RUN_SNAPSHOT
+from retryledger.adapters.store.salvage import Damage
+from retryledger.adapters.store.snapshots import jobs_of, runs_of
+from retryledger.domain.errors import RetryLedgerError
 
 
 class BlobInfo(NamedTuple):
@@ -14,6 +17,11 @@ class BlobInfo(NamedTuple):
     role: str
     at: int
     size: int
+
+
+def as_bytes(data: Any) -> bytes:
+    """SQLite lets damage leave a value of any type in the column."""
+    return data if isinstance(data, bytes) else str(data).encode()
 
 
 def jobs_with_blobs(session: Session, after_id: str, limit: int) -> list[str]:
@@ -38,9 +46,38 @@ def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
 def refs_awaited_by_handlers(
     session: Session, job_ids: Sequence[str]
 ) -> dict[str, set[str | None]]:
-    sql = "SELECT snapshot FROM rl_handler_runs WHERE job_id IN (?*) AND due_at + 0 IS NOT NULL"
+    sql = "SELECT id, snapshot FROM rl_handler_runs WHERE job_id IN (?*) AND due_at + 0 IS NOT NULL"
     awaited: defaultdict[str, set[str | None]] = defaultdict(set)
-    for (snapshot,) in session.execute(sql, list(job_ids)):
-        origin = RUN_SNAPSHOT.validate_json(snapshot).origin
+    for origin in (run.origin for run in runs_of(session, session.execute(sql, list(job_ids)))):
         awaited[origin.job_id] |= {origin.payload, origin.result}
     return dict(awaited)
+
+
+def damaged_blobs(session: Session) -> Iterator[Damage]:
+    """A payload is checked against its digest. A result has none, so it only has to be readable."""
+    for job_id, ref, role, data in session.stream("SELECT job_id, ref, role, data FROM rl_blobs"):
+        if not _is_sound(role, ref, as_bytes(data)):
+            part = "payload" if role == "payload" else "result"
+            yield Damage(job_id, part, f"its stored {role} is damaged")
+    yield from _missing_payloads(session)
+
+
+def _is_sound(role: str, ref: str, data: bytes) -> bool:
+    try:
+        if role == "payload":
+            return Payload.load(data).ref == ref
+        return bool(data.decode() if role == "ticket" else load_result(data))
+    except (RetryLedgerError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def _missing_payloads(session: Session) -> Iterator[Damage]:
+    """Erasing a payload is an event, so a job that still refers to one must have it."""
+    sql = "SELECT id, snapshot FROM rl_jobs WHERE id > ? ORDER BY id LIMIT 1000"
+    last = ""
+    while rows := session.execute(sql, last):
+        last = rows[-1][0]
+        held = {(blob.job_id, blob.ref) for blob in blob_list(session, [id for id, _ in rows])}
+        for job in jobs_of(session, rows):
+            if job.payload and not job.guarded and (job.id, job.payload) not in held:
+                yield Damage(job.id, "payload", "its stored payload is missing")

@@ -1,12 +1,15 @@
 """Our events as eventsourcing's EventStore takes them and gives them back."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
-from eventsourcing.persistence import JSONTranscoder, Mapper, StoredEvent
+from eventsourcing.persistence import EventStore, JSONTranscoder, Mapper, StoredEvent
 
 from retryledger.domain.codec import dump_event, load_event
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import Event
+
+PAGE = 2000
 
 
 class Entry(NamedTuple):
@@ -19,6 +22,8 @@ class Entry(NamedTuple):
 
 class DamagedEvent(StoreError):
     """A stored event cannot be read."""
+
+    cause: str
 
 
 class EventMapper(Mapper[str]):
@@ -36,15 +41,29 @@ class EventMapper(Mapper[str]):
 MAPPER = EventMapper(JSONTranscoder())
 
 
+def events_of(
+    store: EventStore[str], id: str, after: int | None = None, upto: int | None = None
+) -> Iterator[Event]:
+    """One stream's events, in constant memory. Raises DamagedEvent on reaching one."""
+    while True:
+        count = 0
+        for entry in store.get(id, gt=after, lte=upto, limit=PAGE):
+            yield cast(Entry, entry).event
+            after, count = entry.originator_version, count + 1
+        if count < PAGE:
+            return
+
+
 def event_of(stored: StoredEvent) -> Event:
     try:
         event = load_event(str(stored.topic), stored.state)
     except StoreError as error:
-        cause = str(error)
+        why = str(error)
     else:
         if event.version == stored.originator_version:
             return event
-        cause = f"it calls itself event {event.version}"
-    raise DamagedEvent(
-        f"event {stored.originator_version} of {stored.originator_id} cannot be read: {cause}"
-    )
+        why = f"it calls itself event {event.version}"
+    cause = f"event {stored.originator_version} cannot be read: {why}"
+    damaged = DamagedEvent(f"the history of {stored.originator_id} is damaged: {cause}")
+    damaged.cause = cause
+    raise damaged

@@ -1,23 +1,47 @@
 """Projecting every event again: to repair the projections, or to check them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from eventsourcing.persistence import StoredEvent
+from eventsourcing.persistence import Notification
 
+from retryledger.adapters.logger import log
+from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.blobs import damaged_blobs
+from retryledger.adapters.store.event_mapper import DamagedEvent, event_of
 from retryledger.adapters.store.queries import views
-from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_changes
-from retryledger.domain.codec import load_event
-from retryledger.domain.errors import IllegalMove, StoreError
+from retryledger.adapters.store.salvage import Damage
+from retryledger.adapters.store.snapshots import T, load, write_changes
+from retryledger.domain.errors import IllegalMove
+from retryledger.domain.handler_run import HandlerRun
+from retryledger.domain.job import Job
 from retryledger.projections import read_models
-from retryledger.projections.projector import Changes
+from retryledger.projections.footprint import OF_ONE_STREAM
+from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
+from retryledger.projections.read_models import Table
 
 _SCRATCH = "rl_check_"
 _PAGE = 250
 _BATCH_BYTES = 2 * 2**20
 
+Saved = tuple[dict[str, Job], dict[str, HandlerRun]]
 
-def stored_events(session: Session) -> Iterator[StoredEvent]:
+
+@dataclass(frozen=True)
+class Findings:
+    differences: dict[str, int]
+    """For each projection that differs from a rebuild, how many rows do."""
+    damaged: list[Damage]
+
+    def counts(self) -> dict[str, int]:
+        """A damaged snapshot is not counted apart, since it is one of the rows that differ."""
+        parts = (damage.part for damage in self.damaged if damage.part != "snapshot")
+        return self.differences | Counter(f"damaged_{part}s" for part in parts)
+
+
+def stored_events(session: Session) -> Iterator[Notification]:
     """Every event, in the order of their commits."""
     start = None
     while page := session.recorder.select_notifications(start, _PAGE):
@@ -26,7 +50,69 @@ def stored_events(session: Session) -> Iterator[StoredEvent]:
 
 
 def rebuild(session: Session, *, recreate: bool = False) -> int:
-    """Replace the projections, and return how many events went into them."""
+    """Replace the projections, and return how many events there are."""
+    session.execute("SAVEPOINT rebuild")
+    _empty(session, recreate)
+    count, damaged = _project(session, PREFIX)
+    if damaged:
+        # The old snapshots are now all that is known of these jobs, so fetch them and start over.
+        session.execute("ROLLBACK TO SAVEPOINT rebuild")
+        saved = _save(session, list(damaged))
+        _empty(session, recreate)
+        _project(session, PREFIX)
+        _put_back(session, list(damaged), saved, PREFIX)
+    session.execute("RELEASE SAVEPOINT rebuild")
+    for id, cause in damaged.items():
+        log("warning", "store", "rebuild", job=id, decision="damaged", reason=cause)
+    return count
+
+
+def verify(session: Session) -> dict[str, int]:
+    return examine(session).counts()
+
+
+def examine(session: Session) -> Findings:
+    for table in read_models.ALL:
+        session.create(table, _SCRATCH, temporary=True)
+    _, causes = _project(session, _SCRATCH)
+    _put_back(session, list(causes), _save(session, list(causes)), _SCRATCH)
+    found = Findings({}, [Damage(id, "event", cause) for id, cause in causes.items()])
+    present = session.tables()
+    for table in read_models.ALL:
+        rows = _differing(table, exists=PREFIX + table.name in present)
+        if wrong := session.value(f"SELECT count(*) FROM ({rows}) d"):
+            found.differences[table.name] = wrong
+            if "snapshot" in table.types and PREFIX + table.name in present:
+                cause = f"its row in {table.name} is not what its events give"
+                found.damaged.extend(
+                    Damage(id, "snapshot", cause) for (id,) in session.execute(rows)
+                )
+        session.execute(f"DROP TABLE {_SCRATCH}{table.name}")
+    if f"{PREFIX}jobs" in present:
+        found.damaged.extend(damaged_blobs(session))
+    return found
+
+
+def _differing(table: Table, *, exists: bool) -> str:
+    """The query for the keys of the rows that a rebuild would change."""
+    # A purge may leave or delete a total that it has brought to zero. Either means the same.
+    totals = [f"{name} <> 0" for name, kind in table.types.items() if kind.endswith("+")]
+    matters = " OR ".join(totals) if totals and table not in OF_ONE_STREAM else "1 = 1"
+    if table == read_models.LANES:
+        matters = "send_at IS NOT NULL"
+    ours, theirs = (
+        f"SELECT {table.columns} FROM {prefix}{table.name} WHERE {matters}"
+        for prefix in (PREFIX, _SCRATCH)
+    )
+    if not exists:
+        return theirs
+    return (
+        f"SELECT {table.key} FROM ({ours} EXCEPT {theirs}) a "
+        f"UNION SELECT {table.key} FROM ({theirs} EXCEPT {ours}) b"
+    )
+
+
+def _empty(session: Session, recreate: bool) -> None:
     present = session.tables()
     drops = recreate or any(PREFIX + table.name not in present for table in read_models.ALL)
     if drops:
@@ -40,51 +126,73 @@ def rebuild(session: Session, *, recreate: bool = False) -> int:
             session.create(table)
     if drops or not views.exist(session):
         views.create(session)
-    return _project(session, PREFIX)
 
 
-def verify(session: Session) -> dict[str, int]:
-    """For each table that is wrong, how many rows differ."""
-    for table in read_models.ALL:
-        session.create(table, _SCRATCH, temporary=True)
-    _project(session, _SCRATCH)
-    differences = {}
-    present = session.tables()
-    for table in read_models.ALL:
-        ours, theirs = (f"SELECT {table.columns} FROM {p}{table.name}" for p in (PREFIX, _SCRATCH))
-        if PREFIX + table.name not in present:
-            differences[table.name] = session.value(f"SELECT count(*) FROM ({theirs}) d")
-        elif wrong := session.value(
-            f"SELECT count(*) FROM (SELECT {table.key} FROM ({ours} EXCEPT {theirs}) a "
-            f"UNION SELECT {table.key} FROM ({theirs} EXCEPT {ours}) b) d"
-        ):
-            differences[table.name] = wrong
-        session.execute(f"DROP TABLE {_SCRATCH}{table.name}")
-    return differences
-
-
-def _project(session: Session, prefix: str) -> int:
+def _project(session: Session, prefix: str) -> tuple[int, dict[str, str]]:
+    """Returns the number of events, and what is first wrong with each stream that is damaged."""
     count = size = 0
     batch = []
+    damaged: dict[str, str] = {}
     for stored in stored_events(session):
         batch.append(stored)
         count += 1
-        size += len(stored.state)
+        size += len(stored.state) if isinstance(stored.state, bytes) else 0
         if size >= _BATCH_BYTES:
-            _project_batch(session, batch, prefix)
+            _project_batch(session, batch, prefix, damaged)
             batch, size = [], 0
-    _project_batch(session, batch, prefix)
-    return count
+    _project_batch(session, batch, prefix, damaged)
+    return count, damaged
 
 
-def _project_batch(session: Session, batch: Sequence[StoredEvent], prefix: str) -> None:
+def _project_batch(
+    session: Session, batch: Sequence[Notification], prefix: str, damaged: dict[str, str]
+) -> None:
     known = {str(stored.originator_id) for stored in batch if stored.originator_version > 1}
-    jobs, runs = load_jobs(session, known, prefix), load_runs(session, known, prefix)
+    jobs, runs = _snapshots(session, list(known), prefix)
     changes = Changes()
     for stored in batch:
-        id, event = str(stored.originator_id), load_event(stored.topic, stored.state)
+        id = str(stored.originator_id)
         try:
-            changes.apply(id, event, jobs, runs)
+            changes.apply(id, event_of(stored), jobs, runs)
+        except DamagedEvent as error:
+            damaged.setdefault(id, error.cause)
         except IllegalMove as error:
-            raise StoreError(f"the history of {id} is damaged: {error}") from None
+            damaged.setdefault(id, f"event {stored.originator_version} does not fit: {error}")
+    write_changes(session, changes, prefix)
+
+
+def _snapshots(session: Session, ids: list[str], prefix: str) -> Saved:
+    jobs = load(session, JOB_SNAPSHOT, f"{prefix}jobs", ids)
+    runs = load(session, RUN_SNAPSHOT, f"{prefix}handler_runs", ids)
+    return _sound(jobs), _sound(runs)
+
+
+def _sound(found: dict[str, T | None]) -> dict[str, T]:
+    return {id: one for id, one in found.items() if one}
+
+
+def _save(session: Session, ids: list[str]) -> Saved:
+    """The snapshots that can stand in for these damaged streams."""
+    if not {f"{PREFIX}jobs", f"{PREFIX}handler_runs"} <= session.tables():
+        return {}, {}
+    jobs, runs = _snapshots(session, ids, PREFIX)
+    latest = salvage.versions(session, ids)
+    return (
+        {id: job for id, job in jobs.items() if job.version == latest[id]},
+        {id: run for id, run in runs.items() if run.version == latest[id]},
+    )
+
+
+def _put_back(session: Session, ids: list[str], saved: Saved, prefix: str) -> None:
+    """Replace the rows of damaged streams, which the events have left at some earlier state."""
+    jobs, runs = saved
+    earlier, _ = _snapshots(session, ids, prefix)
+    changes = Changes()
+    for id, version in salvage.versions(session, ids).items():
+        if job := jobs.get(id) or salvage.job_from_events(session, id):
+            changes.job_replaced(earlier.get(id), job)
+        elif run := runs.get(id) or salvage.run_from_events(session, id):
+            changes.runs[id] = run
+        else:  # so that the next import appends after the damaged event
+            session.execute(f"UPDATE {prefix}observed SET version = ? WHERE id = ?", version, id)
     write_changes(session, changes, prefix)

@@ -1,36 +1,51 @@
 """Loading snapshots, and writing the rows that events project to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.retractions import delete_retracted
-from retryledger.domain.errors import StoreError
+from retryledger.adapters.store.salvage import job_from_events, run_from_events
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
-from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
+from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes, Row
 from retryledger.projections.read_models import url_key
+
+T = TypeVar("T", Job, HandlerRun)
+
+
+def sound(adapter: TypeAdapter[T], id: str, snapshot: Any) -> T | None:
+    """The job or the handler run, or None if its snapshot is damaged."""
+    try:
+        found = adapter.validate_json(snapshot)
+    except ValidationError:
+        return None
+    return found if found.id == id else None
+
+
+def load(
+    session: Session, adapter: TypeAdapter[T], table: str, ids: Collection[str]
+) -> dict[str, T | None]:
+    sql = f"SELECT id, snapshot FROM {table} WHERE id IN (?*)"
+    rows = session.execute(sql, list(ids)) if ids else []
+    return {id: sound(adapter, id, snapshot) for id, snapshot in rows}
+
+
+def jobs_of(session: Session, rows: Iterable[Row]) -> list[Job]:
+    """From rows of id and snapshot. A damaged snapshot is made again from the job's events."""
+    jobs = (sound(JOB_SNAPSHOT, id, data) or job_from_events(session, id) for id, data in rows)
+    return [job for job in jobs if job]
+
+
+def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
+    runs = (sound(RUN_SNAPSHOT, id, data) or run_from_events(session, id) for id, data in rows)
+    return [run for run in runs if run]
 
 
 def job_of(snapshot: str) -> Job:
-    try:
-        return JOB_SNAPSHOT.validate_json(snapshot)
-    except ValidationError:
-        raise StoreError("a job's snapshot is damaged; run `retryledger rebuild`") from None
-
-
-def load_jobs(session: Session, ids: Collection[str], prefix: str = PREFIX) -> dict[str, Job]:
-    sql = f"SELECT id, snapshot FROM {prefix}jobs WHERE id IN (?*)"
-    return {id: job_of(data) for id, data in session.execute(sql, list(ids))} if ids else {}
-
-
-def load_runs(
-    session: Session, ids: Collection[str], prefix: str = PREFIX
-) -> dict[str, HandlerRun]:
-    sql = f"SELECT id, snapshot FROM {prefix}handler_runs WHERE id IN (?*)"
-    rows = session.execute(sql, list(ids)) if ids else []
-    return {id: RUN_SNAPSHOT.validate_json(data) for id, data in rows}
+    return JOB_SNAPSHOT.validate_json(snapshot)
 
 
 def write_changes(session: Session, changes: Changes, prefix: str = PREFIX) -> None:

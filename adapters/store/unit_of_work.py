@@ -4,19 +4,26 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Any, NamedTuple, cast
 
+from pydantic import TypeAdapter
+
+from retryledger.adapters.logger import log
+from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.event_mapper import Entry
-from retryledger.adapters.store.snapshots import load_jobs, load_runs, write_changes
+from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.event_mapper import PAGE, Entry, events_of
+from retryledger.adapters.store.snapshots import T, load, write_changes
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step
 from retryledger.domain.events import Event, HandlerScheduled
+from retryledger.domain.evolve import altered
 from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
+from retryledger.domain.states import State
 from retryledger.domain.time import to_micros
-from retryledger.projections.projector import Changes, Row
+from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes, Row
 
-_PAGE = 2000
 _LARGE_BLOB = 65_536
+_STATES = {state.value: state for state in State}
 
 
 class Appended(NamedTuple):
@@ -43,7 +50,10 @@ class Transaction:
 
     def jobs(self, ids: Collection[str]) -> dict[str, Job]:
         """Those of the jobs that exist, as this transaction has left them so far."""
-        self._jobs |= load_jobs(self.session, {id for id in ids if id not in self._jobs})
+        if wanted := {id for id in ids if id not in self._jobs}:
+            for id, job in self._load(JOB_SNAPSHOT, "rl_jobs", wanted).items():
+                if found := job or self._mend_job(id):
+                    self._jobs[id] = found
         return {id: self._jobs[id] for id in ids if id in self._jobs}
 
     def job(self, id: str) -> Job | None:
@@ -51,23 +61,21 @@ class Transaction:
 
     def adopt(self, jobs: dict[str, Job]) -> None:
         """Take jobs that the caller knows to be current, to save loading them."""
-        self._jobs = jobs | self._jobs
+        if self.trust_snapshots:
+            self._jobs = jobs | self._jobs
 
     def runs(self, ids: Collection[str]) -> dict[str, HandlerRun]:
-        self._runs |= load_runs(self.session, {id for id in ids if id not in self._runs})
+        if wanted := {id for id in ids if id not in self._runs}:
+            for id, run in self._load(RUN_SNAPSHOT, "rl_handler_runs", wanted).items():
+                if found := run or self._mend_run(id):
+                    self._runs[id] = found
         return {id: self._runs[id] for id in ids if id in self._runs}
 
     def events(
         self, id: str, *, after: int | None = None, upto: int | None = None
     ) -> Iterable[Event]:
         """Raises StoreError on reaching an event that is damaged."""
-        while True:
-            count = 0
-            for entry in self.session.events.get(id, gt=after, lte=upto, limit=_PAGE):
-                yield cast(Entry, entry).event
-                after, count = entry.originator_version, count + 1
-            if count < _PAGE:
-                return
+        return events_of(self.session.events, id, after, upto)
 
     def append(self, step: Step) -> Step:
         id, last = step.job.id, step.events[-1] if step.events else None
@@ -107,22 +115,22 @@ class Transaction:
             [job_id for job_id, _ in pairs],
             list({ref for _, ref in pairs}),
         )
-        found = {(job_id, ref): bytes(data) for job_id, ref, data in rows}
+        found = {(job_id, ref): as_bytes(data) for job_id, ref, data in rows}
         return found | {pair: self._blobs[pair][-1] for pair in pairs if pair in self._blobs}
 
     def blob(self, job_id: str, ref: str | None) -> bytes | None:
         data = self.session.value(
             "SELECT data FROM rl_blobs WHERE job_id = ? AND ref = ?", job_id, ref
         )
-        return None if data is None else bytes(data)
+        return None if data is None else as_bytes(data)
 
     def flush(self) -> None:
         """Write what is buffered, so that queries see it. The commit comes later."""
-        if self._stored:
-            for start in range(0, len(self._stored), _PAGE):
-                self.session.events.put(cast(Any, self._stored[start : start + _PAGE]))
+        if self._stored or self._changes.lanes or self._changes.runs:
+            for start in range(0, len(self._stored), PAGE):
+                self.session.events.put(cast(Any, self._stored[start : start + PAGE]))
             write_changes(self.session, self._changes)
-            self.last_stored = self._stored[-1]
+            self.last_stored = self._stored[-1] if self._stored else self.last_stored
             self._stored, self._changes = [], Changes()
         # The driver copies all that one statement binds, so each large blob gets its own.
         rows = self._blobs.values()
@@ -132,5 +140,48 @@ class Transaction:
                 self.session.upsert(BLOBS, [row])
         self._blobs = {}
 
+    def _load(self, adapter: TypeAdapter[T], table: str, ids: set[str]) -> dict[str, T | None]:
+        """None stands for a snapshot that is damaged."""
+        found = load(self.session, adapter, table, ids)
+        if not self.trust_snapshots:
+            for id, version in salvage.versions(self.session, ids).items():
+                if getattr(found.get(id), "version", None) != version:
+                    found[id] = None
+        return found
+
+    def _mend_job(self, id: str) -> Job | None:
+        job = salvage.job_from_events(self.session, id)
+        if not self._writing:
+            return job
+        rows = self.session.execute("SELECT kind, host, state FROM rl_jobs WHERE id = ?", id)
+        if job is None and not rows:
+            return None
+        before = None
+        for kind, host, state in rows:
+            self._changes.lanes.add((kind, host))
+            before = job and altered(job, kind=kind, state=_STATES.get(state, job.state))
+        if job:
+            self._changes.job_replaced(before, job)
+        else:
+            self.session.execute("DELETE FROM rl_jobs WHERE id = ?", id)
+        _report(id, mended=job is not None)
+        return job
+
+    def _mend_run(self, id: str) -> HandlerRun | None:
+        run = salvage.run_from_events(self.session, id)
+        if self._writing:
+            if run:
+                self._changes.runs[id] = run
+            else:
+                self.session.execute("UPDATE rl_handler_runs SET due_at = NULL WHERE id = ?", id)
+            _report(run.origin.job_id if run else id, mended=run is not None)
+        return run
+
     def _store(self, id: str, event: Event) -> None:
         self._stored.append(Entry(id, event.version, event))
+
+
+def _report(job_id: str, *, mended: bool) -> None:
+    outcome = "was made again from its events" if mended else "has no events to make it from"
+    reason = f"a snapshot was damaged, and {outcome}; run `retryledger verify`"
+    log("warning", "store", "load", job=job_id, decision="damaged", reason=reason)

@@ -1,12 +1,14 @@
 """`prune`, `forget`, `verify`, `rebuild`, `export` and `import`."""
 
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,7 +16,10 @@ from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, Key, Kind,
 
 if TYPE_CHECKING:
     from retryledger.adapters.store.backup import Transferred
+    from retryledger.adapters.store.salvage import Damage
     from retryledger.services.retention import Erased
+
+_MOST_SHOWN = 20
 
 ExportFile = Annotated[Path, typer.Argument(metavar="FILE", help="A JSON Lines file; - is a pipe.")]
 
@@ -24,10 +29,14 @@ def prune(
         str | None, typer.Option(metavar="DURATION", help="Only what is older, such as 30d.")
     ] = None,
     keep: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Spare each job's newest N of each.")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Keep each job's N newest payloads and results."),
     ] = None,
     finished: Annotated[
-        bool, typer.Option("--finished", help="Also all of finished jobs unused for that long.")
+        bool,
+        typer.Option(
+            "--finished", help="Also erase all that a finished job has, if it is that old."
+        ),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, but remove nothing.")] = False,
     db: Db = DEFAULT_DB,
@@ -58,22 +67,45 @@ def forget(
 
 
 def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
-    """Check the projections against a rebuild. Exit 1 if they differ."""
+    """Look for damage, and check the projections against a rebuild. Exit 1 on any finding."""
+    from retryledger.adapters.store.rebuild import examine
     from retryledger.cli.inputs import existing
     from retryledger.cli.output import print_json, say
     from retryledger.domain.text import plural
+    from retryledger.services.context import context_of
 
     with existing(db, config) as ledger:
-        differences = ledger.verify()
+        found = context_of(ledger).store.read(lambda t: examine(t.session))
+    counts = found.counts()
     if json:
-        print_json({"ok": not differences, "differences": differences})
-    elif differences:
-        wrong = ", ".join(f"{plural(n, 'row')} of {table}" for table, n in differences.items())
-        say(f"The projections differ from a rebuild: {wrong}. Run `retryledger rebuild`.")
+        damaged = [damage._asdict() for damage in found.damaged]
+        print_json({"ok": not counts, "differences": counts, "damaged": damaged})
+    elif found.differences:
+        wrong = (f"{plural(n, 'row')} of {table}" for table, n in found.differences.items())
+        say(
+            f"The projections differ from a rebuild: {', '.join(wrong)}. Run `retryledger rebuild`."
+        )
     else:
         say("The projections equal a rebuild.")
-    if differences:
+    if found.damaged and not json:
+        _report_damage(found.damaged)
+    if counts:
         raise typer.Exit(1)
+
+
+def _report_damage(damaged: "list[Damage]") -> None:
+    from retryledger.cli.output import say
+
+    say("These jobs are damaged:")
+    for damage in damaged[:_MOST_SHOWN]:
+        say(f"  {damage.id}  {damage.cause}")
+    if len(damaged) > _MOST_SHOWN:
+        say(f"  and {len(damaged) - _MOST_SHOWN:,} more, which --json lists")
+    if any(damage.part != "snapshot" for damage in damaged):
+        say(
+            "A rebuild cannot mend an event, a payload or a result. Enqueue a job again to replace "
+            "its payload, or delete it with `retryledger purge ID`."
+        )
 
 
 def rebuild(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
@@ -93,17 +125,17 @@ def export(
     """Write the whole ledger to a file, payloads and their secrets included."""
     from retryledger.cli.inputs import existing
     from retryledger.domain.errors import InvalidInput
+    from retryledger.services import transfer
+    from retryledger.services.context import context_of
 
     piped = str(file) == "-"
     if piped and json:
         raise InvalidInput("the export and --json cannot both go to standard output")
-    with existing(db, config) as ledger, _on_disk(file) as path:
-        moved = ledger.export(path)
+    with _tidy_on_sigterm(), existing(db, config) as ledger:
         if piped:
-            with path.open("rb") as exported:
-                shutil.copyfileobj(exported, sys.stdout.buffer)
+            transfer.export_to_stream(context_of(ledger), sys.stdout.buffer)
         else:
-            _report_moved("Exported", moved, json)
+            _report_moved("Exported", ledger.export(file), json)
 
 
 def restore(
@@ -111,26 +143,39 @@ def restore(
 ) -> None:
     """Fill a new ledger from an export: all of it, or none."""
     from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.store.backup import check_export
+    from retryledger.adapters.store.backup import check_export, import_ledger
     from retryledger.ledger import Ledger
+    from retryledger.services.context import context_of
 
-    with _on_disk(file) as path:
-        if path != file:
-            with path.open("wb") as spool:
-                shutil.copyfileobj(sys.stdin.buffer, spool)
-        check_export(path)  # so that a bad file does not even create the ledger
+    with _rereadable(file) as source:
+        check_export(source)  # so that a bad file does not even create the ledger
         with Ledger(db, config=load_config(config)) as ledger:
-            _report_moved("Imported", ledger.restore(path), json)
+            moved = context_of(ledger).store.write(lambda t: import_ledger(t.session, source))
+    _report_moved("Imported", moved, json)
 
 
 @contextmanager
-def _on_disk(file: Path) -> Iterator[Path]:
-    """A pipe goes by way of a file, since a transaction may have to start over."""
+def _rereadable(file: Path) -> Iterator[Path | IO[bytes]]:
+    """Standard input goes by way of a file with no name, since it is read more than once."""
     if str(file) != "-":
         yield file
         return
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder, "piped.jsonl")
+    with tempfile.TemporaryFile() as spool:
+        shutil.copyfileobj(sys.stdin.buffer, spool)
+        yield spool
+
+
+@contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Exit by an exception, which removes the part file where the system needs one."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _report_erased(erased: "Erased", dry_run: bool, json: bool) -> None:

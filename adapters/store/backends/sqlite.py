@@ -120,7 +120,8 @@ class _SharedConnection(SQLiteDatastore):
 
     @contextmanager
     def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
-        with self._in_use, closing(self._connection.cursor()) as cursor:
+        connection = self._connection
+        with self._in_use, _any_text(connection), closing(connection.cursor()) as cursor:
             cursor.row_factory = sqlite3.Row
             yield SQLiteCursor(cursor)
 
@@ -198,8 +199,7 @@ class SQLiteSession(Session):
             except sqlite3.OperationalError as error:
                 if _code(error) is not None or not sql.startswith("SELECT"):
                     raise
-            # The driver found text that is not UTF-8. That must cost one row, not the query.
-            with self._any_text():
+            with _any_text(self._connection):
                 return self._run(sql, params).fetchall()
 
     def stream(self, sql: str, *params: Any) -> Iterator[Row]:
@@ -221,14 +221,6 @@ class SQLiteSession(Session):
         for cursor in cursors & self._streams:
             self._streams.remove(cursor)
             cursor.close()
-
-    @contextmanager
-    def _any_text(self) -> Iterator[None]:
-        self._connection.text_factory = lambda data: data.decode(errors="replace")
-        try:
-            yield
-        finally:
-            self._connection.text_factory = str
 
     def _run(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
         if "?*" in sql:
@@ -330,6 +322,16 @@ class SQLiteSession(Session):
                 self.close()
             finally:
                 forks.LOCK.release()
+
+
+@contextmanager
+def _any_text(connection: sqlite3.Connection) -> Iterator[None]:
+    """Read text that damage has made invalid UTF-8, which would otherwise fail the whole query."""
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    try:
+        yield
+    finally:
+        connection.text_factory = str
 
 
 def _code(error: BaseException) -> int | None:

@@ -1,0 +1,120 @@
+"""What can be saved of a job or a handler run when its snapshot or its events are damaged.
+
+Each of the two stands in for the other. Only if both are bad is the job given up: its readable
+events may well say "queued" when it has in fact been sent, so it must not simply go on.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.event_mapper import DamagedEvent, events_of
+from retryledger.domain.commands.enqueue import DEFAULT_KIND
+from retryledger.domain.errors import IllegalMove
+from retryledger.domain.events import Created, Event
+from retryledger.domain.evolve import RULES, altered, evolve
+from retryledger.domain.handler_run import HandlerRun, evolve_run
+from retryledger.domain.job import Job
+from retryledger.domain.states import State
+from retryledger.domain.time import from_micros
+from retryledger.projections.footprint import Footprint
+from retryledger.projections.projector import Changes
+
+T = TypeVar("T")
+
+_JOB_TYPES = {found.model_fields["type"].default for found in (Created, *RULES)}
+_NOWHERE = "http://unknown.invalid/"
+
+
+class Damage(NamedTuple):
+    id: str
+    """The job, or another stream of events."""
+    part: str
+    """One of event, snapshot, payload and result."""
+    cause: str
+
+
+def versions(session: Session, ids: Collection[str]) -> dict[str, int]:
+    """The latest version of each of the streams that exist."""
+    rows = session.execute(
+        "SELECT originator_id, max(originator_version) FROM rl_events "
+        "WHERE originator_id IN (?*) GROUP BY originator_id",
+        list(ids),
+    )
+    return dict(rows)
+
+
+def job_from_events(session: Session, id: str) -> Job | None:
+    """None if the stream is not a job's."""
+    topics = session.execute("SELECT DISTINCT topic FROM rl_events WHERE originator_id = ?", id)
+    if not any(str(topic).rpartition(".v")[0] in _JOB_TYPES for (topic,) in topics):
+        return None
+    job, cause = _folded(session, id, evolve)
+    if cause is None:
+        return job
+    version = versions(session, [id])[id]
+    return altered(
+        job or _nameless(id),
+        state=State.FAILED,
+        reason=f"its stored history is damaged ({cause}), so it may or may not have been sent",
+        cancelled=True,  # so that only someone who names it can send it again
+        version=version,
+        generation=version,  # above any that the lost events can have used in a key
+        **dict.fromkeys(("claim", "hold", "paused_from", "follow_up_at", "recur_at", "episode")),
+        pausing=False,
+    )
+
+
+def run_from_events(session: Session, id: str) -> HandlerRun | None:
+    run, cause = _folded(session, id, evolve_run)
+    if run and cause:
+        return altered(run, status="failed", due_at=None, version=versions(session, [id])[id])
+    return run
+
+
+def footprint_of(session: Session, ids: Collection[str]) -> tuple[Footprint, bool]:
+    """What these streams added to the totals, and whether all their events could be counted."""
+    try:
+        return Footprint((id, e) for id in ids for e in events_of(session.events, id)), True
+    except (DamagedEvent, IllegalMove):
+        return Footprint((id, e) for id in ids for e in _sound_events(session, id)), False
+
+
+def _sound_events(session: Session, id: str) -> Iterator[Event]:
+    jobs: dict[str, Job] = {}
+    runs: dict[str, HandlerRun] = {}
+    with suppress(DamagedEvent, IllegalMove):
+        for event in events_of(session.events, id):
+            Changes().apply(id, event, jobs, runs)
+            yield event
+
+
+def _folded(
+    session: Session, id: str, fold: Callable[[T | None, Event], T]
+) -> tuple[T | None, str | None]:
+    """The state as far as the events lead, and why they lead no further."""
+    state = None
+    try:
+        for event in events_of(session.events, id):
+            state = fold(state, event)
+    except DamagedEvent as error:
+        return state, error.cause
+    except IllegalMove as error:
+        return state, str(error)
+    return state, None
+
+
+def _nameless(id: str) -> Job:
+    """A job whose first event is lost still needs a row, or nobody could see or purge it."""
+    never = from_micros(0)
+    return Job(
+        id=id,
+        kind=DEFAULT_KIND,
+        url=_NOWHERE + id,
+        state=State.FAILED,
+        version=0,
+        updated_at=never,
+        requeued_at=never,
+        due_at=never,
+    )
