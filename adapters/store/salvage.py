@@ -78,10 +78,11 @@ def footprint_of(session: Session, ids: Collection[str]) -> tuple[Footprint, boo
     try:
         return Footprint((id, e) for id in ids for e in events_of(session.events, id)), True
     except (DamagedEvent, IllegalMove):
-        return Footprint((id, e) for id in ids for e in _sound_events(session, id)), False
+        return Footprint((id, e) for id in ids for e in sound_events(session, id)), False
 
 
-def _sound_events(session: Session, id: str) -> Iterator[Event]:
+def sound_events(session: Session, id: str) -> Iterator[Event]:
+    """A stream's events, up to the first that is damaged."""
     jobs: dict[str, Job] = {}
     runs: dict[str, HandlerRun] = {}
     with suppress(DamagedEvent, IllegalMove):

@@ -86,9 +86,10 @@ def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, tab
     h = harness(kinds={"default": Kind(handlers=[print])})
     h.ledger.enqueue(A)
     h.run()
+    h.ledger.enqueue(URLS[1])
     h.ledger._store.write(lambda t: t.session.execute(f"DELETE FROM rl_{table}"))
     assert list(h.ledger.verify()) == [table]
-    assert h.ledger.rebuild() == 6
+    assert h.ledger.rebuild() == 7
     assert h.ledger.audit().submissions == 1
 
 
