@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from retryledger.adapters.config.settings import Config, load_config
-from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.payloads import Result
 from retryledger.adapters.store import backup, rebuild
 from retryledger.adapters.store.inbox_writer import InboxWriter
@@ -31,6 +30,7 @@ from retryledger.services import (
     lookup,
     purge,
     retention,
+    transfer,
 )
 from retryledger.services.audit import Audit
 from retryledger.services.context import Context
@@ -340,7 +340,11 @@ class Ledger:
         return erased
 
     def verify(self) -> dict[str, int]:
-        """For each projection that differs from a rebuild, how many rows do. Empty if none."""
+        """Count what is wrong, which is nothing if the result is empty.
+
+        The keys are the projections that differ from a rebuild, and `damaged_events`,
+        `damaged_payloads` and `damaged_results`.
+        """
         return self._store.read(lambda t: rebuild.verify(t.session))
 
     def rebuild(self) -> int:
@@ -349,15 +353,7 @@ class Ledger:
 
     def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
-        if Path(path).resolve() == Path(self._store.backend.name).expanduser().resolve():
-            raise InvalidInput(f"{path} is the ledger itself; export to another file")
-        inbox.catch_up(self._store, self.config, every_kind=True)  # an export has no inbox
-
-        def write(transaction: Transaction) -> backup.Transferred:
-            with replacing(Path(path), private=True) as file:
-                return backup.export_ledger(transaction.session, file)
-
-        return self._store.read(write)
+        return transfer.export(self._context(), Path(path))
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:
         """Fill this ledger, which must be empty, from an export: all of it or none."""

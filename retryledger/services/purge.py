@@ -6,11 +6,13 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from retryledger.adapters.store import purge as streams
+from retryledger.adapters.store import salvage
 from retryledger.adapters.store.queries import tags
+from retryledger.adapters.store.rebuild import rebuild
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.events import DayPurged, Event, Purged
+from retryledger.domain.events import DayPurged, Purged
 from retryledger.domain.job import Job
 from retryledger.domain.retention import is_live, outlives_its_age
 from retryledger.domain.time import Duration, from_micros, seconds, to_micros
@@ -109,17 +111,22 @@ def _purge_batch(
 ) -> tuple[PurgeReport, list[str]]:
     """Returns the URLs too. The events are read first, so that the lock is held only to delete."""
 
-    def weigh(transaction: Transaction) -> tuple[_Doomed, Footprint]:
+    def weigh(transaction: Transaction) -> tuple[_Doomed, Footprint, bool]:
         doomed = _judge(transaction, selection, batch)
-        return doomed, Footprint(() if dry_run else _events(transaction, list(doomed.versions)))
+        return doomed, *salvage.footprint_of(
+            transaction.session, () if dry_run else doomed.versions
+        )
 
     def delete(transaction: Transaction) -> tuple[PurgeReport, list[str]]:
         unchanged = _judge(transaction, selection, batch) == weighed[0]
-        doomed, footprint = weighed if unchanged else weigh(transaction)
+        doomed, footprint, exact = weighed if unchanged else weigh(transaction)
         if ids := list(doomed.versions):
             counts = [] if selection.at_once else streams.daily_counts(transaction.session, ids)
             streams.delete_streams(transaction.session, ids, footprint)
             _leave_counts(transaction, counts, footprint)
+            if not exact:  # what a damaged event added to the totals cannot be subtracted
+                transaction.flush()
+                rebuild(transaction.session)
         return doomed.report, footprint.url_keys()
 
     weighed = store.read(weigh)
@@ -154,10 +161,6 @@ def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Do
     return _Doomed(versions, sorted(jobs, key=lambda job: job.id), report)
 
 
-def _events(transaction: Transaction, ids: Sequence[str]) -> Iterator[tuple[str, Event]]:
-    return ((id, event) for id in ids for event in transaction.events(id))
-
-
 def _leave_counts(
     transaction: Transaction,
     counts: Sequence[tuple[str, str, str | None, int, str, int]],
@@ -170,9 +173,9 @@ def _leave_counts(
         days[kind, url, tag, day][outcome] += count
     ids = {day: digest("day", day[0], day[1], day[2] or "", str(day[3])) for day in days}
     versions = streams.versions(session, [_METRICS, *ids.values()])
-    earlier = dict(_events(transaction, list(versions)))
+    earlier = {id: event for id in versions for event in salvage.sound_events(session, id)}
     replaced = Footprint(earlier.items())
-    streams.delete_streams(session, list(earlier), replaced)
+    streams.delete_streams(session, list(versions), replaced)
 
     for (kind, url, tag, day), id in ids.items():
         outcomes, before = days[kind, url, tag, day], earlier.get(id)
