@@ -1,5 +1,6 @@
 """Loop thresholds as options, and loops as text, for every command that reports them."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -58,32 +59,33 @@ def thresholds_from(
     )
 
 
-def print_verdicts(found: "Verdicts", submissions: int, top: int) -> None:
-    print_incidents(found, submissions, top)
-    print_details(found, top)
+def print_verdicts(
+    found: "Verdicts", submissions: int, top: int, advice: Sequence[str] = (), policy: str = ""
+) -> None:
+    """The `top` largest incidents, then the policy's saving and cost, and what was set aside.
 
-
-def print_incidents(found: "Verdicts", submissions: int, top: int) -> None:
-    """The headline, and the `top` largest storms and groups of loops."""
+    `advice` comes after the largest incident, so that it is on the first screen. `policy` spells
+    out the one that was simulated.
+    """
     from retryledger.cli.output import say
-    from retryledger.projections.loops.summary import headline, incidents
+    from retryledger.projections.loops.summary import dismissals, headline, incidents
 
     every = incidents(found)
     say(headline(found, submissions), "bold" if every else "bold green")
-    for incident in every[:top]:
+    for incident in every[: min(top, 1)]:
+        _print_incident(incident, top)
+    if advice:
+        say()
+        say(advice[0], "bold")
+        for line in advice[1:]:
+            say(f"  {line}")
+    for incident in every[1:top]:
         _print_incident(incident, top)
     if len(every) > top:
         say()
         say(f"... and {len(every) - top:,} more (see --top, or --json)")
-
-
-def print_details(found: "Verdicts", top: int) -> None:
-    """The policy's saving and cost, and what was set aside."""
-    from retryledger.cli.output import say
-    from retryledger.projections.loops.summary import dismissals
-
     if found.what_if.jobs:
-        _print_what_if(found.what_if)
+        _print_what_if(found.what_if, policy)
     if found.set_aside and top:
         say()
         say("Set aside: repeated, but not a loop", "bold")
@@ -132,7 +134,7 @@ def _sizes(loop: "Loop") -> str:
     return f"{loop.submissions:,} observed{simulated}"
 
 
-def _print_what_if(what_if: "WhatIf") -> None:
+def _print_what_if(what_if: "WhatIf", policy: str) -> None:
     from retryledger.cli.output import say
     from retryledger.domain.text import plural
     from retryledger.domain.time import spoken
@@ -143,6 +145,8 @@ def _print_what_if(what_if: "WhatIf") -> None:
     scope = plural(what_if.jobs, "loop" if what_if.scope == "loops" else "job")
     say()
     say(f"What if: the {what_if.policy} policy, over {scope}", "bold")
+    if policy:
+        say(f"  Policy: {policy}")
     say(f"  Submissions: {what_if.observed:,} observed, {what_if.simulated:,} simulated ({saving})")
     say(
         f"  Cost: of the work that really succeeded, {what_if.given_up:,} given up and "

@@ -24,8 +24,11 @@ def replay(
     ] = False,
     fail_on_loop: findings.FailOnLoop = False,
     html: Annotated[Path | None, value("FILE", "Also write an incident report.")] = None,
-    scenario: Annotated[Path | None, value("FILE", "Write one loop as a scenario.")] = None,
+    scenario: Annotated[
+        Path | None, value("FILE", "Write one loop or storm as a scenario.")
+    ] = None,
     loop: Annotated[int | None, value("N", "Which loop to write. Default: the first.")] = None,
+    storm: Annotated[int | None, value("N", "Which storm to write, in place of a loop.")] = None,
     db: Annotated[str | None, value("DB", "Also store the submissions in this ledger.")] = None,
     source: Annotated[
         str, value("NAME", "With --db: keeps identical lines of different servers apart.")
@@ -67,8 +70,10 @@ def replay(
     from retryledger.domain.errors import InvalidInput
     from retryledger.services.log_replay import investigate
 
-    if loop is not None and scenario is None:
-        raise InvalidInput("--loop picks the loop for --scenario FILE, which is missing")
+    if (loop, storm) != (None, None) and scenario is None:
+        raise InvalidInput("--loop and --storm pick what --scenario FILE writes, which is missing")
+    if loop is not None and storm is not None:
+        raise InvalidInput("a scenario holds one loop or one storm; drop --loop or --storm")
     if source and db is None:
         raise InvalidInput("--source labels an import, so it needs --db")
     if replace and db is None:
@@ -118,7 +123,7 @@ def replay(
     looped = found.replay.loops or found.replay.storms
     # In CI, a healthy log is a pass and not a missing scenario.
     if scenario is not None and (looped or not fail_on_loop):
-        steps.write_loop(found, 1 if loop is None else loop, scenario, logs)
+        steps.save_scenario(found, loop, storm, scenario, logs)
     imported = None if db is None else steps.store(found, db, source, logs, replace)
     steps.report(found.with_secrets() if show_secrets else found, imported, top, json)
     if fail_on_loop and looped:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from retryledger.adapters.files.scenario_json import write_scenario
-from retryledger.cli.findings import print_details, print_incidents
+from retryledger.cli.findings import print_verdicts
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural, printable
 from retryledger.domain.time import from_micros, read_moment
 from retryledger.projections.loops.frames import rows_by_job
 from retryledger.projections.loops.summary import period
+from retryledger.projections.recommendation.storm_scenarios import storm_scenario
 from retryledger.projections.submission import Submission
 from retryledger.services.log_replay import Investigation
 
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
     from retryledger.services.log_import import Imported
 
 _PROGRESS_STEP = 1000
+_MORE_ADVICE = (
+    "For settings to paste: retryledger recommend LOG --for toml|tenacity|urllib3|celery|sidekiq"
+)
 
 
 def moments(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
@@ -51,16 +56,27 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
         yield lambda amount: bar.advance(task, amount)
 
 
-def write_loop(found: Investigation, number: int, path: Path, logs: Sequence[str]) -> None:
-    if not 1 <= number <= len(found.analysis.cases):
+def save_scenario(
+    found: Investigation, loop: int | None, storm: int | None, path: Path, logs: Sequence[str]
+) -> None:
+    """With no number, the largest loop, or else the largest storm."""
+    loops, storms = found.analysis.cases, found.analysis.storm_cases
+    of_storm = storm is not None or (loop is None and bool(storms) and not loops)
+    noun, count, number = ("storm", len(storms), storm) if of_storm else ("loop", len(loops), loop)
+    number = 1 if number is None else number
+    if not 1 <= number <= count:
         raise InvalidInput(
-            f"--scenario: there is no loop {number} to write; the log has "
-            f"{plural(len(found.analysis.cases), 'loop')}"
+            f"--scenario: there is no {noun} {number} to write; the log has {plural(count, noun)}"
         )
     if path.exists() and any(os.path.exists(log) and path.samefile(log) for log in logs):
         raise InvalidInput(f"--scenario {path} would overwrite the log")
-    write_scenario(found.analysis.cases[number - 1].scenario, path)
-    warn(f"loop {number} is in {path}; run it with `retryledger simulate {path}`", "written")
+    scenario = storm_scenario(storms[number - 1]) if of_storm else loops[number - 1].scenario
+    write_scenario(scenario, path)
+    warn(
+        f"{noun} {number} is in {path}; try a policy on it with `retryledger simulate {path}`, "
+        f"or your own client with `retryledger reproduce {path} -- COMMAND`",
+        "written",
+    )
 
 
 def check_storable(found: Investigation) -> None:
@@ -103,8 +119,8 @@ def report(found: Investigation, imported: "Imported | None", top: int, as_json:
     if as_json:
         print_json(vars(replay) | {"imported": imported})
     else:
-        print_incidents(replay, replay.submissions, top)
-        print_details(replay, top)
+        advice = [*found.advice.lines(), _MORE_ADVICE] if found.advice else []
+        print_verdicts(replay, replay.submissions, top, advice, spelled_out(found.policy))
         _print_totals(found)
         if imported:
             say()

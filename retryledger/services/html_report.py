@@ -12,11 +12,15 @@ from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.html.environment import render
 from retryledger.adapters.html.timeline import SECOND, Bins, Timeline
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import Policy
+from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural
 from retryledger.projections.loops import summary
 from retryledger.projections.loops.analysis import Analysis, Case
 from retryledger.projections.loops.frames import TIMED
 from retryledger.projections.loops.totals import totals_of
+from retryledger.projections.recommendation.search import Advice, recommend
+from retryledger.projections.recommendation.snippets import snippet
 
 if TYPE_CHECKING:
     from retryledger.services.log_replay import Investigation
@@ -56,6 +60,8 @@ def write_replay(path: Path, found: "Investigation", logs: Sequence[str]) -> Non
         sources=["standard input" if log == "-" else log for log in logs],
         top=len(replay.top),
         notes=[read, *replay.notes],
+        advice=found.advice,
+        policy=found.policy,
     )
 
 
@@ -67,9 +73,11 @@ def write_report(
     sources: Sequence[str],
     top: int,
     notes: Sequence[str] = (),
+    advice: Advice | None = None,
+    policy: Policy | None = None,
 ) -> None:
-    """`notes` say what was assumed or skipped in reading `sources`."""
-    cases = analysis.cases
+    """`notes` say what was assumed or skipped in reading `sources`. `policy` was simulated."""
+    cases, advice = analysis.cases, advice or recommend(analysis)
     drawn = _fitting((_card(n, case) for n, case in enumerate(cases, 1)), _BYTES_OF_TIMELINES)
     rest = enumerate(analysis.loops[len(drawn) :], len(drawn) + 1)
     listed = _fitting(
@@ -98,7 +106,10 @@ def write_report(
         more_storms=len(analysis.storms[_MOST_STORMS:]),
         set_aside=[(summary.name_of(each), each) for each in analysis.set_aside[:_MOST_SET_ASIDE]],
         more_set_aside=len(analysis.set_aside[_MOST_SET_ASIDE:]),
+        advice=advice,
+        settings=advice and snippet(advice, "toml").code,
         what_if=analysis.what_if,
+        policy=policy and spelled_out(policy),
         warnings=analysis.warnings,
         notes=notes,
     )

@@ -21,6 +21,7 @@ from retryledger.projections.loops.summary import period
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.totals import CauseCount, Totals, UrlCount, totals_of
 from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, WhatIf
+from retryledger.projections.recommendation.search import Advice, Candidate, recommend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class Replay:
     storms: tuple[Storm, ...]
     set_aside: tuple[SetAside, ...]
     what_if: WhatIf
+    recommended: Candidate | None
+    """The policy that `retryledger recommend` finds, if there is anything to run one against."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     """What was assumed in order to read the logs."""
@@ -63,6 +66,8 @@ class Investigation:
     frame: pl.DataFrame
     totals: Totals
     analysis: Analysis
+    policy: Policy
+    advice: Advice | None
     dateless: bool
     timeless: int
     """How many rows have no time."""
@@ -186,7 +191,7 @@ def investigate(
         log = _narrowed(log, since, until)
     frame = log.frame
     analysis = analyse(frame, policy, thresholds, every_job=every_job)
-    totals = totals_of(frame, top)
+    totals, advice = totals_of(frame, top), recommend(analysis)
     found = Replay(
         lines=log.lines,
         submissions=frame.height,
@@ -204,10 +209,13 @@ def investigate(
         storms=analysis.storms,
         set_aside=analysis.set_aside,
         what_if=analysis.what_if,
+        recommended=advice.recommended if advice else None,
         warnings=(*log.warnings, *analysis.warnings),
         notes=tuple(log.notes),
     )
-    return Investigation(found, frame, totals, analysis, log.dateless, log.timeless, log.unmasked)
+    return Investigation(
+        found, frame, totals, analysis, policy, advice, log.dateless, log.timeless, log.unmasked
+    )
 
 
 def _narrowed(log: Log, since: datetime | None, until: datetime | None) -> Log:
