@@ -1,8 +1,14 @@
-"""The access log that replay is timed on."""
+"""The logs that replay is timed on: the same traffic, as each format writes it."""
 
+import json
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from itertools import count, islice
 from os import PathLike
 from random import Random
+from typing import NamedTuple
+from uuid import UUID
 
 URLS = 50_000
 LOOPING_URLS = 100
@@ -15,31 +21,100 @@ _AGENTS = (
     "Mozilla/5.0 (X11; Linux x86_64; rv:133.0) Gecko/20100101 Firefox/133.0",
     "python-httpx/0.28.1",
 )
+_REFERER = "https://shop.example/"
+_COLUMNS = ("time", "client", "method", "url", "status", "bytes", "duration", "user_agent")
 
 
-def write_log(path: str | PathLike[str], lines: int) -> None:
-    """Combined format, 50,000 URLs, and 2% of the lines in 100 loops. Always the same bytes."""
+class Request(NamedTuple):
+    at: datetime
+    client: str
+    method: str
+    url: str
+    status: int
+    size: int
+    agent: str
+    loop: int | None
+
+
+def requests(looping_urls: int, every: int) -> Iterator[Request]:
+    """Endless traffic, in which every so many requests is the next try of one of the loops."""
     random = Random(8)
     # A fifth of the URLs have a query, which costs more to normalise and mask than a path does.
     urls = [
         f"/search?q=term{n}&page={n % 7}" if n % 5 == 0 else f"/catalog/{n % 97}/item-{n}"
-        for n in range(URLS - LOOPING_URLS)
+        for n in range(URLS - looping_urls)
     ]
     clients = [f"198.18.{n // 250}.{n % 250 + 1}" for n in range(5000)]
     statuses = [200] * 90 + [304] * 6 + [301, 404, 404, 500]
-    start = datetime(2025, 3, 4, tzinfo=UTC)
-    second, stamp = -1, ""
+    at, step = datetime(2025, 3, 4, tzinfo=UTC), timedelta(days=1) / LINES_A_DAY
+    for number in count():
+        size = random.randrange(50_000)
+        if number % every == 0:
+            job = number // every % looping_urls
+            client, url = f"203.0.113.{job + 1}", f"/api/jobs/{job}"
+            yield Request(at, client, "POST", url, 503, size, _AGENTS[2], job)
+        else:
+            client, url, status, agent = map(random.choice, (clients, urls, statuses, _AGENTS))
+            yield Request(at, client, "GET", url, status, size, agent, None)
+        at += step
+
+
+def _combined(it: Request) -> Iterator[str]:
+    yield (
+        f'{it.client} - - [{it.at:%d/%b/%Y:%H:%M:%S} +0000] "{it.method} {it.url} HTTP/1.1" '
+        f'{it.status} {it.size} "{_REFERER}" "{it.agent}"'
+    )
+
+
+def _values(it: Request) -> tuple[object, ...]:
+    time = it.at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return time, it.client, it.method, it.url, it.status, it.size, it.size / 1e5, it.agent
+
+
+def _json(it: Request) -> Iterator[str]:
+    yield json.dumps(dict(zip(_COLUMNS, _values(it), strict=True)))
+
+
+def _csv(it: Request) -> Iterator[str]:
+    *plain, agent = _values(it)
+    yield f'{",".join(map(str, plain))},"{agent}"'
+
+
+def _celery(it: Request) -> Iterator[str]:
+    stamp = f"[{it.at:%Y-%m-%d %H:%M:%S},{it.at.microsecond // 1000:03}: INFO"
+    number = round(it.at.timestamp() * 1000) if it.loop is None else it.loop
+    task = f"Task shop.tasks.job_{it.size % 40 if it.loop is None else 0}[{UUID(int=number)}]"
+    yield f"{stamp}/MainProcess] {task} received"
+    if it.status < 500:
+        yield f"{stamp}/ForkPoolWorker-2] {task} succeeded in {it.size / 1e5}s: None"
+    else:
+        yield f"{stamp}/ForkPoolWorker-2] {task} retry: Retry in 432s: ConnectionError('refused')"
+
+
+def _rails(it: Request) -> Iterator[str]:
+    tag = UUID(int=round(it.at.timestamp() * 1000))
+    stamp = f"I, [{it.at:%Y-%m-%dT%H:%M:%S.%f} #7]  INFO -- : [{tag}]"
+    yield f'{stamp} Started {it.method} "{it.url}" for {it.client} at {it.at:%Y-%m-%d %X} +0000'
+    yield f"{stamp} Processing by CatalogController#show as HTML"
+    yield f"{stamp} Completed {it.status} {HTTPStatus(it.status).phrase} in {it.size // 100}ms"
+
+
+FORMATS: dict[str, Callable[[Request], Iterator[str]]] = {
+    "combined": _combined,
+    "json": _json,
+    "csv": _csv,
+    "celery": _celery,
+    "rails": _rails,
+}
+
+
+def write_log(
+    path: str | PathLike[str], lines: int, format: str = "combined", *, one_loop: bool = False
+) -> None:
+    """50,000 URLs and 2% of the requests in 100 loops, or else one loop. Always the same bytes."""
+    traffic = requests(1, 1) if one_loop else requests(LOOPING_URLS, round(1 / LOOPING_SHARE))
+    written = (line for request in traffic for line in FORMATS[format](request))
     with open(path, "w", encoding="ascii") as log:
-        for line in range(lines):
-            if second != (second := line * 86_400 // LINES_A_DAY):
-                stamp = f"{start + timedelta(seconds=second):%d/%b/%Y:%H:%M:%S %z}"
-            if random.random() < LOOPING_SHARE:
-                job = random.randrange(LOOPING_URLS)
-                client, request, status = f"203.0.113.{job + 1}", f"POST /api/jobs/{job}", 503
-            else:
-                client, status = random.choice(clients), random.choice(statuses)
-                request = f"GET {random.choice(urls)}"
-            log.write(
-                f'{client} - - [{stamp}] "{request} HTTP/1.1" {status} {random.randrange(50_000)} '
-                f'"https://shop.example/" "{random.choice(_AGENTS)}"\n'
-            )
+        if format == "csv":
+            log.write(",".join(_COLUMNS) + "\n")
+        log.writelines(f"{line}\n" for line in islice(written, lines))

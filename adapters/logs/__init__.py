@@ -1,5 +1,7 @@
-"""Reading other systems' logs. `reading.read_logs` is the way in.
+"""Reading other systems' logs. `reader.read_logs` is the way in.
 
-A file becomes clean text (`source`), a format turns that into columns of text (`fields`), and
-`submissions` gives those their meaning. A new format only has to supply the middle step.
+A file becomes clean text (`source`) and then lines or records (`shapes`). The rules of the files in
+`formats/` turn those into entries with fields of text (`matcher`), which `entries` gives types.
+Entries that describe one request become one submission (`pairs`, `duplicates`, `calls`), and
+`identity` names its job. A new format needs only a file in `formats/`.
 """

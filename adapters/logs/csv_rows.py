@@ -35,8 +35,20 @@ def read_table(lines: Iterable[str], header: Header) -> Numbered:
     """Each row by column name. Titles, headers and blank rows come as None."""
     lines = iter(lines)
     yield from ((number, None) for number, _ in enumerate(islice(lines, header.line), 1))
+    for number, cells in read_rows(lines, header, header.line + 1):
+        # Reversed, so that the first of two columns with one name wins.
+        if isinstance(cells, list):
+            yield number, dict(zip(reversed(header.names), reversed(cells), strict=True))
+        else:
+            yield number, cells
+
+
+def read_rows(
+    lines: Iterator[str], header: Header, first: int
+) -> Iterator[tuple[int, list[str] | str | None]]:
+    """Each row's line and cells, or why it is unreadable, or None if it holds no record."""
     width = len(header.names)
-    for number, cells in _rows(lines, header.delimiter, header.line + 1):
+    for number, cells in _rows(lines, header.delimiter, first):
         if cells is None:
             yield number, "a quote is never closed"
         elif not any(map(str.strip, cells)) or [cell.strip() for cell in cells] == header.names:
@@ -44,9 +56,7 @@ def read_table(lines: Iterable[str], header: Header) -> Numbered:
         elif any(map(str.strip, cells[width:])):
             yield number, f"it has {len(cells)} cells, but the header has {width}"
         else:
-            # Reversed, so that the first of two columns with one name wins.
-            padded = [*cells[:width], *[""] * (width - len(cells))]
-            yield number, dict(zip(reversed(header.names), reversed(padded), strict=True))
+            yield number, [*cells[:width], *[""] * (width - len(cells))]
 
 
 def _rows(

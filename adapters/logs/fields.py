@@ -1,6 +1,6 @@
 """The fields that a format can supply, and the names that logs and exports give them.
 
-A format yields frames with a `line` column and any of these fields as text, exactly as logged.
+A format's rules give any of these fields as text, exactly as logged.
 """
 
 import re
@@ -16,9 +16,9 @@ _NAMES = {
     "date": "date day",
     "url": "url urlfull fullurl requesturl requesturi urloriginal originalurl uri targeturl "
     "feedurl pageurl joburl webhookurl requestpath urlpath path endpoint clientrequesturi "
-    "requrl link",
+    "requrl reqoriginalurl httptarget link",
     "query": "querystring urlquery args",
-    "request": "requestline request",
+    "request": "requestline request httprequest",
     "host": "httphost requesthost vhost authority urldomain clientrequesthost host servername",
     "scheme": "scheme urlscheme requestscheme",
     "method": "method requestmethod reqmethod verb clientrequestmethod",
@@ -26,10 +26,15 @@ _NAMES = {
     "resstatuscode resstatus edgeresponsestatus status code",
     "outcome": "outcome result success succeeded ok jobstatus state status",
     "error": "errorclass errortype error exception err errormessage",
+    "forwarded": "xforwardedfor httpxforwardedfor forwardedfor reqheadersxforwardedfor "
+    "requestheadersxforwardedfor xff",
     "client": "client clientip remoteaddr remoteip remoteaddress clientaddress clientaddr "
     "clienthost sourceip srcip reqremoteaddress ip ipaddress clientid",
     "kind": "kind jobkind jobtype jobclass class",
     "id": "jobid jid job taskid jobkey id",
+    # The Elastic Common Schema counts in nanoseconds.
+    "duration_ns": "eventduration durationns durationnanos latencyns elapsedns",
+    "duration_us": "durationus durationmicros latencyus elapsedus",
     "duration": "durations durationseconds durationsec requesttime elapsedseconds duration "
     "elapsed latency",
     "duration_ms": "durationms elapsedms latencyms responsetimems requesttimems tookms "
@@ -37,8 +42,22 @@ _NAMES = {
     "retry_after": "retryafter senthttpretryafter headersretryafter responseheadersretryafter "
     "resheadersretryafter",
     "payload": "payload requestbody body payloadhash bodyhash payloaddigest bodysha256",
+    "agent": "useragent httpuseragent useragentoriginal requestuseragent reqheadersuseragent "
+    "requestheadersuseragent headersuseragent clientrequestuseragent ua",
+    "referer": "referer referrer httpreferer httpreferrer requestreferrer requestreferer "
+    "reqheadersreferer requestheadersreferer headersreferer clientrequestreferer",
+    "work": "idempotencykey httpidempotencykey reqheadersidempotencykey "
+    "requestheadersidempotencykey headersidempotencykey",
+    "attempt": "attempt attemptnumber trynumber",
+    "retries": "retrycount retryattempt httpxstainlessretrycount xstainlessretrycount "
+    "reqheadersxstainlessretrycount requestresendcount",
+    "wait": "retryin retrydelayseconds waitseconds backoffseconds",
+    "request_id": "requestid reqid xrequestid httpxrequestid correlationid traceid",
+    "message": "log message msg textpayload logmessage line event content",
 }
 FIELDS = tuple(_NAMES)
+RULE_FIELDS = ("cause", "duration_text", "end_time", "facet", "job", "pair", "partial", "text")
+"""Fields that no column is taken for by its name."""
 KEY_PREFIX = "key:"
 """Marks a column that is only there to be part of the job key."""
 
@@ -68,6 +87,8 @@ def guess_fields(names: Iterable[str], chosen: Mapping[str, str]) -> dict[str, s
         while found := _WRAPPER.match(inner):
             inner = inner[found.end() :]
             spelled.setdefault(plain(inner), name)
+    if spelled.keys() & {"backendname", "frontendname", "backend", "frontend"}:
+        spelled.pop("servername", None)  # HAProxy's name for one of a backend's servers
     fields = {field: spelled.get(plain(name), name) for field, name in chosen.items() if name}
     for field, aliases in _ALIASES.items():
         free = (spelled[alias] for alias in aliases if alias in spelled)
@@ -77,8 +98,10 @@ def guess_fields(names: Iterable[str], chosen: Mapping[str, str]) -> dict[str, s
     return fields
 
 
+def has_url(fields: Mapping[str, str]) -> bool:
+    return "url" in fields or "request" in fields
+
+
 def names_a_job(fields: Mapping[str, str]) -> bool:
     """An id alone is not enough: most lines of an application's log have one."""
-    if "url" in fields or "request" in fields:
-        return True
-    return "id" in fields and ("status" in fields or "outcome" in fields)
+    return has_url(fields) or ("id" in fields and ("status" in fields or "outcome" in fields))

@@ -13,17 +13,19 @@ import polars as pl
 from retryledger.adapters.logs.fields import KEY_PREFIX
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.text import printable
+from retryledger.domain.text import printable, storable
 from retryledger.domain.urls import mask, mask_text, normalise
 from retryledger.projections.loops.frames import SCHEMA
 from retryledger.projections.submission import DEFAULT_KIND
 
-OWN_KEYS = ("url", "id", "kind", "method", "client", "payload")
+OWN_KEYS = ("url", "id", "kind", "method", "client", "payload", "work")
 """What `--key` can name in any format. Other names are looked up in the record."""
 
 # Text that tidying would not change, which is most of it, never leaves Polars.
 PLAIN_PATH = r"^(?:/[A-Za-z0-9._~-]+)+$"
-_PLAIN_NAME = r"^[A-Za-z0-9._-]*$"
+_PLAIN_NAME = r"^[A-Za-z0-9._:+-]*$"
+_PLAIN_REMARK = r"^[ -.0-<>?A-~]{0,200}$"
+_TASK_NAME = r"^[A-Za-z_][A-Za-z0-9_.:\\<>#@ -]*$"
 _PLAIN_CLIENT = r"^[0-9.]*$"
 _ADDRESS = re.compile(r"\[([0-9A-Fa-f:.]+)\](?::[0-9]+)?|([0-9]{1,3}(?:\.[0-9]{1,3}){3}):[0-9]+")
 
@@ -33,6 +35,8 @@ def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, di
     unmasked: dict[str, str] = {}
 
     def safe_url(logged: str) -> str:
+        if re.match(_TASK_NAME, logged):
+            return printable(logged)
         url = normalise(
             logged,
             drop_query=options.ignore_query,
@@ -48,7 +52,8 @@ def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, di
         "url": (PLAIN_PATH, safe_url),
         "method": ("^[A-Z]*$", _safe_method),
         "client": (_PLAIN_CLIENT, _safe_client),
-        **dict.fromkeys(("id", "job", "kind"), (_PLAIN_NAME, _safe)),
+        **dict.fromkeys(("id", "job", "kind", "work"), (_PLAIN_NAME, _safe)),
+        **dict.fromkeys(("agent", "referer", "cause"), (_PLAIN_REMARK, _safe_remark)),
     }
     rows = rows.with_columns(
         _tidied(rows[name], *tidier) for name, tidier in tidiers.items() if name in rows.columns
@@ -74,6 +79,8 @@ def _key(rows: pl.DataFrame, options: ReadOptions) -> pl.Expr:
     parts = []
     for name in options.key:
         column = name if name in OWN_KEYS else KEY_PREFIX + name
+        if name == "id" and name not in rows.columns:
+            column = "work"  # a queue's task id
         if column not in rows.columns or not rows[column].count():
             raise InvalidInput(f"--key {name}: no submission in the log has this field")
         values = rows[column]
@@ -97,6 +104,10 @@ def _tidied(values: pl.Series, plain: str, tidy: Callable[[str], str]) -> pl.Ser
 
 def _safe(text: str) -> str:
     return printable(mask_text(text))
+
+
+def _safe_remark(text: str) -> str:
+    return storable(text, 200)
 
 
 def _safe_method(method: str) -> str:

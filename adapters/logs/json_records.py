@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -20,9 +20,9 @@ Numbered = Iterator[tuple[int, Record | str | None]]
 _LENIENT = json.JSONDecoder(strict=False)
 _OBJECT_START = re.compile(r'\{\s*"')
 _TAIL = re.compile(r'":[^:]*+(?<=\})$')  # of an object whose start was cut off
-_BROKEN = "it is not valid JSON, or is cut short"
-_PAIR = re.compile(r'(?<!\S)(\w++)=(?:"((?:[^"\\]|\\.)*+)"?|(\S*))')
+BROKEN = "it is not valid JSON, or is cut short"
 _RESTARTS = 10
+_NAMED_VALUE = [{name, "value"} for name in ("name", "key", "field")]
 _BETWEEN = re.compile(r"[\s,]*")
 _ARRAY = re.compile(r"\[\s*+[{\]]")
 _NESTING = re.compile(r'"(?:[^"\\]|\\.)*+"?|([\[{])|([\]}])')
@@ -37,22 +37,6 @@ def is_document(head: str) -> bool:
         # RapidLoad puts a comma after each whole object.
         return not rest or first.rstrip().replace("},", "}").endswith(("[", "{", ","))
     return _ARRAY.match(text) is not None
-
-
-def objects_in_lines(lines: Iterable[tuple[int, str]], name: str) -> Numbered:
-    for number, line in lines:
-        try:
-            value = from_json(line)
-        except ValueError:
-            yield from ((number, found) for found in _salvage(line, f"{name}: line {number}"))
-        else:
-            yield number, value if isinstance(value, dict) else None
-
-
-def pairs_in_lines(lines: Iterable[tuple[int, str]]) -> Numbered:
-    """Lines of `name=value name="two words"`."""
-    for number, line in lines:
-        yield number, {name: bare or quoted for name, quoted, bare in _PAIR.findall(line)}
 
 
 def values_in_document(text: str, name: str) -> list[Any]:
@@ -79,6 +63,35 @@ def entries(value: object) -> list[Any] | None:
     if isinstance(value, dict):
         return max(filter(None, map(entries, value.values())), key=len, default=None)
     return None
+
+
+def items_at(value: object, path: str) -> list[Any]:
+    """The items of the lists at a dotted path, in which lists on the way are passed through."""
+    if isinstance(value, list):
+        return [item for each in value for item in items_at(each, path)] if path else value
+    step, _, rest = path.partition(".")
+    return items_at(value[step], rest) if isinstance(value, dict) and step in value else []
+
+
+def keyed(value: Any) -> Any:
+    """The same value with each list of names and values, such as headers, made an object."""
+    if isinstance(value, dict):
+        return {key: keyed(item) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    if value and all(isinstance(item, dict) and item.keys() in _NAMED_VALUE for item in value):
+        named = (
+            (next(v for k, v in item.items() if k != "value"), item["value"]) for item in value
+        )
+        return {str(name): _untyped(item) for name, item in named}
+    return [keyed(item) for item in value]
+
+
+def _untyped(value: Any) -> Any:
+    """OTLP writes a value as `{"stringValue": "x"}`."""
+    if isinstance(value, dict) and len(value) == 1 and next(iter(value)).endswith("Value"):
+        return next(iter(value.values()))
+    return value
 
 
 def flattened(record: Record, prefix: str = "") -> Record:
@@ -124,7 +137,7 @@ def as_text(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _salvage(line: str, where: str) -> list[Record | str | None]:
+def salvage(line: str, where: str) -> list[Record | str | None]:
     """Objects after a container's prefix, before a comma, or run together by unlocked writes."""
     found: list[Record | str | None] = []
     start = _OBJECT_START.search(line)
@@ -136,7 +149,7 @@ def _salvage(line: str, where: str) -> list[Record | str | None]:
             value, end = _LENIENT.raw_decode(line, start.start())
         except ValueError as error:
             if not failures:
-                found.append(_BROKEN)
+                found.append(BROKEN)
             failures += 1
             # A write that was cut off may have the next one straight after it.
             end = max(start.end(), getattr(error, "pos", len(line)) - 2)
@@ -144,7 +157,7 @@ def _salvage(line: str, where: str) -> list[Record | str | None]:
             found.append(value)
         start = _OBJECT_START.search(line, end)
     if not found and (line.lstrip().startswith("{") or _TAIL.search(line)):
-        return [_BROKEN]
+        return [BROKEN]
     return found or [None]
 
 

@@ -1,19 +1,23 @@
 """Reading a set of log files into one frame of submissions."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import polars as pl
 
-from retryledger.adapters.logs.formats.detect import read_fields
+from retryledger.adapters.logs.catalogue import chosen_formats
+from retryledger.adapters.logs.entries import EntryReader
+from retryledger.adapters.logs.format_file import Format
 from retryledger.adapters.logs.identity import identify
+from retryledger.adapters.logs.json_records import BROKEN
 from retryledger.adapters.logs.line_report import Tally, notes_of
+from retryledger.adapters.logs.matcher import Found, Matcher
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.source import StrPath, open_source
-from retryledger.adapters.logs.submissions import SubmissionReader
-from retryledger.adapters.logs.worker_log import settle
+from retryledger.adapters.logs.shapes import blocks_of, unrecognised
+from retryledger.adapters.logs.source import Source, StrPath, open_source
+from retryledger.adapters.logs.submissions import LogFile, submissions_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
@@ -40,12 +44,12 @@ def read_logs(
     """Read every file to its end, or raise `InvalidInput`. `advance` is told of bytes read."""
     if not paths:
         raise InvalidInput("name at least one log file")
-    rows = _Rows()
-    tallies: list[Tally] = []
+    formats = chosen_formats(options)
+    files: list[LogFile] = []
     seen: set[str] = set()
     for path in paths:
         tally = Tally(printable(os.fspath(path)))
-        tallies.append(tally)
+        files.append(LogFile(len(files), tally, EntryReader(options, tally)))
         if (real := os.path.realpath(path)) in seen:
             tally.warn("the file was named twice and read once")
             continue
@@ -55,16 +59,13 @@ def read_logs(
             if source.empty:
                 # Rotation leaves empty files, which must not spoil `access.log*`.
                 tally.warn("the file is empty")
-            elif not rows.add(
-                read_fields(source, options, tally), SubmissionReader(options, tally)
-            ):
-                tally.warn("no line in the file is a submission")
-            if source.doubt:
-                tally.note(source.doubt)
-    parts = rows.finish()
-    if not any(part.height for part in parts):
+            else:
+                _read(source, formats, options, files[-1])
+    tallies = [file.tally for file in files]
+    rows = submissions_of(files)
+    if rows is None:
         raise _nothing_read(tallies)
-    frame, unmasked = identify(pl.concat(parts, how="diagonal", rechunk=False), options)
+    frame, unmasked = identify(rows.with_columns(pl.col("at").fill_null(0)), options)
     return Log(
         frame=frame,
         lines=sum(tally.lines for tally in tallies),
@@ -72,35 +73,38 @@ def read_logs(
         warnings=[warning for tally in tallies for warning in tally.warnings()],
         notes=notes_of(tallies),
         unmasked=unmasked,
+        dateless=any(file.reader.times.dateless for file in files),
+        timeless=rows["at"].null_count(),
     )
 
 
-class _Rows:
-    def __init__(self) -> None:
-        self._typed: list[Future[pl.DataFrame]] = []
-        self._claims: list[tuple[SubmissionReader, pl.DataFrame]] = []
+def _read(source: Source, formats: Sequence[Format], options: ReadOptions, file: LogFile) -> None:
+    """Type each block's entries while the next block is being matched."""
+    matcher = Matcher(formats, options, file.tally)
 
-    def add(self, batches: Iterable[pl.DataFrame], reader: SubmissionReader) -> int:
-        """Type each batch while the next is being split. Returns how many rows there were."""
-        found = 0
-        with ThreadPoolExecutor(max_workers=1) as typist:
-            for raw in batches:
-                found += raw.height
-                if "claim" in raw.columns:
-                    self._claims.append((reader, raw))
-                elif raw.height:
-                    self._catch_up()  # or text would pile up in memory
-                    self._typed.append(typist.submit(reader.read, raw))
-        self._catch_up()
-        return found
+    def add(found: list[Found]) -> None:
+        for format, entries in found:
+            file.add(format, entries)
 
-    def finish(self) -> list[pl.DataFrame]:
-        settled = (reader.read(raw) for reader, raw in settle(self._claims))
-        return [*(part.result() for part in self._typed), *settled]
-
-    def _catch_up(self) -> None:
-        if self._typed:
-            self._typed[-1].result()
+    blocks = 0
+    with ThreadPoolExecutor(max_workers=1) as typist:
+        typing: Future[None] = typist.submit(add, [])
+        for batch, data in blocks_of(source, formats, options, file.tally):
+            blocks += 1
+            found = matcher.read(batch, data)
+            typing.result()  # or text would pile up in memory
+            typing = typist.submit(add, found)
+        typing.result()
+    add(matcher.finish())
+    file.unfit = matcher.unfit
+    if matcher.holds_json or (not file.formats and source.head.startswith('{"')):
+        file.tally.reject((line, BROKEN) for lines in matcher.broken for line in lines)
+    if source.doubt:
+        file.tally.note(source.doubt)
+    if not blocks:
+        file.tally.warn("no line in the file is a submission")
+    elif not file.formats and not file.tally.unreadable:
+        raise InvalidInput(f"{source.name}: {unrecognised(source, options)}")
 
 
 def _nothing_read(tallies: list[Tally]) -> InvalidInput:

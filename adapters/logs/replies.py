@@ -1,8 +1,12 @@
 """What a log's status, outcome and error columns say about a reply."""
 
 import re
+from collections.abc import Mapping
+
+import polars as pl
 
 from retryledger.domain.outcomes import FAILURES, Outcome, logged_outcome_of
+from retryledger.projections.loops.frames import OUTCOME
 
 _STATUS = re.compile(r"(?:HTTP(?:/[0-9.]+)? )?(0{1,3}|-1|[1-9][0-9]{2})(?:[.,]0+)?(?:[ :,].*)?")
 _WORDS = {
@@ -17,12 +21,57 @@ _WORDS = {
     for word in words.split()
 } | {outcome.value: outcome for outcome in Outcome}
 _NETWORK_ERRORS = (
-    (re.compile(r"time[ds]?[ _-]?out|deadline", re.I), Outcome.TIMEOUT),
-    (
-        re.compile(r"connect|ECONN|refused|unreachable|resol[uv]|dns|ssl|tls", re.I),
-        Outcome.CONNECTION,
-    ),
+    ("(?i)time[ds]?[ _-]?out|deadline|took longer than", Outcome.TIMEOUT),
+    ("(?i)connect|ECONN|refused|unreachable|resol[uv]|dns|ssl|tls|net::ERR_", Outcome.CONNECTION),
 )
+# How requests, httpx, urllib, aiohttp and the SDKs word a status. A bare number may be a port.
+_STATUS_IN_ERROR = (
+    r"(?:Error code: |HTTP Error |(?:Client|Server) error '|ClientResponseError[:(] ?|"
+    r"[Ss]tatus(?:[ _][Cc]ode)?[=: ]+|too many )([45][0-9]{2})(?-u:\b)"
+    r"|(?-u:\b)([45][0-9]{2}) (?:Client|Server) Error"
+)
+
+
+def with_reply(raw: pl.DataFrame, outcomes: Mapping[str, str]) -> pl.DataFrame:
+    """Add `status`, `outcome`, and `reply`, the words that those were read from.
+
+    `outcomes` gives the statuses and words to which a format gives a meaning of its own.
+    """
+    present = [name for name in ("status", "outcome") if name in raw.columns]
+    if "error" in raw.columns:
+        raw = raw.with_columns(sign=_signs(raw["error"]))
+        present.append("sign")
+    if not present:
+        raw, present = raw.with_columns(status=pl.lit(None, pl.String)), ["status"]
+    distinct = raw.select(present).unique()
+    replies = []
+    for row in distinct.iter_rows(named=True):
+        status, outcome, error = row.get("status"), row.get("outcome"), row.get("sign")
+        word = outcomes.get(outcome or status or "", outcome)
+        if word and word != outcome and word.isdigit():
+            status, word = word, None
+        if error and error.isdigit():
+            status, error = status or error, "error"
+        replies.append((*read_reply(status, word, error), outcome or status))
+    schema = pl.Schema({"code": pl.Int16(), "meaning": OUTCOME, "reply": pl.String()})
+    meanings = distinct.hstack(pl.DataFrame(replies, schema=schema, orient="row"))
+    joined = raw.join(meanings, present, "left", nulls_equal=True, maintain_order="left")
+    return joined.drop(present).rename({"code": "status", "meaning": "outcome"})
+
+
+def _signs(errors: pl.Series) -> pl.Series:
+    """Each error cut down to what decides an outcome, since a log may hold millions of them."""
+    distinct = errors.drop_nulls().unique()
+    error = pl.first()
+    status = error.str.extract_groups(_STATUS_IN_ERROR).struct
+    sign = pl.coalesce(
+        status[0],
+        status[1],
+        *(pl.when(error.str.contains(sign)).then(pl.lit(it.value)) for sign, it in _NETWORK_ERRORS),
+        pl.when(~error.str.contains(r"^(?i:false|0|\{\}|\[\]|<nil>)$")).then(pl.lit("error")),
+    )
+    signs = distinct.to_frame().select(sign).to_series()
+    return errors.replace_strict(distinct, signs, default=None, return_dtype=pl.String)
 
 
 def read_reply(
@@ -33,8 +82,8 @@ def read_reply(
     code = int(found[1]) if found and int(found[1]) > 0 else None
     words = [word for word in (outcome, None if found else status) if word]
     said = next(filter(None, (_meaning(word, guess=code is None) for word in words)), None)
-    if said is None and error and error.lower() not in ("false", "0"):
-        said = network_error(error) or (None if code else Outcome.UNEXPECTED)
+    if said is None and error:
+        said = _network_error(error) or (None if code else Outcome.UNEXPECTED)
     by_status = logged_outcome_of(code)
     if said is None:
         return code, None if words and not found else by_status
@@ -43,12 +92,12 @@ def read_reply(
         named = outcome == said.value and (said != Outcome.OK)
         return code, said if named else by_status
     if said == Outcome.UNEXPECTED and error:
-        return code, network_error(error) or said
+        return code, _network_error(error) or said
     return code, said
 
 
-def network_error(text: str) -> Outcome | None:
-    return next((outcome for sign, outcome in _NETWORK_ERRORS if sign.search(text)), None)
+def _network_error(text: str) -> Outcome | None:
+    return next((outcome for sign, outcome in _NETWORK_ERRORS if re.search(sign, text)), None)
 
 
 def _meaning(word: str, *, guess: bool) -> Outcome | None:
@@ -56,4 +105,4 @@ def _meaning(word: str, *, guess: bool) -> Outcome | None:
     if known or not guess:
         return known
     found = _STATUS.fullmatch(word)
-    return logged_outcome_of(max(0, int(found[1]))) if found else network_error(word)
+    return logged_outcome_of(max(0, int(found[1]))) if found else _network_error(word)

@@ -34,7 +34,8 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it in through `zstd -dc`",
     b"SQLite format 3": "a SQLite database, not text",
 }
-_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]"
+_COLOUR = re.compile(COLOUR.encode())
 _ENDS_IN_RETURN = re.compile(rb"[^\r\n]*+\r++(?!\n)")
 _LONE_RETURN = re.compile(rb"\r(?!\n)")
 _BYTE_ORDER_MARK = "\ufeff".encode()

@@ -1,192 +1,216 @@
-"""From a format's columns of text to typed rows. Lines that make no sense are reported."""
+"""From the entries of every format in every file to one row for each request."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import polars as pl
 
-from retryledger.adapters.logs.fields import KEY_PREFIX
-from retryledger.adapters.logs.json_records import inside
-from retryledger.adapters.logs.limits import NAME_BYTES
+from retryledger.adapters.logs.calls import with_calls
+from retryledger.adapters.logs.duplicates import one_for_each_id, without_asides, without_echoes
+from retryledger.adapters.logs.entries import EntryReader
+from retryledger.adapters.logs.format_file import Format
+from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, split, stacked
 from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.replies import read_reply
-from retryledger.adapters.logs.times import TimeReader
-from retryledger.domain.outcomes import parse_retry_after
-from retryledger.domain.text import storable
-from retryledger.domain.time import DAY, from_micros
-from retryledger.domain.urls import digest
-from retryledger.projections.loops.frames import OUTCOME
+from retryledger.adapters.logs.pairs import paired
+from retryledger.domain.text import plural
+from retryledger.projections.loops.frames import FAILED, SUCCEEDED
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0}
-_DURATIONS = {"duration_ms": 1e-3, "duration": 1.0}
-_NAMES = ("url", "id", "job", "kind", "method", "client", "payload")
-_LONGEST_WAIT = 3650 * DAY
+_UNTIMED = " with no time"
 
 
-class SubmissionReader:
-    """Types the rows of one file. Names are left as logged, for `identity` to settle."""
+@dataclass
+class LogFile:
+    """What has been read from one file."""
 
-    def __init__(self, options: ReadOptions, tally: Tally) -> None:
-        self._options, self._tally = options, tally
-        self._times = TimeReader(options, tally)
+    index: int
+    tally: Tally
+    reader: EntryReader
+    formats: dict[str, Format] = field(default_factory=dict)
+    entries: dict[str, list[pl.DataFrame]] = field(default_factory=dict)
+    unfit: dict[str, list[pl.Series]] = field(default_factory=dict)
 
-    def read(self, raw: pl.DataFrame) -> pl.DataFrame:
-        raw = _with_whole_url(raw)
-        if self._options.url_in:
-            raw = self._with_inner_url(raw, self._options.url_in)
-        raw = _with_reply(raw.with_columns(at=self._times.read(_time(raw), raw["line"])))
-        rows = self._readable(raw)
-        columns: list[pl.Expr | pl.Series] = [pl.col("at", "line", "outcome", "status")]
-        if "payload" in rows.columns:
-            rows = rows.with_columns(per_value(rows["payload"], digest, pl.String()))
-        if "retry_after" in rows.columns:
-            columns.append(_retry_after(rows))
-        if "duration" in rows.columns or "duration_ms" in rows.columns:
-            columns.append(self._durations(rows))
-        source = pl.lit(self._tally.name, pl.Categorical)
-        return rows.select(*columns, pl.col(_names(rows)).cast(pl.Categorical), source=source)
-
-    def _with_inner_url(self, raw: pl.DataFrame, name: str) -> pl.DataFrame:
-        def from_payload(payload: str) -> str | None:
-            found = inside(payload, name)
-            return found if isinstance(found, str) and found else None
-
-        inner = per_value(raw["url"], lambda url: from_payload(url.partition("?")[2]), pl.String())
-        if "payload" in raw.columns:
-            inner = per_value(raw["payload"], from_payload, pl.String()).fill_null(inner)
-        if inner.has_nulls():
-            self._tally.warn(f"some requests have no '{name}' for --url-in and keep their own URL")
-        return raw.with_columns(url=inner.fill_null(raw["url"]))
-
-    def _durations(self, rows: pl.DataFrame) -> pl.Series:
-        units = {name: unit for name, unit in _DURATIONS.items() if name in rows.columns}
-        read = rows.select(pl.coalesce(_seconds(pl.col(n), unit) for n, unit in units.items()))
-        # -1 is how ALB and HAR say that there is none.
-        given = rows.select(pl.coalesce(list(units)).str.starts_with("-").not_()).to_series()
-        if (given & read.to_series().is_null()).any():
-            self._tally.warn("some durations could not be read, so overlapping sends may be missed")
-        return read.to_series().alias("duration")
-
-    def _readable(self, rows: pl.DataFrame) -> pl.DataFrame:
-        nameless = pl.col("url").is_null()
-        if "id" in rows.columns:
-            nameless &= pl.col("id").is_null()
-        names = [name for name in _names(rows) if name != "payload"]
-        too_long = pl.any_horizontal(pl.col(names).str.len_bytes() > NAME_BYTES).fill_null(False)
-        bad = pl.col("at").is_null() | pl.col("outcome").is_null() | nameless | too_long
-        rejected = rows.filter(bad)
-        if rejected.is_empty():
-            return rows
-        self._tally.reject((row["line"], _why(row)) for row in rejected.iter_rows(named=True))
-        return rows.filter(~bad)
+    def add(self, format: Format, raw: pl.DataFrame) -> None:
+        self.formats[format.name] = format
+        self.entries.setdefault(format.name, []).append(self.reader.read(format, raw))
 
 
-def per_value(values: pl.Series, read: Callable[[Any], object], dtype: pl.DataType) -> pl.Series:
-    """Apply a Python function once to each distinct value, not to each row."""
-    distinct = values.drop_nulls().unique()
-    results = pl.Series([read(value) for value in distinct], dtype=dtype)
-    return values.replace_strict(distinct, results, default=None, return_dtype=dtype)
+def submissions_of(files: Sequence[LogFile]) -> pl.DataFrame | None:
+    """The rows in the order they were read, or None if there are none. No time is given as null."""
+    formats = {name: format for file in files for name, format in file.formats.items()}
+    by_file = [_requests(file) for file in files]
+    for name in (name for name, format in formats.items() if format.unique_ids):
+        # A claim and its result may be in the logs of two workers.
+        merged = one_for_each_id(stacked(rows.pop(name) for rows in by_file if name in rows))
+        for (index,), part in merged.partition_by("file", as_dict=True).items():
+            by_file[index][name] = part
+    parts = [_submissions(file, rows) for file, rows in zip(files, by_file, strict=True)]
+    found = [part for part in parts if part is not None and part.height]
+    if not found:
+        return None
+    rows = _across_files(stacked(found), files)
+    if "cause" in rows.columns:
+        rows = rows.with_columns(pl.when(FAILED).then("cause"))
+    return rows
 
 
-def _names(rows: pl.DataFrame) -> list[str]:
-    return [name for name in rows.columns if name in _NAMES or name.startswith(KEY_PREFIX)]
+def _requests(file: LogFile) -> dict[str, pl.DataFrame]:
+    entries = {name: in_order(file.entries.pop(name)) for name in file.formats}
+    if file.reader.times.has_clocks:
+        times = in_order(rows.select("seq", "at", name=pl.lit(n)) for n, rows in entries.items())
+        times = file.reader.times.with_days(times)
+        entries = {n: rows.with_columns(times.filter(name=n)["at"]) for n, rows in entries.items()}
+    requests = {}
+    for name, rows in entries.items():
+        if _newest_first(rows):
+            rows = rows.with_columns(-pl.col("seq")).reverse()
+        rows = paired(file.formats[name], rows, file.tally)
+        requests[name] = rows.with_columns(file=pl.lit(file.index, pl.UInt32))
+    return requests
 
 
-def _why(row: dict[str, Any]) -> str:
-    if row["at"] is None:
-        time = row.get("time")
-        return (
-            f"'{storable(time, 60)}' is not a time that can be read" if time else "it has no time"
+def _newest_first(rows: pl.DataFrame) -> bool:
+    """CloudWatch and Grafana export so, and then a request's end comes before its start."""
+    if "pair" not in rows.columns and (rows["role"] == "request").all():
+        return False
+    steps = rows["at"].drop_nulls().diff()
+    return bool((steps < 0).sum() > 3 * (steps > 0).sum())
+
+
+def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFrame | None:
+    for name, rows in requests.items():
+        requests[name] = _usable(file.formats[name], rows, file.tally)
+    requests = {name: rows for name, rows in requests.items() if rows.height}
+    requests = _without_chance_matches(file, requests)
+    _report_unfit(file, requests)
+    sorts: dict[str, list[str]] = {}
+    for name in sorted(requests, key=lambda name: file.formats[name].rank):
+        if caveat := file.formats[name].caveat:
+            file.tally.warn(caveat)
+        sorts.setdefault(file.formats[name].sort, []).append(name)
+    if "other" in sorts and (host := next((s for s in ("server", "client") if s in sorts), None)):
+        sorts[host] += sorts.pop("other")
+    found = {sort: _merged([requests[name] for name in names]) for sort, names in sorts.items()}
+    if "client" in found and "retry" in found["client"].columns:
+        waits = {n: each.first_wait for n, each in file.formats.items() if each.first_wait}
+        found["client"] = with_calls(found["client"], waits)
+    if "client" in found and "server" in found:
+        _tell_sent_from_served(found, sorts["server"][0], file.tally)
+    if not found:
+        return None
+    if len(requests) > 1 and len(counts := _counts(found.values())) > 1:
+        file.tally.note(f"the file mixes {', '.join(counts)}")
+    rows = in_order(part.with_columns(pl.col("seq").abs()) for part in found.values())
+    if untimed := rows["at"].null_count():
+        file.tally.note(
+            f"{plural(untimed, 'submission')} had no time and can only be counted; "
+            "finding loops needs times, such as those of `docker logs --timestamps`"
         )
-    if row["outcome"] is None:
-        return f"'{storable(row['reply'], 60)}' is not a status or an outcome"
-    if row["url"] is None and row.get("id") is None:
-        return "it has no URL"
-    return f"its URL, or another name, is longer than the limit of {NAME_BYTES // 1024} KiB"
+    rows = rows.drop("seq", "request_id", "facet", *MARKS, strict=False)
+    return rows.with_columns(source=pl.lit(file.tally.name, pl.Categorical))
 
 
-def _time(raw: pl.DataFrame) -> pl.Series:
-    if "time" not in raw.columns:
-        return pl.repeat(None, raw.height, dtype=pl.String, eager=True)
-    if "date" not in raw.columns:
-        return raw["time"]
-    time = pl.col("time")
-    clock_only = time.str.contains(r"^[0-9]{1,2}:[0-9]{2}")
-    joined = pl.when(clock_only).then(pl.col("date") + " " + time).otherwise(time)
-    return raw.select(joined).to_series()
+def _usable(format: Format, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    named = pl.any_horizontal(column_or_null(rows, n).is_not_null() for n in ("url", "id", "retry"))
+    rows, _ = split(rows, named)
+    if "fallback" in rows.columns and rows.select(SUCCEEDED.any()).item():
+        rows = rows.filter(pl.col("fallback").is_null())
+    if not format.unique_ids:
+        rows = without_asides(rows)
+    if not format.text_rules and 0 < rows["at"].null_count() <= rows["at"].count():
+        untimed, rows = split(rows, pl.col("at").is_null())
+        tally.reject((line, "it has no time") for line in untimed["line"])
+    if format.sort == "queue":
+        kind = column_or_null(rows, "kind", pl.Categorical)
+        rows = rows.with_columns(kind.fill_null(pl.lit(format.name, pl.Categorical)))
+    return rows
 
 
-def _with_whole_url(raw: pl.DataFrame) -> pl.DataFrame:
-    def field(name: str) -> pl.Expr:
-        return pl.col(name) if name in raw.columns else pl.lit(None, pl.String)
+def _without_chance_matches(
+    file: LogFile, requests: dict[str, pl.DataFrame]
+) -> dict[str, pl.DataFrame]:
+    """A loose format also fits error messages, so it counts only where it is the main one."""
+    strict = {name: rows for name, rows in requests.items() if not file.formats[name].loose}
+    loose = [name for name in requests if name not in strict]
+    sure = sum(rows.height for rows in strict.values())
+    if not loose or sum(requests[name].height for name in loose) > sure:
+        return requests
+    if _merged([*strict.values(), *(requests[name] for name in loose)]).height > sure:
+        file.tally.note(f"some skipped lines quote other requests (see --format {loose[0]})")
+    return strict
 
-    url = field("url")
-    if "query" in raw.columns:
-        query = pl.col("query").str.extract(r"^\??([^\s\[{(?]\S*)$")  # `args` may be a list
-        url = (
-            pl.when(url.str.contains("?", literal=True))
-            .then(url)
-            .otherwise(pl.concat_str(url, query, separator="?").fill_null(url))
+
+def _report_unfit(file: LogFile, requests: dict[str, pl.DataFrame]) -> None:
+    for name, parts in file.unfit.items():
+        lines = pl.concat(parts)
+        if len(lines) and (name in requests or (not requests and name in file.formats)):
+            for rows in requests.values():
+                lines = lines.filter(~lines.is_in(rows["line"].implode()))
+            why = f"it looks like a request, but does not fit the {name} format"
+            file.tally.reject((line, why) for line in lines)
+
+
+def _merged(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """One sort's rows, from formats in the order of trust, without those that repeat another."""
+    if any(0 < part["at"].null_count() < part.height for part in parts):
+        logger = pl.col("logger").cast(pl.String)
+        logger = pl.when(pl.col("at").is_null()).then(logger + _UNTIMED).otherwise(logger)
+        parts = [part.with_columns(logger.cast(pl.Categorical)) for part in parts]
+    rows = in_order(parts)
+    retries, rows = split(rows, column_or_null(rows, "retry", pl.Boolean))
+    merged = []
+    for part in (rows, retries):
+        present = set(part["logger"].unique())
+        listed = (name for each in parts for name in sorted(each["logger"].unique()))
+        loggers = [name for name in dict.fromkeys(listed) if name in present]
+        if (
+            part is retries
+            and len({name.rstrip("0[").removesuffix(_UNTIMED) for name in loggers}) > 1
+        ):
+            loggers = []  # `calls` knows which retry line belongs to which
+        same_work = ["work"] if len(parts) == 1 and "work" in part.columns else []
+        merged.append(without_echoes(part, loggers, same_work) if len(loggers) > 1 else part)
+    return in_order(merged) if retries.height else merged[0]
+
+
+def _tell_sent_from_served(found: dict[str, pl.DataFrame], server: str, tally: Tally) -> None:
+    sent, served = found["client"], found["server"]
+    if not served["at"].count() and served.height <= sent["at"].count():
+        tally.note(
+            f"{plural(served.height, 'request')} that the program served had no time, and only "
+            f"those that it sent were counted (see --format {server}, or --format app for both)"
         )
-    if "request" in raw.columns:
-        # The request line is as the client sent it, where a URL field may have been rewritten.
-        line = pl.col("request").str.extract_groups(r"^(?:([A-Z]+) )?(\S*/\S*)(?: HTTP/\S+)?$")
-        url = pl.coalesce(line.struct[1], url)
-        raw = raw.with_columns(method=pl.coalesce(field("method"), line.struct[0]))
-    if "host" in raw.columns:
-        host = pl.col("host")
-        usual = pl.when(host.str.ends_with(":443")).then(pl.lit("https")).otherwise(pl.lit("http"))
-        origin = (
-            pl.when(host.str.contains("://", literal=True))
-            .then(host)
-            .otherwise(pl.coalesce(field("scheme"), usual) + "://" + host)
-        )
-        url = (
-            pl.when(url.str.starts_with("/") & host.is_not_null()).then(origin + url).otherwise(url)
-        )
-    return raw.with_columns(url=url)
+        del found["server"]
+    else:
+        kind = column_or_null(sent, "kind", pl.Categorical)
+        found["client"] = sent.with_columns(kind.fill_null(_format_name().cast(pl.Categorical)))
 
 
-def _with_reply(raw: pl.DataFrame) -> pl.DataFrame:
-    present = [name for name in ("status", "outcome", "error") if name in raw.columns]
-    if not present:
-        raw, present = raw.with_columns(status=pl.lit(None, pl.String)), ["status"]
-    distinct = raw.select(present).unique()
-    replies = [
-        (
-            *read_reply(row.get("status"), row.get("outcome"), row.get("error")),
-            row.get("outcome") or row.get("status"),
-        )
-        for row in distinct.iter_rows(named=True)
-    ]
-    schema = pl.Schema({"code": pl.Int16(), "meaning": OUTCOME, "reply": pl.String()})
-    meanings = distinct.hstack(pl.DataFrame(replies, schema=schema, orient="row"))
-    joined = raw.join(meanings, present, "left", nulls_equal=True, maintain_order="left")
-    return joined.drop(present).rename({"code": "status", "meaning": "outcome"})
+def _format_name() -> pl.Expr:
+    return pl.col("logger").cast(pl.String).str.extract(r"^(\S+)")
 
 
-def _seconds(text: pl.Expr, unit: float) -> pl.Expr:
-    text = text.str.normalize("NFKC").str.to_lowercase().str.replace_all("[ ']", "")
-    parts = text.str.extract_groups(r"^([0-9.,]+(?:e[+-]?[0-9]{1,2})?)([a-zμ]*)$").struct
-    digits = parts[0]
-    number = (
-        pl.when(digits.str.contains(r"^[1-9][0-9]{0,2},[0-9]{3}$"))
-        .then(None)  # 1,200 is 1.2 in half the world
-        .when(digits.str.contains(r",.*[.,]"))
-        .then(digits.str.replace_all(",", "", literal=True))
-        .when(digits.str.contains(",", literal=True))
-        .then(digits.str.replace_many([".", ","], ["", "."]))
-        .otherwise(digits)
-        .cast(pl.Float64, strict=False)
+def _counts(parts: Iterable[pl.DataFrame]) -> list[str]:
+    loggers = stacked(part.group_by("logger").len() for part in parts)
+    counts = (
+        loggers.group_by(_format_name()).agg(pl.sum("len")).sort("len", "logger", descending=True)
     )
-    value = number * parts[1].replace_strict({**_UNITS, "": unit}, default=None)
-    return pl.when(value <= _LONGEST_WAIT).then(value.round(6))
+    return [f"{name} ({count:,})" for name, count in counts.iter_rows()]
 
 
-def _retry_after(rows: pl.DataFrame) -> pl.Series:
-    waits = [
-        None if text is None else parse_retry_after(text, from_micros(at))
-        for text, at in rows.select("retry_after", "at").iter_rows()
-    ]
-    return pl.Series("retry_after", waits, dtype=pl.Float64).clip(upper_bound=_LONGEST_WAIT)
+def _across_files(rows: pl.DataFrame, files: Sequence[LogFile]) -> pl.DataFrame:
+    """A server's access log and its error log report the same requests of the same clients."""
+    servers = {
+        each.name: each.rank
+        for file in files
+        for each in file.formats.values()
+        if each.sort == "server"
+    }
+    if len(files) < 2 or len(servers) < 2 or "client" not in rows.columns:
+        return rows
+    rows = rows.with_columns(logger=_format_name()).with_row_index("seq")
+    comparable = pl.all_horizontal(pl.col("at", "client").is_not_null())
+    served, others = split(rows, pl.col("logger").is_in(list(servers)) & comparable)
+    loggers = sorted(served["logger"].unique(), key=lambda name: (servers[name], name))
+    if len(loggers) < 2:
+        return rows
+    return in_order([without_echoes(served, loggers, ["client"]), others])

@@ -1,6 +1,7 @@
 """The usual spellings of time. Where one could mean two things, the user is asked."""
 
 import re
+from datetime import date
 
 import polars as pl
 
@@ -46,6 +47,11 @@ _WITH_YEAR = (
     rf":?(?P<second>\d\d){_FRACTION}{_ZONE}",
 )
 _SYSLOG = rf"{_WEEKDAY}{_MONTH} +{_DAY} {_CLOCK}{_ZONE}"
+_MONTH_AND_DAY = r"(?P<month>[01]\d)-(?P<day>[0-3]\d) \d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_NO_YEAR = (_SYSLOG, rf"(?P<month>[01]\d)-(?P<day>[0-3]\d) {_CLOCK}{_ZONE}")
+_NO_DATE = _CLOCK.replace("[:.]", ":")
+_DAY_MICROS = 86_400 * 10**6
+_OUT_OF_ORDER = 600 * 10**6  # lines are logged late by seconds, but hardly by this much
 _PARTS = ("year", "month", "day", "hour", "minute", "second", "fraction", "half", "zone")
 _EPOCH = r"^\d{1,19}(?:[.,]\d+)?(?:[eE]\+?\d\d?)?$"
 
@@ -57,18 +63,40 @@ def _compiled(spelling: str) -> str:
     )
 
 
-def time_within(line: pl.Expr) -> pl.Expr:
-    """The first time in a line of text; one with a year if there is any."""
-    dated = "|".join(_WITH_YEAR[:-1])
-    spellings = (
-        rf"\b({dated})",
+_WITHIN = [
+    _compiled(re.sub(r"\(\?P<\w+>", "(?:", spelling))
+    for spelling in (
+        rf"\b({'|'.join(_WITH_YEAR[:-1])})",
         rf"\b({_SYSLOG})",
-        r"(?:^\[?|\b(?:ts|time)=)(\d{10}(?:\d{3}|\.\d+)?)\b",
+        r"(?:^\[?|\b(?:ts|time)=)(\d{10}(?:\d{3}|\.\d+)?|1\.\d+e\+09)\b",
+        rf"(?:^|[\s\[(|])({_MONTH_AND_DAY})",
+        r"(?:^|[\s\[(|])(\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?: ?[ap]m\b)?)(?:$|[\s\]):|,])",
     )
-    unnamed = (re.sub(r"\(\?P<\w+>", "(?:", spelling) for spelling in spellings)
-    # A date in the request's URL is not when it was made.
-    line = line.str.replace_all(r'(?:https?://|[ "=]/)[^ "]*', " ")
-    return pl.coalesce(line.str.extract(_compiled(spelling)) for spelling in unnamed)
+]
+# How most lines begin, which is quick to find. What follows must not be a zone.
+_LEADING = (
+    r"^\[?([0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]{1,9})?"
+    r"(?:Z|[+-][0-9]{2}:?[0-9]{2})?)(?:$|\]|: | (?:$|[\[|a-z0-9]|- |INFO|WARN|ERROR|DEBUG))"
+)
+_USUAL = {
+    "%Y-%m-%d %H:%M:%S%.f": r"\d{4}-\d\d-\d\d \d\d:\d\d:[0-5]\d(?:[.,]\d{1,9})?",
+    "%Y-%m-%dT%H:%M:%S%.f": r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d(?:\.\d{1,9})?(Z|\+00:00)?",
+}
+
+
+def time_within(lines: pl.Series) -> pl.Series:
+    """The first time in each line of text; the one with most of a date, if there are several."""
+    found = lines.str.extract(_LEADING)
+    for spelling in _WITHIN:
+        if not found.has_nulls():
+            break
+        rows = found.is_null().arg_true()
+        # A date in the request's URL is not when it was made.
+        left = lines.gather(rows).str.replace_all(r'(?:https?://|[ "=]/)[^ "]*', " ")
+        if not left.str.contains("[0-9]{2}").any():
+            break
+        found = found.scatter(rows, left.str.extract(spelling))
+    return found
 
 
 class TimeReader:
@@ -79,16 +107,23 @@ class TimeReader:
         self._zone = options.timezone and _known_zone(options.timezone)
         self._order = options.date_order
         self._first_month: int | None = None
-        self._spellings = [*_WITH_YEAR, _SYSLOG]
+        self._spellings = [*_WITH_YEAR, *_NO_YEAR, _NO_DATE]
+        self.dateless = False
+        """Whether some times lack a date or a year, and the user gave none."""
+        self.has_clocks = False
 
     def read(self, texts: pl.Series, lines: pl.Series) -> pl.Series:
-        """Microseconds since 1970, or null where a text is not a time."""
+        """Microseconds since 1970, or null where a text is not a time.
+
+        A time with no date is given as less than zero, for `with_days` to place.
+        """
         rows = pl.DataFrame({"text": texts, "line": lines})
         # Neighbouring lines mostly share a time, so each stretch is read once.
         stretch = rows.select(pl.col("text").rle_id()).to_series()
         left = rows.with_columns(stretch=stretch).filter(pl.col("stretch").diff().ne_missing(0))
         found = pl.repeat(None, left.height, dtype=pl.Int64, eager=True)
-        left = left.with_columns(pl.col("text").str.strip_chars(" \t[]\"'")).drop_nulls("text")
+        left = self._read_usual(left.drop_nulls("text"), found)
+        left = left.with_columns(pl.col("text").str.strip_chars(" \t[]\"'"))
         for spelling in list(self._spellings):
             if left.is_empty():
                 break
@@ -100,10 +135,51 @@ class TimeReader:
                 self._spellings.sort(key=lambda other: other != spelling)
         if left.height and (numbers := left.filter(pl.col("text").str.contains(_EPOCH))).height:
             found.scatter(numbers["stretch"], self._from_epoch(numbers))
-        plausible = pl.when(pl.first().is_between(0, _LATEST)).then(pl.first())
+        earliest = -_DAY_MICROS if self.has_clocks else 0
+        plausible = pl.when(pl.first().is_between(earliest, _LATEST)).then(pl.first())
         return found.to_frame().select(plausible).to_series().gather(stretch)
 
+    def with_days(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Date the times that had none. A clock that goes back in `rows` has passed midnight."""
+        if not self.has_clocks:
+            return rows
+        clock = pl.when(pl.col("at") < 0).then(pl.col("at"))
+        days = (clock.forward_fill().diff() < -_OUT_OF_ORDER).fill_null(False).cum_sum()
+        first = (self._options.first_day - date(1970, 1, 1)).days
+        local = clock + (days.cast(pl.Int64) + first + 1) * _DAY_MICROS
+        placed = rows.select(local=local.cast(pl.Datetime("us")), zone=pl.lit(None, pl.String))
+        if self._options.date:
+            at = placed.select(self._in_users_zone(placed)).to_series()
+        else:
+            self.dateless = True
+            self._tally.note("times have no date, so days count from 1970-01-01 (see --date)")
+            at = placed["local"].dt.epoch("us").clip(lower_bound=1)  # 0 means no time at all
+        return rows.with_columns(at.fill_null(rows["at"]).alias("at"))
+
+    def _read_usual(self, rows: pl.DataFrame, found: pl.Series) -> pl.DataFrame:
+        """Put ISO times in `found` by Polars' own parser, which is quick. Returns the others."""
+        for layout, spelling in _USUAL.items():
+            first = re.fullmatch(spelling, rows["text"][0], re.ASCII) if rows.height else None
+            if first is None:
+                continue
+            zone = first[1] if first.lastindex else ""
+            text = pl.col("text")
+            text = text.str.replace(",", ".", literal=True) if "," in first[0] else text
+            digits = len(first[0]) - len(zone) - 20
+            if digits in (-1, 3, 6, 9):  # a fixed width is several times quicker still
+                layout = layout.replace("%.f", f"%.{digits}f" if digits > 0 else "")
+            local = text.str.to_datetime(layout + zone, time_unit="us", strict=False, cache=False)
+            read = rows.with_columns(local=local.dt.replace_time_zone(None))
+            usual = read.drop_nulls("local").with_columns(zone=pl.lit(None, pl.String))
+            if usual.height:
+                at = pl.col("local").dt.epoch("us") if zone else self._in_users_zone(usual)
+                found.scatter(usual["stretch"], usual.select(at).to_series())
+            return rows.filter(read["local"].is_null())
+        return rows
+
     def _assemble(self, parts: pl.DataFrame) -> pl.Series:
+        if not {"a", "month"} & set(parts.columns):
+            return self._clocks(parts)
         if "a" in parts.columns:
             parts = self._in_order(parts)
         parts = parts.with_columns(
@@ -121,6 +197,15 @@ class TimeReader:
         if local["offset"].has_nulls():
             at = at.fill_null(self._in_users_zone(local.filter(pl.col("offset").is_null())))
         return local.select(at).to_series()
+
+    def _clocks(self, parts: pl.DataFrame) -> pl.Series:
+        self.has_clocks = True
+        # Python's "%(msecs)d" writes 70 ms as ",70".
+        unpadded = pl.col("text").str.contains(",[0-9]{1,2}$")
+        fraction = pl.when(unpadded).then(pl.col("fraction").str.zfill(3)).otherwise("fraction")
+        eve = {"year": pl.lit("1969"), "month": pl.lit("12"), "day": pl.lit("31")}
+        local = parts.with_columns(fraction=fraction, **eve).select(_local_time())
+        return local.to_series().dt.epoch("us")
 
     def _in_users_zone(self, zoneless: pl.DataFrame) -> pl.Expr:
         time = pl.col("local").dt
@@ -163,11 +248,15 @@ class TimeReader:
         return named(fitting[0])
 
     def _with_year(self, parts: pl.DataFrame) -> pl.DataFrame:
-        if self._options.year is None:
-            raise self._ask(parts, "has no year; pass --year with the year of the first line")
         self._first_month = self._first_month or int(parts["month"][0])
+        year = self._options.year or (self._options.date and self._options.first_day.year)
+        if not year:
+            # Either way February has 29 days, and the next new year is before UNDATED_BEFORE.
+            year = 1971 if self._first_month > 7 else 1972
+            self.dateless = True
+            self._tally.note(f"times have no year and were placed in {year} (see --year)")
         past_new_year = pl.col("month").cast(pl.Int32) < self._first_month - 6
-        return parts.with_columns(year=(past_new_year + self._options.year).cast(pl.String))
+        return parts.with_columns(year=(past_new_year + int(year)).cast(pl.String))
 
     def _from_epoch(self, numbers: pl.DataFrame) -> pl.Series:
         value = pl.col("text").str.replace(",", ".", literal=True).cast(pl.Float64)

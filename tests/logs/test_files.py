@@ -4,7 +4,7 @@ import lzma
 from urllib.parse import quote
 
 import pytest
-from logs_samples import URL, access_line, access_log, json_lines, read, rows, write
+from logs_samples import access_line, access_log, json_lines, read, rows, write
 
 from retryledger.adapters.logs import limits, source
 from retryledger.adapters.logs.options import ReadOptions
@@ -138,7 +138,6 @@ def test_a_flood_of_bad_lines_is_counted_in_a_few_warnings_without_their_secrets
         (json_lines({"colour": "red"}, {"colour": "blue"}), "--column.*colour"),
         ('[{"time": 1, "url": "/a"}, {"ti', "cut short"),
         ("time,url\n", "no line"),
-        (f'INFO:httpx:HTTP Request: GET {URL} "HTTP/1.1 200 OK"\n', "line 1: it has no time"),
     ],
     ids=lambda value: value if isinstance(value, str) else "bytes",
 )

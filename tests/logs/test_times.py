@@ -74,7 +74,6 @@ def test_the_hour_that_repeats_in_autumn_gets_a_warning(tmp_path):
         (["01/02/2025 13:00"], "--date-order dmy or mdy"),
         (["14/03/25 13:00"], "--date-order dmy or ymd"),
         (["13/02/2025 13:00", "02/13/2025 13:00"], "--date-order"),
-        (["Mar 14 13:00:07"], "--year"),
         (["2025-03-14 13:00:07 IST"], "--timezone"),
         (["45730.5417"], "spreadsheet"),
     ],

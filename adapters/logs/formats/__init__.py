@@ -1,1 +1,1 @@
-"""The log formats, and telling which one a file is in."""
+"""The log formats, one TOML file each. docs/how-to/log-formats.md says how to write one."""

@@ -1,0 +1,91 @@
+"""Which formats a run reads with: all the built-in ones, or those that the user named."""
+
+from functools import cache
+from pathlib import Path
+
+from retryledger.adapters.logs.fields import guess_fields
+from retryledger.adapters.logs.format_file import (
+    PLACEHOLDER,
+    Format,
+    Rule,
+    alternatives,
+    flaw_in,
+    groups_of,
+    load_format,
+)
+from retryledger.adapters.logs.format_names import FOLDER, NAMES
+from retryledger.adapters.logs.options import ReadOptions
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import printable
+
+
+@cache
+def built_in() -> tuple[Format, ...]:
+    """In the order in which they are offered a line."""
+    formats = (load_format(FOLDER / f"{name}.toml") for name in NAMES)
+    return tuple(sorted(formats, key=lambda each: each.rank))
+
+
+def chosen_formats(options: ReadOptions) -> list[Format]:
+    """Wrappers are always among them, since any log may have been through Docker."""
+    wrappers = [each for each in built_in() if _only_wraps(each)]
+    name = options.format
+    if options.pattern is not None:
+        return [_from_pattern(options.pattern), *wrappers]
+    if name is None:
+        return [
+            each for each in built_in() if each.by_name or each in wrappers or not options.columns
+        ]
+    named = [each for each in built_in() if name.lower() in (each.name, *each.aliases)]
+    if named and all(map(_only_wraps, named)):
+        return list(built_in())
+    if named:
+        return [*named, *wrappers]
+    if name.lower().endswith(".toml") or Path(name).is_file():
+        return [_from_file(Path(name)), *wrappers]
+    raise InvalidInput(f"--format {name!r} is neither a format file nor one of {', '.join(NAMES)}")
+
+
+def _only_wraps(format: Format) -> bool:
+    return {rule.role for rule in format.rule} == {"wrapper"}
+
+
+def _from_file(path: Path) -> Format:
+    format = load_format(path)
+
+    def refuse(cause: str) -> InvalidInput:
+        return InvalidInput(printable(f"--format {path}: {cause}"))
+
+    if not format.rules:
+        raise refuse("it has no [[rule]]")
+    patterns = {"hint": format.hint, "resembles": format.resembles}
+    for number, rule in enumerate(format.rules, 1):
+        patterns[f"the pattern of rule {number}"] = rule.pattern
+        patterns |= {f"where.{name} of rule {number}": text for name, text in rule.where.items()}
+        used = {
+            name
+            for templates in format.rule[number - 1].fields.values()
+            for template in alternatives(templates)
+            for name, _ in PLACEHOLDER.findall(template)
+        }
+        if rule.pattern and (unknown := used - set(groups_of(rule.pattern))):
+            raise refuse(f"the pattern of rule {number} has no group named {min(unknown)}")
+    for what, pattern in patterns.items():
+        if pattern and (flaw := flaw_in(pattern)):
+            raise refuse(f"{what} is not a regular expression that can be used: {flaw}")
+    if not any(rule.fields.keys() & {"url", "id", "request", "text"} for rule in format.rules):
+        raise refuse("no rule gives a url or an id; name a group so, as in (?P<url>\\S+)")
+    return format
+
+
+def _from_pattern(pattern: str) -> Format:
+    if flaw := flaw_in(pattern):
+        raise InvalidInput(f"--pattern is not a regular expression that can be used: {flaw}")
+    groups = groups_of(pattern)
+    fields = guess_fields(groups, {})
+    if not fields.keys() & {"url", "id", "request"} or "line" in groups:
+        raise InvalidInput(
+            "--pattern needs a group named url or id, such as (?P<url>\\S+), and none named line"
+        )
+    rule = Rule(pattern=pattern, fields={field: f"{{{name}}}" for field, name in fields.items()})
+    return Format(name="pattern", rule=[rule], time_anywhere=True)

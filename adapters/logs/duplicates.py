@@ -1,0 +1,125 @@
+"""One submission for a request that was logged more than once.
+
+Rows are one request if they share its id, or if two loggers report it at the same moment.
+Identical lines of one logger stay separate: they are what a loop looks like.
+"""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from retryledger.adapters.logs.frames import KNOWN, column_or_null, in_order, split, stacked
+from retryledger.adapters.logs.pairs import filled_from
+from retryledger.projections.loops.frames import FAILED
+
+_SECOND = 1_000_000
+_MOMENT = _SECOND // 4
+_OWN = ("line", "seq", "logger", "source", "file", "sort", "row", "path", "moment", "loose")
+_REPLY = ("outcome", "status", "duration", "retry_after")
+
+
+def one_for_each_id(rows: pl.DataFrame) -> pl.DataFrame:
+    """For a format in which every record of a request has its id. The last reply counts."""
+    if "request_id" not in rows.columns:
+        return rows
+    shared, single = split(
+        rows, pl.col("request_id").is_duplicated() & pl.col("request_id").is_not_null()
+    )
+    if shared.is_empty():
+        return rows
+    shared = shared.sort("at", FAILED, maintain_order=True)
+    named = pl.col("url").is_not_null()
+
+    def merged(name: str) -> pl.Expr:
+        column = pl.col(name)
+        if name in ("line", "seq", "source", "file", "at"):
+            return column.filter(named).first()
+        if name in _REPLY:
+            last = column.filter(KNOWN).last()
+            return last if name == "status" else last.fill_null(column.drop_nulls().last())
+        return column.drop_nulls().first()
+
+    others = (name for name in rows.columns if name != "request_id")
+    return stacked([single, shared.group_by("request_id").agg(map(merged, others))])
+
+
+def without_asides(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop the rows that repeat a request's id and URL and add no reply of their own.
+
+    Rows of one `facet`, such as one message, all stay: a client may send one id with each retry.
+    """
+    if "request_id" not in rows.columns:
+        return rows
+    request = pl.col("request_id")
+    shared, single = split(rows, request.is_duplicated() & request.is_not_null())
+    if shared.is_empty():
+        return rows
+    key = ("request_id", "path")
+    shared = _with_path(shared).with_columns(column_or_null(shared, "facet", pl.UInt64))
+    shared = shared.with_columns(turn=pl.int_range(pl.len()).over(*key, "status", "facet"))
+    repeated = ~pl.struct(*key, "status", "turn").is_first_distinct()
+    mere_mention = ~KNOWN & (KNOWN.any().over(key) | ~pl.struct(key).is_first_distinct())
+    return in_order([single, shared.filter(~mere_mention).filter(~repeated).select(rows.columns)])
+
+
+def without_echoes(
+    rows: pl.DataFrame, loggers: Sequence[str], by: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Merge the rows that different `loggers`, of which the first is trusted most, gave for one
+    request. The columns in `by` have to agree as well."""
+    columns = rows.columns
+    logged = column_or_null(rows, "ended", pl.Int64).fill_null(pl.col("at"))
+    # A line with no time was written at about that of the next one.
+    moment = logged.backward_fill().forward_fill().fill_null(0)
+    rows = _with_path(rows).with_columns(moment=moment).with_row_index("row")
+    parts = {str(name): part for (name,), part in rows.partition_by("logger", as_dict=True).items()}
+    kept, *others = (parts[name] for name in loggers)
+    for other in others:
+        kept = _merged(kept, other, ["path", *by])
+    return kept.sort("row").select(columns)
+
+
+def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    has_status = pl.col("status").is_not_null()
+    coarse = any((part["at"] % _SECOND).max() in (0, None) for part in (kept, other))
+    window = _SECOND + _MOMENT if coarse else _MOMENT
+    links = pl.DataFrame(schema={"row": pl.UInt32, "echo": pl.UInt32})
+    for ours, theirs, columns in (
+        (has_status, has_status, [*key, "status"]),
+        (pl.lit(True), ~has_status, key),
+        (~has_status, has_status, key),
+    ):
+        free = kept.filter(ours, ~pl.col("row").is_in(links["row"].implode()))
+        echoes = other.filter(theirs, ~pl.col("row").is_in(links["echo"].implode()))
+        if free.height and echoes.height:
+            links = pl.concat([links, _links(free, echoes, columns, window)])
+    fields = [name for name in kept.columns if name not in _OWN]
+    said = links.join(other, left_on="echo", right_on="row").select(
+        "row", pl.col(fields).name.prefix("echo ")
+    )
+    joined = filled_from(kept.join(said, "row", "left"), fields, "echo ").select(kept.columns)
+    return pl.concat([joined, other.filter(~pl.col("row").is_in(links["echo"].implode()))])
+
+
+def _links(ours: pl.DataFrame, theirs: pl.DataFrame, key: list[str], window: int) -> pl.DataFrame:
+    """Within each burst of like requests, our first is their first, and so on."""
+    both = pl.concat(
+        part.select("row", "moment", key=pl.struct(key).hash(), fine=~FAILED, side=side)
+        for side, part in enumerate((ours, theirs))
+    ).sort("key", "moment", "row")
+    begins = (pl.col("key") != pl.col("key").shift()) | (pl.col("moment").diff() > window)
+    both = both.with_columns(burst=begins.fill_null(True).cum_sum())
+    # An error log's lines are about the requests that failed.
+    both = both.sort("burst", "side", "fine", maintain_order=True)
+    ranked = both.select("row", "burst", "side", rank=pl.int_range(pl.len()).over("burst", "side"))
+    first, second = split(ranked, pl.col("side") == 0)
+    return first.join(second, ["burst", "rank"]).select("row", echo="row_right")
+
+
+def _with_path(rows: pl.DataFrame) -> pl.DataFrame:
+    """Loggers differ in whether they give a URL's host and query."""
+    urls = rows["url"].drop_nulls().unique()
+    paths = (
+        urls.cast(pl.String).str.replace(r"^[A-Za-z]+://[^/?]*", "").str.replace(r"/?(\?.*)?$", "")
+    )
+    return rows.with_columns(path=pl.col("url").replace_strict(urls, paths.hash(), default=None))

@@ -1,0 +1,156 @@
+"""What a format file may say. docs/how-to/log-formats.md explains each key to users."""
+
+import re
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import polars as pl
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from retryledger.adapters.files.text import as_utf8, guess_encoding
+from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import printable
+
+Role = Literal["request", "start", "end", "detail", "preface", "context", "wrapper", "skip"]
+Shape = Literal["json", "table", "logfmt"]
+Templates = dict[str, str | list[str]]
+
+PLACEHOLDER = re.compile(r"\{([^{}?]+)(\??)\}")
+_PART = re.compile(r"%\{(\w+)\}")
+_GROUP = re.compile(r"\(\?P?<(\w+)>")
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Rule(_Table):
+    """One sort of line or record, and what it says about a request."""
+
+    pattern: str | None = None
+    where: dict[str, str] = {}
+    role: Role = "request"
+    fields: Templates = {}
+    unfinished: Literal["skip", "count", "failed"] = "skip"
+    retry: bool = False
+    fallback: bool = False
+    logger: str = ""
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether a line that fits shows that the file holds this format.
+
+        A line that names no job, such as an exception's, could be from any program.
+        """
+        names = self.fields.keys() & {"url", "id", "request", "request_id", "text"}
+        return self.role not in ("detail", "preface") and (
+            bool(names) or self.retry or self.role in ("context", "skip")
+        )
+
+
+class Sample(_Table):
+    text: str
+    expect: list[dict[str, Any]]
+
+
+class Format(_Table):
+    name: str
+    description: str = ""
+    sort: Literal["server", "client", "queue", "other"] = "other"
+    aliases: list[str] = []
+    rank: int = 50
+    hint: str | None = None
+    resembles: str | None = None
+    parts: dict[str, str] = {}
+    reads: list[Shape] = ["json"]
+    where: dict[str, str] = {}
+    each: list[str] = []
+    fields: Templates = {}
+    outcomes: dict[str, str] = {}
+    carry: list[str] = []
+    unique_ids: bool = False
+    time_anywhere: bool = False
+    first_wait: float | None = Field(default=None, gt=0)
+    loose: bool = False
+    exclusive: bool = False
+    by_name: bool = False
+    caveat: str | None = None
+    rule: list[Rule] = []
+    sample: list[Sample] = []
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        for rule in self.rules:
+            if unknown := rule.fields.keys() - {*FIELDS, *RULE_FIELDS}:
+                known = ", ".join(sorted({*FIELDS, *RULE_FIELDS}))
+                raise ValueError(f"{min(unknown)!r} is not a field; the fields are {known}")
+            if rule.pattern is None and not rule.where:
+                raise ValueError("each [[rule]] needs a pattern or a where")
+        return self
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        """The rules with their parts filled in, and with what they share written into each."""
+        return [self._completed(rule) for rule in self.rule]
+
+    @cached_property
+    def text_rules(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.pattern is not None]
+
+    @cached_property
+    def record_rules(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.pattern is None]
+
+    def _completed(self, rule: Rule) -> Rule:
+        pattern = rule.pattern and self._expanded(rule.pattern)
+        where = {} if pattern else {**self.where, **rule.where}
+        groups = [name for text in (pattern or "", *where.values()) for name in groups_of(text)]
+        named = {name: f"{{{name}}}" for name in groups if name in FIELDS or name in RULE_FIELDS}
+        shared = {} if pattern and self.where else self.fields  # those are then for records
+        fields = {**shared, **named, **rule.fields}
+        return rule.model_copy(update={"pattern": pattern, "where": where, "fields": fields})
+
+    def _expanded(self, pattern: str) -> str:
+        if unknown := set(_PART.findall(pattern)) - self.parts.keys():
+            raise ValueError(f"[parts] has no {min(unknown)!r}")
+        return _PART.sub(lambda found: self.parts[found[1]], pattern)
+
+
+def groups_of(pattern: str) -> list[str]:
+    return _GROUP.findall(pattern)
+
+
+def alternatives(templates: str | list[str]) -> list[str]:
+    return [templates] if isinstance(templates, str) else templates
+
+
+def load_format(path: Path) -> Format:
+    """Read a format file, or raise `InvalidInput` with what is wrong in it."""
+    try:
+        data = path.read_bytes()
+        encoding = "utf-8" if data.isascii() and 0 not in data else guess_encoding(data)
+        text = b"".join(as_utf8([data], encoding)).decode("utf-8-sig")
+        return Format.model_validate({"name": printable(path.stem), **tomllib.loads(text)})
+    except OSError as error:
+        cause = error.strerror
+    except tomllib.TOMLDecodeError as error:
+        cause = f"it is not valid TOML: {error}"
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = " ".join(str(step + 1 if isinstance(step, int) else step) for step in first["loc"])
+        said = "no such key" if first["type"] == "extra_forbidden" else first["msg"]
+        cause = f"{where}: {said}" if where else said.removeprefix("Value error, ")
+    raise InvalidInput(printable(f"--format {path}: {cause}"))
+
+
+def flaw_in(pattern: str) -> str | None:
+    """Why Polars cannot use a regular expression, if it cannot."""
+    try:
+        pl.Series([""]).str.contains(pattern)
+    except pl.exceptions.PolarsError as error:
+        lines = str(error).splitlines()
+        return next((line for line in lines if line.startswith("error")), str(error))
+    return None

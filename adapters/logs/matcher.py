@@ -1,0 +1,331 @@
+"""Offering each line or record of a file to the formats, and unwrapping those that hold others.
+
+No format is chosen for a file. Each line goes to the first format that fits it, so a file may mix
+any of them, and an application may log for a long time before its first request.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import polars as pl
+from pydantic_core import from_json
+
+from retryledger.adapters.logs.columns import Columns, is_request, rule_for, with_roles
+from retryledger.adapters.logs.format_file import Format, Rule
+from retryledger.adapters.logs.frames import (
+    TEXT,
+    column_or_null,
+    exploded,
+    in_order,
+    place_of,
+    split,
+    stacked,
+)
+from retryledger.adapters.logs.identity import OWN_KEYS
+from retryledger.adapters.logs.json_records import Record, items_at, keyed, salvage
+from retryledger.adapters.logs.line_report import Tally
+from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.logs.records import (
+    JsonRecords,
+    LogfmtRecords,
+    Malformed,
+    Records,
+    json_line,
+)
+from retryledger.adapters.logs.rules import (
+    VALUE,
+    entries_of,
+    match_lines,
+    match_records,
+    names_used,
+)
+from retryledger.adapters.logs.source import COLOUR
+from retryledger.adapters.logs.times import time_within
+
+_WRAPPINGS = 4
+_OPENS_OBJECT = r'\{\s*"'
+_PART_OF_OBJECT = r'^\s*\{|":[^:]*\}$'
+_WHOLE_OBJECT = TEXT.str.starts_with("{") & TEXT.str.ends_with("}")
+
+
+class Found(NamedTuple):
+    format: Format
+    entries: pl.DataFrame
+
+
+class Matcher:
+    """Finds the entries of one file."""
+
+    def __init__(self, formats: Sequence[Format], options: ReadOptions, tally: Tally) -> None:
+        self._formats, self._tally = formats, tally
+        self._keys = [name for name in options.key if name not in OWN_KEYS]
+        self._columns = Columns(options, tally)
+        by_line = [each for each in formats if each.text_rules or "logfmt" in each.reads]
+        self._strict = [each for each in by_line if not each.loose]
+        self._loose = [each for each in by_line if each.loose]
+        self._by_name = next((each for each in formats if each.by_name), None)
+        self._seen: dict[str, Format] = {}
+        self._pieces: dict[int, pl.DataFrame] = {}
+        self._found: dict[str, tuple[Format, list[pl.DataFrame]]] = {}
+        self._wrapped: list[pl.DataFrame] = []
+        self.unfit: dict[str, list[pl.Series]] = {}
+        """For each format, the lines that resemble it but fit no rule."""
+        self.broken: list[pl.Series] = []
+        """Lines of damaged JSON. They matter only where `holds_json`, and not in a log of text."""
+        self.holds_json = False
+
+    def read(self, batch: pl.DataFrame | Records, data: bytes | None = None) -> list[Found]:
+        """The entries in a block of lines, whose bytes `data` may give, or of records."""
+        if isinstance(batch, Records):
+            self._records(batch)
+        else:
+            self._lines(batch, data)
+        return self._unwrapped(last=False)
+
+    def finish(self) -> list[Found]:
+        """The entries in lines whose last piece never came."""
+        return self._unwrapped(last=True)
+
+    def _unwrapped(self, *, last: bool) -> list[Found]:
+        for depth in range(_WRAPPINGS):
+            wrapped, self._wrapped = self._wrapped, []
+            if depth in self._pieces:
+                wrapped.insert(0, self._pieces.pop(depth))
+            if wrapped:
+                self._lines(self._inner_lines(in_order(wrapped), depth, last=last))
+        found = [Found(format, in_order(parts)) for format, parts in self._found.values()]
+        self._found, self._wrapped = {}, []
+        return found
+
+    def _inner_lines(self, wrapped: pl.DataFrame, depth: int, *, last: bool) -> pl.DataFrame:
+        stamp = pl.coalesce(column_or_null(wrapped, "time"), column_or_null(wrapped, "stamp"))
+        wrapped = wrapped.with_columns(stamp=stamp).drop_nulls("text")
+        if "partial" in wrapped.columns:
+            wrapped, self._pieces[depth] = _joined(wrapped, last=last)
+        texts = wrapped["text"].str.replace_all(COLOUR, "").str.strip_chars_end()
+        lines = place_of(wrapped).with_columns(texts)
+        if lines["text"].str.contains("\n", literal=True).any():
+            lines = exploded(lines, lines["text"].str.replace_all("\r\n", "\n").str.split("\n"))
+            self._tally.lines += lines.height - wrapped.height
+        return lines
+
+    def _lines(self, lines: pl.DataFrame, data: bytes | None = None) -> None:
+        # What the user wrote is for the line as they see it, even if that is JSON.
+        unhinted = [each for each in self._strict if not each.hint]
+        rest = self._text(unhinted, lines)
+        objects, rest = split(rest, TEXT.str.starts_with('{"') | TEXT.str.starts_with('{ "'))
+        rest = self._text([each for each in self._strict if each.hint], rest)
+        if objects.height:
+            self._objects(objects, data if objects.height == lines.height else None)
+        quoting, rest = split(rest, TEXT.str.contains(_OPENS_OBJECT))
+        if quoting.height:
+            rest = stacked([rest, self._quoted_objects(quoting)])
+        if self.holds_json:
+            self.broken.append(rest.filter(TEXT.str.contains(_PART_OF_OBJECT))["line"])
+        self._note_unfit(self._seen.values(), rest, loose=False)
+        self._note_unfit(self._loose, self._text(self._loose, rest), loose=True)
+
+    def _text(self, formats: Sequence[Format], lines: pl.DataFrame) -> pl.DataFrame:
+        """Offer lines to each format in turn. Returns those that none took."""
+        suspects: pl.DataFrame | None = None
+        for index, format in enumerate(formats):
+            if lines.is_empty():
+                break
+            if format.hint and format.name not in self._seen and index:
+                # One pass over the lines rules out all the formats that the file does not hold.
+                if suspects is None:
+                    unseen = (each for each in formats[index:] if each.name not in self._seen)
+                    hints = "|".join(f"(?:{each.hint})" for each in unseen if each.hint)
+                    suspects = lines.select(TEXT.filter(TEXT.str.contains(hints)))
+                if suspects.is_empty() or not suspects["text"].str.contains(format.hint).any():
+                    continue
+            likely, lines = split(lines, TEXT.str.contains(format.hint or ""))
+            found, unfit = match_lines(format, likely, self._keys, seen=format.name in self._seen)
+            self._keep(format, found)
+            if unfit.height and "logfmt" in format.reads:
+                records = LogfmtRecords(unfit)
+                rules = {format.name: self._usable_rules(format, records)}
+                unfit = self._apply(rules, self._with_values(records, rules)).select(unfit.columns)
+            if unfit.height:
+                lines = stacked([lines, unfit])
+        return lines
+
+    def _note_unfit(self, formats: Iterable[Format], lines: pl.DataFrame, *, loose: bool) -> None:
+        for format in formats if lines.height else ():
+            if format.resembles and format.loose == loose:
+                similar, lines = split(lines, TEXT.str.contains(format.resembles))
+                self.unfit.setdefault(format.name, []).append(similar["line"])
+
+    def _objects(self, rows: pl.DataFrame, data: bytes | None = None) -> None:
+        """Read lines that begin as JSON. Only those that Polars refuses go through Python."""
+        with suppress(Malformed):
+            self._records(self._unbatched(JsonRecords(rows, data)))
+            return
+        mended = self._mended(rows, report=True)
+        if mended.height:
+            self._records_or_reject(mended, sure=False)
+
+    def _quoted_objects(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Read the JSON after a prefix. Returns the lines in which it was no request."""
+        start = TEXT.str.extract(rf"({_OPENS_OBJECT}.*)")
+        inner = rows.with_columns(start, prefix=TEXT.str.replace(rf"{_OPENS_OBJECT}.*", ""))
+        stamp = column_or_null(rows, "stamp").fill_null(time_within(inner["prefix"]))
+        inner = inner.with_columns(stamp=stamp).drop("prefix")
+        mended = self._mended(inner.filter(TEXT.str.contains(r'"\s*:')), report=False)
+        taken = self._records_or_reject(mended, sure=True) if mended.height else mended["line"]
+        return rows.filter(~pl.col("line").is_in(taken.implode()))
+
+    def _records_or_reject(self, rows: pl.DataFrame, *, sure: bool) -> pl.Series:
+        try:
+            return self._records(self._unbatched(JsonRecords(rows)), sure=sure)
+        except Malformed:
+            if rows.height == 1:
+                self._tally.reject([(rows["line"][0], "it is JSON that cannot be decoded")])
+                return rows["line"]
+        halves = rows.head(rows.height // 2), rows.slice(rows.height // 2)
+        return pl.concat([self._records_or_reject(half, sure=sure) for half in halves])
+
+    def _mended(self, rows: pl.DataFrame, *, report: bool) -> pl.DataFrame:
+        """A row for each whole object in `rows`."""
+        rows = rows.with_columns(TEXT.str.strip_chars_end(" \t,'"))
+        valid = TEXT.str.json_path_match("$.*").is_not_null()
+        sound, damaged = split(
+            rows, _WHOLE_OBJECT & valid & ~TEXT.str.contains(r"\\u[dD][89a-fA-F]")
+        )
+        texts, broken = [], []
+        for line, text in damaged.select("line", "text").iter_rows():
+            found = salvage(text, f"{self._tally.name}: line {line}")
+            texts.append([json_line(each) for each in found if isinstance(each, dict)])
+            if report:
+                broken += [line] * sum(isinstance(each, str) for each in found)
+            self._tally.lines += max(0, (len(found) if report else len(texts[-1])) - 1)
+        self.broken.append(pl.Series("line", broken, pl.UInt32))
+        return in_order([sound, exploded(damaged, pl.Series(texts, dtype=pl.List(pl.String)))])
+
+    def _unbatched(self, records: JsonRecords) -> JsonRecords:
+        """A record for each item of those that are batches, such as OTLP's."""
+        paths = [path for each in self._formats for path in each.each]
+        starts = (".".join(path.split(".")[:cut]) for path in paths for cut in (1, 2))
+        if not any(layout.get(name) is False for name in starts for layout in records.layouts):
+            return records
+        texts = []
+        for text in records.rows["text"]:
+            try:
+                items = batched_items(from_json(text), self._formats)
+            except ValueError:
+                raise Malformed from None
+            texts.append([json_line(item) for item in items] or [text])
+        rows = exploded(records.rows, pl.Series(texts, dtype=pl.List(pl.String)))
+        self._tally.lines += rows.height - records.rows.height
+        return JsonRecords(rows)
+
+    def _records(self, records: Records, *, sure: bool = False) -> pl.Series:
+        """Offer records to the formats, then go by their names. Returns the lines taken."""
+        rules = {each.name: self._usable_rules(each, records) for each in self._formats}
+        rules = {name: usable for name, usable in rules.items() if usable}
+        wrappers = {n: rules.pop(n) for n in list(rules) if rules[n][0].role == "wrapper"}
+        names = self._columns.requests(records, sure=sure) if self._by_name else {}
+        message = self._columns.messages(records)
+        guessed = [rule_for(names), *([message] if message else [])]
+        rows = self._with_values(records, {**rules, **wrappers, "": guessed})
+        rest = self._apply(rules, rows)
+        if not any(each.exclusive for each in self._seen.values()):
+            if names and rest.height and not self._holds_lines(names, message, rest):
+                rest = self._by_names(names, rest, table=records.shape == "table")
+            rest = self._apply(wrappers, rest)
+            if message and rest.height and self._formats:
+                inner = entries_of(self._formats[-1], message, rest, ())
+                if "text" in inner.columns:
+                    self._wrapped.append(inner)
+                    rest = rest.filter(inner["text"].is_null())
+        if not sure:
+            self.holds_json |= records.shape == "json" and rest.height < rows.height
+            return rows["line"]
+        return rows["line"].filter(~rows["line"].is_in(rest["line"].implode()))
+
+    def _holds_lines(
+        self, names: dict[str, list[str]], message: Rule | None, rows: pl.DataFrame
+    ) -> bool:
+        """Whether records that barely look like requests hold lines that clearly are."""
+        if message is None or "method" in names or {"url", "status"} <= names.keys():
+            return False
+        hints = "|".join(f"(?:{each.hint})" for each in self._strict if each.hint)
+        inner = entries_of(self._formats[-1], message, rows, ())
+        return bool(hints) and "text" in inner.columns and inner["text"].str.contains(hints).any()
+
+    def _by_names(
+        self, names: dict[str, list[str]], rows: pl.DataFrame, *, table: bool
+    ) -> pl.DataFrame:
+        assert self._by_name
+        entries = entries_of(
+            self._by_name, rule_for(names), rows.drop("text", strict=False), self._keys
+        )
+        wanted = entries.with_columns(wanted=is_request(entries, table=table))["wanted"]
+        requests, _ = split(entries, wanted)
+        if requests.height:
+            self._columns.explain(names, requests)
+            self._keep(self._by_name, [with_roles(requests)])
+        return split(rows, wanted)[1]
+
+    def _usable_rules(self, format: Format, records: Records) -> list[Rule]:
+        if records.shape not in format.reads:
+            return []
+        return [rule for rule in format.record_rules if all(map(records.find, rule.where))]
+
+    def _with_values(self, records: Records, rules: dict[str, list[Rule]]) -> pl.DataFrame:
+        used = {name for each in rules.values() for rule in each for name in names_used(rule)}
+        columns = records.columns(used | set(self._keys))
+        # In logfmt, the time may be in a prefix. In JSON, text outside the time's field is data.
+        rows = records.rows if records.shape == "logfmt" else place_of(records.rows)
+        return rows.with_columns(values.alias(VALUE + name) for name, values in columns.items())
+
+    def _apply(self, rules: dict[str, list[Rule]], rows: pl.DataFrame) -> pl.DataFrame:
+        for format in self._formats:
+            if rules.get(format.name) and rows.height:
+                found, rows = match_records(format, rules[format.name], rows, self._keys)
+                self._keep(format, found)
+        return rows
+
+    def _keep(self, format: Format, found: Iterable[pl.DataFrame]) -> None:
+        for entries in found:
+            role = entries["role"][0]
+            if role == "wrapper":
+                self._wrapped.append(entries)
+            elif role != "skip":
+                self._found.setdefault(format.name, (format, []))[1].append(entries)
+            if role != "skip":
+                self._seen[format.name] = format
+
+
+def batched_items(value: object, formats: Iterable[Format]) -> list[Record]:
+    """The records inside a value, if some format says where a batch keeps them."""
+
+    def records(path: str) -> Iterator[Record]:
+        for item in items_at(value, path):
+            if isinstance(item, list):
+                yield {str(index): part for index, part in enumerate(item)}
+            elif isinstance(item, dict):
+                yield keyed(item)
+
+    return [record for each in formats for path in each.each for record in records(path)]
+
+
+def _joined(pieces: pl.DataFrame, *, last: bool) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Whole lines from the pieces of each stream, and the pieces that await their end."""
+    partial = pl.col("partial").is_not_null()
+    if not pieces["partial"].count():
+        return pieces, pieces.clear()
+    # Shippers strip every newline, which is how Docker marks a last piece.
+    if (
+        pieces.select(((pl.col("partial") == "maybe").fill_null(False)).all()).item()
+        and not (pieces["text"].str.len_bytes() >= 16_384).all()
+    ):
+        return pieces, pieces.clear()
+    pieces = pieces.with_columns(column_or_null(pieces, "pair"))
+    pieces = pieces.with_columns(whole=(~partial).shift(fill_value=False).cum_sum().over("pair"))
+    waiting, pieces = split(pieces, partial.all().over("pair", "whole") & pl.lit(not last))
+    lines = pieces.group_by("pair", "whole", maintain_order=True).agg(
+        pl.col("line", "seq", "stamp").first(), TEXT.str.join("")
+    )
+    return lines, waiting.drop("whole")

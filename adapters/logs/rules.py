@@ -1,0 +1,161 @@
+"""Applying one format's rules to lines or records. Expressions run in Polars, in linear time."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import polars as pl
+
+from retryledger.adapters.logs.fields import BLANKS, KEY_PREFIX
+from retryledger.adapters.logs.format_file import (
+    PLACEHOLDER,
+    Format,
+    Rule,
+    alternatives,
+    groups_of,
+)
+from retryledger.adapters.logs.frames import PLACE, ROLE, TEXT, split
+from retryledger.adapters.logs.times import time_within
+
+VALUE = "."
+"""Starts the name of a column that holds a group or a record's value, so that none can clash."""
+
+_BLANKS = pl.Series(sorted(BLANKS)).implode()
+_LONGEST_BLANK = max(map(len, BLANKS))
+_HAS_NO_TIME = ("detail", "preface", "context", "wrapper", "skip")
+
+
+def match_lines(
+    format: Format, lines: pl.DataFrame, keys: Sequence[str], *, seen: bool
+) -> tuple[list[pl.DataFrame], pl.DataFrame]:
+    """Each rule's entries, and the lines that no rule fits.
+
+    `seen` is whether earlier lines of the file were in this format.
+    """
+    found: list[pl.DataFrame] = []
+    for rule in format.text_rules:
+        assert rule.pattern is not None
+        if lines.is_empty():
+            break
+        if not (seen or found or rule.stands_alone):
+            continue
+        if groups_of(rule.pattern):
+            groups = _groups(lines["text"], rule.pattern)
+            fits = groups.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+            hits, rest = split(lines.hstack(groups), fits)
+            lines = rest.select(lines.columns)
+        else:
+            hits, lines = split(lines, TEXT.str.contains(rule.pattern))
+        if hits.height:
+            found.append(entries_of(format, rule, hits, keys))
+    return found, lines
+
+
+def match_records(
+    format: Format, rules: Sequence[Rule], rows: pl.DataFrame, keys: Sequence[str]
+) -> tuple[list[pl.DataFrame], pl.DataFrame]:
+    """The same for `rows` that have a column for each value that `rules` name."""
+    found = []
+    for rule in rules:
+        tests = (
+            pl.col(VALUE + name).str.contains(pattern)
+            if pattern
+            else pl.col(VALUE + name).is_not_null()
+            for name, pattern in rule.where.items()
+        )
+        hits, rows = split(rows, pl.all_horizontal(tests))
+        if hits.height:
+            for name, pattern in rule.where.items():
+                if groups_of(pattern):
+                    hits = hits.with_columns(_groups(hits[VALUE + name], pattern))
+            found.append(entries_of(format, rule, hits, keys))
+    return found, rows
+
+
+def names_used(rule: Rule) -> Iterator[str]:
+    yield from rule.where
+    for templates in rule.fields.values():
+        for template in alternatives(templates):
+            yield from (name for name, _ in PLACEHOLDER.findall(template))
+
+
+def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """The fields that a rule gives, as text."""
+    templates = {**rule.fields, **{KEY_PREFIX + name: f"{{{name}}}" for name in keys}}
+    used = {VALUE + name for name in (*names_used(rule), *keys)} & set(hits.columns)
+    if rule.role == "skip":
+        templates = {}
+    elif rule.role != "wrapper":
+        hits = hits.with_columns(_unblanked(hits[name]) for name in used)
+    fields: dict[str, pl.Expr] = {}
+    for field, choices in templates.items():
+        filled = [_filled(template, used) for template in alternatives(choices)]
+        if usable := [value for value in filled if value is not None]:
+            fields[field] = pl.coalesce(usable) if len(usable) > 1 else usable[0]
+    rows = hits.with_columns(**fields).select(*(n for n in PLACE if n in hits.columns), *fields)
+    logger = pl.lit(f"{format.name} {rule.logger}")
+    if rule.role not in _HAS_NO_TIME and rule.fields.get("time") != "":
+        rows = _with_time(format, rule, rows, hits)
+        if rule.pattern and "time" not in fields and format.hint:
+            # One message that two handlers wrote begins differently in each.
+            start = hits["text"].str.head(1).str.replace("[0-9]", "0").str.replace(r"[^0\[]", "")
+            logger += start
+    marks = {
+        "retry": rule.retry,
+        "fallback": rule.fallback,
+        "counts_alone": rule.unfinished == "count",
+        "fails_alone": rule.unfinished == "failed",
+    }
+    return rows.with_columns(
+        *(pl.lit(True).alias(name) for name, marked in marks.items() if marked),
+        role=pl.lit(rule.role, ROLE),
+        logger=logger.cast(pl.Categorical),
+    )
+
+
+def _with_time(format: Format, rule: Rule, rows: pl.DataFrame, hits: pl.DataFrame) -> pl.DataFrame:
+    """The time that the rule found, else that of the wrapper, else one in the line."""
+    known = [name for name in ("time", "stamp") if name in rows.columns]
+    times = rows.select(pl.coalesce(known)).to_series() if known else None
+    if "text" in hits.columns and (times is None or times.has_nulls()):
+        texts = hits["text"]
+        if format.hint and not format.time_anywhere:
+            # What follows may quote other times, such as when a job was enqueued.
+            texts = hits.select(TEXT.str.head(TEXT.str.find(format.hint))).to_series()
+        found = time_within(texts)
+        times = found if times is None else times.fill_null(found)
+    return rows if times is None else rows.with_columns(time=times)
+
+
+def _groups(texts: pl.Series, pattern: str) -> pl.DataFrame:
+    groups = texts.str.extract_groups(pattern).struct.unnest()
+    return pl.DataFrame(
+        [each.alias(VALUE + each.name) for each in groups if not each.name.isdigit()]
+    )
+
+
+def _unblanked(values: pl.Series) -> pl.Series:
+    """Null for the usual ways to say nothing. Most columns have none, and are left as they are."""
+    value = pl.first()
+    padded = value.str.starts_with(" ") | value.str.ends_with(" ") | value.str.ends_with("\n")
+    short = value.str.len_bytes() <= _LONGEST_BLANK
+    is_padded, is_short = values.to_frame().select(a=padded.any(), b=short.any()).row(0)
+    if is_padded:
+        values = values.str.strip_chars()
+    elif not is_short:
+        return values
+    blank = values.is_in(_BLANKS)
+    return values.set(blank, None) if blank.any() else values
+
+
+def _filled(template: str, columns: Collection[str]) -> pl.Expr | None:
+    """A template's text, or None if it is empty or needs a value that no row has."""
+    literal, *rest = PLACEHOLDER.split(template)
+    parts = [pl.lit(literal)] if literal else []
+    for name, optional, literal in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        if VALUE + name in columns:
+            value = pl.col(VALUE + name)
+            parts.append(value.fill_null("") if optional else value)
+        elif not optional:
+            return None
+        if literal:
+            parts.append(pl.lit(literal))
+    return None if not parts else parts[0] if len(parts) == 1 else pl.concat_str(parts)
