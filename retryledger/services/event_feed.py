@@ -9,12 +9,13 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from retryledger.adapters.logger import log
+from retryledger.adapters.store.event_mapper import DamagedEvent, event_of
 from retryledger.adapters.store.queries import jobs
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.codec import load_event
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.events import Created, Observed, Retracted
+from retryledger.domain.events import Created, Event, Observed, Retracted
 from retryledger.domain.evolve import RULES
 from retryledger.projections.projector import HANDLER_EVENTS
 
@@ -104,10 +105,16 @@ def _listening(store: Store, wake: Callable[[], None] | None) -> Iterator[None]:
 
 def _page(transaction: Transaction, after: int) -> list[FeedEvent]:
     session = transaction.session
-    found = [
-        (stored.id, str(stored.originator_id), load_event(stored.topic, stored.state))
-        for stored in session.recorder.select_notifications(min(after, jobs.ALL) + 1, _PAGE)
-    ]
+    found: list[tuple[int, str, Event]] = []
+    while not found and (
+        page := session.recorder.select_notifications(min(after, jobs.ALL) + 1, _PAGE)
+    ):
+        for stored in page:
+            after, stream = stored.id, str(stored.originator_id)
+            try:
+                found.append((stored.id, stream, event_of(stored)))
+            except DamagedEvent as error:  # it must not hold up every later event
+                log("warning", "store", "feed", job=stream, decision="damaged", reason=error.cause)
     runs = [stream for _, stream, event in found if isinstance(event, HANDLER_EVENTS)]
     job_of_run = jobs.jobs_of_runs(session, runs) if runs else {}
     return [

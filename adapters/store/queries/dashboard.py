@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries.jobs import Where
-from retryledger.adapters.store.snapshots import job_of
+from retryledger.adapters.store.snapshots import jobs_of
 from retryledger.domain.job import Job
 from retryledger.projections.submission import Submission
 
@@ -81,8 +81,8 @@ def count_job_circuits(session: Session, now: int) -> int:
 
 
 def job_circuits(session: Session, now: int, limit: int, offset: int = 0) -> list[Job]:
-    sql = f"SELECT snapshot {_OPEN_CIRCUIT} ORDER BY updated_at DESC, id LIMIT ? OFFSET ?"
-    return [job_of(data) for (data,) in session.execute(sql, now, limit, offset)]
+    sql = f"SELECT id, snapshot {_OPEN_CIRCUIT} ORDER BY updated_at DESC, id LIMIT ? OFFSET ?"
+    return jobs_of(session, session.execute(sql, now, limit, offset))
 
 
 def count_host_circuits(session: Session, now: int) -> int:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.snapshots import job_of
+from retryledger.adapters.store.snapshots import jobs_of, runs_of
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.machine import State
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_matches
-from retryledger.projections.projector import RUN_SNAPSHOT
 from retryledger.projections.read_models import DETAILS
 from retryledger.projections.submission import Submission
 
@@ -69,9 +68,10 @@ def job_filter(
 def list_jobs(session: Session, where: Where, limit: int, offset: int = 0) -> list[Job]:
     """By state, and the most recently active first."""
     sql = (
-        f"SELECT snapshot FROM rl_jobs {where} ORDER BY state, updated_at DESC, id LIMIT ? OFFSET ?"
+        f"SELECT id, snapshot FROM rl_jobs {where} "
+        "ORDER BY state, updated_at DESC, id LIMIT ? OFFSET ?"
     )
-    return [job_of(data) for (data,) in session.execute(sql, *where.params, limit, offset)]
+    return jobs_of(session, session.execute(sql, *where.params, limit, offset))
 
 
 def job_ids(session: Session, where: Where) -> list[str]:
@@ -79,8 +79,8 @@ def job_ids(session: Session, where: Where) -> list[str]:
 
 
 def latest_jobs(session: Session, where: Where, limit: int) -> list[Job]:
-    sql = f"SELECT snapshot FROM rl_jobs {where} ORDER BY updated_at + 0 DESC, id LIMIT ?"
-    return [job_of(data) for (data,) in session.execute(sql, *where.params, limit)]
+    sql = f"SELECT id, snapshot FROM rl_jobs {where} ORDER BY updated_at + 0 DESC, id LIMIT ?"
+    return jobs_of(session, session.execute(sql, *where.params, limit))
 
 
 def kind_names(session: Session) -> list[str]:
@@ -88,8 +88,8 @@ def kind_names(session: Session) -> list[str]:
 
 
 def handler_runs(session: Session, job_id: str) -> list[HandlerRun]:
-    rows = session.execute("SELECT snapshot FROM rl_handler_runs WHERE job_id = ?", job_id)
-    return [RUN_SNAPSHOT.validate_json(snapshot) for (snapshot,) in rows]
+    rows = session.execute("SELECT id, snapshot FROM rl_handler_runs WHERE job_id = ?", job_id)
+    return runs_of(session, rows)
 
 
 def jobs_of_runs(session: Session, run_ids: list[str]) -> dict[str, str]:
