@@ -214,7 +214,7 @@ class _Space:
         attempts = max(2, best["max_attempts"] // 2)
         longest = math.ceil(grown(first, 2, attempts - 2, ceiling))
         fewer = best | {"max_attempts": attempts, "max_delay": longest}
-        quicker = self._covering(_round_down(first / 4), _round_down(ceiling / 3))
+        quicker = self._covering(_round_down(first / 4), _round_down(ceiling / 6))
         if "change_interval" in best:
             interval = _round_down(best["change_interval"] / 4)
             quicker |= {"change_interval": interval, "budget": math.ceil(DAY / interval)}

@@ -9,9 +9,9 @@ from retryledger.adapters.stand_in import StandIn
 from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.time import spoken
 from retryledger.services.reproduction import (
-    MOST_REQUESTS,
     Ended,
     Reproduction,
+    default_limit,
     environment,
     measure,
     never_called,
@@ -27,7 +27,8 @@ def reproduce_command(
     """`speed` says how many times faster than written the scenario's phases pass."""
     phases = tuple(each.model_copy(update={"at": each.at / speed}) for each in scenario.phases)
     scenario = scenario.model_copy(update={"phases": phases})
-    with StandIn(scenario, time.monotonic, MOST_REQUESTS if most is None else most) as stand_in:
+    most = default_limit(scenario) if most is None else most
+    with StandIn(scenario, time.monotonic, most) as stand_in:
         env = {**os.environ, **environment(stand_in.url, len(scenario.jobs))}
         words = [stand_in.url if word == "{url}" else word for word in command]
         with ProcessTree(words, env) as tree:

@@ -13,6 +13,7 @@ import polars as pl
 from retryledger.adapters.stand_in import Arrival, StandIn
 from retryledger.domain.errors import RetryLedgerError
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
+from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.text import plural
 from retryledger.domain.time import DAY, spoken
 from retryledger.projections.loops.analysis import analyse, patterns_of
@@ -23,9 +24,6 @@ from retryledger.projections.loops.verdicts import Finding, Pattern
 from retryledger.projections.submission import DEFAULT_KIND, SECOND, Submission
 
 Ended = Literal["finished", "max", "timeout", "duration"]
-
-MOST_REQUESTS = 10_000
-"""Where a runaway client is ended if the user names no limit."""
 
 _PHRASES = {
     Pattern.NESTED_RETRIES: "nested retries",
@@ -72,6 +70,11 @@ class Reproduction:
 
     def __repr__(self) -> str:
         return f"<{self.summary}>"
+
+
+def default_limit(scenario: Scenario) -> int:
+    """The requests after which a runaway client is ended, if the user names no limit."""
+    return max(10_000, 25 * len(scenario.jobs))
 
 
 def environment(url: str, jobs: int) -> Mapping[str, str]:

@@ -19,9 +19,9 @@ from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.text import storable
 from retryledger.domain.time import DAY, seconds, spoken
 from retryledger.services.reproduction import (
-    MOST_REQUESTS,
     Ended,
     Reproduction,
+    default_limit,
     environment,
     measure,
     never_called,
@@ -31,6 +31,7 @@ from retryledger.testing.timeline import Stopped, Timeline, real_time
 
 _LOOK_EVERY = 0.001
 _TO_UNWIND = 1.0  # real seconds that a stopped client gets to run its `finally` blocks
+_PLAINLY_A_RUNAWAY = 1000  # requests
 
 _patching = threading.Lock()  # the patches are the whole process's, so runs take turns
 
@@ -39,7 +40,7 @@ def reproduce(
     scenario: Scenario | str | PathLike[str],
     client: Callable[[str], Any],
     *,
-    max: int = MOST_REQUESTS,
+    max: int | None = None,
     duration: Duration | None = None,
     timeout: Duration = 60,
 ) -> Reproduction:
@@ -50,10 +51,11 @@ def reproduce(
 
     Args:
         scenario: A file, a `Scenario`, or the name of a ready one, such as "outage".
-        max: Stop the client when it has sent more requests than this.
+        max: Stop the client when it has sent more requests than this. By default that is 10,000,
+            or more for a large storm.
         duration: Stop it after this long on its own clock. By default that is the scenario's
             duration, and at least a day if the scenario came from a log.
-        timeout: Real seconds after which the run is given up as unmeasurable.
+        timeout: Stop it after this long in real time.
 
     Raises:
         NeverCalled: The client sent no request to the URL.
@@ -67,7 +69,8 @@ def reproduce(
     played = scenario if isinstance(scenario, Scenario) else load_scenario(scenario)
     if not callable(client):
         raise InvalidInput("pass the client as a function that takes a URL, without calling it")
-    if not isinstance(max, int) or max < 0:
+    most = default_limit(played) if max is None else max
+    if not isinstance(most, int) or most < 0:
         raise InvalidInput("max must be a whole number, 0 or more")
     span, patience = _span(played) if duration is None else seconds(duration), seconds(timeout)
 
@@ -79,7 +82,7 @@ def reproduce(
         timeline = Timeline(calendar.shift, horizon)
         began = timeline.now()
         with (
-            StandIn(played, timeline.now, max) as stand_in,
+            StandIn(played, timeline.now, most) as stand_in,
             _variables(environment(stand_in.url, len(played.jobs))),
             patched(timeline, stand_in),
         ):
@@ -104,7 +107,8 @@ def reproduce(
     run = measure(
         stand_in.arrivals, ended, took, storm=bool(played.jobs), result=result, error=error
     )
-    if ended == "timeout":
+    # A low count from an unfinished run would pass a test. A high one has shown the loop.
+    if ended == "timeout" and run.submissions < _PLAINLY_A_RUNAWAY:
         raise TimeoutError(
             f"the client was still running after {spoken(patience)} of real time, so its count "
             f"is not complete ({run.summary}). Raise `timeout`, or lower `max`. Waits in a "

@@ -15,6 +15,7 @@ from unittest.mock import patch
 from weakref import WeakSet
 
 from retryledger.adapters.stand_in import StandIn
+from retryledger.testing.certificates import lazy_certificates
 from retryledger.testing.time_patches import time_functions
 from retryledger.testing.timeline import FOR_EVER, Stopped, Timeline, Wait, real_time
 
@@ -46,6 +47,7 @@ def patched(timeline: Timeline, stand_in: StandIn) -> Iterator[None]:
         hook = partial(_unless_stopped, threading.excepthook)
         undo.enter_context(patch.object(threading, "excepthook", hook))
         undo.enter_context(time_functions(timeline))
+        undo.enter_context(lazy_certificates(timeline.in_client))
         yield
 
 

@@ -1,8 +1,10 @@
 """Real retry libraries against the stand-in, on the skipping clock."""
 
+import _ssl
 import asyncio
 import datetime
 import os
+import ssl
 import threading
 import time
 import urllib.request
@@ -262,3 +264,17 @@ def test_references_to_the_clock_that_were_taken_earlier_are_followed():
     for client in (defaults, lambda url: retrying(lambda: requests.get(url).raise_for_status())):
         assert times(reproduce("outage", client, timeout=30)) == [0, 1000, 2000]
     assert (retrying.sleep, nap, defaults.__defaults__) == (sleep, sleep, (time.monotonic,))
+
+
+def test_certificates_are_loaded_only_for_a_context_that_is_used_or_kept():
+    def trusted(context):
+        return _ssl._SSLContext.cert_store_stats(context)["x509"]
+
+    def client(url):
+        used, kept = httpx.create_ssl_context(), httpx.create_ssl_context()
+        used.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost")
+        httpx.get(url, verify=kept)
+        return trusted(used), trusted(kept), kept
+
+    used, unused, kept = reproduce("down", client).result
+    assert (used > 0, unused, trusted(kept)) == (True, 0, used)

@@ -1,0 +1,3 @@
+import tenacity
+
+retry_policy = tenacity.retry(wait=tenacity.wait_fixed(60))
