@@ -39,13 +39,7 @@ def operate(
 
     def step(job: Job, now: datetime) -> Step:
         select = wanted[job.id]
-        if select and select.is_bulk:
-            state = select.state and str(select.state)
-            if reason := control.spared_in_bulk(action, job, state, revive=cancelled):
-                return Step(job, (), "skipped", reason)
-        if action == "retry":
-            return _retry(job, now, config, force, by)
-        return control.COMMANDS[action](job, now, by=by)
+        return step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
 
     def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
         return [
@@ -59,6 +53,27 @@ def operate(
     for start in range(0, len(ids), PER_COMMIT):
         receipts += store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
     return receipts
+
+
+def step_of(
+    action: Action,
+    job: Job,
+    now: datetime,
+    config: Config,
+    select: Select | None,
+    *,
+    by: str | None = None,
+    force: bool = False,
+    cancelled: bool = False,
+) -> Step:
+    """What the command does to one job, which `select` matched or which was named."""
+    if select and select.is_bulk:
+        state = select.state and str(select.state)
+        if reason := control.spared_in_bulk(action, job, state, revive=cancelled):
+            return Step(job, (), "skipped", reason)
+    if action == "retry":
+        return _retry(job, now, config, force, by)
+    return control.COMMANDS[action](job, now, by=by)
 
 
 def _retry(job: Job, now: datetime, config: Config, force: bool, by: str | None) -> Step:
