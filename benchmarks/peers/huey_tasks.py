@@ -5,7 +5,7 @@ from itertools import count
 
 import httpx
 from huey import SqliteHuey
-from huey.signals import SIGNAL_COMPLETE
+from huey.signals import SIGNAL_COMPLETE, SIGNAL_ERROR
 
 queue = SqliteHuey(filename=os.environ["BENCH_DB"], fsync=True)
 http, finished = httpx.Client(trust_env=False), count(1)
@@ -23,6 +23,11 @@ def leave_when_drained(*_: object) -> None:
         os._exit(0)
 
 
+@queue.signal(SIGNAL_ERROR)
+def leave_on_error(*_: object) -> None:
+    os._exit(1)
+
+
 if __name__ == "__main__":
     import json
     import sys
@@ -30,4 +35,4 @@ if __name__ == "__main__":
     from huey_tasks import post, queue  # under the name by which the consumer knows the task
 
     queue.storage.conn.execute("PRAGMA synchronous = OFF")  # filling it is not timed
-    post.map(json.load(sys.stdin))
+    post.map(map(tuple, json.load(sys.stdin)))
