@@ -247,7 +247,8 @@ def _retry_scheduled(job: Job, event: ev.RetryScheduled) -> Job:
 def _deferred(job: Job, event: ev.Deferred) -> Job:
     job = altered(job, hold=event.hold, due_at=event.due_at, budget=event.budget or job.budget)
     if event.reply is None:
-        return altered(job, reason=event.reason)
+        not_before = event.due_at if event.hold == "retry_after" else job.not_before
+        return altered(job, reason=event.reason, not_before=not_before)
     settled = altered(
         _settled(job, event.reply, event.reason), generation=job.generation + event.new_key
     )

@@ -103,6 +103,7 @@ class Policy(Settings):
     retry_share: OptionalShare = 0.2
     retry_reserve: int = Field(default=10, ge=1)
     retry_window: Positive = 10
+    store_timeout: Positive = 1
     refusal_pause: Seconds = 0.25
 
     max_chain: int = Field(default=5, ge=0)

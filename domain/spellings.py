@@ -53,6 +53,7 @@ class PolicySpellings(TypedDict, total=False):
     retry_share: float | Off
     retry_reserve: int
     retry_window: Duration
+    store_timeout: Duration
     refusal_pause: Duration
     max_chain: int
     handler_attempts: int
