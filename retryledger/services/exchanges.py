@@ -1,15 +1,19 @@
 """Reading back what a job sent, and what came of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import TypeVar
 
 from retryledger.adapters.payloads import Payload, Result, load_result
 from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.errors import StoreError
 from retryledger.domain.events import Accepted, Claimed, LateReply, Polled
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Claim, Job
 from retryledger.domain.outcomes import Outcome, Reply
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +71,7 @@ def result(transaction: Transaction, job: Job, *, last_reply: bool) -> Result | 
 
 
 def _exchange(transaction: Transaction, job: Job, claim: Claim, reply: Reply | None) -> Exchange:
-    data = transaction.blob(job.id, claim.payload)
-    payload = None if data is None else Payload.load(data)
+    payload = _load(transaction, job.id, claim.payload, Payload.load)
     typed = {"content-type": payload.content_type} if payload and payload.content_type else {}
     return Exchange(
         number=job.submissions,
@@ -84,5 +87,14 @@ def _exchange(transaction: Transaction, job: Job, claim: Claim, reply: Reply | N
 
 
 def _result(transaction: Transaction, job_id: str, ref: str | None) -> Result | None:
+    return _load(transaction, job_id, ref, load_result)
+
+
+def _load(
+    transaction: Transaction, job_id: str, ref: str | None, load: Callable[[bytes], T]
+) -> T | None:
     data = transaction.blob(job_id, ref)
-    return None if data is None else load_result(data)
+    try:
+        return None if data is None else load(data)
+    except (ValueError, LookupError, TypeError):
+        raise StoreError(f"a stored payload or result of the job {job_id} is damaged") from None
