@@ -79,6 +79,34 @@ def without_echoes(
     return kept.sort("row").select(columns)
 
 
+def without_runs_around(runs: pl.DataFrame, sent: pl.DataFrame) -> tuple[pl.DataFrame, int]:
+    """Drop the runs of tasks whose own requests tell the same story, and say how many those were.
+
+    Most of such a task's runs sent a request, and its requests failed at least as often as it did.
+    """
+    at = column_or_null(runs, "ended", pl.Int64).fill_null(pl.col("at"))
+    ends = runs.select("url", "worker", end=at, run="seq", failed=FAILED)
+    inside = (
+        sent.select("at", "worker", failed=FAILED)
+        .drop_nulls()
+        .sort("at")
+        .join_asof(
+            ends.drop_nulls().drop("failed").sort("end"),
+            left_on="at",
+            right_on="end",
+            by="worker",
+            strategy="forward",
+            check_sortedness=False,
+        )
+        .group_by("url")
+        .agg(sending=pl.col("run").n_unique(), shown=pl.sum("failed"))
+    )
+    tasks = ends.group_by("url").agg(pl.len(), pl.sum("failed")).join(inside, "url")
+    told = tasks.filter(2 * pl.col("sending") > pl.col("len"), pl.col("shown") >= pl.col("failed"))
+    kept = runs.join(told, "url", "anti", maintain_order="left")
+    return kept, runs.height - kept.height
+
+
 def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataFrame:
     has_status = pl.col("status").is_not_null()
     coarse = any((part["at"] % _SECOND).max() in (0, None) for part in (kept, other))

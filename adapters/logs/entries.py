@@ -24,7 +24,7 @@ from retryledger.projections.loops.frames import FAILED
 _NAMES = ("url", "id", "job", "kind", "method", "client", "work")
 _REMARKS = ("payload", "agent", "referer", "cause")
 _REMARK_CHARS = 2000
-_KEPT = ("line", "seq", "role", "logger", "at", "outcome", "status", *MARKS)
+_KEPT = ("line", "seq", "role", "logger", "worker", "at", "outcome", "status", *MARKS)
 _FIRST_ADDRESS = r"^\s*([0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(?:[,:\s]|$)"
 
 

@@ -94,9 +94,21 @@ class Matcher:
                 wrapped.insert(0, self._pieces.pop(depth))
             if wrapped:
                 self._lines(self._inner_lines(in_order(wrapped), depth, last=last))
-        found = [Found(format, in_order(parts)) for format, parts in self._found.values()]
+        found = [
+            Found(format, self._with_worker(in_order(parts)))
+            for format, parts in self._found.values()
+        ]
         self._found, self._wrapped = {}, []
         return found
+
+    def _with_worker(self, entries: pl.DataFrame) -> pl.DataFrame:
+        """Name the process that logged each entry, where a queue's tasks send requests."""
+        workers = [each.worker for each in self._seen.values() if each.worker]
+        sends = any(each.sort == "client" for each in self._seen.values())
+        if workers and sends and "whole_line" in entries.columns:
+            worker = pl.coalesce(pl.col("whole_line").str.extract(each) for each in workers)
+            entries = entries.with_columns(worker=worker.cast(pl.Categorical))
+        return entries.drop("whole_line", strict=False)
 
     def _inner_lines(self, wrapped: pl.DataFrame, depth: int, *, last: bool) -> pl.DataFrame:
         stamp = pl.coalesce(column_or_null(wrapped, "time"), column_or_null(wrapped, "stamp"))

@@ -98,6 +98,8 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
             # One message that two handlers wrote begins differently in each.
             start = hits["text"].str.head(1).str.replace("[0-9]", "0").str.replace(r"[^0\[]", "")
             logger += start
+    if rule.pattern and (format.worker or format.sort == "client"):
+        rows = rows.with_columns(whole_line=hits["text"])
     marks = {
         "retry": rule.retry,
         "fallback": rule.fallback,

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from retryledger.adapters.logs.calls import with_calls
-from retryledger.adapters.logs.duplicates import one_for_each_id, without_asides, without_echoes
+from retryledger.adapters.logs.duplicates import (
+    one_for_each_id,
+    without_asides,
+    without_echoes,
+    without_runs_around,
+)
 from retryledger.adapters.logs.entries import EntryReader
 from retryledger.adapters.logs.format_file import Format
 from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, split, stacked
@@ -93,6 +98,13 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
     if "client" in found and "retry" in found["client"].columns:
         waits = {n: each.first_wait for n, each in file.formats.items() if each.first_wait}
         found["client"] = with_calls(found["client"], waits)
+    if all(sort in found and "worker" in found[sort].columns for sort in ("client", "queue")):
+        found["queue"], around = without_runs_around(found["queue"], found["client"])
+        if around:
+            file.tally.note(
+                f"{plural(around, 'run')} of tasks were left out, since the requests that they "
+                f"sent are counted (--format {sorts['queue'][0]} shows the runs)"
+            )
     if "client" in found and "server" in found:
         _tell_sent_from_served(found, sorts["server"][0], file.tally)
     if not found:
@@ -105,7 +117,7 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
             f"{plural(untimed, 'submission')} had no time and can only be counted; "
             "finding loops needs times, such as those of `docker logs --timestamps`"
         )
-    rows = rows.drop("seq", "request_id", "facet", *MARKS, strict=False)
+    rows = rows.drop("seq", "request_id", "facet", "worker", *MARKS, strict=False)
     return rows.with_columns(source=pl.lit(file.tally.name, pl.Categorical))
 
 
