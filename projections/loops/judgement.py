@@ -59,10 +59,11 @@ _WAIT = pl.col("wait")
 TOLD_WAIT = pl.coalesce(
     "retry_after",
     # An SDK adds jitter to a wait of its own, so a round one is the server's Retry-After.
+    # A retry decorator's waits are round too, but its lines name the exception that it caught.
     pl.when(
         pl.col("status").is_in([429, 503, 529]),
         pl.col("work").cast(pl.String).str.starts_with(CALL),
-        _WAIT >= 1,
+        pl.col("cause").is_null(),
         _WAIT.round(3) == _WAIT,
     ).then(_WAIT),
 )
@@ -181,6 +182,8 @@ class Judge:
             if one_at_a_time and size > 1 and regular * size >= 0.7 * len(sample):
                 rhythm = Rhythm(f"in calls of {size} tries, one after another", True)
                 return self._loop(stretch, rhythm, identified=False)
+            if rows.has("wait") and (found := _one_caller_in_bursts(rows, count)):
+                return self._loop(stretch, found, identified=False)
         return Excused(
             stretch,
             Excuse.DIFFERENT_WORK,
@@ -212,7 +215,7 @@ class Judge:
         if (busy or not rhythm.timed) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        if reads or rhythm.timed:
+        if reads or (rhythm.timed and not (shared and rhythm.together)):
             return self._loop(stretch, rhythm, identified=not shared)
         # With no timer, a run of writes looks the same as a batch of different work.
         if busy and len(stretch.failures) < (_BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE):
@@ -282,6 +285,17 @@ def _differ(stretch: Stretch, allowed: int) -> bool:
         return rows.has("work") or rows.has("payload")
     payloads = rows.frame["payload"]
     return not payloads.has_nulls() and int(payloads.unique_counts().sort()[-1]) <= allowed
+
+
+def _one_caller_in_bursts(rows: Rows, calls: int) -> Rhythm | None:
+    """Pairing up calls is a guess, which two layers of retries upset. The gaps may still tell."""
+    found = bursts(rows.gaps, rows.blur)
+    if found is None:
+        return None
+    # Callers that fail together come back together, so each of them is in several bursts.
+    side_by_side = found.inner < 0.05 * median(found.pauses) and calls < 0.6 * len(rows)
+    rhythm = _rhythm(rows)
+    return rhythm if rhythm and rhythm.timed and not side_by_side else None
 
 
 def _rhythm(rows: Rows) -> Rhythm | None:

@@ -31,6 +31,8 @@ class Rhythm:
     words: str
     timed: bool
     """The requests wait for a timer. Otherwise they are only too fast or too many for a person."""
+    together: bool = False
+    """Several leave at one instant, as callers that run side by side would."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         return None
     gaps = gaps[:_MOST_GAPS]
     if (found := bursts(gaps, blur)) and _retried(found, blur, program):
-        return Rhythm(f"in bursts of {found.size}", True)
+        timed = median(found.pauses) >= _TIMER
+        return Rhythm(f"in bursts of {found.size}", timed, together=not _waited(found, blur))
     middle = median(gaps)
     if _steady(gaps, blur, program):
         return Rhythm(f"every {spoken(middle)}", middle >= _TIMER)
@@ -112,8 +115,13 @@ def _retried(found: Bursts, blur: float, program: bool) -> bool:
     """A page that asks twice on each view makes bursts too, but with no wait and no timer."""
     if program or (len(found.pauses) >= 4 and _steady(found.pauses, blur, False)):
         return True
-    waited = found.length >= max(0.25, 2 * blur)
-    return waited and (found.size >= 4 or len(found.pauses) >= (4 if found.size == 3 else 12))
+    enough = found.size >= 4 or len(found.pauses) >= (4 if found.size == 3 else 12)
+    return enough and _waited(found, blur, 2)
+
+
+def _waited(found: Bursts, blur: float, ticks: int = 1) -> bool:
+    """Whether a burst takes time, and at least so many ticks of a clock in whole seconds."""
+    return found.length >= max(0.25, ticks * blur)
 
 
 def _steady(gaps: Gaps, blur: float, program: bool, share: float | None = None) -> bool:
@@ -129,7 +137,7 @@ def _steady(gaps: Gaps, blur: float, program: bool, share: float | None = None) 
         either = max(_share(gaps, low - 1, low), _share(gaps, low, low + 1))
         return _share(gaps, middle, middle) >= 0.85 or (len(gaps) >= 20 and either >= 0.95)
     slack = max(0.15 * middle, blur, 0.005)
-    needed = share or (0.65 if len(gaps) >= 20 or program else 0.8)
+    needed = share or (0.65 if program else 0.75 if len(gaps) >= 20 else 0.8)
     return _share(gaps, middle - slack, middle + slack) >= needed
 
 

@@ -83,7 +83,7 @@ def replay(
 
         check_destination(html, [*logs, db, config, policy])
     options = ReadOptions(
-        format=format if format is None or Path(format).is_file() else format.lower(),
+        format=format,
         encoding=encoding,
         pattern=pattern,
         columns=reading.pairs(column),

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from retryledger.adapters.logs.format_names import NAMES
 from retryledger.cli.options import moment
 
 
@@ -19,12 +20,7 @@ Logs = Annotated[
 Since = Annotated[str | None, moment("Read from then on.")]
 Until = Annotated[str | None, moment("Read up to, but not at, then.")]
 Format = Annotated[
-    str | None,
-    value(
-        "FORMAT",
-        "combined, alb, traefik, caddy, har, httpx, urllib3, logfmt, app, json, csv, "
-        "rapidload, source-monitor or retryledger. Default: detected.",
-    ),
+    str | None, value("FORMAT", f"A format file, or one of {', '.join(NAMES)}. Default: detected.")
 ]
 Pattern = Annotated[
     str | None, value("REGEX", "Read lines by named groups: url or id, time, status, ...")
