@@ -13,9 +13,9 @@ CLAIM_TIMEOUT = 2
 
 
 @contextmanager
-def small_disk(folder):
+def small_disk(folder, size="400m"):
     """Mount a disk that can really fill up, and say whether that was allowed: it takes root."""
-    command = ["mount", "-t", "tmpfs", "-o", "size=400m,mode=1777", "tmpfs", folder]
+    command = ["mount", "-t", "tmpfs", "-o", f"size={size},mode=1777", "tmpfs", folder]
     mounted = os.geteuid() == 0 and subprocess.run(command, check=False).returncode == 0
     try:
         yield mounted

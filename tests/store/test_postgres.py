@@ -1,0 +1,178 @@
+"""PostgreSQL as others have set it up: its settings, its refusals, and a pooler before it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import psycopg
+import pytest
+from processes import until
+from servers import free_port
+
+from retryledger import Ledger, NotFound, StoreError, StoreUnavailable, domain
+from retryledger.projections.read_models import KINDS
+from retryledger.testing import Harness
+
+A = "https://api.example/a"
+
+
+def with_settings(db, *settings):
+    return f"{db}&options=" + "%20".join(f"-c{setting.replace('=', '%3D')}" for setting in settings)
+
+
+def test_a_servers_own_settings_change_nothing(postgres_db, tmp_path):
+    db = with_settings(
+        postgres_db,
+        *("DateStyle=German", "TimeZone=Asia/Tehran", "IntervalStyle=sql_standard"),
+        *("bytea_output=escape", "default_transaction_isolation=serializable", "search_path=none"),
+    )
+    with Ledger(db) as ledger:
+        stored = ledger.enqueue(A, body=b"\x00\\\xff").job.updated_at
+        assert abs(stored - datetime.now(UTC)) < timedelta(minutes=1)
+    with Harness(db=db) as h:
+        h.run()
+        assert [request.content for _, request in h.requests] == [b"\x00\\\xff"]
+        assert (h.ledger.export(tmp_path / "all").events, h.ledger.verify()) == (3, {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "work", "cause"),
+    [
+        (["default_transaction_read_only=on"], lambda t: None, "read-only"),
+        ([], lambda t: t.session.upsert(KINDS, [(os.urandom(3000).hex(), 1, 0)]), "index row"),
+        (["role=pg_monitor"], lambda t: None, "rl_meta|permission denied"),
+    ],
+    ids=["read-only", "index row too large", "no rights"],
+)
+def test_a_permanent_error_comes_at_once_with_its_cause(postgres_db, caplog, settings, work, cause):
+    Ledger(postgres_db).close()
+    db = with_settings(postgres_db, *settings) if settings else postgres_db
+    with pytest.raises(StoreError, match=cause) as refused, Ledger(db) as ledger:
+        ledger._store.write(work)
+    assert not isinstance(refused.value, StoreUnavailable)
+    assert "decision=retry" not in caplog.text
+
+
+def test_a_running_worker_holds_its_reply_through_a_failover(postgres, postgres_db, caplog):
+    role = f"r{uuid.uuid4().hex}"
+    drop = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{role}'"
+
+    def set_read_only(value):
+        admin.execute(f"ALTER ROLE {role} SET default_transaction_read_only = {value}")
+        admin.execute(drop)
+
+    def fail_over(request):
+        set_read_only("on")
+        pool.submit(lambda: until(lambda: "read-only" in caplog.text) and set_read_only("off"))
+        return 200
+
+    with psycopg.connect(postgres.url(), autocommit=True) as admin, ThreadPoolExecutor(1) as pool:
+        admin.execute(f"CREATE ROLE {role} SUPERUSER LOGIN PASSWORD '{postgres.PASSWORD}'")
+        with Harness([fail_over], db=postgres_db.replace("//ledger:", f"//{role}:")) as h:
+            h.ledger.enqueue(A)
+            h.run("1h")
+            assert (len(h.requests), h.ledger.job(A).state) == (1, "succeeded")
+
+
+def accepts(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
+@pytest.fixture
+def pooler(postgres, needs):
+    """The port of a PgBouncer that gives each transaction the next of two connections."""
+    program = needs(shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin"), "PgBouncer")
+    port, settings = free_port(), postgres.folder / "pgbouncer.ini"
+    settings.write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=ledger "
+        f"password={postgres.PASSWORD}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+        "default_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    as_user = ["--user", "postgres"] if os.geteuid() == 0 else []
+    with subprocess.Popen([program, "--quiet", *as_user, settings]) as process:
+        try:
+            until(lambda: accepts(port))
+            yield port
+        finally:
+            process.kill()
+
+
+def test_everything_works_through_a_transaction_pooler(postgres, pooler, tmp_path, caplog):
+    dbs = [postgres.url(f"test_{uuid.uuid4().hex}", port=pooler) for _ in range(2)]
+
+    def use(db):
+        with Harness([500, 200], db=db) as h:
+            for number in range(10):
+                h.ledger.enqueue(f"{A}/{number}")
+            h.run("1h")
+            with pytest.raises(NotFound):
+                h.ledger.job(A)
+            h.ledger.export(tmp_path / db[-8:])
+            return h.ledger.counts()["succeeded"], h.ledger.rebuild() > 0, h.ledger.verify()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(use, dbs)) == [(10, True, {})] * 2
+    assert "pooler" not in caplog.text
+    with psycopg.connect(postgres.url(port=pooler), autocommit=True) as next_client:
+        for _ in range(2):
+            assert next_client.execute("SHOW search_path").fetchone() == ('"$user", public',)
+
+
+@pytest.fixture
+def relay(postgres):
+    """A port that passes bytes on to PostgreSQL until its event is set, and then none."""
+    silent, sockets = threading.Event(), [socket.create_server(("127.0.0.1", 0))]
+
+    def copy(source, target):
+        with suppress(OSError):
+            while (data := source.recv(65536)) and not silent.is_set():
+                target.sendall(data)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                pair = sockets[0].accept()[0], socket.create_connection(("127.0.0.1", postgres.port))
+                sockets.extend(pair)
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=copy, args=ends, daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    yield sockets[0].getsockname()[1], silent
+    for one in sockets:
+        with suppress(OSError):
+            one.shutdown(socket.SHUT_RDWR)
+        one.close()
+
+
+def test_a_time_limit_covers_a_silent_server_and_connecting_to_it(postgres, postgres_db, relay):
+    port, silent = relay
+    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
+        silent.set()
+        with pytest.raises(StoreUnavailable, match="did not answer within the time limit"):
+            ledger.enqueue(A, timeout=0.1)
+        for _ in range(5):
+            with pytest.raises(StoreUnavailable, match="no connection was made within the time"):
+                ledger.enqueue(A, timeout=0.02)
+        assert [thread.name for thread in threading.enumerate()].count("retryledger-connect") == 1
+
+
+def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(postgres, postgres_db, relay):
+    port, silent = relay
+
+    def hit_then_fall_silent(transaction):
+        transaction.append(domain.hit(job, transaction.now))
+        transaction.flush()
+        silent.set()
+
+    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
+        job = ledger.enqueue(A).job
+        with pytest.raises(StoreUnavailable, match="may have been stored"):
+            ledger._store.write(hit_then_fall_silent, timeout=1)
