@@ -44,10 +44,6 @@ def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
     return [run for run in runs if run]
 
 
-def job_of(snapshot: str) -> Job:
-    return JOB_SNAPSHOT.validate_json(snapshot)
-
-
 def write_changes(session: Session, changes: Changes, prefix: str = PREFIX) -> None:
     # Kept as a running total, since counting the rows would make every audit scan them.
     if urls := [url_key(url) for url, (sent, _) in changes.urls.items() if sent > 0]:

@@ -151,8 +151,8 @@ class Store:
             if in_doubt and self.backend.schema:
                 raise type(error)(f"{error}; the write may have been stored") from None
             raise
-        self._has_written = True
         if in_doubt:
+            self._has_written = True
             for listener in list(self.listeners):
                 if listener is not quiet:
                     listener()

@@ -73,4 +73,7 @@ def test_a_ledger_leaves_no_descriptor_and_one_file_even_if_never_closed(tmp_pat
         assert ours()
     script = "import retryledger as r; left = r.Ledger('left.db'); left.enqueue('http://a.example')"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert (ours(), sorted(path.name for path in tmp_path.iterdir())) == ([], ["closed.db", "left.db"])
+    assert (ours(), sorted(path.name for path in tmp_path.iterdir())) == (
+        [],
+        ["closed.db", "left.db"],
+    )

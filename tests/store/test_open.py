@@ -1,11 +1,14 @@
 """Opening what is, was, or is not a ledger."""
 
-import shutil
+import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
-from pathlib import Path
+from signal import SIGKILL, SIGTERM
 
 import pytest
+from store_fixtures import FIXTURES, stored_ledger
 
 from retryledger import Config, InvalidInput, Kind, Ledger, Select, StoreError
 from retryledger.adapters.store import migrations
@@ -13,8 +16,8 @@ from retryledger.domain import codec
 from retryledger.projections import read_models
 from retryledger.testing import Harness
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 A = "https://api.example/a"
+KEY = "8b07d4df0462fbb23ca173f1d9413fa6-1"  # what format 1 sent for it
 AUDIT = (17, 10, 3, 1, 2)
 COUNTS = {"queued": 1, "submitting": 0, "deferred": 2, "succeeded": 4, "failed": 3}
 
@@ -117,12 +120,33 @@ def assert_is_the_format_1_ledger(db):
         )
         h.clock.advance("30d")
         h.run()
-        sent = {str(request.url): request.content for _, request in h.requests}
-        assert sent["https://api.example/waiting?token=made-up"] == b'{"order":7}'
+        sent = {str(request.url): request for _, request in h.requests}
+        order = sent["https://api.example/waiting?token=made-up"]
+        assert (order.content, order.headers["idempotency-key"]) == (b'{"order":7}', KEY)
+        assert ledger.enqueue("https://api.example/done", if_new=True).job.version > 1
 
 
-def test_the_format_1_store_opens_whole(tmp_path):
-    assert_is_the_format_1_ledger(shutil.copy(FIXTURES / "format-1.db", tmp_path))
+def test_the_format_1_store_opens_whole(shared_db):
+    assert_is_the_format_1_ledger(stored_ledger(1, shared_db))
+
+
+def layout(db):
+    """Every table, column, index and view, as the database describes them."""
+    sql = ["SELECT name, replace(sql, '\"', '') FROM sqlite_master"]
+    if db.startswith("postgres"):
+        ours = "relnamespace = current_schema()::regnamespace"
+        sql = [
+            f"SELECT relname, reloptions, pg_get_indexdef(oid, 0, true) FROM pg_class WHERE {ours}",
+            "SELECT relname, attname, attnum, atttypid, attnotnull, attcollation FROM pg_attribute "
+            f"JOIN pg_class c ON c.oid = attrelid WHERE {ours}",
+        ]
+    with Ledger(db) as ledger:
+        return ledger._store.read(lambda t: {str(r) for one in sql for r in t.session.execute(one)})
+
+
+@pytest.mark.parametrize("number", range(1, migrations.current_format()))
+def test_a_stored_ledger_ends_up_laid_out_as_a_new_one(shared_db, number):
+    assert layout(stored_ledger(number, shared_db)) == layout(f"{shared_db}_new")
 
 
 def test_the_format_1_export_opens_whole(shared_db):
@@ -182,3 +206,57 @@ def test_an_export_saved_on_windows_still_imports(tmp_path):
     with Ledger(":memory:") as ledger:
         ledger.restore(path)
         assert ledger.counts() == COUNTS
+
+
+def positions(ledger):
+    return [(event.position, event.stream) for event in ledger.events()]
+
+
+def test_positions_are_never_reused_and_move_with_an_export(db, tmp_path):
+    with Ledger(db) as ledger, Ledger(":memory:") as restored:
+        ledger.enqueue_many(f"{A}/{number}" for number in range(5))
+        ledger.purge([f"{A}/0", f"{A}/2"])
+        last = ledger.enqueue(A).job
+        highest = positions(ledger)[-1][0]
+        sql = "DELETE FROM rl_events WHERE originator_id = ?"
+        ledger._store.write(lambda t: t.session.execute(sql, last.id))
+        ledger._store.write(
+            lambda t: t.session.execute("DELETE FROM rl_blobs WHERE job_id = ?", last.id)
+        )
+        ledger.rebuild()
+        ledger.export(tmp_path / "export.jsonl")
+        restored.restore(tmp_path / "export.jsonl")
+        assert positions(restored) == positions(ledger)
+        assert [position for position, _ in positions(ledger)[:3]] == [2, 4, 5]
+        for one in (ledger, restored):
+            one.enqueue(A)
+            assert (positions(one)[-1][0], one.verify()) == (highest + 1, {})
+
+
+EXPORT_UNTIL_SIGNAL = """
+import os, sys
+from retryledger.adapters.store import backup
+from retryledger.cli import main
+
+number = int(sys.argv.pop())
+if sys.argv.pop() == "named":
+    del os.O_TMPFILE
+backup.stored_events = lambda session: os.kill(os.getpid(), number)
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files with no name")
+@pytest.mark.parametrize(
+    ("target", "draft", "number"),
+    [("out", "nameless", SIGKILL), ("-", "nameless", SIGKILL), ("out", "named", SIGTERM)],
+)
+def test_an_interrupted_export_leaves_no_part_behind(tmp_path, target, draft, number):
+    db, folder = stored_ledger(1, str(tmp_path / "ledger.db")), tmp_path / "backups"
+    folder.mkdir()
+    (folder / "out").write_text("the last backup")
+    command = [sys.executable, "-c", EXPORT_UNTIL_SIGNAL, "export", target, "--db", db]
+    environment = os.environ | {"TMPDIR": str(folder)}
+    done = subprocess.run([*command, draft, str(int(number))], cwd=folder, env=environment)
+    assert done.returncode in (-number, 128 + number)
+    assert [path.read_text() for path in folder.iterdir()] == ["the last backup"]

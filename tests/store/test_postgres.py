@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import httpx
 import psycopg
 import pytest
 from processes import until
@@ -44,7 +45,11 @@ def test_a_servers_own_settings_change_nothing(postgres_db, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "work", "cause"),
     [
-        (["default_transaction_read_only=on"], lambda t: None, "read-only"),
+        (
+            ["default_transaction_read_only=on"],
+            lambda t: t.session.upsert(KINDS, [("a", 1, 0)]),
+            "read-only",
+        ),
         ([], lambda t: t.session.upsert(KINDS, [(os.urandom(3000).hex(), 1, 0)]), "index row"),
         (["role=pg_monitor"], lambda t: None, "rl_meta|permission denied"),
     ],
@@ -70,7 +75,7 @@ def test_a_running_worker_holds_its_reply_through_a_failover(postgres, postgres_
     def fail_over(request):
         set_read_only("on")
         pool.submit(lambda: until(lambda: "read-only" in caplog.text) and set_read_only("off"))
-        return 200
+        return httpx.Response(200)
 
     with psycopg.connect(postgres.url(), autocommit=True) as admin, ThreadPoolExecutor(1) as pool:
         admin.execute(f"CREATE ROLE {role} SUPERUSER LOGIN PASSWORD '{postgres.PASSWORD}'")
@@ -139,7 +144,10 @@ def relay(postgres):
     def accept():
         with suppress(OSError):
             while True:
-                pair = sockets[0].accept()[0], socket.create_connection(("127.0.0.1", postgres.port))
+                pair = (
+                    sockets[0].accept()[0],
+                    socket.create_connection(("127.0.0.1", postgres.port)),
+                )
                 sockets.extend(pair)
                 for ends in (pair, pair[::-1]):
                     threading.Thread(target=copy, args=ends, daemon=True).start()
@@ -164,7 +172,9 @@ def test_a_time_limit_covers_a_silent_server_and_connecting_to_it(postgres, post
         assert [thread.name for thread in threading.enumerate()].count("retryledger-connect") == 1
 
 
-def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(postgres, postgres_db, relay):
+def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(
+    postgres, postgres_db, relay
+):
     port, silent = relay
 
     def hit_then_fall_silent(transaction):

@@ -80,16 +80,21 @@ def test_the_log_never_outgrows_a_small_volume(volume, caplog):
     assert "decision=retry" not in caplog.text
 
 
-def test_a_log_that_a_reader_made_fill_the_volume_recovers(volume):
+def test_a_log_that_a_reader_made_fill_the_volume_recovers_once_there_is_room(volume):
+    def enqueue_until_full():
+        for number in range(1000):
+            stored.append(ledger.enqueue(f"{A}/{number}", timeout=0.5))
+
+    (volume / "other").write_bytes(bytes(2 * 10**6))
     with Ledger(volume / "ledger.db") as ledger:
-        reader = sqlite3.connect(volume / "ledger.db")
+        reader, stored = sqlite3.connect(volume / "ledger.db"), []
         reader.executescript("BEGIN; SELECT count(*) FROM rl_jobs")
-        with pytest.raises(StoreUnavailable, match=f"is full; free at least .* MB .* {volume}"):
-            for number in range(1000):
-                ledger.enqueue(f"{A}/{number}", timeout=0.5)
+        with pytest.raises(StoreUnavailable, match=f"is full; free at least 2 MB .* {volume}"):
+            enqueue_until_full()
         reader.close()
-        assert ledger.enqueue(A, timeout=10).status == "queued"
-        assert (ledger.counts()["queued"], ledger.verify()) == (number + 1, {})
+        (volume / "other").unlink()
+        assert ledger.enqueue(A).status == "queued"
+        assert (ledger.counts()["queued"], ledger.verify()) == (len(stored) + 1, {})
 
 
 @pytest.mark.parametrize("then", ["room is made", "SIGTERM"])
@@ -97,7 +102,9 @@ def test_a_worker_on_a_full_volume_goes_on_or_stops(volume, tmp_path, server, th
     cli, release = Cli(tmp_path, str(volume / "ledger.db")), server.hold("slow")
     with Ledger(cli.db) as ledger:
         ledger.enqueue(server.url("/slow"))
-        code = "import retryledger.worker.runner as r; r.STOP_GRACE = 0; import retryledger.__main__"
+        code = (
+            "import retryledger.worker.runner as r; r.STOP_GRACE = 0; import retryledger.__main__"
+        )
         worker = cli.spawn([sys.executable, "-c", code, "work", "--drain"])
         try:
             until(lambda: server.seen)

@@ -88,7 +88,11 @@ class Address:
             attempt.set_exception(error)
 
     def _connect(self) -> "Connection":
-        connection = Connection.connect(autocommit=True, row_factory=dict_row, **self._params)
+        try:
+            connection = Connection.connect(autocommit=True, row_factory=dict_row, **self._params)
+        except psycopg.OperationalError:
+            os.close(os.open(os.devnull, os.O_RDONLY))  # libpq does not say if descriptors ran out
+            raise
         forks.watch(connection)
         return connection
 

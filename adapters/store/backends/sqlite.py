@@ -86,7 +86,7 @@ class SQLiteBackend:
         if code == sqlite3.SQLITE_CONSTRAINT:
             return CONFLICT
         if code == sqlite3.SQLITE_FULL:
-            return Diagnosis("passing", f"{error}{self._room_needed()}")
+            return Diagnosis("passing", "; ".join([str(error), *getattr(error, "__notes__", ())]))
         if code == sqlite3.SQLITE_CANTOPEN and self._is_accessible():
             return Diagnosis("passing", f"{error}; the process may have too many files open")
         return Diagnosis("passing" if code in _PASSING else "permanent", str(error))
@@ -97,15 +97,6 @@ class SQLiteBackend:
     def _is_accessible(self) -> bool:
         places = (self.path, self.path.parent) if self.path else ()
         return all(os.access(place, os.R_OK | os.W_OK) for place in places)
-
-    def _room_needed(self) -> str:
-        if self.path is None:
-            return ""
-        log = 0
-        with suppress(OSError):
-            log = Path(f"{self.path}-wal").stat().st_size
-        # The log's pages have to fit in the database before the log can be emptied.
-        return f"; free at least {log // 10**6 + 5} MB on the volume that holds {self.path.parent}"
 
 
 class _SharedConnection(SQLiteDatastore):
@@ -272,13 +263,20 @@ class SQLiteSession(Session):
         self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def recover(self, error: BaseException) -> bool:
-        with self._in_use, suppress(sqlite3.Error):
+        with self._in_use, suppress(sqlite3.Error, OSError):
             self._end_streams(self._streams)
             self._connection.rollback()
-            if _code(error) == sqlite3.SQLITE_FULL:
+            if _code(error) == sqlite3.SQLITE_FULL and self._path:
+                error.add_note(self._room_needed(self._path))
                 self.scrub()  # the room that the log takes may be all that is missing
             return _code(error) in (None, sqlite3.SQLITE_BUSY)
         return False
+
+    def _room_needed(self, path: Path) -> str:
+        """The file has to grow by the log's new pages before the log can be emptied."""
+        size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        needed = math.ceil(max(0, size - path.stat().st_size) / 10**6) + 1
+        return f"free at least {needed} MB on the volume that holds {path.parent}"
 
     def close(self) -> None:
         if self._path and self.pid != os.getpid():
