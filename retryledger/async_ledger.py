@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
-from retryledger.ledger import Ledger
+from retryledger.guarding.attempts import Attempt
+from retryledger.guarding.client_guard import Key
+from retryledger.guarding.guards import GUARD_KIND, C, Guards, Mode
+from retryledger.ledger import Ledger, as_config
 from retryledger.services.context import Context, context_of
 from retryledger.services.enqueue import Receipt, Request
 from retryledger.services.event_feed import FeedEvent, events_async
@@ -56,16 +59,21 @@ class AsyncLedger:
         self._open = partial(Ledger, db, config=config, client=client, clock=clock, create=create)
         self._ledger: Ledger | None = None
         self._lock = threading.Lock()
+        # Guards open the ledger on their own thread, so they work even if it cannot be opened.
+        self._guards = Guards(lambda: as_config(config), self._context, clock)
 
     def _opened(self) -> Ledger:
         with self._lock:
-            self._ledger = self._ledger or self._open()
+            if self._ledger is None:
+                self._ledger = self._open()
+                self._ledger._guards = self._guards
             return self._ledger
 
     def _context(self) -> Context:
         return context_of(self._opened())
 
     async def close(self) -> None:
+        await asyncio.to_thread(self._guards.close)
         if self._ledger:
             await asyncio.to_thread(self._ledger.close)
 
@@ -75,6 +83,16 @@ class AsyncLedger:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def guard(
+        self, client: C, *, key: Key = None, kind: str = GUARD_KIND, mode: Mode = "enforce"
+    ) -> C:
+        """As Ledger.guard. It does not wait for the store, so it is not awaited."""
+        return self._guards.guard(client, key, kind, mode)
+
+    def attempt(self, name: str, *, key: Key = None, mode: Mode = "enforce") -> Attempt:
+        """As Ledger.attempt: use it with `async with`, or as a decorator."""
+        return self._guards.attempt(name, key, mode)
 
     async def submit(self, request: Request | str) -> Submitted:
         """Make one submission now, as an explicit request, and wait for its outcome."""

@@ -20,6 +20,9 @@ from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
+from retryledger.guarding.attempts import Attempt
+from retryledger.guarding.client_guard import Key
+from retryledger.guarding.guards import GUARD_KIND, C, Guards, Mode
 from retryledger.services import (
     audit,
     enqueue,
@@ -56,6 +59,12 @@ T = TypeVar("T")
 _EVERY_JOB = Select()
 
 
+def as_config(given: Config | str | PathLike[str] | None) -> Config:
+    if isinstance(given, Config):
+        return given
+    return Config() if given is None else load_config(given)
+
+
 class Ledger:
     """A store of jobs. Safe to share between threads; in async code use AsyncLedger.
 
@@ -76,16 +85,18 @@ class Ledger:
         clock: Clock | None = None,
         create: bool = True,
     ) -> None:
-        if not isinstance(config, Config):
-            config = Config() if config is None else load_config(config)
+        config = as_config(config)
         if db is None:
             db = os.environ.get("RETRYLEDGER_DB") or "retryledger.db"
         self.config = config
         self._client = client
         self._store = Store(os.fspath(db), create=create, clock=clock)
         self._inbox = InboxWriter(self._store, clock)
+        context = self._context()
+        self._guards = Guards(lambda: context.config, lambda: context, clock)
 
     def close(self) -> None:
+        self._guards.close()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -188,6 +199,27 @@ class Ledger:
         """Record a use of the job's result."""
         return self._store.write(lambda t: t.append(control.hit(self._one(t, target), t.now)).job)
 
+    # Guarding
+
+    def guard(
+        self, client: C, *, key: Key = None, kind: str = GUARD_KIND, mode: Mode = "enforce"
+    ) -> C:
+        """Put a guard beneath an httpx, httpx2, requests or aiohttp client, and return the client.
+
+        key: a function of the client's request that says which requests are the same.
+        kind: whose policy applies, and what the calls are counted under.
+        mode: "observe" refuses nothing, and counts what it would have refused.
+        """
+        return self._guards.guard(client, key, kind, mode)
+
+    def attempt(self, name: str, *, key: Key = None, mode: Mode = "enforce") -> Attempt:
+        """Guard any call, by `with`, `async with` or as a decorator. A refusal is NotDue.
+
+        name: the kind of the calls.
+        key: which piece of work this is. A decorator also takes a function of its arguments.
+        """
+        return self._guards.attempt(name, key, mode)
+
     # Reading
 
     def job(self, target: Target) -> Job:
@@ -221,6 +253,7 @@ class Ledger:
         self, target: Target, *, as_of: datetime | None = None, limit: int | None = None
     ) -> History:
         """The job's events and episodes, now or as of a time; with `limit`, only the latest."""
+        self._guards.flush()
         return self._read(lambda t: history.history(t, self.config, target, as_of, limit))
 
     def audit(
@@ -246,6 +279,7 @@ class Ledger:
         quota: such as "24/24h". The URLs that broke it in any such window are in `over_quota`.
         compare: a moment, such as a deploy's. The answer then has `before` and `after`.
         """
+        self._guards.flush()
         scope = audit.scope_of(
             self.config,
             *(since, until),
@@ -263,6 +297,7 @@ class Ledger:
         self, since: datetime | None = None, until: datetime | None = None
     ) -> "pl.DataFrame":
         """Each submission from `since` up to but not at `until`, oldest first."""
+        self._guards.flush()
         from retryledger.services import audit_frames  # Polars is slow to load
 
         scope = audit.scope_of(self.config, since, until)
@@ -353,6 +388,7 @@ class Ledger:
 
     def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
+        self._guards.flush()
         return transfer.export(self._context(), Path(path))
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:

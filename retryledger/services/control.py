@@ -5,9 +5,10 @@ from datetime import datetime
 from functools import partial
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.queries import tags
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands import control
+from retryledger.domain.commands import control, guard
 from retryledger.domain.commands.control import Action
 from retryledger.domain.commands.enqueue import request
 from retryledger.domain.commands.step import Step
@@ -37,13 +38,18 @@ def operate(
         store.write(partial(_mark_tags, action=action, targets=given))
     wanted = store.read(lambda transaction: lookup.many(transaction, config, given))
 
-    def step(job: Job, now: datetime) -> Step:
-        select = wanted[job.id]
-        return step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
+    def step(job: Job, transaction: Transaction) -> Step:
+        select, now = wanted[job.id], transaction.now
+        taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
+        is_guarded_retry = action == "retry" and job.guarded
+        lifted = is_guarded_retry and guard_state.close_circuits(transaction.session, job, now)
+        if lifted and taken.status == "skipped":
+            return Step(taken.job, taken.events, "applied", "the circuit of its endpoint is closed")
+        return taken
 
     def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
         return [
-            Receipt.of(transaction.append(step(job, transaction.now)))
+            Receipt.of(transaction.append(step(job, transaction)))
             for job in transaction.jobs(ids).values()
             # It may have moved on since it was selected for its state.
             if (select := wanted[job.id]) is None or select.state in (None, job.state)
@@ -77,6 +83,8 @@ def step_of(
 
 
 def _retry(job: Job, now: datetime, config: Config, force: bool, by: str | None) -> Step:
+    if job.guarded:
+        return guard.lift(job, now, force=force, by=by)
     if job.payload is None:
         return Step(job, (), "skipped", "its payload was erased; enqueue it again")
     policy = config.policy_for(job.kind)

@@ -10,6 +10,7 @@ from retryledger.adapters.store.queries import jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import DEFAULT_KIND, job_id, shown_key, shown_url
 from retryledger.domain.errors import InvalidInput, NotFound
+from retryledger.domain.guard import keyed_id
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.text import printable
@@ -60,6 +61,7 @@ def where(transaction: Transaction, config: Config, select: Select) -> jobs.Wher
     if select.key is not None:
         kinds = [select.kind] if select.kind else jobs.kind_names(transaction.session)
         ids = [job_id("", kind=kind, key=select.key) for kind in kinds or [DEFAULT_KIND]]
+        ids += [keyed_id(kind, select.key) for kind in kinds]
     if select.url is not None and is_id(select.url):
         ids = [select.url] if ids is None or select.url in ids else []
     elif select.url is not None:
