@@ -365,6 +365,7 @@ class Ledger:
         With `older_than`, only finished jobs go, and their daily counts stay for audits. Without
         it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
         """
+        self._guards.flush()
         return purge.purge(self._context(), targets, older_than, dry_run=dry_run)
 
     def forget(self, target: Target) -> Erased:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 
+from retryledger.adapters import guard_state
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.queries import tags
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control, guard
