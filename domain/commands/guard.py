@@ -109,13 +109,20 @@ def settle(job: Job, tried: Try, reply: Reply, now: datetime, policy: Policy) ->
     return draft.done("applied", draft.job.reason)
 
 
-def lift(job: Job, now: datetime, *, force: bool = False, by: str | None = None) -> Step:
-    """An operator's `retry`: the next try goes, and the free tries start again."""
+def lift(
+    job: Job, now: datetime, *, force: bool = False, by: str | None = None, had_circuit: bool = False
+) -> Step:
+    """An operator's `retry`: the next try goes, and the free tries start again.
+
+    `had_circuit` says that the command has also closed the circuit of the job's endpoint.
+    """
     policy = Policy.of("guard", budget=job.budget)
     draft = Draft(job, now)
     if job.claim:
         _catch_up(draft, policy)
     if draft.job.state in FINISHED and not force:
+        if had_circuit:
+            return draft.done("applied", "the circuit of its endpoint is closed")
         return draft.done("skipped", "it is guarded, and its episode is over")
     step = request(draft.job, now, policy, trigger="explicit", force=force, by=by)
     return Step(step.job, (*draft.events, *step.events), step.status, step.reason)

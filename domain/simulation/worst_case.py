@@ -8,10 +8,12 @@ Two jobs are the same situation when the policy can no longer tell their counter
 budget is left out of the graph: it only ever delays a claim, so it adds no faster walk. It comes
 back when the fastest walk is replayed under the whole policy, and the replay's count is the
 answer.
+
+Under a guard's policy the commands are the guard's, and the job's caller takes the worker's place.
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
@@ -20,22 +22,25 @@ from typing import NamedTuple
 from retryledger.domain.commands.enqueue import create
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, outcome_of
+from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
-from retryledger.domain.retry_rules import auto_allowed_at, throttled_until
+from retryledger.domain.retry_rules import auto_allowed_at, decide, is_gone, throttled_until
 from retryledger.domain.simulation.longest_walk import Edge, TooLarge, fastest_walk
 from retryledger.domain.simulation.scenario import Scenario, Turn
 from retryledger.domain.simulation.simulator import answer, follow, next_claim, simulate
 from retryledger.domain.time import DAY, EPOCH, MICROSECOND, after
 
 RETRY_AFTER = "retry-after"
-REPLIES = (*(o.value for o in Outcome if o in SUCCESSES | FAILURES), RETRY_AFTER)
+STALE = "stale"
+REPLIES = (*(o.value for o in Outcome if o in SUCCESSES | FAILURES), RETRY_AFTER, STALE)
 TRIGGERS = ("change", "auto")
 
 _WINDOW = int(DAY) * 10**6
 _CORNER = 60
 _MOST_SITUATIONS = 20_000
 _STATUSES = {Outcome.HTTP_429: 429, Outcome.HTTP_5XX: 500, Outcome.HTTP_4XX: 404}
+_MOVED = 301
+_NO_HEADERS = {Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.CLAIM_EXPIRED}
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ def bound(
             )
     if not replies:
         raise InvalidInput("give at least one reply")
+    if policy.guarded:
+        # A guard never limits healthy calls unless it counts them, so a success ends the search.
+        triggers = ["change"] if triggers and policy.count_successes else []
     # One more than the budget, so that the replay has to show the budget stopping it.
     enough = policy.budget + 1 if policy.budget else None
     try:
@@ -83,14 +91,28 @@ def bound(
         policy=policy.name,
         max_submissions=None if endless else simulate(witness, policy).peak,
         witness=witness,
-        assumptions=(
-            f"Replies are instant and any of: {', '.join(replies)}.",
-            f"Triggers come at any time and are any of: {', '.join(triggers) or 'none'}.",
-            "Explicit requests, polls and redirect hops are no part of a bound.",
-            "The window is any 24 h, with its end left out. Jitter is off: it only adds to waits.",
-            "The worker may be late at any time, and the policy does not change.",
-        ),
+        assumptions=tuple(_assumptions(policy, replies, triggers)),
     )
+
+
+def _assumptions(
+    policy: Policy, replies: Collection[str], triggers: Collection[str]
+) -> Iterator[str]:
+    yield f"Replies are instant and any of: {', '.join(replies)}."
+    if not policy.guarded:
+        yield f"Triggers come at any time and are any of: {', '.join(triggers) or 'none'}."
+        yield "Explicit requests, polls and redirect hops are no part of a bound."
+        yield "Neither is a request that this machine could not send at all."
+    elif policy.count_successes:
+        yield "The bound is for one request, whatever its replies and however many callers it has."
+    else:
+        yield "The bound is for one request until it succeeds. Healthy calls are not limited."
+        yield "It has one caller. Each other caller can add one request to a run of failures."
+    if policy.guarded:
+        yield "The store is up, nobody uses `retry`, and the caller cancels no call."
+    yield "The window is any 24 h, with its end left out. Jitter is off: it only adds to waits."
+    sender = "caller" if policy.guarded else "worker"
+    yield f"The {sender} may be late at any time, and the policy does not change."
 
 
 class _Move(NamedTuple):
@@ -120,7 +142,8 @@ class _Graph:
         self.edges: list[list[Edge[_Move]]] = []
         self.starts: list[int] = []
 
-        job, now = next_claim(create("https://job.example/", EPOCH).job, EPOCH, self._policy)
+        job = create("https://job.example/", EPOCH, guarded=policy.guarded).job
+        job, now = next_claim(job, EPOCH, self._policy)
         self._add(_Node(job, now, False, None))
         self._explore()
         for node in list(self._nodes):
@@ -185,7 +208,7 @@ class _Graph:
 
     def _moves(self, node: _Node) -> Iterator[tuple[_Move, Job, datetime]]:
         policy, seen = self._policy, set()
-        for plain, reply in self._answers:
+        for plain, reply in self._distinct_answers(node):
             answered = answer(node.job, reply, node.now, policy)
             effect = (answered.state, answered.run_at, self._situation(answered, node.now))
             if effect in seen:
@@ -198,9 +221,26 @@ class _Graph:
                     free = node.old_run and turn.late and not turn.then
                     yield (_Move(plain, turn.late) if free else _Move(turn)), job, now
 
+    def _distinct_answers(self, node: _Node) -> Iterable[tuple[Turn, Reply]]:
+        """One reply for each decision, since deciding costs far less than playing the command."""
+        policy = self._policy
+        distinct: dict[Hashable, tuple[Turn, Reply]] = {}
+        for number, (turn, reply) in enumerate(self._answers):
+            key: Hashable = number
+            if reply.outcome in FAILURES and not policy.guarded:
+                key = decide(node.job, reply, node.now, policy)[:2], is_gone(reply, policy)
+            distinct.setdefault(key, (turn, reply))
+        return distinct.values()
+
     def _options(self, turn: Turn, job: Job, now: datetime) -> Iterator[Turn]:
         """Doing nothing, and each trigger or delay at the first instant that it has an effect."""
         yield turn
+        if self._policy.guarded:
+            if job.send_at:  # a caller that stays away long enough gets its free tries back
+                yield turn.model_copy(update={"late": self._policy.abandon_after})
+            elif self._triggers:
+                yield turn.model_copy(update={"then": "change"})
+            return
         if "change" in self._triggers:
             late = throttled_until(job, self._policy) - job.send_at if job.send_at else None
             yield turn.model_copy(
@@ -226,9 +266,8 @@ class _Graph:
         auto_limit = max(policy.auto_failed_limit, policy.auto_succeeded_limit)
 
         def told_apart(count: int, limit: int) -> int:
-            return (
-                count if count <= limit or policy.backoff(count) < policy.backoff(count + 1) else -1
-            )
+            grows = count < policy.free_tries or policy.backoff(count) < policy.backoff(count + 1)
+            return count if count <= limit or grows else -1
 
         growing = policy.shortest_deferral(job.put_off) < policy.shortest_deferral(job.put_off + 1)
         left = self._run_left(job, now)
@@ -238,20 +277,30 @@ class _Graph:
             told_apart(job.failures, max(caps)),
             told_apart(job.lifetime, auto_limit) if "auto" in self._triggers else 0,
             job.put_off if growing else -1,
+            min(job.unsent, policy.free_resends),
             "far" if far else "none" if left == -math.inf else max(left, 0.0),
         )
 
 
 def _turns(policy: Policy, replies: Collection[str]) -> Iterator[Turn]:
+    """Every form of each reply that a rule tells apart. Those with the same effect merge later."""
     for name in replies:
         if name == RETRY_AFTER:
             statuses = policy.retry_after_statuses
             status = 429 if 429 in statuses or not statuses else statuses[0]
             yield Turn(outcome=outcome_of(status), status=status, retry_after=0)
-            continue
-        outcome = Outcome(name)
-        yield Turn(outcome=outcome, status=_STATUSES.get(outcome))
-        for status in policy.retry_statuses:
-            if outcome_of(status) == outcome and outcome in policy.permanent:
-                yield Turn(outcome=outcome, status=status)
-                break
+        elif name == STALE:
+            yield Turn(outcome=Outcome.CONNECTION, unsent="stale")
+        else:
+            yield from _forms(policy, Outcome(name))
+
+
+def _forms(policy: Policy, outcome: Outcome) -> Iterator[Turn]:
+    usual = _STATUSES.get(outcome)
+    yield Turn(outcome=outcome, status=usual)
+    for status in (*policy.retry_statuses, *policy.gone_statuses, _MOVED):
+        if outcome_of(status) == outcome:
+            yield Turn(outcome=outcome, status=status)
+    if policy.server_hints and outcome in FAILURES - _NO_HEADERS:
+        for word in (True, False):
+            yield Turn(outcome=outcome, status=usual, should_retry=word)

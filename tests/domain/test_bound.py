@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Policy, bound, simulate
+from retryledger.domain import Reply
 from retryledger.domain.commands import enqueue
 from retryledger.domain.simulation.longest_walk import Edge, fastest_walk
 from retryledger.domain.simulation.simulator import peak
@@ -30,6 +31,17 @@ from retryledger.domain.simulation.worst_case import REPLIES
         (Policy.of("rapidload", change_interval="2h"), ["ok"], ["change"], 12),
         (Policy.of(every="5h"), ["ok"], [], 5),
         (Policy.of(max_attempts=1000, budget=50), REPLIES, ["change", "auto"], 50),
+        ("rapidload", REPLIES, ["change", "auto"], 1440),
+        ("source-monitor", REPLIES, ["change", "auto"], 126),
+        ("webhook", REPLIES, ["change", "auto"], 24),
+        ("default", ["stale"], [], 9),  # two free resends with each of three attempts
+        ("rapidload", ["stale"], [], 3),
+        ("default", ["authentication"], [], 3),  # by way of x-should-retry
+        ("guard", REPLIES, ["change", "auto"], 299),
+        ("guard", ["retry-after"], [], 299),
+        (Policy.of("guard", abandon_after="10m"), ["http_5xx"], [], 1197),
+        (Policy.of("guard", budget=24), REPLIES, [], 24),
+        (Policy.of("guard", budget=24, count_successes=True), ["ok"], ["change"], 24),
         (Policy.of("rapidload-legacy", budget=7), ["ok"], ["change"], 7),
     ],
 )
@@ -137,7 +149,11 @@ def test_no_random_schedule_beats_the_bound(policy, replies, triggers, seed):
             if name == "retry-after":
                 job.answer(429, chance.choice([0, 0, 0, chance.uniform(0, DAY)]))
             elif name == "http_4xx":
-                job.answer(chance.choice([404, 408]))
-            else:
+                job.answer(chance.choice([404, 408, 410]))
+            elif name == "stale":
+                job.answer(Reply(outcome="connection", unsent="stale"))
+            elif name in ("ok", "degraded", "timeout", "connection", "claim_expired"):
                 job.answer(reply(name))
+            else:
+                job.answer(Reply(outcome=name, should_retry=chance.choice([None, True, False])))
         assert peak(job.claims) <= most
