@@ -37,7 +37,9 @@ class _Middleware:
         except BaseException as error:
             # While it connects, the session's own time limit arrives as a cancellation.
             timer = getattr(request, "_timer", None)
-            expired = isinstance(error, asyncio.CancelledError) and getattr(timer, "_cancelled", 0)
+            expired = isinstance(error, asyncio.CancelledError) and getattr(
+                timer, "_cancelled", None
+            )
             reply = replies.of_error(TimeoutError() if expired else error)
             await self._checkpoint.leave_async(call, reply)
             raise

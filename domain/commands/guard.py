@@ -109,20 +109,13 @@ def settle(job: Job, tried: Try, reply: Reply, now: datetime, policy: Policy) ->
     return draft.done("applied", draft.job.reason)
 
 
-def lift(
-    job: Job, now: datetime, *, force: bool = False, by: str | None = None, had_circuit: bool = False
-) -> Step:
-    """An operator's `retry`: the next try goes, and the free tries start again.
-
-    `had_circuit` says that the command has also closed the circuit of the job's endpoint.
-    """
+def lift(job: Job, now: datetime, *, force: bool = False, by: str | None = None) -> Step:
+    """An operator's `retry`: the next try goes, and the free tries start again."""
     policy = Policy.of("guard", budget=job.budget)
     draft = Draft(job, now)
     if job.claim:
         _catch_up(draft, policy)
     if draft.job.state in FINISHED and not force:
-        if had_circuit:
-            return draft.done("applied", "the circuit of its endpoint is closed")
         return draft.done("skipped", "it is guarded, and its episode is over")
     step = request(draft.job, now, policy, trigger="explicit", force=force, by=by)
     return Step(step.job, (*draft.events, *step.events), step.status, step.reason)
@@ -194,7 +187,8 @@ def _backoff(job: Job, reply: Reply, ended_at: datetime, policy: Policy) -> tupl
     action, wait, reason = decide(job, plain, ended_at, policy)
     if action not in ("retry", "open_circuit"):
         wait = policy.abandon_after  # a guard cannot make its caller give up, only wait
-    return max(job.due_at, after(ended_at, wait)), reason
+    due_at = after(ended_at, wait)
+    return max(job.due_at, due_at) if job.failures else due_at, reason
 
 
 def _asked_until(job: Job, reply: Reply, ended_at: datetime, policy: Policy) -> datetime | None:

@@ -1,0 +1,83 @@
+"""A ledger's guards: what `Ledger.guard` and `Ledger.attempt` hand out."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Literal, TypeVar, get_args
+
+from retryledger.adapters.clients.install import install
+from retryledger.adapters.config.settings import Config, as_policy, kind_name
+from retryledger.adapters.store.store import Clock
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import Policy
+from retryledger.guarding.attempts import Attempt
+from retryledger.guarding.checker import Checker
+from retryledger.guarding.client_guard import ClientGuard, Key
+from retryledger.guarding.recorder import Recorder
+from retryledger.services.context import Context
+
+C = TypeVar("C")
+Mode = Literal["enforce", "observe"]
+
+GUARD_KIND = "guard"
+
+
+class Guards:
+    """It reads nothing until a guard is asked for, and starts no thread until a call is made."""
+
+    def __init__(
+        self, config: Callable[[], Config], open_context: Callable[[], Context], clock: Clock | None
+    ) -> None:
+        self._new_recorder: Callable[[], Recorder] = lambda: Recorder(config(), open_context, clock)
+        self._recorder: Recorder | None = None
+        self._checkers: dict[tuple[str, str], Checker] = {}
+        self._lock = threading.Lock()
+
+    def guard(self, client: C, key: Key, kind: str, mode: Mode) -> C:
+        install(client, ClientGuard(self._checker(kind, mode), kind, key, self))
+        return client
+
+    def attempt(self, name: str, key: Key, mode: Mode) -> Attempt:
+        if not isinstance(name, str):
+            raise InvalidInput('give the attempt a name, as in @ledger.attempt("send-mail")')
+        return Attempt(self._checker(name, mode), name, key, self)
+
+    def flush(self) -> None:
+        if self._recorder:
+            self._recorder.flush()
+
+    def close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+
+    def _checker(self, kind: str, mode: Mode) -> Checker:
+        if (kind, mode) not in self._checkers:
+            if mode not in get_args(Mode):
+                raise InvalidInput(f"no mode is called {mode!r}; choose enforce or observe")
+            recorder = self._recorder or self._first_recorder()
+            policy = recorder.policies[kind] = guard_policy(recorder.config, kind_name(kind))
+            self._checkers[kind, mode] = Checker(recorder, policy, enforces=mode == "enforce")
+        return self._checkers[kind, mode]
+
+    def _first_recorder(self) -> Recorder:
+        with self._lock:
+            if self._recorder is None:
+                self._recorder = self._new_recorder()
+                # The thread ends once the ledger, and every client that it guards, is gone.
+                weakref.finalize(self, self._recorder.stop_soon).atexit = False
+            return self._recorder
+
+
+def guard_policy(config: Config, kind: str) -> Policy:
+    """The kind's settings, laid over the `guard` preset or the configuration's own form of it."""
+    shared = config.policy_for()
+    base = shared if shared.guarded else Policy.of("guard")
+    given = config.kind(kind).policy
+    policy = base if given is None else as_policy(given, base)
+    if not policy.guarded:
+        name = given.get("preset") if isinstance(given, Mapping) else policy.name
+        raise InvalidInput(
+            f"the kind {kind} has the policy {name}, which is for workers; "
+            "a guard's policy starts from the preset `guard`"
+        )
+    return policy

@@ -1,0 +1,57 @@
+"""Waiting, written once for threads and for tasks.
+
+A guard's procedures are generators that yield what they have to wait for.
+"""
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+
+class Wait(NamedTuple):
+    seconds: float
+    unless: concurrent.futures.Future[Any] | None = None
+    """The wait ends early once this is done."""
+
+
+Waits = Generator[Wait, None, None]
+
+
+def run(waits: Waits) -> None:
+    with closing(waits):
+        for wait in waits:
+            _block(wait)
+
+
+async def run_async(waits: Waits) -> None:
+    with closing(waits):
+        for wait in waits:
+            if current_task() is None:
+                import anyio.to_thread  # httpx runs on trio too, and brings anyio with it
+
+                await anyio.to_thread.run_sync(_block, wait, abandon_on_cancel=True)
+            elif wait.unless is None:
+                await asyncio.sleep(wait.seconds)
+            else:
+                done = asyncio.wrap_future(wait.unless)
+                try:
+                    await asyncio.wait([done], timeout=wait.seconds)
+                finally:
+                    done.cancel()
+
+
+def _block(wait: Wait) -> None:
+    if wait.unless is None:
+        time.sleep(wait.seconds)
+    else:
+        concurrent.futures.wait([wait.unless], wait.seconds)
+
+
+def current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
