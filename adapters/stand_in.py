@@ -207,7 +207,7 @@ def _reply(answer: Answer, status: int) -> tuple[list[tuple[str, str]], bytes]:
     elif content is None:
         fine = answer.reply().outcome in SUCCESSES
         content = {"ok": True} if fine else {"ok": False, "error": {"message": answer.outcome}}
-    text = content if isinstance(content, str) else json.dumps(content)
+    text = content if isinstance(content, str) else json.dumps(content) + "\n"
     body = b"" if status in (204, 304) else text.encode(errors="replace")
     kind = {"{": "application/json", "[": "application/json", "<": "text/html; charset=utf-8"}
     headers = {

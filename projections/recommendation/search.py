@@ -174,7 +174,7 @@ def recommend(
         sampled=len(measured) if len(measured) < len(jobs) else None,
         repeats=repeats,
         hosts=tuple(dict.fromkeys(filter(None, hosts))),
-        notes=tuple(_notes(analysis, best, observed, unguided)),
+        notes=(*_not_retried(measured, best), *_notes(analysis, best, observed, unguided)),
     )
 
 
@@ -319,6 +319,19 @@ def _is_a_trade(other: Candidate, best: Candidate) -> bool:
         return other.total < best.total
     gains = other.delay < best.delay or other.outlasts > 1.5 * best.outlasts
     return gains and other.simulated >= best.simulated
+
+
+def _not_retried(jobs: Weighted, best: Candidate) -> Iterator[str]:
+    policy = best.policy
+    final = {
+        f"status {first.status}" if first.status else str(first.outcome)
+        for first in (job.scenario.phases[0] for job, _ in jobs)
+        if first.outcome in policy.permanent
+        and first.status not in policy.retry_statuses
+        and first.retry_after is None
+    }
+    if final:
+        yield f"It does not retry {' or '.join(sorted(final))}, which never passed in this log."
 
 
 def _notes(analysis: Analysis, best: Candidate, observed: int, unguided: bool) -> Iterator[str]:

@@ -25,7 +25,7 @@ def reproduce(
     command: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="-- COMMAND...",
+            metavar="-- COMMAND",
             help="Your client. It finds the server in RETRYLEDGER_URL, or in an argument {url}.",
             show_default=False,
         ),

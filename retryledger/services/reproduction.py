@@ -5,7 +5,8 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
+from statistics import median
 from typing import Any, Literal
 
 import polars as pl
@@ -35,6 +36,7 @@ _PHRASES = {
 }
 # These are faults in a run of any length, so they need not pass the thresholds of a loop.
 _ALWAYS_WRONG = (Pattern.NESTED_RETRIES, Pattern.IGNORED_RATE_LIMIT)
+_NO_WAIT = 0.04  # seconds
 # Not a whole second, so that the diagnosis takes the times as precise.
 _START = 1_900_000_000 * SECOND + 1
 
@@ -119,7 +121,7 @@ def measure(
     pause = max((b.at - a.at for a, b in pairwise(retries)), default=math.inf)
     silent = ended == "duration" and seconds - retries[-1].at > 10 * pause + 3600
     gave_up = failures == len(retries) and (ended == "finished" or silent)
-    rows = frame_of(map(_row, retries))
+    rows = frame_of(_rows(retries))
     guess = estimate(rows, gave_up)
 
     findings = {each.pattern: each for each in _loop_findings(arrivals, ended, gave_up)}
@@ -128,7 +130,7 @@ def measure(
             findings.setdefault(each.pattern, each)
     patterns = tuple(pattern for pattern in Pattern if pattern in findings)
     lasts = [work[-1] for work in works.values()] if storm else arrivals[-1:]
-    succeeded = all(last.outcome in SUCCESSES for last in lasts)
+    done = sum(last.outcome in SUCCESSES for last in lasts)
 
     phrases = dict(_PHRASES)
     if guess and guess.nesting > 1:
@@ -144,8 +146,8 @@ def measure(
     return Reproduction(
         submissions=len(arrivals),
         patterns=patterns,
-        summary=f"{summary}; {_ending(arrivals[-1], ended, seconds, succeeded)}",
-        succeeded=succeeded,
+        summary=f"{summary}; {_ending(arrivals[-1], ended, seconds, done, len(lasts))}",
+        succeeded=done == len(lasts),
         ended=ended,
         seconds=seconds,
         findings=tuple(findings[pattern] for pattern in patterns),
@@ -157,7 +159,7 @@ def measure(
 
 
 def _loop_findings(arrivals: Sequence[Arrival], ended: Ended, gave_up: bool) -> list[Finding]:
-    rows = list(map(_row, arrivals))
+    rows = _rows(arrivals)
     thresholds = Thresholds()
     if ended == "max":  # we cut the run short, so it must not be excused for being short
         thresholds = Thresholds(failures=min(thresholds.failures, max(4, len(rows))), gap=DAY)
@@ -174,9 +176,17 @@ def _run_findings(rows: pl.DataFrame, guess: Estimate | None) -> list[Finding]:
     return [each for each in patterns_of(rows) if each.pattern in _ALWAYS_WRONG]
 
 
-def _row(arrival: Arrival) -> Submission:
+def _rows(arrivals: Sequence[Arrival]) -> list[Submission]:
+    """With the shortest gaps evened out, or a busy machine could pass for a backoff or a burst."""
+    gaps = [later.at - earlier.at for earlier, later in pairwise(arrivals)]
+    usual = median([gap for gap in gaps if gap < _NO_WAIT] or [0.0])
+    times = accumulate((usual if gap < _NO_WAIT else gap for gap in gaps), initial=0.0)
+    return list(map(_row, arrivals, times))
+
+
+def _row(arrival: Arrival, at: float) -> Submission:
     return Submission(
-        at=_START + round(arrival.at * SECOND),
+        at=_START + round(at * SECOND),
         job=arrival.path,
         url=arrival.path,
         kind=DEFAULT_KIND,
@@ -190,11 +200,13 @@ def _row(arrival: Arrival) -> Submission:
     )
 
 
-def _ending(last: Arrival, ended: Ended, seconds: float, succeeded: bool) -> str:
+def _ending(last: Arrival, ended: Ended, seconds: float, done: int, jobs: int) -> str:
     if ended == "max":
         return f"it was stopped at the limit, after {spoken(last.at)}"
     if ended == "finished":
-        how = "it succeeded" if succeeded else "it ended without success"
+        if jobs > 1:
+            return f"{done:,} of the jobs had succeeded when it ended, after {spoken(seconds)}"
+        how = "it succeeded" if done else "it ended without success"
         return f"{how} after {spoken(seconds)}"
     if last.status is None and last.outcome != Outcome.CONNECTION:
         return f"it was stopped after {spoken(seconds)}, while waiting for a reply"

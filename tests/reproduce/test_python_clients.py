@@ -209,7 +209,7 @@ def test_each_job_of_a_storm_is_called_at_its_time():
     for client in (every_ten_minutes, waits):
         run = reproduce(storm, client)
         assert (times(run), run.succeeded) == ([0, 500, 600, 1100, 1200], True)
-        assert run.summary.startswith("5 requests for 2 jobs")
+        assert run.summary.startswith("5 requests for 2 jobs; 2 of the jobs had succeeded")
 
 
 def test_the_clocks_and_the_environment_are_put_back():

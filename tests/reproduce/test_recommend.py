@@ -185,3 +185,9 @@ def test_a_bad_option(outage_log, command, options, cause):
 )
 def test_a_policy_is_spelled_out(preset, words):
     assert spelled_out(Policy.of(preset)).startswith(words)
+
+
+def test_a_final_status_that_never_passed_is_not_retried(log, command):
+    text = command("recommend", log((10 * n, "/orders/1", 404) for n in range(100)))
+    assert "It sends 1 request in place of 100." in text
+    assert "It does not retry status 404" in text

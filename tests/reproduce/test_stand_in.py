@@ -1,11 +1,13 @@
 import http.client
 import time
+from itertools import accumulate
 
 import pytest
 import requests
 
 from retryledger import Scenario
-from retryledger.adapters.stand_in import StandIn
+from retryledger.adapters.stand_in import Arrival, StandIn
+from retryledger.services.reproduction import measure
 
 
 def serving(**scenario):
@@ -76,3 +78,9 @@ def test_a_client_that_waits_to_send_its_body_is_told_to_continue():
         connection.send(b"x")
         assert connection.getresponse().status == 500
         connection.close()
+
+
+def test_a_busy_machine_s_delays_are_not_taken_for_a_backoff():
+    times = accumulate([0.001 * 1.4**n for n in range(11)], initial=0)
+    arrivals = [Arrival(at, "GET", "/", "http_5xx", 500, None, "", None) for at in times]
+    assert measure(arrivals, "finished", 1).patterns == ("no_backoff",)
