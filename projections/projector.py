@@ -134,6 +134,8 @@ class Changes:
         if job.claim and not before.claim:
             self.urls[job.url][0] += 1
             self.counters["submissions", job.kind, "forced" if job.claim.forced else "sent"] += 1
+            if job.claim.endpoint:
+                self.counters["endpoints", job.kind, _host(job.claim.endpoint)] += 1
             self._submission(job, job.claim, _NO_REPLY_YET)
         elif job.claim and isinstance(event, ev.Accepted | ev.PollStarted | ev.Polled):
             self.counters["polls", job.kind, ""] += isinstance(event, ev.PollStarted)

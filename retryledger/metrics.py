@@ -27,6 +27,10 @@ _FAMILIES = {
     "forced_claims_total": (("kind",), "Claims free to pass the budget and a Retry-After."),
     "expired_claims_total": (("kind",), "Claims that ran out with no reply stored."),
     "deferrals_total": (("kind", "reason"), "Times a job was held without using an attempt."),
+    "refusals_total": (
+        ("kind", "reason", "mode"),
+        "Calls that a guard refused, or in observe mode would have refused.",
+    ),
     "polls_total": (("kind",), "Polls of jobs that a server accepted."),
     "redirects_total": (("kind",), "Redirect hops followed."),
     "handler_runs_total": (("kind", "status"), "Tries of completion handlers that have ended."),
@@ -100,8 +104,14 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
     for kind, label, value in jobs.counters(session, "purged_submissions"):
         totals["submissions", kind, label] += value  # a counter must not fall
 
+    for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
+        for kind, reason, value in jobs.counters(session, metric):
+            yield "refusals_total", (kind, reason, mode), value
+    # A guard's healthy calls make no job, so their kind may be known only from its counters.
+    sending = {kind for metric, kind, _ in totals if metric == "outcomes"}
+
     # Every series starts at 0, since `increase` cannot see the step that creates one.
-    for kind in sorted({DEFAULT_KIND, *configured, *first_due}):
+    for kind in sorted({DEFAULT_KIND, *configured, *first_due, *sending}):
         for name, metric, labels in (
             ("submissions_total", "outcomes", sorted(map(str, SUCCESSES | FAILURES))),
             ("deferrals_total", "deferrals", get_args(Hold)),

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from retryledger.adapters.html.plots import plot
 from retryledger.adapters.html.timeline import SHADES, shade
+from retryledger.adapters.html.wording import cause, plainly, readable
 from retryledger.domain.text import plural, printable
 from retryledger.domain.time import iso, spoken
 
@@ -41,6 +42,7 @@ def _environment() -> Environment:
     )
     made.filters |= {"plural": plural, "spoken": spoken, "shade": shade, "clip": _clip}
     made.filters |= {"percent": _percent, "words": _words}
+    made.filters |= {"readable": readable, "cause": cause, "plainly": plainly}
     made.globals |= {"plot": plot, "SHADES": SHADES}
     made.globals |= {"STYLE": Markup(_source("style.css")), "CSP": content_security_policy()}
     return made

@@ -62,6 +62,10 @@ class Bins:
         step = next(step for step in _ROUND if last // step - first // step < _MOST_BINS)
         return cls(first - first % step, step, max(_FEWEST_BINS, last // step - first // step + 1))
 
+    @property
+    def end(self) -> int:
+        return self.start + self.step * self.count
+
     def index(self, at: int) -> int:
         return (at - self.start) // self.step
 
@@ -69,16 +73,25 @@ class Bins:
         return from_micros(self.start + index * self.step)
 
     def ticks(self) -> dict[int, str]:
-        """A few intervals that start on rounder times still, with a label for each."""
+        """A few intervals that start on rounder times still, with a label for each.
+
+        A narrow page shows only the first label, the third and so on, so those carry the dates.
+        """
         span = self.step * self.count
         every = next(s for s in _ROUND if s % self.step == 0 and span <= s * _MOST_TICKS)
+        marks = range(-self.start % every // self.step, self.count, every // self.step)
+        midnights = [index for index in marks if (self.start + index * self.step) % DAY == 0]
+        if every < DAY and midnights and marks.index(midnights[0]) % 2:
+            marks = marks[1:]
         labels = {}
-        for index in range(-self.start % every // self.step, self.count, every // self.step):
+        for index in marks:
             at = self.time(index)
             if span > 300 * DAY:
                 labels[index] = f"{at:%b %Y}"
-            elif (self.start + index * self.step) % DAY == 0:
+            elif index in midnights:
                 labels[index] = f"{at.day} {at:%b}"
+            elif not midnights and not labels:
+                labels[index] = f"{at.day} {at:%b %H:%M}" + f":{at:%S}" * (at.second > 0)
             else:
                 labels[index] = f"{at:%H:%M:%S}" if every < MINUTE else f"{at:%H:%M}"
         return labels

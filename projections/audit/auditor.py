@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from retryledger.domain.quotas import Rate
 from retryledger.domain.text import plural
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
@@ -16,11 +17,10 @@ from retryledger.projections.audit.questions import (
     KEPT_BY_PURGE,
     KNOWN_OF_REFUSALS,
     Question,
-    Quota,
     Scope,
 )
 from retryledger.projections.audit.reader import PurgedDays, Reader, Refusals, Tally, Totals
-from retryledger.projections.submission import repeat_share
+from retryledger.projections.submission import SECOND, repeat_share
 
 
 class _Counted(NamedTuple):
@@ -58,17 +58,17 @@ def answer(reader: Reader, question: Question, now: int) -> Audit:
     )
 
 
-def over_quota(times: Iterable[tuple[str, int]], quota: Quota) -> tuple[OverQuota, ...]:
+def over_quota(times: Iterable[tuple[str, int]], quota: Rate) -> tuple[OverQuota, ...]:
     """As with a job's budget, two submissions exactly one window apart do not share a window."""
     by_url: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
     for url, at in times:
         by_url[url].append(at)
-    found = []
+    found, window = [], round(quota.period * SECOND)
     for url, unordered in by_url.items():
         sent = sorted(unordered)
-        pairs = enumerate(zip(sent, sent[quota.limit :], strict=False), quota.limit)
-        if excess := [place for place, (old, new) in pairs if new - old < quota.window]:
-            peak = max(n + 1 - bisect_right(sent, sent[n] - quota.window, 0, n) for n in excess)
+        pairs = enumerate(zip(sent, sent[quota.most :], strict=False), quota.most)
+        if excess := [place for place, (old, new) in pairs if new - old < window]:
+            peak = max(n + 1 - bisect_right(sent, sent[n] - window, 0, n) for n in excess)
             first, last = from_micros(sent[excess[0]]), from_micros(sent[excess[-1]])
             found.append(OverQuota(url, peak, first, last))
     return tuple(sorted(found, key=lambda over: (-over.peak, over.url)))
@@ -139,7 +139,7 @@ def _group(tally: Tally, refused: int) -> Group:
 
 
 def _check_quota(
-    reader: Reader, scope: Scope, quota: Quota, notes: list[str]
+    reader: Reader, scope: Scope, quota: Rate, notes: list[str]
 ) -> tuple[OverQuota, ...]:
     notes += unseen_by("the quota check", reader, scope)
     # A log with no times gives every row the time 0, which would put them all in one window.
@@ -151,7 +151,7 @@ def _check_quota(
             "show no times."
         )
         scope = replace(scope, since=1)
-    return over_quota(reader.times(scope, quota.limit), quota)
+    return over_quota(reader.times(scope, quota.most), quota)
 
 
 def _compare(

@@ -1,13 +1,12 @@
 """What an audit is asked. Times are microseconds since 1970."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Self, cast, get_args
+from typing import Literal, cast, get_args
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import Outcome
-from retryledger.domain.time import seconds
+from retryledger.domain.quotas import Rate
 from retryledger.projections.submission import SECOND
 
 HOUR, DAY = 3600 * SECOND, 86_400 * SECOND
@@ -57,32 +56,12 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Quota:
-    """No URL may be submitted more than `limit` times in any stretch of length `window`."""
-
-    limit: int
-    window: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        found = re.fullmatch(r" *([0-9]{1,15}) */ *(\S.*)", str(text))
-        try:
-            # "24/day" is as clear as "24/1d", but a bare number could be hours or seconds.
-            length = re.sub(r"^(?=[A-Za-z])", "1", found[2]) if found else ""
-            window = round(seconds(length) * SECOND) if re.search("[A-Za-z]", length) else 0
-        except InvalidInput:
-            window = 0
-        if not found or not window:
-            raise InvalidInput(f"{text!r} is not a quota; write a count and a window, as in 24/24h")
-        return cls(int(found[1]), window)
-
-
-@dataclass(frozen=True)
 class Question:
     scope: Scope
     by: tuple[Grouping, ...] = ("url",)
     top: int = 20
-    quota: Quota | None = None
+    quota: Rate | None = None
+    """How often each URL may be submitted in any stretch of so long."""
     compare: int | None = None
     """The moment that divides before from after."""
 
@@ -103,3 +82,12 @@ def groupings(by: str | Iterable[str]) -> tuple[Grouping, ...]:
         if name not in GROUPINGS:
             raise InvalidInput(f"cannot group by {name!r}; choose from {', '.join(GROUPINGS)}")
     return cast(tuple[Grouping, ...], tuple(dict.fromkeys(names)))
+
+
+def quota_of(text: str) -> Rate:
+    try:
+        return Rate.parse(str(text))
+    except InvalidInput:
+        raise InvalidInput(
+            f"{text!r} is not a quota; write a count and a window, such as 24/24h"
+        ) from None

@@ -35,11 +35,19 @@ def serve(
         list[str] | None,
         typer.Option(metavar="NAME", help="A further name that the Host header may have."),
     ] = None,
+    allow_actions: Annotated[
+        bool,
+        typer.Option("--allow-actions", help="Let visitors retry, cancel, pause and resume jobs."),
+    ] = False,
+    show_replies: Annotated[
+        bool,
+        typer.Option("--show-replies", help="Show a masked excerpt of each failed job's reply."),
+    ] = False,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Serve a read-only dashboard, and Prometheus metrics at /metrics."""
+    """Serve the dashboard, and Prometheus metrics at /metrics."""
     from retryledger import web
 
     web._require("starlette")
@@ -50,7 +58,13 @@ def serve(
     host = host.strip("[]")
     hosts = allowed_hosts(host, token, allow_host or [])
     with existing(db, config) as ledger:
-        app = web.dashboard(ledger, token=token, allowed_hosts=hosts)
+        app = web.dashboard(
+            ledger,
+            token=token,
+            allowed_hosts=hosts,
+            allow_actions=allow_actions,
+            show_replies=show_replies,
+        )
         if token and len(token) < _SHORT_TOKEN:
             warn(f"a token of fewer than {_SHORT_TOKEN} characters can be guessed")
         with _listen(host, port) as listener:

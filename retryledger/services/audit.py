@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.domain.commands.enqueue import shown_key
 from retryledger.domain.errors import InvalidInput
@@ -14,8 +13,7 @@ from retryledger.domain.urls import host_of
 from retryledger.projections.audit import auditor
 from retryledger.projections.audit.answers import Audit as Audit
 from retryledger.projections.audit.answers import Group as Group
-from retryledger.projections.audit.questions import Grouping as Grouping
-from retryledger.projections.audit.questions import Question, Quota, Scope, groupings
+from retryledger.projections.audit.questions import Question, Scope, groupings, quota_of
 from retryledger.services import lookup
 from retryledger.services.context import Context
 
@@ -69,19 +67,11 @@ def ask(
     quota: str | None = None,
     compare: datetime | None = None,
 ) -> Audit:
-    limit = None if quota is None else Quota.parse(quota)
+    limit = None if quota is None else quota_of(quota)
     question = Question(scope, groupings(by), top, limit, _micros(compare))
     return context.store.read(
         lambda t: auditor.answer(SqlReader(t.session), question, to_micros(t.now))
     )
-
-
-def period(since: datetime | None, until: datetime | None) -> Scope:
-    return scope_of(Config(), since, until)
-
-
-def audit(session: Session, scope: Scope, by: Grouping, top: int) -> Audit:
-    return auditor.answer(SqlReader(session), Question(scope, groupings(by), top), 0)
 
 
 def _micros(moment: datetime | None) -> int | None:

@@ -11,7 +11,7 @@ from retryledger.projections.audit.questions import Scope
 from retryledger.projections.loops.frames import frame_of
 from retryledger.projections.read_models import SUBMISSIONS
 
-_SLICE = 20_000
+_SLICE = 5000
 _TYPES = {"text": pl.String, "int": pl.Int64, "real": pl.Float64}
 
 
@@ -28,7 +28,7 @@ def submissions(session: Session, scope: Scope) -> pl.DataFrame:
     rows = session.stream(f"SELECT {', '.join(schema)} FROM rl_submissions {where}", *where.params)
     parts = [pl.DataFrame(schema=schema)]
     while batch := list(islice(rows, _SLICE)):
-        parts.append(pl.DataFrame(batch, schema=schema, orient="row"))
+        parts.append(pl.DataFrame(dict(zip(schema, zip(*batch, strict=True), strict=True)), schema))
     return (
         pl.concat(parts)
         .sort("at", "job_id", "seq")

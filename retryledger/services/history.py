@@ -9,7 +9,8 @@ from itertools import takewhile
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import due, jobs
+from retryledger.adapters.store.queries import dashboard, due, health, jobs
+from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_url
@@ -19,10 +20,13 @@ from retryledger.domain.events import Event, HandlerFinished, Sighting
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.machine import State
 from retryledger.domain.text import plural, printable
-from retryledger.domain.time import to_micros, utc
+from retryledger.domain.time import iso, to_micros, utc
 from retryledger.domain.urls import host_of
+from retryledger.projections.audit.questions import Scope
 from retryledger.projections.episodes import fold_episodes, observed_episodes
+from retryledger.projections.health import limited_under
 from retryledger.services import lookup
+from retryledger.services.host_limits import HostLimiter
 from retryledger.services.lookup import Select, Target
 
 _MOST_OTHERS = 20
@@ -77,10 +81,7 @@ def history(
     if job:
         words = explain(job, as_of) if as_of else explanation(transaction, config, job)
     elif seen and observed:
-        words = (
-            f"Known only from imported logs ({plural(seen.count(), 'submission')}); "
-            "no worker will send it."
-        )
+        words = _without_a_job(transaction, seen, as_of)
         episodes = list(deque(observed_episodes(seen.outcomes()), limit))
     else:
         words = "Nothing had happened yet."
@@ -96,13 +97,43 @@ def history(
 
 
 def explanation(transaction: Transaction, config: Config, job: Job) -> str:
-    """What the job is doing now, and what holds its host, which is no part of its history."""
+    """What the job is doing now, with what is no part of its history: holds and refusals."""
     sentences: list[str | None] = [explain(job, transaction.now)]
-    host = host_of(config.kind(job.kind).endpoint or job.url, with_default_port=True)
-    if job.send_at and (name := config.limited_as(host)):
-        gate = due.load_gates(transaction.session).get(name)
-        sentences.append(explain_gate(gate, transaction.now) if gate else None)
+    if job.send_at:
+        sentences.append(_hold_on_host(transaction, config, job))
+    if job.guarded:
+        sentences.append(_refused(transaction, job.url, job.kind, None))
     return " ".join(filter(None, sentences))
+
+
+def _hold_on_host(transaction: Transaction, config: Config, job: Job) -> str | None:
+    """The store says where the kind's requests went, since we may lack the workers' settings."""
+    session = transaction.session
+    hosts = [host for kind, host in health.endpoints(session) if kind == job.kind]
+    url = config.kind(job.kind).endpoint or job.url
+    names = [name for host in hosts or [host_of(url)] for name in limited_under(host)]
+    for state in due.host_states(session, names).values():
+        if words := explain_gate(state, transaction.now):
+            return words
+    # Only the settings can say whether a rate is used up.
+    wait = HostLimiter(transaction, config).wait(host_of(url, with_default_port=True))
+    return wait and f"Its host takes no request until {iso(wait.until, 'seconds')}: {wait.reason}."
+
+
+def _refused(
+    transaction: Transaction, url: str, kind: str | None, as_of: datetime | None
+) -> str | None:
+    scope = Scope(url=(url,), kind=kind, until=to_micros(as_of) + 1 if as_of else None)
+    calls = sum(group.refused for group in SqlReader(transaction.session).refusals(scope, ()))
+    return f"A guard refused {plural(calls, 'call')} to this URL." if calls else None
+
+
+def _without_a_job(transaction: Transaction, seen: Sightings, as_of: datetime | None) -> str:
+    total, logged = seen.count(), dashboard.count_imported(transaction.session, seen.where)
+    origin = "imported logs" if logged else "calls that a guard let through"
+    origin += " and from calls that a guard let through" * (0 < logged < total)
+    known = f"Known only from {origin} ({plural(total, 'submission')}); no worker will send it."
+    return " ".join(filter(None, (known, _refused(transaction, seen.url, None, as_of))))
 
 
 def _own(

@@ -26,12 +26,15 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, token: str | None, hosts: Iterable[str] | None) -> None:
+class Access:
+    def __init__(
+        self, app: ASGIApp, token: str | None, hosts: Iterable[str] | None, *, writable: bool
+    ) -> None:
         # An unset variable must not quietly turn the check off, nor a stray newline lock all out.
         if token is not None and not (token and token.isprintable() and token == token.strip()):
             raise InvalidInput("the token is empty, or has control codes or spaces at its ends")
         self._app = app
+        self._writable = writable
         self._token = None if token is None else sha256(token.encode()).digest()
         # Any client but a browser can forge a Host header, so alone it keeps nobody out.
         self._local_only = token is None and hosts is None
@@ -41,7 +44,8 @@ class Guard:
             "Content-Security-Policy": f"{content_security_policy()}; frame-ancestors 'none'",
             "Cache-Control": "no-store",
             "Cross-Origin-Resource-Policy": "same-origin",
-            "Referrer-Policy": "no-referrer",
+            # Under no-referrer a browser would hide the origin of our own forms too.
+            "Referrer-Policy": "same-origin" if writable else "no-referrer",
             "X-Content-Type-Options": "nosniff",
         }
 
@@ -69,7 +73,7 @@ class Guard:
         if self._token and not compare_digest(self._token, sha256(_offered(headers)).digest()):
             text = "Give the token as the password, with any user name, or as a Bearer token.\n"
             return PlainTextResponse(text, 401, _CHALLENGE)
-        if scope["method"] not in ("GET", "HEAD"):
+        if not self._writable and scope["method"] not in ("GET", "HEAD"):
             return PlainTextResponse("The dashboard is read-only.\n", 405, {"Allow": "GET, HEAD"})
         return None
 
@@ -101,11 +105,18 @@ def _address(text: str) -> IPv4Address | IPv6Address | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
+def basic_credentials(headers: Headers) -> tuple[str, bytes]:
+    """The user name and the password, or two empty values."""
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    try:
+        name, _, password = b64decode(value if scheme.lower() == "basic" else "").partition(b":")
+    except ValueError:
+        return "", b""
+    return name.decode(errors="replace"), password
+
+
 def _offered(headers: Headers) -> bytes:
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode("latin-1")
-    try:
-        return b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
-    except ValueError:
-        return b""
+    return basic_credentials(headers)[1]

@@ -19,6 +19,7 @@ class Page(Generic[T]):
     name: str
     number: int
     offset: int
+    total: int
     previous: str | None
     next: str | None
 
@@ -34,20 +35,34 @@ class Query:
         self._kept[name] = clean(self._given.get(name, "").strip()[:2000])
         return self._kept[name] or None
 
+    @property
+    def kept(self) -> dict[str, str]:
+        return {name: value for name, value in self._kept.items() if value}
+
     def link(self, **changes: object) -> str:
         merged = self._kept | changes
         return "?" + urlencode({name: value for name, value in merged.items() if value})
 
     def page(
-        self, name: str, fetch: Callable[[int, int], Sequence[T]], size: int = PAGE
+        self, name: str, total: int, fetch: Callable[[int, int], Sequence[T]], size: int = PAGE
     ) -> Page[T]:
-        """`fetch` takes a limit and an offset. One row more than a page spares us a count."""
+        """`fetch` takes a limit and an offset."""
+        number, last = self._number(name), max(1, -(-total // size))
+        offset = (number - 1) * size
+        rows = fetch(size, offset) if offset < total else []
+        previous = self.link(**{name: min(number - 1, last)}) if number > 1 else None
+        following = self.link(**{name: number + 1}) if number < last else None
+        return Page(rows, name, number, offset, total, previous, following)
+
+    def page_of(self, name: str, rows: Sequence[T], size: int = PAGE) -> Page[T]:
+        return self.page(name, len(rows), lambda n, skip: rows[skip : skip + n], size)
+
+    def reach(self, name: str) -> int:
+        """How many rows lie on this page and on those before it."""
+        return self._number(name) * PAGE
+
+    def _number(self, name: str) -> int:
         given = self._given.get(name, "1")
         if not re.fullmatch(r"[1-9][0-9]{0,6}", given):
             raise InvalidInput("a page's number is from 1 to 9999999")
-        number = int(given)
-        offset = (number - 1) * size
-        rows = fetch(size + 1, offset)
-        previous = self.link(**{name: number - 1}) if number > 1 else None
-        following = self.link(**{name: number + 1}) if len(rows) > size else None
-        return Page(rows[:size], name, number, offset, previous, following)
+        return int(given)

@@ -3,9 +3,12 @@
 import asyncio
 import html
 import re
+from urllib.parse import urlencode
 
 import httpx
 from processes import until
+
+from retryledger.web import dashboard
 
 
 def fetch(app, path="/", method="GET", peer="127.0.0.1", **options):
@@ -21,6 +24,12 @@ def fetch(app, path="/", method="GET", peer="127.0.0.1", **options):
     return until(settled)
 
 
+def read(ledger, path="/", **query):
+    reply = fetch(dashboard(ledger), f"{path}?{urlencode(query)}")
+    assert reply.status_code == 200, reply.text
+    return words(reply.text)
+
+
 def words(markup):
     """What a reader sees of a page."""
     body = re.sub(r"<svg.*?</svg>", "", markup.partition("<main>")[2], flags=re.S)
@@ -32,7 +41,7 @@ def links(markup):
 
 
 def crawl(app, start="/"):
-    """Every page that links lead to, by its address."""
+    """Every page that links lead to, by its address. Other time ranges are left out."""
     pages, waiting = {}, [httpx.URL("http://localhost").join(start)]
     while waiting:
         url = waiting.pop().copy_with(fragment=None)
@@ -40,5 +49,5 @@ def crawl(app, start="/"):
             reply = fetch(app, url, follow_redirects=True)
             assert reply.status_code == 200, (url, reply.text)
             pages[str(url)] = reply.text
-            waiting += map(reply.url.join, links(reply.text))
+            waiting += map(reply.url.join, (link for link in links(reply.text) if "since=" not in link))
     return pages

@@ -27,6 +27,8 @@ LIMITED = "https://api.example/v1/quota"
 BROKEN = "https://shop.example/reports/daily"
 GONE = "https://shop.example/gone"
 DOWN = "https://down.example/ping"
+PAGE = "https://shop.example/корзина"
+HOOK = "https://partner.example/hook"
 
 
 def busy(db=":memory:"):
@@ -68,6 +70,30 @@ def hostile(db=":memory:"):
     harness.ledger.enqueue("https://api.example/" + MARKUP, key=HOSTILE)
     for url in SECRET_URLS:
         harness.ledger.enqueue(url, body=SECRETS[3])
+    harness.run("1h")
+    return harness
+
+
+def outage(db=":memory:"):
+    """A kind's endpoint has failed for an hour, after an hour in which it worked."""
+    policy = {"max_attempts": 100, "multiplier": 1, "jitter": 0, "budget": 12}
+    config = Config(
+        kinds={
+            "optimize": {"endpoint": "https://api.example/v1?page={url}", "policy": policy},
+            "hook": {"once": True},
+        }
+    )
+    down = httpx.Response(503, json={"error": f"Overloaded {HOSTILE}", "token": SECRETS[1]})
+    harness = Harness(
+        [lambda request: httpx.Response(404) if "hook" in request.url.path else replies[0]], config=config, db=db
+    )
+    replies = [httpx.Response(200)]
+    harness.ledger.enqueue("https://shop.example/about", kind="optimize")
+    harness.run("1h")
+    replies[0] = down
+    harness.ledger.enqueue(PAGE, kind="optimize")
+    for order in range(3):
+        harness.ledger.enqueue(HOOK, kind="hook", json={"order": order}, tag=MARKUP)
     harness.run("1h")
     return harness
 

@@ -2,27 +2,20 @@ import asyncio
 import re
 import threading
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 import web_stores
 from servers import Postgres, postgres_bin
 from starlette.applications import Starlette
 from starlette.routing import Mount
-from web_client import crawl, fetch, links, words
+from web_client import crawl, fetch, links, read
 from web_stores import BROKEN, DOWN, GONE, HEALTHY, INCIDENT, LIMITED, LOOPING, SECRET_URLS, SECRETS
 
 from retryledger import AsyncLedger, Config, Ledger
 from retryledger.testing import Harness
 from retryledger.web import dashboard
 
-PAGES = ("/", "/jobs", "/urls", "/loops", "/circuits", "/metrics")
-
-
-def read(ledger, path="/", **query):
-    reply = fetch(dashboard(ledger), f"{path}?{urlencode(query)}")
-    assert reply.status_code == 200, reply.text
-    return words(reply.text)
+PAGES = ("/", "/hosts", "/kinds", "/jobs", "/urls", "/loops", "/circuits", "/metrics")
 
 
 def job_page(harness, url):
@@ -102,10 +95,45 @@ def test_search_takes_an_id_a_key_or_literal_text(busy):
     busy.ledger.enqueue("https://shop.example/café")
     assert found(q=busy.ledger.job(GONE).id) == [GONE]
     assert found(q="nightly") == [HEALTHY]
-    assert found(q="café") == ["https://shop.example/caf%C3%A9"]
+    assert found(q="café") == ["https://shop.example/café"]
     assert found(q="shop.example", state="failed") == [GONE]
     assert found(kind="feed") == [BROKEN]
     assert found(q="shop_example") == found(q="shop%gone") == found(q="#") == []
+
+
+def test_an_exact_match_comes_first_and_each_page_gives_the_total(db, tmp_path):
+    with Harness(db=db) as harness:
+        ledger, exact = harness.ledger, "https://a.example/item/1"
+        id = ledger.enqueue(exact).job.id
+        harness.run("1m")
+        ledger.enqueue_many(f"{exact}{number}" for number in range(60))
+        for typed in (exact, "a.example/item/1", id[:8]):
+            found = links(fetch(dashboard(ledger), "/jobs", params={"q": typed}).text)
+            assert next(link for link in found if "jobs/" in link) == f"./jobs/{id}"
+        assert "51 to 61 of 61" in read(ledger, "/jobs", q=exact, page=2)
+        if db != ":memory:":
+            log = web_stores.write_loops(tmp_path / "a.log", [{"url": exact[:-1]}])
+            web_stores.import_log(log, db)
+            assert re.findall(r"https://\S+", read(ledger, "/jobs", q=exact[:-1]))[0] == exact[:-1]
+
+
+@pytest.mark.parametrize("stored", ["пример.example", "xn--e1afmkfd.example"])
+def test_a_url_is_found_by_its_own_letters(db, stored):
+    with Ledger(db) as ledger:
+        ledger.enqueue(f"https://{stored}/Новости")
+        for typed in ("новости", "пример.example", "https://пример.example/Новости"):
+            assert "https://пример.example/Новости" in read(ledger, "/jobs", q=typed), typed
+
+
+def test_a_budget_is_shown_as_it_was_in_force_or_as_not_known(tmp_path):
+    config = Config(kinds={"free": {"policy": {"budget": False}}})
+    with Harness(config=config, db=tmp_path / "l.db") as harness:
+        sent = harness.ledger.enqueue(HEALTHY, kind="free").job.id
+        harness.run()
+        unsent = harness.ledger.enqueue(GONE, kind="free").job.id
+    with Ledger(tmp_path / "l.db") as ledger:
+        assert "Budget none" in read(ledger, f"/jobs/{sent}")
+        assert "Budget not known" in read(ledger, f"/jobs/{unsent}")
 
 
 def test_a_pasted_secret_url_finds_its_own_job_and_is_not_echoed(hostile):

@@ -1,13 +1,128 @@
+import re
+
 import pytest
+import web_stores
 from starlette.applications import Starlette
+from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 from web_browser import PHONE, overflow, serving, watched
-from web_stores import HOSTILE, LOOPING, MARKUP
+from web_stores import HOOK, HOSTILE, INCIDENT, LOOPING, MARKUP, PAGE, SECRETS
 
-from retryledger import Ledger
+from retryledger import Ledger, Select
 from retryledger.web import dashboard
 
-SECTIONS = ("", "jobs", "loops", "urls", "circuits")
+SECTIONS = ("", "hosts", "kinds", "jobs", "loops", "urls", "circuits")
+
+
+@pytest.fixture
+def outage(shared_db):
+    """The ledger as a dashboard sees it that was not given the workers' configuration."""
+    web_stores.import_log(INCIDENT, shared_db)
+    with web_stores.outage(shared_db) as harness, Ledger(shared_db, clock=harness.clock) as ledger:
+        yield ledger
+
+
+def mounted(ledger, **options):
+    return serving(Starlette(routes=[Mount("/ops", dashboard(ledger, **options))]))
+
+
+def says(page, selector, text):
+    """Waits, since a page whose reading is slow reloads by itself."""
+    page.locator(selector).filter(has_text=text).first.wait_for()
+
+
+def is_sound(page):
+    assert page.locator("script, img, #planted").count() == 0, page.url
+    assert overflow(page) == 0, page.url
+    assert SECRETS[1] not in page.content()
+
+
+def shown_dates(page):
+    labels = page.locator(".plot").first.locator(".bottom text:visible")
+    assert all(label.bounding_box()["x"] >= 0 for label in labels.all())
+    return [text for text in labels.all_text_contents() if re.search("[A-Z]", text)]
+
+
+def test_an_engineer_on_a_phone_finds_what_is_wrong_and_acts_on_it(outage, page):
+    page.set_viewport_size(PHONE)
+    with mounted(outage, allow_actions=True, show_replies=True) as base:
+        # Which host is failing, since when, and what does it say?
+        page.goto(f"{base}/ops/")
+        page.get_by_role("link", name="Hosts", exact=True).click()
+        says(page, "#page", "api.example")
+        assert "shop.example" not in page.inner_text("main")
+        page.get_by_role("link", name="api.example").click()
+        says(page, "#standing", "Failing since 2030-01-01 01:00:00")
+        says(page, "#standing", "The last success was at 2030-01-01 00:00:00")
+        says(page, "#failures", "503 Service Unavailable")
+        says(page, "#failures .reply", "Overloaded <script>")
+        assert shown_dates(page) == ["1 Jan"]
+        is_sound(page)
+        page.get_by_role("link", name="1 job over budget").click()
+        page.get_by_role("link", name=PAGE).click()
+        says(page, "#budget b", "12 of 12")
+        is_sound(page)
+
+        # One job, then all that match.
+        for action, state in (("Pause", "paused"), ("Resume", "resumed"), ("Cancel", "cancelled")):
+            page.get_by_role("button", name=action).click()
+            page.get_by_role("button", name=f"{action} 1 job").click()
+            says(page, "#done", f"1 job {state}.")
+            says(page, "#events + .card tr", "by the dashboard from 127.0.0.1")
+        assert outage.job(PAGE).cancelled
+        page.goto(f"{base}/ops/jobs")
+        page.get_by_label("Tag").fill(MARKUP)
+        page.keyboard.press("Enter")
+        says(page, "#actions", "3 matching jobs")
+        says(page, "#jobs tr", "404 Not Found")
+        assert len(set(page.locator("#jobs .identity").all_inner_texts())) == 3
+        is_sound(page)
+        page.get_by_role("button", name="Retry").click()
+        says(page, "h1", "Retry 3 jobs?")
+        is_sound(page)
+        assert outage.counts(Select(url=HOOK))["queued"] == 0
+        page.get_by_role("button", name="Retry 3 jobs").click()
+        says(page, "#done", "3 jobs retried.")
+        assert outage.counts(Select(url=HOOK))["queued"] == 3
+
+        # An incident of years ago is still within reach.
+        page.get_by_role("link", name="Overview").click()
+        page.locator("#logs").get_by_role("link", name="incident.log").click()
+        page.get_by_role("link", name="Loops", exact=True).click()
+        says(page, "main", "7 loops in this period")
+        page.locator(".loop h3 a").first.click()
+        says(page, "#diagnosis", "No backoff")
+        says(page, ".pager", "1 to 25 of 412")
+        assert shown_dates(page) == ["4 Mar 03:00"]
+        page.get_by_role("link", name="Hosts").click()
+        page.get_by_label("From").fill("2025-03-04 12:00")
+        page.get_by_label("To", exact=True).fill("2025-03-05")
+        page.get_by_role("button", name="Show").click()
+        says(page, "#page td.n", "731")
+        assert all(url.startswith(f"{base}/ops/") for url in page.fetched)
+
+
+def test_a_plain_dashboard_shows_commands_and_another_site_cannot_act(outage, browser):
+    page, job = browser.new_page(), outage.job(PAGE)
+    with mounted(outage) as base:
+        page.goto(f"{base}/ops/jobs/{job.id}")
+        assert f"retryledger cancel {job.id}" in page.inner_text("#commands")
+        assert page.locator("main button, .reply").count() == 0
+        for missing in ("jobs/none", "no/such/page/here"):
+            assert page.goto(f"{base}/ops/{missing}").status == 404
+            page.get_by_role("link", name="Hosts").click()
+            page.wait_for_url(f"{base}/ops/hosts")
+
+    # A page on another port shares our cookies, so suppose that it knows the whole form.
+    with mounted(outage, allow_actions=True) as base:
+        page.goto(f"{base}/ops/actions/cancel?job={job.id}")
+        fields = page.inner_html("form[method=post]")
+        form = f'<form method="post" action="{base}/ops/actions/cancel">{fields}</form>'
+        with serving(Starlette(routes=[Mount("/", HTMLResponse(form))])) as other:
+            page.goto(other)
+            page.get_by_role("button").click()
+            says(page, "main", "came from another site")
+    assert outage.job(PAGE) == job
 
 
 def test_an_operator_goes_from_a_loop_to_its_job_and_searches(busy, page):
@@ -31,7 +146,7 @@ def test_an_empty_store_says_what_to_do_next(page):
     with Ledger(":memory:") as ledger, serving(dashboard(ledger)) as base:
         for section, text in zip(
             SECTIONS,
-            ("This ledger is empty", "no jobs yet", "No loops", "Nothing has been", "No job's"),
+            ("This ledger is empty", "Nothing was sent", "Nothing was sent", "no jobs yet", "No loops", "Nothing has been", "No job's"),
             strict=True,
         ):
             assert page.goto(f"{base}/{section}").ok
@@ -43,7 +158,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(hostile, page):
     jobs = [f"jobs/{job.id}" for job in hostile.ledger.jobs()]
     with serving(dashboard(hostile.ledger)) as base:
         seen = ""
-        for path in (*SECTIONS, *jobs):
+        for path in (*SECTIONS, "hosts?host=api.example", *jobs):
             page.goto(f"{base}/{path}")
             assert page.locator("script, img, #planted").count() == 0
             assert overflow(page) == 0, path

@@ -21,6 +21,12 @@ def heights(timeline, **options):
     ]
 
 
+@given(st.integers(0, 10**16), st.integers(0, 15).flatmap(lambda n: st.integers(0, 10**n)))
+def test_the_labels_that_a_phone_keeps_have_a_date(first, span):
+    kept = list(Bins.covering(first, first + span).ticks().values())[::2]
+    assert any(letter.isalpha() for label in kept for letter in label)
+
+
 @given(st.integers(START, END), st.integers(0, 18).flatmap(lambda n: st.integers(0, 10**n)))
 def test_any_period_fits_a_hundred_intervals_and_has_a_few_labels(first, length):
     last = min(END, first + length)

@@ -9,6 +9,7 @@ from retryledger.adapters.store.queries.jobs import ALL, Condition, Where
 from retryledger.domain.outcomes import FAILURES, Outcome
 from retryledger.projections.audit.questions import DAY, HOUR, Grouping, Scope
 from retryledger.projections.audit.reader import PurgedDays, Refusals, Tally, Totals
+from retryledger.projections.read_models import url_key
 
 DESTINATION = "coalesce(endpoint, host)"
 """The host that a submission went to."""
@@ -48,8 +49,10 @@ def on_host(name: str | None, *columns: str) -> Condition:
 
 def within(session: Session, scope: Scope, *more: Condition) -> Where:
     """The conditions on `rl_submissions`."""
-    at = "at"
-    if scope.job is None and (scope.since, scope.until) != (None, None):
+    at, jobs = "at", _jobs_that_sent(session, scope.url) if scope.url else None
+    if jobs is not None:
+        at = "at + 0"
+    elif scope.job is None and (scope.since, scope.until) != (None, None):
         period = Where(("at >= ?", scope.since), ("at < ?", scope.until))
         sql = f"SELECT 1 FROM rl_submissions {period} LIMIT 1 OFFSET {_WORTH_AN_INDEX}"
         at = "at + 0" if session.value(sql, *period.params) else "at"
@@ -57,10 +60,31 @@ def within(session: Session, scope: Scope, *more: Condition) -> Where:
         *_shared(scope, at),
         on_host(scope.host, "host", "endpoint"),
         ("job_id = ?", scope.job),
+        ("job_id IN (?*)", jobs),
         ("client = ?", scope.client),
         ("status = ?", scope.status),
         *more,
     )
+
+
+def _jobs_that_sent(session: Session, urls: Sequence[str]) -> list[str] | None:
+    """The jobs behind all of a URL's submissions, or None if only a search can find them.
+
+    Submissions have no index by URL, which would slow every write, but jobs do. A job may have
+    moved on to another URL, so the URL's running total tells whether these are all of them.
+    """
+    keys = list(map(url_key, urls))
+    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key IN (?*)"
+    total = session.value(sql, keys) or 0
+    if total > _WORTH_AN_INDEX:
+        return None
+    sql = "SELECT id FROM {} WHERE url_key IN (?*)"
+    rows = session.execute(f"{sql.format('rl_jobs')} UNION {sql.format('rl_observed')}", keys, keys)
+    ids = [id for (id,) in rows]
+    found = session.value(
+        "SELECT count(*) FROM rl_submissions WHERE job_id IN (?*) AND url IN (?*)", ids, list(urls)
+    )
+    return ids if found == total else None
 
 
 def refused_within(scope: Scope) -> Where:

@@ -18,6 +18,7 @@ ALL = 2**62
 
 Condition = tuple[str, Any]
 """SQL and its parameter, or a tuple of them if it has several."""
+NO_ROW: Condition = ("1 = 0", ())
 
 
 class Where:
@@ -27,6 +28,11 @@ class Where:
         given = [(sql, value) for sql, value in conditions if value is not None]
         self.params = [p for _, v in given for p in (v if isinstance(v, tuple) else [v])]
         self._sql = " AND ".join(sql for sql, _ in given)
+
+    @property
+    def condition(self) -> Condition:
+        """All of them as one, to go among further conditions."""
+        return self._sql, tuple(self.params) if self._sql else None
 
     def __str__(self) -> str:
         return f"WHERE {self._sql}" if self._sql else ""
@@ -43,7 +49,7 @@ def counters(session: Session, metric: str) -> list[tuple[str, str, int]]:
 
 def state_counts(session: Session, where: Where | None = None) -> dict[str, int]:
     counts = dict.fromkeys((state.value for state in State), 0)
-    if where and where.params:
+    if where and str(where):
         sql = f"SELECT state, count(*) FROM rl_jobs {where} GROUP BY state"
         return counts | dict(session.execute(sql, *where.params))
     for _, state, count in counters(session, "jobs"):
@@ -65,13 +71,17 @@ def job_filter(
     )
 
 
-def list_jobs(session: Session, where: Where, limit: int, offset: int = 0) -> list[Job]:
-    """By state, and the most recently active first."""
-    sql = (
+def list_jobs(
+    session: Session, where: Where, limit: int, offset: int = 0, first: Condition | None = None
+) -> list[Job]:
+    """Those that meet the condition `first`; then by state, and the most recently active first."""
+    lead = f"CASE WHEN {first[0]} THEN 0 ELSE 1 END, " if first else ""
+    rows = session.execute(
         f"SELECT id, snapshot FROM rl_jobs {where} "
-        "ORDER BY state, updated_at DESC, id LIMIT ? OFFSET ?"
+        f"ORDER BY {lead}state, updated_at DESC, id LIMIT ? OFFSET ?",
+        *(*where.params, *(Where(first).params if first else ()), limit, offset),
     )
-    return jobs_of(session, session.execute(sql, *where.params, limit, offset))
+    return jobs_of(session, rows)
 
 
 def job_ids(session: Session, where: Where) -> list[str]:

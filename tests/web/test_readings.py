@@ -7,7 +7,7 @@ from web_client import fetch, words
 
 from retryledger import StoreUnavailable
 from retryledger.testing import Harness
-from retryledger.web import dashboard, loop_cache
+from retryledger.web import dashboard, diagnoses, readings as watching
 
 
 class Readings:
@@ -24,14 +24,14 @@ class Readings:
 
 
 def test_a_quick_reading_is_made_afresh_for_each_page():
-    watch = loop_cache.Watch(iter(["first", "second"]).__next__, patience=60)
+    watch = watching.Watch(iter(["first", "second"]).__next__, patience=60)
     assert [watch.look(), watch.look()] == [("first", False), ("second", False)]
 
 
 def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
     now, readings = [0.0], Readings()
-    monkeypatch.setattr(loop_cache, "monotonic", lambda: now[0])
-    watch = loop_cache.Watch(readings, patience=0)
+    monkeypatch.setattr(watching, "monotonic", lambda: now[0])
+    watch = watching.Watch(readings, patience=0)
     assert watch.look() == watch.look() == (None, True)
     until(lambda: readings.started)
     now[0] = 2
@@ -48,7 +48,7 @@ def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
 
 def test_a_failed_reading_is_raised_and_then_tried_again():
     readings = Readings()
-    watch = loop_cache.Watch(readings, patience=60)
+    watch = watching.Watch(readings, patience=60)
     readings.results.put(StoreUnavailable("locked"))
     readings.results.put("well again")
     with pytest.raises(StoreUnavailable):
@@ -81,12 +81,12 @@ def logged(shared_db, tmp_path):
     ],
 )
 def test_a_current_loop_has_the_usual_thresholds(logged, method, status, times, loops):
-    text = logged([{"url": "/a", "method": method}], times=times, statuses=[status])
+    text = logged([{"url": "/a?page=https://shop.example/", "method": method}], times=times, statuses=[status])
     assert ("1 loop in" if loops else "No loops") in text
 
 
 def test_what_was_not_read_is_admitted(logged, monkeypatch):
-    monkeypatch.setattr(loop_cache, "_MOST_ROWS", 15)
+    monkeypatch.setattr(diagnoses, "_MOST_ROWS", 15)
     text = logged([{"url": f"/{n}"} for n in range(5)])
     assert "2 loops in" in text
     assert "3 busy jobs had more submissions than this page reads" in text

@@ -1,0 +1,103 @@
+"""The loops and storms of a time range or of one job, by the analysis that `audit --loops` uses."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import polars as pl
+
+from retryledger.adapters.html.timeline import Bins, Timeline
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.queries import dashboard, jobs
+from retryledger.adapters.store.queries.audit import within
+from retryledger.adapters.store.queries.jobs import Where
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.time import from_micros
+from retryledger.projections.audit.questions import HOUR, Scope
+from retryledger.projections.loops.analysis import analyse
+from retryledger.projections.loops.frames import frame_of
+from retryledger.projections.loops.thresholds import Thresholds
+from retryledger.projections.loops.verdicts import Loop, SetAside, Storm
+from retryledger.services.html_report import timeline_of
+from retryledger.web.time_range import TimeRange
+
+_THRESHOLDS = Thresholds()
+_MOST_ROWS, _MOST_ROWS_OF_A_JOB = 200_000, 20_000
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Each list has the most submitted first. It keeps no rows, since it may be kept for long."""
+
+    read_at: datetime
+    until: datetime
+    loops: list[tuple[Loop, Timeline]]
+    storms: list[tuple[Storm, Timeline]]
+    set_aside: list[SetAside]
+    warnings: tuple[str, ...] = ()
+    sampled: bool = False
+    """There was too much to read, so the jobs that cannot be in a loop or storm were left out."""
+    partial: int = 0
+    """Jobs that can be, and that were read only in part or not at all."""
+
+
+def of_range(transaction: Transaction, span: TimeRange) -> Diagnosis:
+    session, (since, until) = transaction.session, span.bounds(transaction)
+    scope = Scope(since=since, until=until)
+    where = within(session, scope)
+    if not dashboard.has_more_than(session, where, _MOST_ROWS):
+        return _diagnosis(transaction, frame_of(jobs.submissions(session, where)), until)
+    frame, partial = _suspects(session, scope)
+    return replace(_diagnosis(transaction, frame, until), sampled=True, partial=partial)
+
+
+def of_job(transaction: Transaction, id: str) -> Diagnosis | None:
+    """None if the job never repeated enough to be judged."""
+    session, own = transaction.session, Where(("job_id = ?", id))
+    if not dashboard.suspects(session, own, _THRESHOLDS):
+        return None
+    rows = dashboard.latest_submissions(session, own, _MOST_ROWS_OF_A_JOB)
+    # The traffic around a job can excuse it, or show it to be part of a storm.
+    around = within(session, Scope(since=rows[0].at - HOUR, until=rows[-1].at + HOUR))
+    alone = dashboard.has_more_than(session, around, 2 * _MOST_ROWS_OF_A_JOB)
+    frame = frame_of(rows if alone else jobs.submissions(session, around))
+    found = _diagnosis(transaction, frame, rows[-1].at + 1, id)
+    return replace(found, sampled=alone, partial=int(len(rows) == _MOST_ROWS_OF_A_JOB))
+
+
+def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
+    suspects = dashboard.suspects(session, within(session, scope), _THRESHOLDS)
+    whole, rows, room = [], [], _MOST_ROWS
+    for id, size in suspects:
+        if room <= 0:
+            break
+        room -= min(size, _MOST_ROWS_OF_A_JOB)
+        if size <= _MOST_ROWS_OF_A_JOB:
+            whole.append(id)
+        else:
+            where = within(session, replace(scope, job=id))
+            rows += dashboard.latest_submissions(session, where, _MOST_ROWS_OF_A_JOB)
+    rows += jobs.submissions(session, within(session, scope, ("job_id IN (?*)", whole)))
+    return frame_of(rows), len(suspects) - len(whole)
+
+
+def _diagnosis(
+    transaction: Transaction, frame: pl.DataFrame, until: int, job: str | None = None
+) -> Diagnosis:
+    found = analyse(frame, None, _THRESHOLDS)
+    return Diagnosis(
+        read_at=transaction.now,
+        until=from_micros(until - 1),
+        loops=[(c.loop, _drawn(c.rows)) for c in found.cases if job in (None, c.loop.job)],
+        storms=[
+            (case.storm, _drawn(case.rows))
+            for case in found.storm_cases
+            if job is None or job in case.rows["job"]
+        ],
+        set_aside=[entry for entry in found.set_aside if job in (None, entry.job)],
+        warnings=found.warnings,
+    )
+
+
+def _drawn(rows: pl.DataFrame) -> Timeline:
+    first, last = rows.select(first=pl.min("at"), last=pl.max("at")).row(0)
+    return timeline_of(rows, Bins.covering(first, last))

@@ -1,0 +1,83 @@
+"""The SQL views, read as a user reads them: through a connection of their own."""
+
+import sqlite3
+from contextlib import closing, contextmanager
+from datetime import UTC, date, datetime
+
+import psycopg
+import pytest
+import web_stores
+from web_stores import GONE, INCIDENT, LOOPING
+
+from retryledger import Ledger
+from retryledger.adapters.store import rebuild
+
+COLUMNS = {
+    "rl_view_submissions": "at job_id url host endpoint kind tag method outcome status failed "
+    "imported forced client agent cause attempt duration retry_after polls redirects source line "
+    "at_micros",
+    "rl_view_daily": "day url host kind tag outcome submissions failures purged",
+    "rl_view_jobs": "job_id url kind key tag state hold reason submissions last_outcome "
+    "last_status updated_at send_at",
+}
+
+
+@contextmanager
+def connected(db):
+    if db.startswith("postgresql"):
+        address, _, schema = db.partition("?schema=")
+        made = psycopg.connect(address, autocommit=True, options=f"-c search_path={schema}")
+    else:
+        made = sqlite3.connect(db, isolation_level=None)
+    with closing(made):
+        yield made
+
+
+def as_time(value):
+    return datetime.fromisoformat(f"{value}Z") if isinstance(value, str) else value
+
+
+def test_the_views_keep_their_columns_and_agree_with_the_audit_and_the_frame(shared_db):
+    web_stores.import_log(INCIDENT, shared_db)
+    with web_stores.busy(shared_db) as harness, connected(shared_db) as sql:
+        ledger = harness.ledger
+        for view, names in COLUMNS.items():
+            found = sql.execute(f"SELECT * FROM {view}").description
+            assert [column[0] for column in found] == names.split()
+
+        frame = ledger.submissions()
+        assert frame.columns == COLUMNS["rl_view_submissions"].split()[:-1]
+        rows = sql.execute("SELECT * FROM rl_view_submissions ORDER BY at_micros, job_id")
+        assert [(as_time(at), *rest) for at, *rest, _ in rows] == frame.rows()
+
+        daily = sql.execute(
+            "SELECT day, url, sum(submissions), sum(failures) FROM rl_view_daily GROUP BY 1, 2"
+        )
+        assert {(date.fromisoformat(str(day)), *rest) for day, *rest in daily} == {
+            (g.day, g.url, g.submissions, g.failures) for g in ledger.audit(by="day,url").top
+        }
+
+        jobs = sql.execute(
+            "SELECT url, state, hold, submissions, last_outcome, last_status, send_at "
+            "FROM rl_view_jobs"
+        )
+        found = {url: (*rest, as_time(due)) for url, *rest, due in jobs}
+        assert found[GONE] == ("failed", None, 1, "http_4xx", 404, None)
+        due = ledger.job(LOOPING).run_at
+        assert found[LOOPING] == ("deferred", "budget", 24, "http_5xx", 500, due)
+
+
+@pytest.mark.parametrize("recreate", [False, True], ids=["rebuild", "upgrade"])
+def test_a_users_own_view_outlives_a_rebuild_and_an_upgrade(shared_db, recreate):
+    with web_stores.busy(shared_db) as harness, connected(shared_db) as sql:
+        sql.execute("CREATE VIEW mine AS SELECT url, at FROM rl_view_submissions WHERE failed")
+        harness.ledger._store.write(lambda t: rebuild.rebuild(t.session, recreate=recreate))
+        count, first = sql.execute("SELECT count(*), min(at) FROM mine").fetchone()
+        assert (count, as_time(first)) == (31, datetime(2030, 1, 1, tzinfo=UTC))
+
+
+def test_a_rebuild_brings_back_a_dropped_view(shared_db):
+    with Ledger(shared_db) as ledger, connected(shared_db) as sql:
+        sql.execute("DROP VIEW rl_view_daily")
+        ledger.rebuild()
+        assert sql.execute("SELECT * FROM rl_view_daily").fetchall() == []

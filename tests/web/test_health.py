@@ -1,0 +1,89 @@
+"""The pages by host and by kind, and the time ranges that they share with the others."""
+
+from datetime import UTC, datetime
+
+import httpx
+import pytest
+import web_stores
+from web_client import fetch, links, read
+from web_stores import INCIDENT
+
+from retryledger import Config, Ledger
+from retryledger.testing import Harness
+from retryledger.web import dashboard
+
+FEED = "https://feed.example/rss"
+
+
+def test_failing_since_and_the_last_success_reach_back_before_the_range(db):
+    config = Config(policy={"max_attempts": 1}, kinds={"feed": {"every": "6h"}})
+    with Harness([500, 200, 503], config=config, db=db) as harness:
+        harness.ledger.enqueue(FEED, kind="feed")
+        harness.run("3d")
+        _, success, first, *rest = harness.ledger.submissions()["at"]
+        for path in ({"path": "/hosts", "host": "feed.example"}, {"path": "/kinds", "kind": "feed"}):
+            text = read(harness.ledger, **path)
+            assert f"Failing since {first:%F %T}" in text
+            assert f"with {1 + len(rest)} failures in a row" in text
+            assert f"The last success was at {success:%F %T}" in text
+        then = read(harness.ledger, "/hosts", since="2030-01-01", until="2030-01-01T08:00")
+        assert "feed.example 500 Internal Server Error · 3 d ago some failures" in then
+
+
+def test_a_held_host_is_listed_with_no_traffic_and_without_the_workers_settings(shared_db):
+    config = Config(hosts={"feed.example:443": {"hold_on_retry_after": True}})
+    told = httpx.Response(429, headers={"Retry-After": "36000"})
+    with Harness([told], config=config, db=shared_db) as harness:
+        id = harness.ledger.enqueue(FEED).job.id
+        harness.run("2h")
+        with Ledger(shared_db, clock=harness.clock) as plain:
+            text = read(plain, "/hosts", since="1h")
+            assert "1 host in the last hour" in text
+            assert "held at the host's request, ends in 8 h 1 job held by Retry-After" in text
+            assert "holds its host" in read(plain, f"/jobs/{id}")
+
+
+def test_a_log_without_hosts_has_a_page_too(tmp_path):
+    web_stores.import_log(INCIDENT, tmp_path / "l.db")
+    with Ledger(tmp_path / "l.db") as ledger:
+        listed = fetch(dashboard(ledger), "/hosts?since=all").text
+        link = next(link for link in links(listed) if "host=" in link)
+        assert "1,475 failures in a row" in fetch(dashboard(ledger), link[1:]).text
+        assert "7 URLs in this period" in read(ledger, "/urls", since="2025-03-04")
+        assert "0 URLs in the last 7 days" in read(ledger, "/urls", since="7d")
+
+
+def test_a_storm_and_what_was_set_aside_are_those_of_the_audit(tmp_path):
+    jobs = [{"url": f"https://api.example/item/{number}"} for number in range(30)]
+    start, db = datetime(2030, 1, 1, tzinfo=UTC), tmp_path / "l.db"
+    web_stores.import_log(web_stores.write_loops(tmp_path / "a.log", jobs, 4, start), db)
+    config = Config(policy={"max_attempts": 9, "base_delay": 5, "jitter": 0})
+    with Harness([500], config=config, db=db) as harness:
+        id = harness.ledger.enqueue(FEED).job.id
+        harness.run("3h")
+        text = read(harness.ledger, "/loops")
+        assert "A retry storm at api.example 30 jobs made 120 submissions" in text
+        assert FEED in text.partition("Set aside")[2]
+        assert "Not called a loop" in read(harness.ledger, f"/jobs/{id}")
+        member = harness.ledger.audit(by="job", host="api.example").top[0].job
+        assert "A retry storm at api.example" in read(harness.ledger, f"/jobs/{member}")
+
+
+@pytest.mark.parametrize(
+    ("query", "status"),
+    [
+        ("since=soon", 400),
+        ("since=1h&until=2h", 400),
+        ("since=0001-01-01", 400),
+        ("until=9999-12-31T23:59:59", 400),
+        ("since=1970-01-01&until=4000-01-01", 200),
+        ("since=all", 200),
+        ("day=last", 200),
+        ("host=%00%ff'&kind=%00", 200),
+    ],
+)
+def test_any_range_is_shown_or_refused_with_navigation(query, status):
+    with Ledger(":memory:") as ledger:
+        for path in ("/", "/hosts", "/kinds", "/loops", "/urls"):
+            reply = fetch(dashboard(ledger), f"{path}?{query}")
+            assert (reply.status_code, "./jobs" in links(reply.text)) == (status, True), path

@@ -1,0 +1,62 @@
+import pytest
+
+from retryledger import Result
+from retryledger.adapters.html.wording import cause, readable
+from retryledger.domain import Outcome
+from retryledger.domain.urls import normalise
+from retryledger.web.reply_excerpts import excerpt
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["https://a.example/новости?q=день", "https://a.example/日本語、記事", "/مقالات/😀", "/café"],
+)
+def test_a_url_is_shown_in_its_own_letters(url):
+    assert readable(normalise(url)) == url
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "/a%2Fb%20c%3Cb%3E",
+        "/%E2%80%AEfdp.exe",  # reverses what follows
+        "/a%E2%80%8Bb%C2%A0%E3%85%A4",  # invisible
+        "/a%EF%BC%8Fb",  # a wide slash
+        "/%E9%FF",  # not UTF-8
+        "https://xn--pple-43d.example/",  # one Cyrillic letter among Latin ones
+        "https://xn--.example/xn--e1afmkfd",
+    ],
+)
+def test_what_could_disguise_a_url_stays_encoded(url):
+    assert readable(url) == url
+
+
+def test_a_host_in_one_script_is_decoded():
+    assert readable("https://xn--e1afmkfd.example/") == "https://пример.example/"
+
+
+def test_every_outcome_has_words_and_any_status_is_named():
+    assert [outcome for outcome in Outcome if cause(outcome, None) == outcome] == []
+    assert cause("http_5xx", 503) == "503 Service Unavailable"
+    assert cause("http_5xx", 529) == "529: server error"
+    assert cause("parsing", 200) == "200 OK: the reply could not be parsed"
+
+
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        ('{"code": "bad_key", "api_key": "hunter two"}', '{"code": "bad_key", "api_key": ***}'),
+        (r'{"echo": "{\"password\": \"a b\"}"}', r'{"echo": "{\"password\": ***}"}'),
+        ('{"tokens": ["abc", "def"], "n": 2}', '{"tokens": ***, "n": 2}'),
+        ("<e><Secret>abc</Secret><Code>Denied</Code></e>", "<e><Secret>***</Secret><Code>Denied</Code></e>"),
+        ("Authorization: Bearer abc\nis wrong", "Authorization: *** is wrong"),
+        ("bad Bearer a1b2c3d4e5; use Basic authentication", "bad Bearer ***; use Basic authentication"),
+        ("jo@shop.example paid with 4242 4242 4242 4242", "*** paid with ***"),
+        ("key sk-live-abcdefgh or 0123456789abcdef0123456789", "key *** or ***"),
+        ("<html><style>a{}</style><h1>Down</h1><p>Back&nbsp;soon</p><script>x", "Down Back soon"),
+        ("x " * 145 + "0123456789abcdef0123456789", "x " * 145 + "***"),
+        ("\0\1\2" * 10, "(30 bytes, not text)"),
+    ],
+)  # fmt: skip
+def test_an_excerpt_keeps_the_message_and_masks_what_looks_private(body, shown):
+    assert excerpt(Result(500, {}, body.encode())) == shown
