@@ -72,12 +72,17 @@ def audit(
 ) -> None:
     """Count what was sent, by workers and guarded clients or in imported logs."""
     from retryledger.cli import audit_output
-    from retryledger.cli.inputs import existing, moment
+    from contextlib import closing
+    from datetime import UTC, datetime
+
+    from retryledger.adapters.config.settings import load_config
+    from retryledger.adapters.store.store import Store
+    from retryledger.domain.time import read_moment
     from retryledger.cli.output import print_json, warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.projections.audit.questions import groupings
     from retryledger.services import audit
-    from retryledger.services.context import context_of
+    from retryledger.services.context import Context
 
     loops, fields = loops or fail_on_loop, groupings(by)
     if top is None:  # a series in time with its quiet hours missing would mislead
@@ -89,15 +94,20 @@ def audit(
         thresholds = findings.thresholds_from(
             loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
         )
-    with existing(db, config) as ledger:
-        context = context_of(ledger)
+    start, end, moment = (
+        None if text is None else read_moment(text, datetime.now(UTC))
+        for text in (since, until, compare)
+    )
+    settings = load_config(config)
+    # A Ledger would load the HTTP client, which takes as long as a filtered audit does.
+    with closing(Store(db, create=False)) as store:
+        context = Context(store, settings)
         if html:
             from retryledger.services.html_report import check_destination
 
             check_destination(html, [context.store.backend.name, config, policy])
         scope = audit.scope_of(
-            ledger.config,
-            *(moment(since), moment(until)),
+            *(settings, start, end),
             url=url,
             host=host,
             kind=kind,
@@ -106,7 +116,7 @@ def audit(
             outcome=outcome,
             status=status,
         )
-        found = audit.ask(context, scope, fields, top, quota, moment(compare))
+        found = audit.ask(context, scope, fields, top, quota, moment)
         if thresholds:
             analysed = _diagnose(context, scope, thresholds, policy, html, top)
             analysis = analysed if loops else None

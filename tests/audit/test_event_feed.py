@@ -1,8 +1,11 @@
 import asyncio
+import runpy
+import sqlite3
 import threading
 from collections import defaultdict
 from contextlib import aclosing, closing
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +83,21 @@ def test_an_async_follower_wakes_for_a_new_event(tmp_path):
 def test_a_bad_position_is_refused_at_the_call(after):
     with Ledger(":memory:") as ledger, pytest.raises(InvalidInput, match="position"):
         ledger.events(after=after)
+
+
+def test_the_example_projection_counts_each_event_once_though_it_is_interrupted():
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/own_projection.py")
+    config = Config(policy={"jitter": 0})
+    with Harness([500, 200], config=config) as harness, closing(sqlite3.connect(":memory:")) as report:
+        harness.ledger.enqueue(A, tag="shop")
+        harness.run("1h")
+        report.executescript(example["TABLES"])
+        report.execute(
+            "CREATE TRIGGER crash BEFORE DELETE ON waiting BEGIN SELECT raise(FAIL, 'crash'); END"
+        )
+        with pytest.raises(sqlite3.IntegrityError):
+            example["project"](harness.ledger, report)
+        report.execute("DROP TRIGGER crash")
+        for _ in range(2):
+            example["project"](harness.ledger, report)
+        assert report.execute("SELECT * FROM delivered").fetchall() == [("shop", pytest.approx(120))]
