@@ -40,7 +40,10 @@ def project(ledger: Ledger, report: sqlite3.Connection, follow: bool = False) ->
 
 
 if __name__ == "__main__":
-    with Ledger(sys.argv[1], create=False) as ledger, closing(sqlite3.connect(sys.argv[2])) as report:
+    with (
+        Ledger(sys.argv[1], create=False) as ledger,
+        closing(sqlite3.connect(sys.argv[2])) as report,
+    ):
         project(ledger, report, follow="--follow" in sys.argv[3:])
         summary = "SELECT tag, count(*), max(seconds) FROM delivered GROUP BY tag ORDER BY tag"
         for tag, count, slowest in report.execute(summary):

@@ -7,15 +7,18 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from retryledger.adapters.guard_state import open_circuits
 from retryledger.adapters.logger import log
+from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import dashboard, due, jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import StoreError
-from retryledger.domain.events import HandlerStatus, Hold
+from retryledger.domain.events import HandlerStatus, Hold, RefusalReason
 from retryledger.domain.machine import State
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
 from retryledger.domain.time import to_micros
+from retryledger.guarding.guards import GUARD_KIND
 from retryledger.services.context import AnyLedger, context_of
 
 __all__ = ["collector"]
@@ -36,7 +39,7 @@ _FAMILIES = {
     "handler_runs_total": (("kind", "status"), "Tries of completion handlers that have ended."),
     "jobs": (("kind", "state"), "Jobs in each state."),
     "queue_lag_seconds": (("kind",), "How long the oldest due job has been due."),
-    "open_circuits": (("scope",), "Jobs and hosts whose circuit is open."),
+    "open_circuits": (("scope",), "Jobs, hosts and guarded endpoints whose circuit is open."),
     "store_up": ((), "1 if the store could be read for this scrape."),
 }
 
@@ -104,9 +107,7 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
     for kind, label, value in jobs.counters(session, "purged_submissions"):
         totals["submissions", kind, label] += value  # a counter must not fall
 
-    for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
-        for kind, reason, value in jobs.counters(session, metric):
-            yield "refusals_total", (kind, reason, mode), value
+    yield from _refusals(session)
     # A guard's healthy calls make no job, so their kind may be known only from its counters.
     sending = {kind for metric, kind, _ in totals if metric == "outcomes"}
 
@@ -128,4 +129,13 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
         yield "queue_lag_seconds", (kind,), max(0, now - (first_due.get(kind) or now)) / 1e6
     yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
     yield "open_circuits", ("host",), dashboard.count_host_circuits(session, now)
+    yield "open_circuits", ("endpoint",), len(open_circuits(session))
     yield "store_up", (), 1
+
+
+def _refusals(session: Session) -> Iterator[_Sample]:
+    for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
+        counts = Counter({(kind, why): n for kind, why, n in jobs.counters(session, metric)})
+        for kind in sorted({GUARD_KIND, *(kind for kind, _ in counts)}):
+            for reason in get_args(RefusalReason):
+                yield "refusals_total", (kind, reason, mode), counts[kind, reason]

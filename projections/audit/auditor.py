@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from retryledger.domain.quotas import Rate
 from retryledger.domain.text import plural
@@ -121,7 +121,7 @@ def _refusals(reader: Reader, question: Question) -> list[Refusals]:
 
 
 def _group(tally: Tally, refused: int) -> Group:
-    fields = {"url": None} | tally.fields
+    fields: dict[str, Any] = {"url": None, **tally.fields}
     if "day" in fields:
         fields["day"] = from_micros(fields["day"]).date()
     if "hour" in fields:

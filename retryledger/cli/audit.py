@@ -71,15 +71,15 @@ def audit(
     json: Json = False,
 ) -> None:
     """Count what was sent, by workers and guarded clients or in imported logs."""
-    from retryledger.cli import audit_output
     from contextlib import closing
     from datetime import UTC, datetime
 
     from retryledger.adapters.config.settings import load_config
     from retryledger.adapters.store.store import Store
-    from retryledger.domain.time import read_moment
+    from retryledger.cli import audit_output
     from retryledger.cli.output import print_json, warn
     from retryledger.domain.errors import InvalidInput
+    from retryledger.domain.time import read_moment
     from retryledger.projections.audit.questions import groupings
     from retryledger.services import audit
     from retryledger.services.context import Context

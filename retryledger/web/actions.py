@@ -12,7 +12,6 @@ from typing import get_args
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.queries import jobs, tags
-from retryledger.adapters.store.snapshots import load_jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.control import Action
 from retryledger.domain.errors import InvalidInput, NotFound
@@ -73,7 +72,7 @@ def plan(transaction: Transaction, config: Config, action: Action, found: JobFil
     for start in range(0, len(matches), _AT_A_TIME):
         if count >= MOST_JOBS:
             break
-        for job in load_jobs(session, matches[start : start + _AT_A_TIME]).values():
+        for job in transaction.jobs(matches[start : start + _AT_A_TIME]).values():
             if reason := why_not(action, job, transaction.now, config, found.given):
                 spared[reason.partition(";")[0]] += 1
                 continue

@@ -3,9 +3,11 @@
 import re
 from collections import Counter, defaultdict
 
+from retryledger.adapters.guard_state import OpenCircuit, open_circuits
 from retryledger.adapters.store.queries import due, health
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.hosts import HostState
+from retryledger.domain.urls import host_of
 from retryledger.projections.health import Subject, limited_under
 
 
@@ -22,6 +24,8 @@ class Holds:
         }
         """The hosts whose circuit is open, or which have asked us to stay away."""
         self.circuits = [s for s in self.shut.values() if s.opened_at and s.open_until > now]
+        self.guarded = open_circuits(session)
+        """The URLs that guards let only probes reach."""
         self.endpoints: defaultdict[str, list[str]] = defaultdict(list)
         """For each kind with an endpoint, the hosts that its requests have gone to."""
         for kind, host in health.endpoints(session):
@@ -38,6 +42,9 @@ class Holds:
         names = dict.fromkeys(each for host in hosts for each in limited_under(host))
         return [self.shut[name] for name in names if name in self.shut]
 
+    def guard_circuits(self, subject: Subject, name: str) -> list[OpenCircuit]:
+        return [circuit for circuit in self.guarded if _owner(subject, circuit) == name]
+
     def jobs(self, subject: Subject, name: str) -> list[tuple[str, int]]:
         """How many of its jobs each sort of hold keeps waiting."""
         return sorted(self._jobs.get((subject, name), Counter()).items())
@@ -45,10 +52,15 @@ class Holds:
     def names(self, subject: Subject, known: set[str]) -> set[str]:
         """The hosts or kinds that have any hold, without a second name for one that is `known`."""
         held = {name for of, name in self._jobs if of == subject}
+        held |= {_owner(subject, circuit) for circuit in self.guarded}
         if subject == "kind":
             return held | {kind for kind in self.endpoints if self.states("kind", kind)}
         covered = {name for host in (*held, *known) for name in limited_under(host)}
         return held | set(map(_as_stored, self.shut.keys() - covered))
+
+
+def _owner(subject: Subject, circuit: OpenCircuit) -> str:
+    return circuit.kind if subject == "kind" else host_of(circuit.name)
 
 
 def _as_stored(address: str) -> str:

@@ -76,7 +76,7 @@ def _exact(key: str) -> str:
 
 
 def _exactly(transaction: Transaction, config: Config, text: str) -> Condition:
-    """A job's id or its first characters, its key, or its whole URL, whose scheme may be left out."""
+    """A job's id or the start of it, its key, or its whole URL, with or without the scheme."""
     keyed = jobs.job_ids(transaction.session, lookup.where(transaction, config, Select(key=text)))
     typed = [text] if "://" in text else [text, f"https://{text}", f"http://{text}"]
     urls = {url_key(url) for each in typed for url in lookup.spellings(config, each, None)}
@@ -101,7 +101,7 @@ def _anywhere(text: str, exact: Condition) -> Condition:
 
 
 def _on_host(transaction: Transaction, host: str) -> tuple[Condition, bool]:
-    """The jobs of a host and those that their kind sends there, and whether there are such kinds."""
+    """The jobs of a host and of the kinds that send to it, and whether there are such kinds."""
     session = transaction.session
     kinds = [kind for kind, endpoint in health.endpoints(session) if host_matches(host, endpoint)]
     own, params = jobs.job_filter(session, None, None, host).condition

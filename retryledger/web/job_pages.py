@@ -28,14 +28,16 @@ def job_list(visit: Visit) -> Values:
     counts = jobs.state_counts(session, found.where)
     total = sum(counts.values())
     listed = query.page(
-        "page", total, lambda *span: jobs.list_jobs(session, found.where, *span, found.exact)
+        "page", total, lambda n, skip: jobs.list_jobs(session, found.where, n, skip, found.exact)
     )
     # A ledger with jobs of its own lists the imported ones only for someone who looks for them.
     seen = found.observed if found.given or not total else None
     observed = query.page(
         "imported",
         dashboard.count_observed(session, seen) if seen else 0,
-        lambda *span: dashboard.observed(session, seen or Where(), *span, found.exact or NO_ROW),
+        lambda n, skip: dashboard.observed(
+            session, seen or Where(), n, skip, found.exact or NO_ROW
+        ),
     )
     return {
         "given": found.given,
@@ -67,7 +69,7 @@ def _commands(visit: Visit, found: JobFilter, listed: list[Job]) -> dict[str, st
 
 
 def _naming(visit: Visit, listed: list[Job], given: dict[str, str]) -> dict[str, str]:
-    commands = {}
+    commands: dict[str, str] = {}
     for action in actions.ACTIONS:
         now, config = visit.transaction.now, visit.config
         if ids := [j.id for j in listed if not actions.why_not(action, j, now, config, given)]:

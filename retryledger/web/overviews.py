@@ -42,7 +42,9 @@ def front(visit: Visit) -> Values:
         "lag": max(0, now - first_due) / 1e6,
         "top": dashboard.busiest_urls(session, _GLANCE),
         "holds": holds,
-        "circuits": len(holds.circuits) + dashboard.count_job_circuits(session, now),
+        "circuits": len(holds.circuits)
+        + len(holds.guarded)
+        + dashboard.count_job_circuits(session, now),
         "held": dashboard.job_circuits(session, now, _GLANCE),
     }
 
@@ -80,9 +82,10 @@ def urls(visit: Visit) -> Values:
 
 def circuits(visit: Visit) -> Values:
     session, now = visit.session, to_micros(visit.transaction.now)
-    total = dashboard.count_job_circuits(session, now)
+    total, holds = dashboard.count_job_circuits(session, now), Holds(visit.transaction)
     return {
-        "hosts": visit.query.page_of("hosts", Holds(visit.transaction).circuits),
+        "hosts": visit.query.page_of("hosts", holds.circuits),
+        "guarded": visit.query.page_of("guarded", holds.guarded),
         "held": visit.query.page(
             "page", total, lambda *at: dashboard.job_circuits(session, now, *at)
         ),

@@ -22,7 +22,9 @@ def run(tmp_path_factory):
     app.command()(audit)
 
     def call(arguments, expect=0):
-        done = CliRunner().invoke(app, [*arguments.split(), "--db", str(db)], catch_exceptions=False)
+        done = CliRunner().invoke(
+            app, [*arguments.split(), "--db", str(db)], catch_exceptions=False
+        )
         assert done.exit_code == expect, done.output
         return done.stdout
 

@@ -88,7 +88,10 @@ def test_a_bad_position_is_refused_at_the_call(after):
 def test_the_example_projection_counts_each_event_once_though_it_is_interrupted():
     example = runpy.run_path(Path(__file__).parents[2] / "examples/own_projection.py")
     config = Config(policy={"jitter": 0})
-    with Harness([500, 200], config=config) as harness, closing(sqlite3.connect(":memory:")) as report:
+    with (
+        Harness([500, 200], config=config) as harness,
+        closing(sqlite3.connect(":memory:")) as report,
+    ):
         harness.ledger.enqueue(A, tag="shop")
         harness.run("1h")
         report.executescript(example["TABLES"])
@@ -100,4 +103,6 @@ def test_the_example_projection_counts_each_event_once_though_it_is_interrupted(
         report.execute("DROP TRIGGER crash")
         for _ in range(2):
             example["project"](harness.ledger, report)
-        assert report.execute("SELECT * FROM delivered").fetchall() == [("shop", pytest.approx(120))]
+        assert report.execute("SELECT * FROM delivered").fetchall() == [
+            ("shop", pytest.approx(120))
+        ]

@@ -106,10 +106,16 @@ def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
         ({"host": "a.example:443"}, lambda r: r["host"] == "a.example"),
         ({"kind": "optimize"}, lambda r: r["url"] == SITE),
         ({"tag": "customer-7"}, lambda r: r["url"] == A and not r["imported"]),
-        ({"client": "10.0.0.1", "status": 503}, lambda r: (r["client"], r["status"]) == ("10.0.0.1", 503)),
-        ({"outcome": "ok", "since": START - HOUR * 5}, lambda r: r["outcome"] == "ok" and r["at"] >= START - HOUR * 5),
+        (
+            {"client": "10.0.0.1", "status": 503},
+            lambda r: (r["client"], r["status"]) == ("10.0.0.1", 503),
+        ),
+        (
+            {"outcome": "ok", "since": START - HOUR * 5},
+            lambda r: r["outcome"] == "ok" and r["at"] >= START - HOUR * 5,
+        ),
         ({"until": START}, lambda r: r["imported"]),
-    ]:  # fmt: skip
+    ]:
         wanted = counted(filter(keep, rows), ["url"])
         assert wanted, filters
         assert audited(mixed.audit(top=99, **filters), ["url"]) == wanted, filters
@@ -163,7 +169,9 @@ def test_a_comparison_splits_each_group_and_gives_rates(shared_db, tmp_path):
     with Ledger(shared_db) as ledger:
         found = ledger.audit(compare=START)
     assert [(g.url, g.before, g.after) for g in found.top] == [(A, 20, 1), (B, 0, 1)]
-    sides = [(s.submissions, s.failures, s.repeat_share, s.per_hour) for s in (found.before, found.after)]
+    sides = [
+        (s.submissions, s.failures, s.repeat_share, s.per_hour) for s in (found.before, found.after)
+    ]
     assert sides == [(20, 20, 0.95, 10), (2, 0, 0, 0.5)]
 
 
@@ -185,7 +193,12 @@ def test_purged_days_stay_in_the_totals_and_say_what_they_cannot_answer(mixed):
 
     def answers():
         return [
-            (a.submissions, a.urls, a.notes, [(g.submissions, g.failures, g.urls, g.before) for g in a.top])
+            (
+                a.submissions,
+                a.urls,
+                a.notes,
+                [(g.submissions, g.failures, g.urls, g.before) for g in a.top],
+            )
             for a in (mixed.audit(**question) for question in questions)
         ]
 
@@ -223,7 +236,7 @@ def test_purged_days_stay_in_the_totals_and_say_what_they_cannot_answer(mixed):
         ({"outcome": "sad"}, "no outcome is called"),
         ({"status": 10**30}, "not an HTTP status"),
         ({"since": "24h"}, "not a time"),
-        ({"compare": datetime(2030, 1, 1)}, "no zone"),
+        ({"compare": START.replace(tzinfo=None)}, "no zone"),
         ({"since": START, "compare": START - DAY}, "must lie between"),
     ],
 )

@@ -49,5 +49,7 @@ def crawl(app, start="/"):
             reply = fetch(app, url, follow_redirects=True)
             assert reply.status_code == 200, (url, reply.text)
             pages[str(url)] = reply.text
-            waiting += map(reply.url.join, (link for link in links(reply.text) if "since=" not in link))
+            waiting += map(
+                reply.url.join, (link for link in links(reply.text) if "since=" not in link)
+            )
     return pages

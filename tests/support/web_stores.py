@@ -85,7 +85,9 @@ def outage(db=":memory:"):
     )
     down = httpx.Response(503, json={"error": f"Overloaded {HOSTILE}", "token": SECRETS[1]})
     harness = Harness(
-        [lambda request: httpx.Response(404) if "hook" in request.url.path else replies[0]], config=config, db=db
+        [lambda request: httpx.Response(404) if "hook" in request.url.path else replies[0]],
+        config=config,
+        db=db,
     )
     replies = [httpx.Response(200)]
     harness.ledger.enqueue("https://shop.example/about", kind="optimize")

@@ -52,7 +52,9 @@ def test_a_selection_leaves_finished_and_cancelled_work_alone(ledger):
     assert "Retry 3 jobs?" in asked.text
     assert "1 matching job will be left alone: it has already succeeded" in asked.text
     asked.post()
-    assert {job.url for job in ledger.jobs(Select(state="queued"))} == {f"{BAD}/{n}" for n in range(3)}
+    assert {job.url for job in ledger.jobs(Select(state="queued"))} == {
+        f"{BAD}/{n}" for n in range(3)
+    }
     assert "Retry 1 job?" in Confirmation(ledger, f"/actions/retry?job={ledger.job(GOOD).id}").text
 
 
@@ -93,7 +95,9 @@ def test_a_form_from_elsewhere_changes_nothing(ledger, headers, form):
     assert ledger.counts()["queued"] == 3
 
 
-@pytest.mark.parametrize(("user", "by"), [("ops", "ops on the dashboard"), ("s3cret", "the dashboard")])
+@pytest.mark.parametrize(
+    ("user", "by"), [("ops", "ops on the dashboard"), ("s3cret", "the dashboard")]
+)
 def test_the_history_says_who_acted_and_never_holds_the_token(ledger, user, by):
     asked = Confirmation(ledger, "/actions/retry", token="s3cret")
     assert asked.post().status_code == 401

@@ -146,7 +146,15 @@ def test_an_empty_store_says_what_to_do_next(page):
     with Ledger(":memory:") as ledger, serving(dashboard(ledger)) as base:
         for section, text in zip(
             SECTIONS,
-            ("This ledger is empty", "Nothing was sent", "Nothing was sent", "no jobs yet", "No loops", "Nothing has been", "No job's"),
+            (
+                "This ledger is empty",
+                "Nothing was sent",
+                "Nothing was sent",
+                "no jobs yet",
+                "No loops",
+                "Nothing has been",
+                "No job's",
+            ),
             strict=True,
         ):
             assert page.goto(f"{base}/{section}").ok

@@ -21,7 +21,10 @@ def test_failing_since_and_the_last_success_reach_back_before_the_range(db):
         harness.ledger.enqueue(FEED, kind="feed")
         harness.run("3d")
         _, success, first, *rest = harness.ledger.submissions()["at"]
-        for path in ({"path": "/hosts", "host": "feed.example"}, {"path": "/kinds", "kind": "feed"}):
+        for path in (
+            {"path": "/hosts", "host": "feed.example"},
+            {"path": "/kinds", "kind": "feed"},
+        ):
             text = read(harness.ledger, **path)
             assert f"Failing since {first:%F %T}" in text
             assert f"with {1 + len(rest)} failures in a row" in text

@@ -7,7 +7,8 @@ from web_client import fetch, words
 
 from retryledger import StoreUnavailable
 from retryledger.testing import Harness
-from retryledger.web import dashboard, diagnoses, readings as watching
+from retryledger.web import dashboard, diagnoses
+from retryledger.web import readings as watching
 
 
 class Readings:
@@ -81,7 +82,9 @@ def logged(shared_db, tmp_path):
     ],
 )
 def test_a_current_loop_has_the_usual_thresholds(logged, method, status, times, loops):
-    text = logged([{"url": "/a?page=https://shop.example/", "method": method}], times=times, statuses=[status])
+    text = logged(
+        [{"url": "/a?page=https://shop.example/", "method": method}], times=times, statuses=[status]
+    )
     assert ("1 loop in" if loops else "No loops") in text
 
 

@@ -48,15 +48,21 @@ def test_every_outcome_has_words_and_any_status_is_named():
         ('{"code": "bad_key", "api_key": "hunter two"}', '{"code": "bad_key", "api_key": ***}'),
         (r'{"echo": "{\"password\": \"a b\"}"}', r'{"echo": "{\"password\": ***}"}'),
         ('{"tokens": ["abc", "def"], "n": 2}', '{"tokens": ***, "n": 2}'),
-        ("<e><Secret>abc</Secret><Code>Denied</Code></e>", "<e><Secret>***</Secret><Code>Denied</Code></e>"),
+        (
+            "<e><Secret>abc</Secret><Code>Denied</Code></e>",
+            "<e><Secret>***</Secret><Code>Denied</Code></e>",
+        ),
         ("Authorization: Bearer abc\nis wrong", "Authorization: *** is wrong"),
-        ("bad Bearer a1b2c3d4e5; use Basic authentication", "bad Bearer ***; use Basic authentication"),
+        (
+            "bad Bearer a1b2c3d4e5; use Basic authentication",
+            "bad Bearer ***; use Basic authentication",
+        ),
         ("jo@shop.example paid with 4242 4242 4242 4242", "*** paid with ***"),
         ("key sk-live-abcdefgh or 0123456789abcdef0123456789", "key *** or ***"),
         ("<html><style>a{}</style><h1>Down</h1><p>Back&nbsp;soon</p><script>x", "Down Back soon"),
         ("x " * 145 + "0123456789abcdef0123456789", "x " * 145 + "***"),
         ("\0\1\2" * 10, "(30 bytes, not text)"),
     ],
-)  # fmt: skip
+)
 def test_an_excerpt_keeps_the_message_and_masks_what_looks_private(body, shown):
     assert excerpt(Result(500, {}, body.encode())) == shown
