@@ -5,6 +5,7 @@ Only filling the queue is left out. Every run starts from a copy of the same ful
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -48,7 +49,7 @@ uvloop.run(serve())
 """
 
 
-def fill(db: str | Path, port: int, jobs: int = JOBS) -> None:
+def fill(db: str | Path, port: int, jobs: int) -> None:
     with Ledger(db) as ledger:
         ledger.enqueue_many(Request(f"http://127.0.0.1:{port}/{n}", json=BODY) for n in range(jobs))
 
@@ -77,11 +78,11 @@ def new_database(server: Postgres, name: str, template: str = "template1") -> st
     return f"{server.url().rpartition('/')[0]}/{name}"
 
 
-def _work(folder: Path, db: Callable[[], object], *options: object, jobs: int = JOBS) -> Usage:
+def _work(folder: Path, db: Callable[[], object], *options: object) -> Usage:
     command = [*CLI, "work", "--drain", "--db", db(), *options]
     usage = run(command, log=folder / "worker.log")
-    if f"{jobs:,} succeeded" not in usage.output:
-        raise SystemExit(f"not every job succeeded: {usage.output}")
+    if not re.fullmatch(r"(\S+) submissions: \1 succeeded, 0 given up.\n", usage.output):
+        raise SystemExit(f"not every job succeeded at once: {usage.output}")
     return usage
 
 
@@ -120,7 +121,7 @@ def _fastest(*contestants: list[Usage]) -> list[Usage]:
 
 def sqlite(folder: Path) -> None:
     port, ours, theirs = free_port(), folder / "ours.db", folder / "huey.db"
-    fill(ours, port)
+    fill(ours, port, JOBS)
     _fill_peer("huey_tasks.py", theirs, port)
     huey = partial(
         _peer, folder, partial(copy_file, theirs), "huey.bin.huey_consumer", "huey_tasks.queue"
@@ -138,7 +139,7 @@ def sqlite(folder: Path) -> None:
 def postgres(folder: Path) -> None:
     port = free_port()
     with closing(Postgres()) as server, nginx(folder, port) as count:
-        fill(new_database(server, "ours"), port)
+        fill(new_database(server, "ours"), port, JOBS)
         _fill_peer("pgqueuer_tasks.py", new_database(server, "theirs"), port)
         work = partial(_work, folder, partial(new_database, server, "copy", "ours"))
         pgq = partial(
@@ -163,7 +164,7 @@ def in_flight(folder: Path) -> None:
     with listening([sys.executable, "-c", SLOW_SERVER, port], port):
         db = partial(copy_file, folder / "slow.db")
         rate = jobs / median(
-            _work(folder, db, "--concurrency", 1000, jobs=jobs).seconds for _ in range(3)
+            _work(folder, db, "--concurrency", 1000).seconds for _ in range(3)
         )
     detail = f"{rate:,.0f}/s of an ideal 1,000/s; target 80%"
     show("1,000 in flight, 1 s each, 20,000 jobs", f"{rate / 1000:.0%}", detail, rate >= 800)

@@ -91,6 +91,8 @@ class _Writer:
         self._policy = setup.config.policy_for
 
     def record(self, sent: Sequence[Sent]) -> None:
+        claimed = {order.job_id: order.job for order, _, _ in sent if order.job}
+        self._transaction.adopt(due.unchanged(self._transaction.session, claimed))
         jobs = self._transaction.jobs([one.order.job_id for one in sent])
         self.hosts.load(host for _, host, answer in sent if self.hosts.heeds(host, answer.reply))
         for order, host, (reply, blob) in sent:

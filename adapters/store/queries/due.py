@@ -17,6 +17,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.tables import GATES, LEASES, URL_BUDGETS
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.hosts import HostState
+from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
 from retryledger.domain.url_budget import UrlBudget
 from retryledger.projections.read_models import url_key
@@ -139,6 +140,16 @@ def _paged(
             return
         seen.update(name for name, _ in rows)
         page, rows = page * 4, None
+
+
+def unchanged(session: Session, claimed: Mapping[str, Job]) -> dict[str, Job]:
+    """Those of the jobs that still exist and have had no event since their claim.
+
+    An event in the same microsecond would be missed here, and show as a version conflict.
+    """
+    sql = "SELECT id, updated_at FROM rl_jobs WHERE id IN (?*)"
+    rows = session.execute(sql, list(claimed)) if claimed else []
+    return {id: claimed[id] for id, at in rows if at == to_micros(claimed[id].updated_at)}
 
 
 def in_flight(session: Session, claimed_by: int) -> list[tuple[str, str, int]]:
