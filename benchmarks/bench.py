@@ -23,6 +23,8 @@ PARTS = {
     "replay": "reading:replay",
     "storing": "reading:storing",
     "scale": "growing:scale",
+    "growth": "purging:growth",
+    "job-list": "purging:job_list",
     "start-up": "reading:start_up",
 }
 

@@ -163,8 +163,6 @@ def in_flight(folder: Path) -> None:
     fill(folder / "slow.db", port, jobs)
     with listening([sys.executable, "-c", SLOW_SERVER, port], port):
         db = partial(copy_file, folder / "slow.db")
-        rate = jobs / median(
-            _work(folder, db, "--concurrency", 1000).seconds for _ in range(3)
-        )
+        rate = jobs / median(_work(folder, db, "--concurrency", 1000).seconds for _ in range(3))
     detail = f"{rate:,.0f}/s of an ideal 1,000/s; target 80%"
     show("1,000 in flight, 1 s each, 20,000 jobs", f"{rate / 1000:.0%}", detail, rate >= 800)

@@ -12,13 +12,21 @@ from retryledger import AsyncLedger, Config, InvalidInput, NotFound, Worker
 def create_app(*, public_only: bool = True) -> FastAPI:
     # Customers choose the URLs, so they must not be able to reach our own network.
     ledger = AsyncLedger(config=Config(policy="delivery", public_only=public_only))
+    worker = Worker(ledger)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with ledger, Worker(ledger):
+        async with ledger, worker:
             yield
 
     app = FastAPI(lifespan=lifespan)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        found = worker.health()
+        if not found.healthy:
+            raise HTTPException(503, f"the worker is {found.state}")
+        return {"worker": found.state}
 
     @app.post("/webhooks", status_code=202)
     async def deliver(url: Annotated[str, Body()], event: dict[str, Any]) -> dict[str, Any]:

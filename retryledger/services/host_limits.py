@@ -16,6 +16,9 @@ from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import after, to_micros
 from retryledger.domain.urls import host_of
 
+# The longest that `work --once` and `submit` wait for a rate to allow more, in seconds.
+_BRIEF = 10
+
 
 class Wait(NamedTuple):
     until: datetime
@@ -128,9 +131,12 @@ class HostLimiter:
         return Wait(until, reasons.get(until, used_up))
 
     def is_shut(self, host: str) -> bool:
-        """Its circuit is open, or it has asked us to stay away."""
+        """Its circuit is open, it has asked us to stay away, or its rate is used up for a while."""
         state, allowed = self._state(host)
-        return self._transaction.now < state.shut_until(allowed)
+        now = self._transaction.now
+        if allowed.quota and after(now, _BRIEF) < state.window.frees_at(allowed.quota):
+            return True
+        return now < state.shut_until(allowed)
 
     def has_open_circuit(self, host: str) -> bool:
         state, allowed = self._state(host)

@@ -37,6 +37,12 @@ class Setup:
 def set_up(config: Config, client: httpx.AsyncClient | None) -> Setup:
     for kind in (None, *config.kinds):
         policy = config.policy_for(kind)
+        if policy.guarded and kind is None:
+            raise InvalidInput(
+                f"the policy {policy.name} is for guards; give it to their kinds only"
+            )
+        if policy.guarded:  # guards may share the file, and their jobs are never a worker's
+            continue
         if policy.max_attempts is None and policy.budget is None:
             raise InvalidInput(
                 f"the policy {policy.name} has neither max_attempts nor a budget, so it can loop "
@@ -58,7 +64,7 @@ def _shown(template: str, host: str) -> str:
 def is_unknown(kind: due.KindDue, config: Config) -> bool:
     """Sent without its settings, a job would go unsigned, or to the wrong place."""
     if kind.name in config.kinds or kind.name == DEFAULT_KIND:
-        return False
+        return config.policy_for(kind.name).guarded  # such a policy puts no bound on a worker
     return kind.configured or bool(config.kinds)
 
 

@@ -19,6 +19,7 @@ from retryledger.worker.lease import LIFETIME, Lease
 
 def test_the_async_ledger_has_every_method_as_a_coroutine():
     names = [name for name in vars(Ledger) if not name.startswith("_")]
+    names = set(names) - {"guard", "attempt", "events"}  # these wrap or iterate
     assert all(inspect.iscoroutinefunction(getattr(AsyncLedger, name)) for name in names)
 
 

@@ -118,6 +118,14 @@ def test_a_rate_slides_and_outlives_its_worker():
         assert times(h) == [0, 50, 70, 110]
 
 
+def test_once_and_submit_do_not_wait_long_for_a_rate():
+    with Harness(config=Config(hosts={"*": {"rate": "2/1h"}})) as h:
+        h.ledger.enqueue_many(urls("api.example", 3))
+        report = h.ledger.work(once=True)
+        assert (report.submissions, report.left) == (2, {"waiting": 1})
+        assert h.ledger.submit(URL).status == "deferred"
+
+
 def test_a_rate_counts_a_kinds_requests_for_its_endpoint():
     kinds = {"css": Kind(endpoint="https://api.example/v1?key=hunter2", form={"url": "{url}"})}
     with Harness(config=Config(kinds=kinds, hosts={"*": {"rate": "2/1m"}})) as h:
