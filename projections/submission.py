@@ -1,9 +1,11 @@
 """The one row shape that logs and the store both yield."""
 
 import re
+from datetime import datetime
 from typing import NamedTuple
 
 from retryledger.domain.commands.enqueue import DEFAULT_KIND as DEFAULT_KIND
+from retryledger.domain.time import EPOCH, to_micros
 
 SECOND = 1_000_000
 """In the microseconds that a submission's time counts."""
@@ -62,6 +64,16 @@ class Submission(NamedTuple):
 def is_url(name: str) -> bool:
     """Whether a submission's `url` is an address or a path, and not the name of a task."""
     return re.search(URL_PATTERN, name) is not None
+
+
+def logged_time(at: datetime) -> str:
+    """A submission's time in words, without a date or a year that its log did not give."""
+    if to_micros(at) >= UNDATED_BEFORE:
+        return f"{at:%Y-%m-%d %H:%M:%S}"
+    if at.year > EPOCH.year:
+        return f"{at.day} {at:%b %H:%M:%S}"
+    day = (at - EPOCH).days
+    return f"{at:%H:%M:%S}" + (f" on day {day + 1}" if day else "")
 
 
 def repeat_share(submissions: int, urls: int) -> float:

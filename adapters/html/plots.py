@@ -14,6 +14,7 @@ from markupsafe import Markup
 from retryledger.adapters.html.timeline import SHADES, Timeline
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
+from retryledger.projections.submission import logged_time
 
 _WIDTH = 800
 _MARGIN = _WIDTH // 20  # which leather leaves on every side
@@ -70,7 +71,7 @@ def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Mar
     chart.set_y_scale(UpTo(top))
     chart.add_x_axis(list(times), lambda column, *_: times[column])
     chart.add_y_axis(counts, lambda count, *_: _short(count))
-    chart.add_series(leather.Series(blocks or [("0", 0)]), Blocks("none"))
+    chart.add_series(leather.Series(blocks or [_Block("0", 0, "", "")]), Blocks("none"))
     drawn = chart.to_svg_group(_WIDTH, height + _LABELS + 2 * _MARGIN)
     view = (_MARGIN - 16, _MARGIN - 12, _WIDTH - 2 * _MARGIN + 32, height + _LABELS + 24)
     return _FRAME.format(_summary(timeline, name), *view, Markup(tostring(drawn, "unicode")))
@@ -78,7 +79,7 @@ def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Mar
 
 def _blocks(timeline: Timeline, least: float) -> Iterator[_Block]:
     for index, column in sorted(timeline.columns.items()):
-        when = f"{timeline.bins.time(index):%Y-%m-%d %H:%M:%S}".removesuffix(":00")
+        when = logged_time(timeline.bins.time(index))
         rest = column.total()
         stretch = max(1.0, least / rest)
         for shade in reversed(SHADES):

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from statistics import median
 
 import polars as pl
@@ -17,12 +17,13 @@ from retryledger.projections.loops.rhythm import (
     Rhythm,
     bursts,
     growth,
-    machine_rhythm,
     rises,
 )
+from retryledger.projections.loops.spells import machine_part, rhythm_of, without_strays
 from retryledger.projections.loops.stretches import Rows, Stretch
 from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
 from retryledger.projections.loops.verdicts import Ending, Excuse
+from retryledger.projections.loops.waits import told_waits
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
 _MOSTLY = 0.8
@@ -48,27 +49,6 @@ class Excused:
     reason: str
 
 
-def told_waits(rows: Rows) -> list[float | None]:
-    """For each row, how long the server is known to have asked the client to wait."""
-    if not (rows.has("retry_after") or rows.has("wait")):
-        return [None] * len(rows)
-    return rows.frame.select(TOLD_WAIT).to_series().to_list()
-
-
-_WAIT = pl.col("wait")
-TOLD_WAIT = pl.coalesce(
-    "retry_after",
-    # An SDK adds jitter to a wait of its own, so a round one is the server's Retry-After.
-    # A retry decorator's waits are round too, but its lines name the exception that it caught.
-    pl.when(
-        pl.col("status").is_in([429, 503, 529]),
-        pl.col("work").cast(pl.String).str.starts_with(CALL),
-        pl.col("cause").is_null(),
-        _WAIT.round(3) == _WAIT,
-    ).then(_WAIT),
-)
-
-
 class Judge:
     """Judges the stretches of one frame."""
 
@@ -87,7 +67,7 @@ class Judge:
         if stretch.repeats:
             return self._successes(stretch)
         if not stretch.identified:
-            stretch = _without_strays(stretch, fewest_failures(self._thresholds))
+            stretch = without_strays(stretch, fewest_failures(self._thresholds))
         if excused := self._waited(stretch):
             return excused
         if stretch.identified and first.work:
@@ -110,7 +90,7 @@ class Judge:
             )
         if stretch.identified:
             return self._loop(stretch, _any_rhythm(rows), suspected=not rows.has("payload"))
-        if traffic.names_a_page(first.url) and (rhythm := _rhythm(rows)):
+        if traffic.names_a_page(first.url) and (rhythm := rhythm_of(rows)):
             return self._loop(stretch, rhythm, suspected=True)
         return Excused(
             stretch,
@@ -195,7 +175,7 @@ class Judge:
         rows = stretch.failures
         first = rows.first
         program = traffic.is_program(first, rows.commonest("agent"))
-        found = _machine_part(stretch, fewest_failures(self._thresholds))
+        found = machine_part(stretch, fewest_failures(self._thresholds))
         asset = traffic.is_asset(first) and not program
         if asset and (found is None or self._follows_pages(found[0].failures)):
             reason = "a browser asks for this missing file on each page view"
@@ -294,62 +274,13 @@ def _one_caller_in_bursts(rows: Rows, calls: int) -> Rhythm | None:
         return None
     # Callers that fail together come back together, so each of them is in several bursts.
     side_by_side = found.inner < 0.05 * median(found.pauses) and calls < 0.6 * len(rows)
-    rhythm = _rhythm(rows)
+    rhythm = rhythm_of(rows)
     return rhythm if rhythm and rhythm.timed and not side_by_side else None
-
-
-def _rhythm(rows: Rows) -> Rhythm | None:
-    program = traffic.is_program(rows.first, rows.commonest("agent"))
-    return machine_rhythm(rows.gaps, rows.blur, program)
 
 
 def _any_rhythm(rows: Rows) -> Rhythm:
     """For work that is known to be the same, and so needs no rhythm to show it."""
-    return _rhythm(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
-
-
-def _spells(rows: Rows, least_pause: float) -> list[tuple[int, int]]:
-    """The first and last index of each part, between pauses far longer than the usual gap."""
-    pause = max(least_pause, 10 * median(rows.gaps[:3000]))
-    cuts = [index + 1 for index, gap in enumerate(rows.gaps) if gap > pause]
-    return [(first, stop - 1) for first, stop in pairwise([0, *cuts, len(rows)])]
-
-
-def _narrowed(stretch: Stretch, first: int, last: int) -> Stretch:
-    """From one of its failures to another."""
-    if (first, last) == (0, len(stretch.failures) - 1):
-        return stretch
-    places = stretch.rows.frame["failed"].arg_true()
-    return replace(
-        stretch, start=stretch.start + places[first], stop=stretch.start + places[last] + 1
-    )
-
-
-def _without_strays(stretch: Stretch, fewest: int) -> Stretch:
-    """A lone failure long before or after a run is not part of it."""
-    rows = stretch.failures
-    spells = _spells(rows, 3600)
-    kept = [(first, last) for first, last in spells if last > first]
-    if not kept or kept[-1][1] - kept[0][0] + 1 < fewest:
-        return stretch
-    # The last waits of a backoff are long too, but each is only a few times the one before.
-    return (
-        stretch if rises(rows.gaps[-6:], rows.blur) else _narrowed(stretch, kept[0][0], kept[-1][1])
-    )
-
-
-def _machine_part(stretch: Stretch, fewest: int) -> tuple[Stretch, Rhythm] | None:
-    """The whole run if it has a rhythm, or else from the first spell with one to the last."""
-    if rhythm := _rhythm(stretch.failures):
-        return stretch, rhythm
-    spells = _spells(stretch.failures, 60)
-    found = [
-        (first, last, rhythm)
-        for first, last in (spells if len(spells) > 1 else ())
-        if last - first + 1 >= fewest
-        and (rhythm := _rhythm(Rows(stretch.failures.frame.slice(first, last - first + 1))))
-    ]
-    return (_narrowed(stretch, found[0][0], found[-1][1]), found[0][2]) if found else None
+    return rhythm_of(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
 
 
 def _at_the_usual_pace(stretch: Stretch) -> bool:

@@ -7,11 +7,13 @@ from statistics import median
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import spoken
-from retryledger.projections.loops.judgement import Looping, told_waits
-from retryledger.projections.loops.rhythm import bursts, growth, rises
+from retryledger.projections.loops.judgement import Looping
+from retryledger.projections.loops.rhythm import are_retries, bursts, growth, rises
 from retryledger.projections.loops.stretches import Rows
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.traffic import is_program
 from retryledger.projections.loops.verdicts import Finding, Pattern
+from retryledger.projections.loops.waits import told_waits
 
 _POLITE_WAIT = 60.0  # after a 429 that names no wait of its own
 _BEYOND_ANY_CAP = 100
@@ -68,7 +70,8 @@ def longest_run(loop: Looping, thresholds: Thresholds) -> Rows | None:
 
 
 def _nested(run: Rows) -> Iterator[Finding]:
-    if found := bursts(run.gaps, run.blur):
+    program = is_program(run.first, run.commonest("agent"))
+    if (found := bursts(run.gaps, run.blur)) and are_retries(found, run.blur, program):
         size, inner, pause = found.size, found.inner, median(found.pauses)
     elif calls := _calls(run):
         size, inner, pause = calls

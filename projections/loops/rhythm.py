@@ -21,6 +21,7 @@ LONGER = 1.5
 _LARGEST_BURST = 12
 _MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
 _WINDOW = 30
+_LATENCY = 0.1  # seconds by which replies differ, with no wait meant
 _TIMER = 0.9  # seconds; a quicker steady beat may be only the time that each reply takes
 # So many requests within so many seconds are more than a person can make with a reload key.
 _INHUMAN = ((12, 0.99), (20, 4.0), (60, 30.0))
@@ -43,6 +44,8 @@ class Bursts:
     length: float
     """The median time from a burst's first request to its last."""
     pauses: Gaps
+    alike: bool
+    """The same waits come in the same order in nearly every burst."""
 
 
 def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
@@ -50,7 +53,7 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     if not gaps:
         return None
     gaps = gaps[:_MOST_GAPS]
-    if (found := bursts(gaps, blur)) and _retried(found, blur, program):
+    if (found := bursts(gaps, blur)) and are_retries(found, blur, program):
         timed = median(found.pauses) >= _TIMER
         return Rhythm(f"in bursts of {found.size}", timed, together=not _waited(found, blur))
     middle = median(gaps)
@@ -70,29 +73,38 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
 
 def bursts(gaps: Gaps, blur: float) -> Bursts | None:
     """Three or more bursts of one size, with a longer pause after each."""
-    gaps = gaps[:_MOST_GAPS]
+    gaps, noise = gaps[:_MOST_GAPS], max(blur, _LATENCY)
     pauses = [
         index
         for index in range(1, len(gaps) - 1)
-        if gaps[index] > max(LONGER * (near := max(gaps[index - 1], gaps[index + 1])), near + blur)
+        if gaps[index] > max(LONGER * (near := max(gaps[index - 1], gaps[index + 1])), near + noise)
     ]
     sizes = Counter(later - earlier for earlier, later in pairwise(pauses))
     if not sizes:
         return None
     size, regular = sizes.most_common(1)[0]
-    # The first and last bursts have a pause on one side only, and a log may cut them short.
-    edges = min(size, pauses[0] + 1) + min(size, len(gaps) - pauses[-1])
-    share = 0.9 if regular < 5 else 0.7
     if size > min(_LARGEST_BURST, (len(gaps) + 1) / 3):
         return None
+    whole = [gaps[a + 1 : b] for a, b in pairwise(pauses) if b - a == size]
+    usual = [median(column) for column in zip(*whole, strict=True)]
+    # Waits that repeat this closely are a retry layer's, even if many bursts are cut short.
+    exact = sum(
+        all(abs(gap - wait) + blur <= 0.1 * wait for gap, wait in zip(burst, usual, strict=True))
+        for burst in whole
+    )
+    share = 0.5 if exact >= 3 and size >= 3 else 0.9 if regular < 5 else 0.7
+    # The first and last bursts have a pause on one side only, and a log may cut them short.
+    edges = min(size, pauses[0] + 1) + min(size, len(gaps) - pauses[-1])
     if regular * size + edges < share * (len(gaps) + 1):
         return None
-    whole = [gaps[a + 1 : b] for a, b in pairwise(pauses) if b - a == size]
+    places = ((gap, (index - pauses[0]) % size) for index, gap in enumerate(gaps))
+    same = [abs(gap - usual[at - 1]) <= 0.3 * usual[at - 1] + blur for gap, at in places if at]
     return Bursts(
         size,
         median(gap for burst in whole for gap in burst),
         median(map(sum, whole)),
         [gaps[index] for index in pauses],
+        sum(same) >= 0.9 * len(same),
     )
 
 
@@ -111,11 +123,12 @@ def rises(gaps: Gaps, blur: float) -> bool:
     return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps) and records >= 3
 
 
-def _retried(found: Bursts, blur: float, program: bool) -> bool:
+def are_retries(found: Bursts, blur: float, program: bool) -> bool:
     """A page that asks twice on each view makes bursts too, but with no wait and no timer."""
     if program or (len(found.pauses) >= 4 and _steady(found.pauses, blur, False)):
         return True
-    enough = found.size >= 4 or len(found.pauses) >= (4 if found.size == 3 else 12)
+    needed = {2: 12, 3: 4}.get(found.size, 2 if found.alike else 4)
+    enough = len(found.pauses) >= needed
     return enough and _waited(found, blur, 2)
 
 

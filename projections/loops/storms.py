@@ -8,10 +8,10 @@ from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections.loops import traffic
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
-from retryledger.projections.loops.judgement import TOLD_WAIT
 from retryledger.projections.loops.stretches import Rows, numbered, rows_matching
 from retryledger.projections.loops.thresholds import Thresholds, job_keys
 from retryledger.projections.loops.verdicts import Storm
+from retryledger.projections.loops.waits import TOLD_WAIT
 from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
 _FEWEST_JOBS = 10

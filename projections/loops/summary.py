@@ -10,9 +10,9 @@ from datetime import datetime
 from typing import Protocol
 
 from retryledger.domain.text import plural
-from retryledger.domain.time import EPOCH, spoken, to_micros
-from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, WhatIf
-from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_url
+from retryledger.domain.time import spoken, to_micros
+from retryledger.projections.loops.verdicts import Ending, Loop, SetAside, Storm, WhatIf
+from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_url, logged_time
 
 _NAMED = 2
 _ENDINGS = {
@@ -115,20 +115,11 @@ def name_of(job: Loop | SetAside) -> str:
 
 def period(first: datetime, last: datetime) -> str:
     """Such as "2025-03-04 00:28:00 to 23:37:01 UTC". A date that was not logged is not shown."""
-    start, end = _moment(first), _moment(last)
+    start, end = logged_time(first), logged_time(last)
     if first.date() == last.date():
         end = f"{last:%H:%M:%S}"
     zone = "" if to_micros(last) < UNDATED_BEFORE else " UTC"
     return (start if start.endswith(end) else f"{start} to {end}") + zone
-
-
-def _moment(at: datetime) -> str:
-    if to_micros(at) >= UNDATED_BEFORE:
-        return f"{at:%Y-%m-%d %H:%M:%S}"
-    if at.year > EPOCH.year:
-        return f"{at.day} {at:%b %H:%M:%S}"
-    day = (at - EPOCH).days
-    return f"{at:%H:%M:%S}" + (f" on day {day + 1}" if day else "")
 
 
 def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
@@ -160,7 +151,11 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
 def _ending(loops: Sequence[Loop]) -> str:
     endings = Counter(loop.ending for loop in loops)
     if len(endings) > 1:
-        words = {"ongoing": "still going", "recovered": "ended by a success", "stopped": "stopped"}
+        words: dict[Ending, str] = {
+            "ongoing": "still going",
+            "recovered": "ended by a success",
+            "stopped": "stopped",
+        }
         return ", ".join(f"{endings[key]:,} {text}" for key, text in words.items() if endings[key])
     ending = loops[0].ending
     if ending == "stopped" and loops[0].failures < loops[0].submissions:

@@ -1,5 +1,7 @@
 """Other people's logs, which are not ours to ship. Skipped where they are absent."""
 
+import csv
+
 import pytest
 from logs_samples import ROOT
 
@@ -34,3 +36,19 @@ def test_client_retries_inside_task_retries_are_told_apart():
     (loop,) = replay(LOGS / "celery-httpx-429.log").loops
     assert [found.pattern for found in loop.findings] == ["nested_retries", "ignored_rate_limit"]
     assert "3 bursts of 3" in loop.findings[0].evidence
+
+
+def answers():
+    table = LOGS / "small" / "answers.tsv"
+    rows = csv.DictReader(table.read_text().splitlines(), delimiter="\t") if table.exists() else ()
+    return [pytest.param(row, id=row["file"]) for row in rows]
+
+
+@pytest.mark.parametrize("answer", answers())
+def test_a_small_log_that_shows_one_fault_gets_the_right_answer(answer):
+    found = replay(LOGS / "small" / answer["file"])
+    counts = (found.submissions, found.failures, len(found.loops), len(found.storms))
+    for name, count in zip(("submissions", "failures", "loops", "storms"), counts, strict=True):
+        least, _, most = answer[name].partition("-")
+        assert int(least) <= count <= int(most or least), name
+    assert answer["never"] not in [each.pattern for loop in found.loops for each in loop.findings]

@@ -4,8 +4,9 @@ import socket
 
 import pytest
 import typer
-from logs_samples import INCIDENT, ROOT, access_log, write
+from logs_samples import INCIDENT, ROOT, access_line, access_log, write
 from typer.testing import CliRunner
+from web_client import words
 
 from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.cli.replay import replay
@@ -144,3 +145,47 @@ def test_a_scenario_never_overwrites_the_log(tmp_path):
 def test_a_top_past_any_table_size_lists_every_url(tmp_path):
     found = log_replay.replay(write(tmp_path, access_log(5)), top=10**20)
     assert sum(each.submissions for each in found.top) == 5
+
+
+def test_since_and_until_narrow_the_counts_and_the_loops(tmp_path):
+    log = write(tmp_path, access_log(30))
+    found = report(log, "--since", "2025-03-14T13:10:07Z", "--until", "2025-03-14T13:20:07Z")
+    assert (found["submissions"], found["loops"][0]["first"]) == (10, "2025-03-14T13:10:07Z")
+    assert found["lines"] == found["submissions"] + found["skipped"]
+    empty = report(log, "--since", "1h", "--html", "report.html", "--db", "ledger.db")
+    assert (empty["submissions"], empty["first"]) == (0, None)
+    assert "the log covers 2025-03-14 13:00:07" in empty["warnings"][0]
+
+
+def test_times_with_no_date_are_analysed_and_shown_as_they_are(tmp_path):
+    lines = (f"10:00:{n:02},/a,503\n" for n in range(0, 50, 5))
+    log = write(tmp_path, "time,url,status\n" + "".join(lines), "a.csv")
+    text = run(log, "--html", "report.html").stdout
+    assert "10:00:00 to 10:00:45 (45 s)" in text
+    assert "1970" not in text
+    assert "1970-01-01 10:" not in (tmp_path / "report.html").read_text()
+    with pytest.raises(InvalidInput, match="--date"):
+        run(log, "--since", "2025-03-14")
+
+
+def test_a_log_with_no_times_gets_counts_and_no_verdict(tmp_path):
+    log = write(tmp_path, 'INFO:     192.0.2.1:5000 - "GET /a HTTP/1.1" 500 Oops\n' * 9)
+    found = report(log, "--html", "report.html", "--all")
+    assert (found["submissions"], found["failures"], found["first"]) == (9, 9, None)
+    assert (found["loops"], found["set_aside"][0]["code"]) == ([], "no_clock")
+
+
+def test_tasks_are_not_called_urls_and_keep_their_cause(tmp_path):
+    line = "[2025-03-14 13:00:0{0},000: ERROR/Main] Task shop.send[id-{0}] raised unexpected: {1}\n"
+    text = run(write(tmp_path, "".join(line.format(n, "OSError('down')") for n in range(3)))).stdout
+    assert "3 submissions of 3 jobs (1 job name)" in text
+    assert "OSError('down')" in text
+    assert "URL" not in text
+
+
+def test_a_storm_fails_the_check_and_is_kept_as_a_scenario(tmp_path):
+    lines = (access_line(job + n, f"/orders/{job}") for job in range(12) for n in range(4))
+    log = write(tmp_path, "\n".join(lines))
+    assert run(log, "--fail-on-loop", "--scenario", "storm.json", "--html", "r.html").exit_code == 1
+    assert len(load_scenario("storm.json").jobs) == 12
+    assert words((tmp_path / "r.html").read_text()).startswith("1 retry storm made all 48")
