@@ -25,6 +25,8 @@ PARTS = {
     "scale": "growing:scale",
     "growth": "purging:growth",
     "job-list": "purging:job_list",
+    "audit": "auditing:audit",
+    "guard": "guarding:guard",
     "start-up": "reading:start_up",
 }
 

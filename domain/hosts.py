@@ -233,6 +233,3 @@ def _asked_of_everyone(limits: HostLimits, policy: Policy, reply: Reply) -> floa
     if limits.hold_on_retry_after and (asked := honoured_retry_after(reply, policy)) is not None:
         wait = max(wait, asked, policy.retry_after_min)
     return wait
-
-
-Gate = HostState

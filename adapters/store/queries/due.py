@@ -285,6 +285,3 @@ def submissions_to(
         "ORDER BY s.at + 0",
         *([url_key(url) for url in urls], since, until),
     )
-
-
-load_gates = host_states
