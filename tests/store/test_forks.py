@@ -72,7 +72,8 @@ def test_a_ledger_leaves_no_descriptor_and_one_file_even_if_never_closed(tmp_pat
         ledger.enqueue("https://api.example/")
         assert ours()
     script = "import retryledger as r; left = r.Ledger('left.db'); left.enqueue('http://a.example')"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
     assert (ours(), sorted(path.name for path in tmp_path.iterdir())) == (
         [],
         ["closed.db", "left.db"],

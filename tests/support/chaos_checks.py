@@ -1,46 +1,132 @@
 """What must hold after a chaos run, judged by the server's own count against the stored events."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
+from retryledger.adapters.store.rebuild import examine
 from retryledger.domain.evolve import evolve
 
 
-def stored_claims(ledger, jobs):
-    """By idempotency key, from the events themselves and not from any projection."""
+class Seen(NamedTuple):
+    """A request as the server saw it. Each was enqueued with its path as its body."""
 
-    def read(transaction):
-        claims = Counter()
-        for found in jobs:
-            job = None
-            for event in transaction.events(found.id):
-                job = evolve(job, event)
-                claims[job.idempotency_key] += event.type == "claimed"
-        return claims
-
-    return ledger._store.read(read)
+    path: str
+    key: str
+    body: str
+    put_off: bool
 
 
-def violations(ledger, jobs, acknowledged, requests):
-    """`requests` are the server's: a path, an idempotency key and whether it was put off."""
-    policy = ledger.config.policy_for()
-    urls, claims = {job.url for job in jobs}, stored_claims(ledger, jobs)
-    by_key = Counter(key for _, key, _ in requests)
-    counted = Counter(key for _, key, put_off in requests if not put_off)
-    by_path = Counter(path for path, _, _ in requests)
-    found = {
-        "an acknowledged enqueue was lost": sorted(acknowledged - urls),
-        "a job did not end": [job.url for job in jobs if not has_ended(job)],
-        "a job succeeded without a request": [
-            job.url for job in jobs if job.state == "succeeded" and not by_key[job.idempotency_key]
-        ],
-        "a request had no stored claim": [key for key, n in by_key.items() if n > claims[key]],
-        "a job passed its cap": [key for key, n in counted.items() if n > policy.max_attempts],
-        "a job passed its budget": [path for path, n in by_path.items() if n > policy.budget],
+def judge(run, ledger, asked):
+    """The run's figures, and under `violations` the cases that fail each check."""
+    found = _of_damage(ledger, run.damaged)
+    jobs = {urlsplit(job.url).path: job for job in ledger.jobs(limit=10**9)}
+    tally = ledger._store.read(lambda transaction: _tally(transaction, jobs.values()))
+    orders = ledger._store.read(lambda t: t.session.execute("SELECT path FROM orders"))
+    logs = "".join(path.read_text() for path in run.cli.folder.glob("process-*.log"))
+    found |= _of_jobs(run, jobs, {path for (path,) in orders}, ledger.config.policy_for())
+    found |= _of_requests(run, jobs, tally, ledger.config.policy_for())
+    found |= {
+        "an enqueue never returned": run.missing(asked),
         "the projections differ from a rebuild": list(ledger.verify()),
+        "a worker stopped on an error": [
+            line for line in logs.splitlines() if "decision=stopped" in line
+        ],
     }
-    return {name: cases for name, cases in found.items() if cases}
+    return {
+        "acknowledged": len(run.acknowledged()),
+        "states": ledger.counts(),
+        "claims": tally["claims"].total(),
+        "requests": sum(not seen.path.startswith("/leaver/") for seen in run.requests),
+        "expired_claims": tally["expired"].total(),
+        "claims_on_a_closed_connection": tally["stale"].total(),
+        "claims_without_a_descriptor": tally["local"].total(),
+        "store_retries_logged": logs.count("stage=contention"),
+        "of_those_for_a_full_disk": logs.count("disk is full") + logs.count("No space left"),
+        "faults": dict(run.injected),
+        "violations": {name: sorted(cases)[:20] for name, cases in found.items() if cases},
+    }
 
 
-def has_ended(job):
-    """The jobs that are asked for without end can only come to rest against their budget."""
-    return job.hold == "budget" if "/hot/" in job.url else job.state in ("succeeded", "failed")
+def _of_damage(ledger, damaged):
+    """Check what `verify` names. Then undo the damage, so that it cannot excuse anything else."""
+    findings = ledger._store.read(lambda transaction: examine(transaction.session))
+    named = {(damage.id, damage.part) for damage in findings.damaged}
+    ledger._store.write(lambda t: [t.session.execute(*undo) for undo in damaged.values()])
+    return {
+        # A worker mends a snapshot as it loads it.
+        "verify missed a damaged row": [
+            row for row in damaged.keys() - named if row[1] != "snapshot"
+        ],
+        "verify named a sound row": named - damaged.keys(),
+    }
+
+
+def _tally(transaction, jobs):
+    """Counts by idempotency key, from the events themselves and not from any projection."""
+    tally = defaultdict(Counter)
+    for found in jobs:
+        job = None
+        for event in transaction.events(found.id):
+            job = evolve(job, event)
+            key, reply = job.idempotency_key, getattr(event, "reply", None)
+            tally["claims"][key] += event.type == "claimed"
+            if reply and event.type != "late_reply":
+                used = event.type == "failed" or getattr(event, "counted", False)
+                tally["expired"][key] += reply.outcome == "claim_expired"
+                tally[reply.unsent][key] += not used
+                tally["charged"][key] += used and "too many open files" in reply.detail.lower()
+    return tally
+
+
+def _of_jobs(run, jobs, orders, policy):
+    def has_ended(path, job):
+        """The jobs that are asked for without end can only come to rest against their budget."""
+        held = job.hold == "budget" and job.submissions >= policy.budget
+        return held or (job.state in ("succeeded", "failed") and not path.startswith("/hot/"))
+
+    ordered = {path for path in jobs if path.startswith(("/order/", "/never/"))}
+    return {
+        "an acknowledged enqueue was lost": run.acknowledged() - jobs.keys(),
+        "an order and its job did not commit together": orders ^ ordered,
+        "a purged job remains": [path for path in jobs if path.startswith("/leaver/")],
+        "a job did not end": [path for path, job in jobs.items() if not has_ended(path, job)],
+        "a job failed for another's damage": [
+            path
+            for path, job in jobs.items()
+            if "damaged" in job.reason and (job.id, "payload") not in run.damaged
+        ],
+    }
+
+
+def _of_requests(run, jobs, tally, policy):
+    kept = [seen for seen in run.requests if not seen.path.startswith("/leaver/")]
+    by_key, by_path = Counter(seen.key for seen in kept), Counter(seen.path for seen in kept)
+    counted = Counter(seen.key for seen in kept if not seen.put_off)
+    pairs = {(seen.key, seen.path) for seen in run.requests}
+    paths_of, keys_of = Counter(key for key, _ in pairs), Counter(path for _, path in pairs)
+
+    def cap(key):
+        """A request that met a closed connection is sent again for free, but only so often."""
+        return policy.max_attempts + min(
+            tally["stale"][key], policy.free_resends * policy.max_attempts
+        )
+
+    return {
+        "a job succeeded without a request": [
+            path
+            for path, job in jobs.items()
+            if job.state == "succeeded" and not by_key[job.idempotency_key]
+        ],
+        "a request had no stored claim": [k for k, n in by_key.items() if n > tally["claims"][k]],
+        "a job passed its cap": [key for key, n in counted.items() if n > cap(key)],
+        "a job passed its budget": [path for path, n in by_path.items() if n > policy.budget],
+        "a job was started again unasked": [
+            path for path, n in keys_of.items() if n > 1 and not path.startswith("/hot/")
+        ],
+        "two jobs shared an idempotency key": [key for key, n in paths_of.items() if n > 1],
+        "a job that was never committed was sent": [p for p in by_path if p.startswith("/never/")],
+        "a purged job was sent": run.forbidden & keys_of.keys(),
+        "a damaged payload was sent": {seen.path for seen in kept if seen.body != seen.path},
+        "a lack of descriptors used an attempt": list(+tally["charged"]),
+    }

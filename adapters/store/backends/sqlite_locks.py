@@ -19,6 +19,9 @@ from weakref import WeakSet
 
 from retryledger.domain.errors import StoreError
 
+if sys.platform == "linux":
+    import fcntl
+
 # By the file's suffix: where the lock that says "in use" starts, and its length.
 _RANGES = {"": (0x40000002, 510), "-shm": (128, 1)}
 
@@ -33,8 +36,6 @@ class _LockedFile:
 
     def set(self, *, locked: bool) -> None:
         if sys.platform == "linux":
-            import fcntl
-
             kind = fcntl.F_RDLCK if locked else fcntl.F_UNLCK
             request = struct.pack("hhqqi4x", kind, os.SEEK_SET, *self._range, 0)
             try:
