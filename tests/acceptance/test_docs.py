@@ -57,6 +57,13 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_are_named_exist(page):
+    folders = "domain|adapters|projections|retryledger|tests|benchmarks"
+    named = re.findall(rf"`((?:{folders})/[\w/.-]*)`", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_the_state_diagram_is_the_real_table():
     assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs/reference/jobs.md").read_text()
 
