@@ -5,7 +5,6 @@ limited time for it. So a store that hangs cannot hang them, and the calls of ma
 tasks share one commit.
 """
 
-import atexit
 import multiprocessing.util
 import os
 import threading
@@ -13,7 +12,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
@@ -130,9 +129,7 @@ class Recorder:
             done: Future[None] = _pending()
             self._flushes.append(done)
             self._rouse()
-            try:
-                done.result(_FLUSH_TIMEOUT)
-            except TimeoutError:
+            if self._thread and wait([done], _FLUSH_TIMEOUT).not_done:
                 self.mark_down(f"it took more than {_FLUSH_TIMEOUT:g} s to take the last calls")
 
     def close(self) -> None:
@@ -141,9 +138,17 @@ class Recorder:
         thread = self._thread
         self.stop_soon()
         if thread:
-            thread.join(0 if self.is_down else _FLUSH_TIMEOUT)
-        if lost := len(self._ended):
-            log("warning", "guard", "close", decision="not stored", calls=lost)
+            thread.join(CALLS_EVERY)  # it goes on if another thread is still making calls
+        if self.is_down and self._ended:
+            why = "the store is down"
+            log(
+                "warning",
+                "guard",
+                "close",
+                decision="not stored",
+                reason=why,
+                calls=len(self._ended),
+            )
 
     def stop_soon(self) -> None:
         self._stopping = True
@@ -154,11 +159,18 @@ class Recorder:
             self._stopping = False
             self._wake.set()
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="retryledger-guard", daemon=True
-                )
-                self._thread.start()
-                _close_at_exit_of_this_process()
+                self._start_thread()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="retryledger-guard", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # the interpreter is ending, or has too many threads
+            self.mark_down(str(error))
+            self._asking.clear()
+        else:
+            self._thread = thread
+            _close_at_exit_of_this_process()
 
     # On the thread
 
@@ -207,7 +219,8 @@ class Recorder:
             return False
         self.is_current = True
         limit = min((policy.store_timeout for policy in list(self.policies.values())), default=1)
-        if self.is_down and time.monotonic() - started < limit:
+        # Only a write shows that it is back, since a locked or full store can still be read.
+        if self.is_down and (ended or refused) and time.monotonic() - started < limit:
             self.is_down = False
             log("warning", "guard", "store", decision="use it again", reason="it answers")
         _tell(ended, True)
@@ -315,11 +328,10 @@ def _close_all() -> None:
 
 
 def _close_at_exit_of_this_process() -> None:
-    """A child of `multiprocessing` skips atexit, and forgets the finalizers of its parent."""
+    """Unlike an atexit function, a finalizer also runs when a child of `multiprocessing` ends."""
     global _exit_hooked_in
     if _exit_hooked_in != os.getpid():
         _exit_hooked_in = os.getpid()
-        atexit.register(_close_all)
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 

@@ -1,0 +1,106 @@
+"""What a guard adds to a healthy call, storing it included, and whether its memory is bounded."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import aiohttp
+import httpx
+import requests
+from measuring import in_turns, nginx, run, show
+
+from retryledger import Ledger
+
+CALLS = 2000
+ROUNDS = 5
+BODY = b'{"model": "m", "messages": []}' * 30
+
+Urls = Iterable[str]
+Guard = Callable[[Any], Any]
+
+
+def with_httpx(guard: Guard, urls: Urls) -> None:
+    with guard(httpx.Client(verify=False)) as client:
+        for url in urls:
+            client.post(url, content=BODY)
+
+
+def with_requests(guard: Guard, urls: Urls) -> None:
+    with guard(requests.Session()) as session:
+        for url in urls:
+            session.post(url, data=BODY)
+
+
+async def with_async_httpx(guard: Guard, urls: Urls) -> None:
+    async with guard(httpx.AsyncClient(verify=False)) as client:
+        for url in urls:
+            await client.post(url, content=BODY)
+
+
+async def with_aiohttp(guard: Guard, urls: Urls) -> None:
+    async with guard(aiohttp.ClientSession()) as session:
+        for url in urls:
+            async with session.post(url, data=BODY) as response:
+                await response.read()
+
+
+CLIENTS = {
+    "httpx": with_httpx,
+    "httpx, async": with_async_httpx,
+    "requests": with_requests,
+    "aiohttp": with_aiohttp,
+}
+
+
+def guard(folder: Path) -> None:
+    from servers import free_port
+
+    port, numbers = free_port(), count()
+    base = f"http://127.0.0.1:{port}/v1/items"
+    shapes: dict[str, Callable[[], Urls]] = {
+        "one URL": lambda: [base] * CALLS,
+        "each URL new": lambda: [f"{base}/{next(numbers)}" for _ in range(CALLS)],
+    }
+    with nginx(folder, port), Ledger(folder / "guard.db") as ledger:
+
+        def seconds(calls: Callable[..., Any], urls: Callable[[], Urls], guard: Guard) -> float:
+            chosen, began = urls(), time.perf_counter()
+            if pending := calls(guard, chosen):
+                asyncio.run(pending)
+            ledger.close()  # which stores the calls that are still waiting
+            return time.perf_counter() - began
+
+        for name, calls in CLIENTS.items():
+            for shape, urls in shapes.items():
+                timed = partial(seconds, calls, urls)
+                found = in_turns(
+                    {"plain": partial(timed, lambda c: c), "guarded": partial(timed, ledger.guard)},
+                    ROUNDS,
+                )
+                ratio = median(b / a for a, b in zip(*found.values(), strict=True))
+                plain, guarded = (median(times) / CALLS * 1e6 for times in found.values())
+                detail = f"{guarded:.0f} us against {plain:.0f} us"
+                what = f"a healthy guarded call / an unguarded one: {name}, {shape}"
+                show(what, f"{ratio:.2f}x", detail, ratio <= 1.5)
+        stored, made = ledger.audit().submissions, CALLS * ROUNDS * len(CLIENTS) * len(shapes)
+        if stored != made:
+            raise SystemExit(f"{made:,} guarded calls were made, but {stored:,} were stored")
+
+        few, many = (
+            run([sys.executable, __file__, folder / f"{calls}.db", base, calls]).megabytes
+            for calls in (50_000, 150_000)
+        )
+        what = "peak memory for 150,000 distinct requests / for 50,000"
+        show(what, f"{many / few:.2f}x", f"{many:.0f} MB against {few:.0f} MB")
+
+
+if __name__ == "__main__":
+    db, base, calls = sys.argv[1:]
+    with Ledger(db) as opened:
+        asyncio.run(with_aiohttp(opened.guard, (f"{base}/{n}" for n in range(int(calls)))))
