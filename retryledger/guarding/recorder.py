@@ -42,6 +42,8 @@ _PER_COMMIT = 2_000
 _MOST_TALLIES = 1_000
 _TRANSACTION_TIMEOUT = 5.0
 _FLUSH_TIMEOUT = 10.0
+# A program that ends during an outage gives the store one short last chance.
+_LAST_CHANCE = 2.0
 
 
 class Recorder:
@@ -75,7 +77,7 @@ class Recorder:
         self._flushes: deque[Future[None]] = deque()
         self._refused: dict[Refused, Tally] = {}
         self._is_awaited = False
-        self._dropped = 0
+        self._in_hand = self._dropped = 0
         self._heard_at: int | None = None
         self._due = dict.fromkeys((CALLS_EVERY, REFUSALS_EVERY, CLEAR_EVERY), 0.0)
 
@@ -123,32 +125,25 @@ class Recorder:
             self.is_down = True
             log("warning", "guard", "store", decision="go on in memory", reason=cause)
 
-    def flush(self) -> None:
+    def flush(self, timeout: float = _FLUSH_TIMEOUT) -> None:
         """Wait until everything so far is stored, or has failed to be."""
         if self._ended or self._refused or self._thread:
             done: Future[None] = _pending()
             self._flushes.append(done)
             self._rouse()
-            if self._thread and wait([done], _FLUSH_TIMEOUT).not_done:
-                self.mark_down(f"it took more than {_FLUSH_TIMEOUT:g} s to take the last calls")
+            if self._thread and wait([done], timeout).not_done:
+                self.mark_down(f"it took more than {timeout:g} s to take the last calls")
 
     def close(self) -> None:
         """A later call starts the thread again."""
-        self.flush()
+        self.flush(_LAST_CHANCE if self.is_down else _FLUSH_TIMEOUT)
         thread = self._thread
         self.stop_soon()
         if thread:
             thread.join(CALLS_EVERY)  # it goes on if another thread is still making calls
-        if self.is_down and self._ended:
+        if self.is_down and (calls := len(self._ended) + self._in_hand):
             why = "the store is down"
-            log(
-                "warning",
-                "guard",
-                "close",
-                decision="not stored",
-                reason=why,
-                calls=len(self._ended),
-            )
+            log("warning", "guard", "close", decision="not stored", reason=why, calls=calls)
 
     def stop_soon(self) -> None:
         self._stopping = True
@@ -198,7 +193,10 @@ class Recorder:
             ended = _take(self._ended, min(left, _PER_COMMIT))
             left -= len(ended)
             asking = [] if left else _take(self._asking)  # earlier replies may change the answers
-            if not self._try_batch(ended, refused, asking) or not left:
+            self._in_hand = len(ended)
+            is_stored = self._try_batch(ended, refused, asking)
+            self._in_hand = 0
+            if not is_stored or not left:
                 break
             refused = {}
         for done in flushes:
