@@ -61,7 +61,9 @@ def _peer_settings(db: str | Path) -> dict[str, str]:
 def _fill_peer(script: str, db: str | Path, port: int) -> None:
     jobs = json.dumps([(f"http://127.0.0.1:{port}/{n}", BODY) for n in range(JOBS)])
     env = ENVIRONMENT | _peer_settings(db)
-    subprocess.run([sys.executable, PEERS / script], input=jobs, text=True, env=env, check=True)
+    subprocess.run(
+        [sys.executable, PEERS / script, "fill"], input=jobs, text=True, env=env, check=True
+    )
 
 
 def copy_file(full: Path) -> Path:
@@ -142,16 +144,13 @@ def postgres(folder: Path) -> None:
         fill(new_database(server, "ours"), port, JOBS)
         _fill_peer("pgqueuer_tasks.py", new_database(server, "theirs"), port)
         work = partial(_work, folder, partial(new_database, server, "copy", "ours"))
-        pgq = partial(
-            *(_peer, folder, partial(new_database, server, "copy", "theirs")),
-            *("pgqueuer", "run", "pgqueuer_tasks:queue", "--mode", "drain"),
-        )
-        tuning = ("--batch-size", 128, "--max-concurrent-tasks", 256)
+        copy = partial(new_database, server, "copy", "theirs")
+        pgqueuer = partial(_peer, folder, copy, "pgqueuer_tasks", "drain")
         contestants = {
             "PostgreSQL: retryledger work --drain": work,
-            "PostgreSQL: pgq run": pgq,
+            "PostgreSQL: PgQueuer": pgqueuer,
             "PostgreSQL: retryledger, 256 at once": partial(work, "--concurrency", 256),
-            "PostgreSQL: pgq run, 256 at once in batches of 128": partial(pgq, *tuning),
+            "PostgreSQL: PgQueuer, 256 at once in batches of 128": partial(pgqueuer, 256),
         }
         ours, theirs, ours_tuned, theirs_tuned = _race(count, contestants).values()
     _ratio("PostgreSQL: against PgQueuer, default options", ours, theirs, 0.9)

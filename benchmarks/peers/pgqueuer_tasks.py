@@ -1,14 +1,19 @@
-"""What `pgq run pgqueuer_tasks:queue` loads. It sends through retryledger's httpx transport."""
+"""PgQueuer, sending through retryledger's httpx transport: `fill`, or `drain [CONCURRENCY]`.
+
+It is run through its library, on the event loop that its own command uses, because that command
+fails at start-up under the version of typer that retryledger needs.
+"""
 
 import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import sys
 
 import aiohttp
 import asyncpg
 import httpx
+import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
+from pgqueuer.types import QueueExecutionMode
 
 from retryledger.adapters.http.aiohttp_transport import Transport
 
@@ -17,8 +22,7 @@ async def connect() -> Queries:
     return Queries(AsyncpgDriver(await asyncpg.connect(os.environ["BENCH_DB"])))
 
 
-@asynccontextmanager
-async def queue() -> AsyncIterator[QueueManager]:
+async def drain(concurrency: int | None = None) -> None:
     manager = QueueManager(await connect())
     transport = Transport(httpx.create_ssl_context(), aiohttp.ThreadedResolver())
     async with httpx.AsyncClient(transport=transport, trust_env=False) as http:
@@ -28,18 +32,18 @@ async def queue() -> AsyncIterator[QueueManager]:
             url, body = json.loads(job.payload)
             (await http.post(url, json=body)).raise_for_status()
 
-        yield manager
+        tuning = {}
+        if concurrency:
+            tuning = {"batch_size": concurrency // 2, "max_concurrent_tasks": concurrency}
+        await manager.run(mode=QueueExecutionMode.drain, **tuning)
 
 
-async def fill(jobs: list[object]) -> None:
-    queries = await connect()
+async def fill() -> None:
+    jobs, queries = json.load(sys.stdin), await connect()
     await queries.install()
     payloads = [json.dumps(job).encode() for job in jobs]
     await queries.enqueue(["post"] * len(jobs), payloads, [0] * len(jobs))
 
 
 if __name__ == "__main__":
-    import asyncio
-    import sys
-
-    asyncio.run(fill(json.load(sys.stdin)))
+    uvloop.run({"fill": fill, "drain": drain}[sys.argv[1]](*map(int, sys.argv[2:])))
