@@ -129,7 +129,7 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
         yield "queue_lag_seconds", (kind,), max(0, now - (first_due.get(kind) or now)) / 1e6
     yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
     yield "open_circuits", ("host",), dashboard.count_host_circuits(session, now)
-    yield "open_circuits", ("endpoint",), len(open_circuits(session))
+    yield "open_circuits", ("endpoint",), len(open_circuits(session, transaction.now))
     yield "store_up", (), 1
 
 

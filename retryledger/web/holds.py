@@ -24,7 +24,7 @@ class Holds:
         }
         """The hosts whose circuit is open, or which have asked us to stay away."""
         self.circuits = [s for s in self.shut.values() if s.opened_at and s.open_until > now]
-        self.guarded = open_circuits(session)
+        self.guarded = open_circuits(session, now)
         """The URLs that guards let only probes reach."""
         self.endpoints: defaultdict[str, list[str]] = defaultdict(list)
         """For each kind with an endpoint, the hosts that its requests have gone to."""
