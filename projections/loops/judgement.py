@@ -124,7 +124,7 @@ class Judge:
     def _backed_off(self, stretch: Stretch) -> Excused | None:
         rows, allowed = stretch.failures, self._thresholds.daily_failures
         at = rows.frame["at"]
-        if len(rows) > allowed and (at.diff(allowed) < DAY * SECOND).any():
+        if any(b - a < DAY * SECOND for a, b in zip(at, at.slice(allowed), strict=False)):
             return None
         gaps = rows.gaps
         if len(gaps) < 3 or bursts(gaps, rows.blur):

@@ -87,6 +87,8 @@ def _nested(run: Rows) -> Iterator[Finding]:
 
 def _calls(run: Rows) -> tuple[int, float, float] | None:
     """Bursts that the gaps hide but the log names: a new call, or a count that starts again."""
+    if not (run.has("work") or run.has("attempt")):
+        return None
     head = run.frame.head(3000)
     works, attempts = head["work"].to_list(), head["attempt"].to_list()
     starts = [
@@ -104,7 +106,7 @@ def _calls(run: Rows) -> tuple[int, float, float] | None:
 
 def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
     frame = rows.frame
-    if not (rows.has("retry_after") or (frame["outcome"] == Outcome.HTTP_429.value).any()):
+    if not (rows.has("retry_after") or Outcome.HTTP_429 in rows.sample("outcome")):
         return
     told = told_waits(rows)
     throttled = (

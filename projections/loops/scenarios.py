@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import polars as pl
 
-from retryledger.domain.outcomes import Outcome
+from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
 from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.scenario import Demand, Phase, Scenario
 from retryledger.domain.simulation.simulator import Simulation, simulate
@@ -17,6 +17,7 @@ from retryledger.projections.submission import SECOND
 
 # A server that flaps between two errors would otherwise make a phase of every row.
 _MOST_FAILING_PHASES = 2000
+_KNOWN = FAILURES | SUCCESSES
 
 
 def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
@@ -26,25 +27,34 @@ def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
     says nothing about the server, so it is counted and otherwise ignored.
     """
     start = rows["at"][0]
-    known = rows.select("at", "outcome", "status", "retry_after").filter(FAILED | SUCCEEDED)
-    reply, done = pl.struct("outcome", "status", "retry_after"), pl.col("done")
-    marked = known.with_columns(
-        at=((pl.col("at") - start) / SECOND).round(6), done=SUCCEEDED
-    ).with_columns(turned=done.ne_missing(done.shift()), number=reply.rle_id())
-    changed = pl.col("number").is_first_distinct() & (pl.col("number") < _MOST_FAILING_PHASES)
-    changes = marked.filter(pl.col("turned") | changed).select(known.columns)
-    phases = [Phase(**row) for row in changes.iter_rows(named=True)]
+    phases: list[Phase] = []
+    demands: list[Demand] = []
+    successes: list[float] = []
     # A loop can hold a million demands, and one shared set of field names halves their memory.
     given = {"at"}
-    asked = marked.filter(done.shift())["at"]
+    reply, done = None, False
+    # Plain Python, because a query for each of many small loops costs more than their rows do.
+    columns = pl.DataFrame([rows[name] for name in ("at", "outcome", "status", "retry_after")])
+    for micros, outcome, status, retry_after in columns.iter_rows():
+        if outcome not in _KNOWN:
+            continue
+        at = (micros - start) / SECOND
+        if done:
+            demands.append(Demand.model_construct(given, at=at))
+        turned, done = done != (outcome in SUCCESSES), outcome in SUCCESSES
+        if done:
+            successes.append(at)
+        changed = reply != (reply := (outcome, status, retry_after))
+        if turned or (changed and len(phases) < _MOST_FAILING_PHASES):
+            phases.append(Phase(at=at, outcome=outcome, status=status, retry_after=retry_after))
     return Scenario(
         url=rows["url"][0],
         note=f"From a log, starting at {iso(from_micros(start))}.",
         duration=(end - start) / SECOND,
         observed=rows.height,
         phases=tuple(phases) or (Phase(outcome=Outcome.UNKNOWN),),
-        demands=tuple(Demand.model_construct(given, at=at) for at in asked),
-        successes=tuple(marked.filter(done)["at"]),
+        demands=tuple(demands),
+        successes=tuple(successes),
     )
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -54,7 +55,7 @@ class Rows:
     @cached_property
     def gaps(self) -> list[float]:
         """The seconds from each row to the next."""
-        return (self.frame["at"].diff(null_behavior="drop") / SECOND).round(6).to_list()
+        return [(later - at) / SECOND for at, later in pairwise(self.frame["at"])]
 
     @cached_property
     def blur(self) -> float:
