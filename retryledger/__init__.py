@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from retryledger.domain.simulation.worst_case import Bound as Bound
     from retryledger.domain.simulation.worst_case import bound as bound
     from retryledger.domain.states import State as State
+    from retryledger.guarding.attempts import Attempt as Attempt
     from retryledger.ledger import Ledger as Ledger
     from retryledger.projections.audit.answers import Audit as Audit
     from retryledger.projections.audit.answers import Group as Group
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "AsyncLedger": "async_ledger",
+        "Attempt": "guarding.attempts",
         "Audit": "projections.audit.answers",
         "Bound": "domain.simulation.worst_case",
         "Config": "adapters.config.settings",
