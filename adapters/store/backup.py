@@ -151,7 +151,7 @@ def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
     lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
     _, first = next(lines, (0, b""))
     header = _object(first)
-    if header.get("retryledger") != "export":
+    if header.get("retryledger") != "export" or not isinstance(header.get("format"), int):
         raise refuse("is not a retryledger export in UTF-8" if first else "is empty")
     if header.get("format") not in range(1, FORMAT + 1):
         raise refuse("is from a newer retryledger, so upgrade to read it")

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_mapper import DamagedEvent, events_of
+from retryledger.domain.codec import TYPES
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Created, Event
@@ -23,7 +24,7 @@ from retryledger.projections.projector import Changes
 
 T = TypeVar("T")
 
-_JOB_TYPES = {found.model_fields["type"].default for found in (Created, *RULES)}
+_JOB_TYPES = {name for name, found in TYPES.items() if found is Created or found in RULES}
 _NOWHERE = "http://unknown.invalid/"
 
 

@@ -40,7 +40,7 @@ def backend_for(db: str) -> Backend:
         except ImportError:
             raise StoreError("PostgreSQL needs retryledger's `postgres` extra") from None
         return PostgresBackend(db)
-    if _KEYWORDS.search(db) and "://" not in db:
+    if _KEYWORDS.search(db) and "://" not in db and not db.startswith(("/", "./")):
         raise InvalidInput(
             "the database looks like PostgreSQL keywords; it must be a SQLite path or a "
             "postgresql:// URL, such as postgresql://user@host/dbname"

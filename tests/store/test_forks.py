@@ -1,5 +1,6 @@
 """An acknowledged write survives whatever the host program does with processes."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -78,3 +79,11 @@ def test_a_ledger_leaves_no_descriptor_and_one_file_even_if_never_closed(tmp_pat
         [],
         ["closed.db", "left.db"],
     )
+
+
+def test_a_ledger_that_the_garbage_collector_takes_lets_go_of_its_log(tmp_path):
+    cycle = [Ledger(tmp_path / "ledger.db")]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == ["ledger.db"]

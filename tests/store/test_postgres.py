@@ -51,7 +51,7 @@ def test_a_servers_own_settings_change_nothing(postgres_db, tmp_path):
             "read-only",
         ),
         ([], lambda t: t.session.upsert(KINDS, [(os.urandom(3000).hex(), 1, 0)]), "index row"),
-        (["role=pg_monitor"], lambda t: None, "rl_meta|permission denied"),
+        (["role=pg_monitor"], lambda t: None, "the role may not use the schema"),
     ],
     ids=["read-only", "index row too large", "no rights"],
 )
@@ -186,3 +186,15 @@ def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(
         job = ledger.enqueue(A).job
         with pytest.raises(StoreUnavailable, match="may have been stored"):
             ledger._store.write(hit_then_fall_silent, timeout=1)
+
+
+def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, tmp_path):
+    schema = postgres_db.partition("?schema=")[2]
+    with Ledger(postgres_db) as ledger, psycopg.connect(postgres.url()) as admin:
+        ledger.enqueue(A)
+        admin.execute(
+            f"CREATE ROLE {schema}; GRANT USAGE ON SCHEMA {schema} TO {schema}; "
+            f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {schema}"
+        )
+    with Ledger(with_settings(postgres_db, f"role={schema}")) as ledger:
+        assert ledger.export(tmp_path / "backup").events == 1

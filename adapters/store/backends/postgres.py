@@ -177,7 +177,9 @@ class PostgresSession(Session):
         postgres_events.upgrade(self)
 
     def last_position(self) -> int:
-        return int(self.value(f"SELECT coalesce(pg_sequence_last_value('{_POSITIONS}'), 0)"))
+        # To a role that may read only the tables, this view gives null rather than an error.
+        sql = "SELECT last_value FROM pg_sequences WHERE schemaname = ? AND sequencename = ?"
+        return self.value(sql, self._schema, _POSITIONS) or 0
 
     def skip_to(self, position: int) -> None:
         if position:

@@ -141,6 +141,10 @@ def diagnose(error: psycopg.Error) -> Diagnosis:
     cause = str(error).partition("\n")[0]
     if isinstance(error, errors.ReadOnlySqlTransaction):
         return Diagnosis("lasting", f"the database is read-only: {cause}")
+    if isinstance(error, errors.UndefinedTable):
+        return Diagnosis(
+            "permanent", f"{cause}; it was dropped, or the role may not use the schema"
+        )
     if error.sqlstate:
         return Diagnosis("passing" if error.sqlstate.startswith(_PASSING) else "permanent", cause)
     if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):

@@ -2,47 +2,20 @@
 
 import math
 import os
-import shutil
 import sqlite3
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from datetime import UTC, datetime
-from functools import cache
-from itertools import chain
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
 
-from eventsourcing.persistence import EventStore
-from eventsourcing.sqlite import (
-    SQLiteAggregateRecorder,
-    SQLiteApplicationRecorder,
-    SQLiteCursor,
-    SQLiteDatastore,
-)
-from pydantic_core import to_json
-
-from retryledger.adapters.store.backends import forks, sqlite_locks
+from retryledger.adapters.store.backends import forks
 from retryledger.adapters.store.backends.base import (
     CONFLICT,
-    EVENTS,
-    PREFIX,
     Diagnosis,
     Session,
-    on_conflict,
 )
-from retryledger.adapters.store.event_mapper import MAPPER
+from retryledger.adapters.store.backends.sqlite_session import MEMORY, SQLiteSession, result_code
 from retryledger.domain.errors import StoreError
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import Table
 
-MEMORY = ":memory:"
-SHARED = "?shared=true"
-
-_BUSY_TIMEOUT = 1.0  # short, since Store retries with jitter and can then notice a shutdown
-_PAGE = 4096
-_MOST_LOG_PAGES = 8192  # the longer the log, the less often busy pages are copied out of it
+_SHARED = "?shared=true"
 _PASSING = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
@@ -56,7 +29,7 @@ class SQLiteBackend:
     schema: str | None = None
 
     def __init__(self, db: str) -> None:
-        self.name = db.removesuffix(SHARED)
+        self.name = db.removesuffix(_SHARED)
         self.may_share = db != self.name
         self.in_memory = self.name == MEMORY
         self.path = None if self.in_memory else Path(os.path.realpath(Path(self.name).expanduser()))
@@ -78,7 +51,7 @@ class SQLiteBackend:
             return SQLiteSession(path, create=create)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
-        code = _code(error)
+        code = result_code(error)
         if code is None:
             return None
         if code == sqlite3.SQLITE_NOTADB:
@@ -97,261 +70,3 @@ class SQLiteBackend:
     def _is_accessible(self) -> bool:
         places = (self.path, self.path.parent) if self.path else ()
         return all(os.access(place, os.R_OK | os.W_OK) for place in places)
-
-
-class _SharedConnection(SQLiteDatastore):
-    """Lends our connection to eventsourcing's recorders, in place of their own pool.
-
-    They then run inside our transaction, so events and projections commit together.
-    """
-
-    def __init__(self, connection: sqlite3.Connection, in_use: threading.RLock) -> None:
-        super().__init__(MEMORY, originator_id_type="text")  # its pool is never opened
-        self._connection, self._in_use = connection, in_use
-
-    @contextmanager
-    def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
-        connection = self._connection
-        with self._in_use, _any_text(connection), closing(connection.cursor()) as cursor:
-            cursor.row_factory = sqlite3.Row
-            yield SQLiteCursor(cursor)
-
-
-class SQLiteSession(Session):
-    DIALECT = "sqlite"
-    TYPES: ClassVar = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
-    POSITION = "rowid"
-
-    _open = False
-
-    def __init__(self, path: Path | None, *, create: bool) -> None:
-        self._connection = sqlite3.connect(
-            f"{path.as_uri()}?mode={'rwc' if create else 'rw'}" if path else MEMORY,
-            uri=True,
-            timeout=_BUSY_TIMEOUT,
-            isolation_level=None,
-            check_same_thread=False,
-            cached_statements=256,
-        )
-        self._path = path
-        self._in_use = threading.RLock()
-        """Held during each call into SQLite, so that a fork never lands in the middle of one."""
-        self._streams: set[sqlite3.Cursor] = set()
-        self._settings: dict[str, int] = {}
-        self._thread = threading.get_ident()
-        shared = _SharedConnection(self._connection, self._in_use)
-        self.recorder = SQLiteApplicationRecorder(shared, EVENTS)
-        # This recorder appends in one call, where the other makes one for each event's position.
-        appender = SQLiteAggregateRecorder(shared, EVENTS)
-        appender.insert_events_statement = f"INSERT OR FAIL INTO {EVENTS} VALUES (?,?,?,?,NULL)"
-        self.events = EventStore(MAPPER, appender)
-        super().__init__()
-        self._open = True
-
-    def prepare(self) -> None:
-        self._limit_waits()
-        # FULL: a claim must outlast a power cut, or its request would go uncounted.
-        for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
-            self.execute(f"PRAGMA {setting}")
-        self.execute("PRAGMA cache_size = -64000")
-        shared = any(not name.startswith(PREFIX) for name in self.tables())
-        with forks.LOCK:
-            if self._path and self._open:
-                sqlite_locks.hold(self._path, self, shared=shared)
-
-    def begin(self, *, write: bool, locked: bool = True) -> datetime:
-        with forks.LOCK:  # a fork that is waiting for transactions to end goes first
-            self._thread = threading.get_ident()
-        self._limit_waits()
-        if write and self._path:
-            self._limit_log(self._path)
-        self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        return datetime.now(UTC)
-
-    def _limit_waits(self) -> None:
-        self._set("busy_timeout", int(1000 * min(_BUSY_TIMEOUT, self.time_left())))
-
-    def _limit_log(self, path: Path) -> None:
-        """A log that filled its volume could never be emptied, so it gets a quarter of the rest."""
-        room = max(16, shutil.disk_usage(path.parent).free // 4 // _PAGE)
-        pages = min(_MOST_LOG_PAGES, 1 << room.bit_length() - 1)
-        self._set("wal_autocheckpoint", pages)
-        self._set("journal_size_limit", 2 * pages * _PAGE)
-
-    def _set(self, name: str, value: int) -> None:
-        if self._settings.get(name) != value:
-            self.execute(f"PRAGMA {name} = {value}")
-            self._settings[name] = value
-
-    def execute(self, sql: str, *params: Any) -> list[Row]:
-        with self._in_use:
-            try:
-                return self._run(sql, params).fetchall()
-            except sqlite3.OperationalError as error:
-                if _code(error) is not None or not sql.startswith("SELECT"):
-                    raise
-            with _any_text(self._connection):
-                return self._run(sql, params).fetchall()
-
-    def stream(self, sql: str, *params: Any) -> Iterator[Row]:
-        with self._in_use:
-            cursor = self._run(sql, params)
-            self._streams.add(cursor)
-        try:
-            while rows := self._more(cursor, 1 if "rl_blobs" in sql else 500):
-                yield from rows
-        finally:
-            with self._in_use:
-                self._end_streams({cursor})
-
-    def _more(self, cursor: sqlite3.Cursor, count: int) -> list[Row]:
-        with self._in_use:
-            return cursor.fetchmany(count)
-
-    def _end_streams(self, cursors: set[sqlite3.Cursor]) -> None:
-        for cursor in cursors & self._streams:
-            self._streams.remove(cursor)
-            cursor.close()
-
-    def _run(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
-        if "?*" in sql:
-            sql = sql.replace("?*", "SELECT value FROM json_each(?)")
-            params = [to_json(p).decode() if isinstance(p, list) else p for p in params]
-        return self._connection.execute(sql, params)
-
-    def upsert(self, table: Table, rows: Sequence[Row], prefix: str = PREFIX) -> None:
-        with self._in_use:
-            for size, values in _chunks(rows):
-                self._connection.execute(_upsert(table, prefix, size), values)
-
-    def table_options(self, table: Table) -> str:
-        wide = "snapshot" in table.types or "blob" in table.types.values()
-        return "" if wide else " WITHOUT ROWID"
-
-    def tables(self) -> set[str]:
-        rows = self.execute("SELECT tbl_name FROM sqlite_master")
-        return {name for (name,) in rows if not name.startswith("sqlite_")}
-
-    def create_events_table(self, name: str = EVENTS) -> None:
-        # The recorder's own table would reuse the positions of purged events, and VACUUM could
-        # renumber it. The recorder reads positions under the name rowid.
-        self.execute(
-            f"CREATE TABLE {name} (originator_id TEXT NOT NULL, "
-            "originator_version INTEGER NOT NULL, topic TEXT NOT NULL, state BLOB NOT NULL, "
-            "rowid INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (originator_id, originator_version))"
-        )
-
-    def upgrade_events_table(self) -> None:
-        self.create_events_table("rl_new_events")
-        self.execute(
-            "INSERT INTO rl_new_events SELECT originator_id, originator_version, "
-            f"coalesce(topic, ''), coalesce(state, x''), rowid FROM {EVENTS} ORDER BY rowid"
-        )
-        self.execute(f"DROP TABLE {EVENTS}")
-        # Or the renaming would fail over anyone's view of the table that was just dropped.
-        self.execute("PRAGMA legacy_alter_table = ON")
-        self.execute(f"ALTER TABLE rl_new_events RENAME TO {EVENTS}")
-
-    def last_position(self) -> int:
-        return self.value("SELECT seq FROM sqlite_sequence WHERE name = ?", EVENTS) or 0
-
-    def skip_to(self, position: int) -> None:
-        self.execute("DELETE FROM sqlite_sequence WHERE name = ?", EVENTS)
-        self.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", EVENTS, position)
-
-    def scrub(self) -> None:
-        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-
-    def recover(self, error: BaseException) -> bool:
-        with self._in_use, suppress(sqlite3.Error, OSError):
-            self._end_streams(self._streams)
-            self._connection.rollback()
-            if _code(error) == sqlite3.SQLITE_FULL and self._path:
-                error.add_note(self._room_needed(self._path))
-                self.scrub()  # the room that the log takes may be all that is missing
-            return _code(error) in (None, sqlite3.SQLITE_BUSY)
-        return False
-
-    def _room_needed(self, path: Path) -> str:
-        """The file has to grow by the log's new pages before the log can be emptied."""
-        size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
-        needed = math.ceil(max(0, size - path.stat().st_size) / 10**6) + 1
-        return f"free at least {needed} MB on the volume that holds {path.parent}"
-
-    def close(self) -> None:
-        if self._path and self.pid != os.getpid():
-            forks.INHERITED.append(self)
-            return
-        with forks.LOCK, self._in_use:
-            self._open = False
-            self._end_streams(self._streams)  # an open cursor would keep the file open
-            sqlite_locks.release(self)
-            self._connection.close()
-            sqlite_locks.close_unused()
-
-    def before_fork(self) -> None:
-        """Close the connection, because a child would inherit SQLite's belief that it holds locks.
-
-        A transaction that does not end in time is rolled back, and the store runs it again.
-        """
-        if self._path is None:
-            self._in_use.acquire()
-            return
-        give_up = time.monotonic() + self.fork_wait * (self._thread != threading.get_ident())
-        while self._open and self.pid == os.getpid():
-            with self._in_use:
-                if not self._connection.in_transaction or time.monotonic() >= give_up:
-                    self.closed_by_fork = True
-                    self.close()
-                    return
-            time.sleep(0.001)
-
-    def after_fork(self, *, in_child: bool) -> None:
-        if self._path is None:
-            if in_child and self._open:  # the thread that began a transaction does not exist here
-                self._connection.rollback()
-            with suppress(RuntimeError):
-                self._in_use.release()
-
-    def __del__(self) -> None:
-        # A ledger that was never closed should still leave one file behind, not three.
-        if self._open and forks.LOCK.acquire(blocking=False):
-            try:
-                self.close()
-            finally:
-                forks.LOCK.release()
-
-
-@contextmanager
-def _any_text(connection: sqlite3.Connection) -> Iterator[None]:
-    """Read text that damage has made invalid UTF-8, which would otherwise fail the whole query."""
-    connection.text_factory = lambda data: data.decode(errors="replace")
-    try:
-        yield
-    finally:
-        connection.text_factory = str
-
-
-def _code(error: BaseException) -> int | None:
-    """SQLite's primary result code, if the error is SQLite's own."""
-    code = getattr(error, "sqlite_errorcode", None) if isinstance(error, sqlite3.Error) else None
-    return None if code is None else code & 0xFF
-
-
-def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
-    """Many rows to a statement, since each statement has to win the interpreter lock back.
-
-    Sizes are powers of two so that few statements need compiling.
-    """
-    start = 0
-    while start < len(rows):
-        size = min(256, 1 << (len(rows) - start).bit_length() - 1)
-        yield size, list(chain.from_iterable(rows[start : start + size]))
-        start += size
-
-
-@cache
-def _upsert(table: Table, prefix: str, size: int) -> str:
-    values = ",".join([f"({','.join('?' * len(table.types))})"] * size)
-    # An error ends the whole transaction, so OR FAIL spares SQLite a journal for each statement.
-    return f"INSERT OR FAIL INTO {prefix}{table.name} AS t VALUES {values} {on_conflict(table)}"

@@ -30,7 +30,7 @@ class _LockedFile:
     def __init__(self, path: Path, suffix: str) -> None:
         self.descriptor = os.open(f"{path}{suffix}", os.O_RDONLY)
         self.holders: WeakSet[object] = WeakSet()
-        self.shared = False
+        self.shared = self.locked = False
         self.index = Path(f"{path}-shm")
         self._range = _RANGES[suffix]
 
@@ -43,6 +43,7 @@ class _LockedFile:
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOLCK, errno.ENOTSUP):
                     raise  # the others mean that this file system has no such locks
+        self.locked = locked
 
     def may_close(self) -> bool:
         """Closing it would drop the locks of any connection that the application has open."""
@@ -65,10 +66,10 @@ def hold(path: Path, holder: object, *, shared: bool) -> None:
             key = os.getpid(), found.st_dev, found.st_ino
             file = _files[key] = _files.get(key) or _LockedFile(path, suffix)
             file.shared |= shared
-            if not file.holders:
+            file.holders.add(holder)
+            if not file.locked:
                 file.set(locked=True)
                 first = True
-            file.holders.add(holder)
     if first and _uses_deleted_index(path):
         raise StoreError(
             f"{path}: this process has an older connection to the file, probably from before a "
@@ -78,16 +79,14 @@ def hold(path: Path, holder: object, *, shared: bool) -> None:
 
 def release(holder: object) -> None:
     for file in _ours().values():
-        if holder in file.holders:
-            file.holders.remove(holder)
-            if not file.holders:
-                file.set(locked=False)
+        file.holders.discard(holder)  # the garbage collector may have done so already
+        if file.locked and not file.holders:
+            file.set(locked=False)
 
 
 def close_unused() -> None:
     for key, file in _ours().items():
-        if file.may_close():
-            del _files[key]
+        if key in _files and file.may_close() and _files.pop(key, None):
             os.close(file.descriptor)
 
 
