@@ -124,7 +124,7 @@ def many(
     for target in targets:
         if isinstance(target, Select):
             ids = jobs.job_ids(transaction.session, where(transaction, config, target))
-            found = dict.fromkeys(ids, target) | found
+            found.update((id, target) for id in ids if id not in found)
         else:
             found[one(transaction, config, target).id] = None
     return found
