@@ -23,7 +23,7 @@ _NAMES = {
     "scheme": "scheme urlscheme requestscheme",
     "method": "method requestmethod reqmethod verb clientrequestmethod",
     "status": "statuscode httpstatus responsestatus responsestatuscode responsecode "
-    "resstatuscode resstatus edgeresponsestatus status code",
+    "resstatuscode resstatus rescode edgeresponsestatus status code",
     "outcome": "outcome result success succeeded ok jobstatus state status",
     "error": "errorclass errortype error exception err errormessage",
     "forwarded": "xforwardedfor httpxforwardedfor forwardedfor reqheadersxforwardedfor "
@@ -64,7 +64,8 @@ KEY_PREFIX = "key:"
 _ALIASES = {field: names.split() for field, names in _NAMES.items()}
 # Objects that log shippers and frameworks put around the fields.
 _WRAPPER = re.compile(
-    r"(?:_source|@?fields|attributes|extra|data|context|record|event|jsonPayload|httpRequest)\."
+    r"(?:_source|@?fields|attributes|extra|data|context|record|event|jsonPayload|httpRequest"
+    r"|message|msg|meta|metadata|details|properties)\."
     r"|http[._ ]?",
     re.IGNORECASE,
 )

@@ -62,7 +62,7 @@ def unrecognised(source: Source, options: ReadOptions) -> str:
         for text in (lines[0][1], source.head):
             with suppress(ValueError):
                 value = from_json(text, allow_partial=True)
-                if isinstance(record := (entries(value) or [value])[0], dict):
+                if isinstance(record := (entries(value) or [value])[0], dict) and record:
                     names = storable(", ".join(flattened(record)))
                     return f"it has no record that {NEEDED}. Its first record has: {names}"
     number, text = next((line for line in lines if _LIKE_A_REQUEST.search(line[1])), lines[0])

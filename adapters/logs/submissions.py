@@ -21,6 +21,7 @@ from retryledger.domain.text import plural
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
 
 _UNTIMED = " with no time"
+_STRAYS = 1.02  # a few error messages quote a request in any log
 
 
 @dataclass
@@ -102,8 +103,8 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
         found["queue"], around = without_runs_around(found["queue"], found["client"])
         if around:
             file.tally.note(
-                f"{plural(around, 'run')} of tasks were left out, since the requests that they "
-                f"sent are counted (--format {sorts['queue'][0]} shows the runs)"
+                f"the requests that tasks sent were counted in place of {plural(around, 'run')} "
+                f"(--format {sorts['queue'][0]} shows the runs)"
             )
     if "client" in found and "server" in found:
         _tell_sent_from_served(found, sorts["server"][0], file.tally)
@@ -146,7 +147,7 @@ def _without_chance_matches(
     sure = sum(rows.height for rows in strict.values())
     if not loose or sum(requests[name].height for name in loose) > sure:
         return requests
-    if _merged([*strict.values(), *(requests[name] for name in loose)]).height > sure:
+    if _merged([*strict.values(), *(requests[name] for name in loose)]).height > sure * _STRAYS:
         file.tally.note(f"some skipped lines quote other requests (see --format {loose[0]})")
     return strict
 
