@@ -3,17 +3,18 @@
 import json
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from http import HTTPStatus
 from itertools import count, islice
 from os import PathLike
 from random import Random
 from typing import NamedTuple
-from uuid import UUID
 
 URLS = 50_000
 LOOPING_URLS = 100
 LOOPING_SHARE = 0.02
 LINES_A_DAY = 1_000_000
+START = datetime(2025, 3, 4, tzinfo=UTC)
 
 _AGENTS = (
     "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) "
@@ -26,7 +27,8 @@ _COLUMNS = ("time", "client", "method", "url", "status", "bytes", "duration", "u
 
 
 class Request(NamedTuple):
-    at: datetime
+    micros: int
+    """Since the log began."""
     client: str
     method: str
     url: str
@@ -46,28 +48,42 @@ def requests(looping_urls: int, every: int) -> Iterator[Request]:
     ]
     clients = [f"198.18.{n // 250}.{n % 250 + 1}" for n in range(5000)]
     statuses = [200] * 90 + [304] * 6 + [301, 404, 404, 500]
-    at, step = datetime(2025, 3, 4, tzinfo=UTC), timedelta(days=1) / LINES_A_DAY
     for number in count():
-        size = random.randrange(50_000)
+        at, size = number * 86_400_000_000 // LINES_A_DAY, int(random.random() * 50_000)
         if number % every == 0:
             job = number // every % looping_urls
             client, url = f"203.0.113.{job + 1}", f"/api/jobs/{job}"
             yield Request(at, client, "POST", url, 503, size, _AGENTS[2], job)
         else:
-            client, url, status, agent = map(random.choice, (clients, urls, statuses, _AGENTS))
+            pick = random.getrandbits(60)
+            client, url = clients[pick % len(clients)], urls[(pick >> 20) % len(urls)]
+            status, agent = statuses[(pick >> 40) % len(statuses)], _AGENTS[size % len(_AGENTS)]
             yield Request(at, client, "GET", url, status, size, agent, None)
-        at += step
+
+
+@lru_cache(maxsize=8)
+def _second(second: int, layout: str) -> str:
+    return (START + timedelta(seconds=second)).strftime(layout)
+
+
+def _time(it: Request, layout: str, point: str = "") -> str:
+    second, micros = divmod(it.micros, 1_000_000)
+    return _second(second, layout) + (point and f"{point}{micros // 1000:03}")
+
+
+def _uuid(number: int) -> str:
+    return f"5b0c7e52-91d4-4a6f-8c13-{number:012x}"
 
 
 def _combined(it: Request) -> Iterator[str]:
     yield (
-        f'{it.client} - - [{it.at:%d/%b/%Y:%H:%M:%S} +0000] "{it.method} {it.url} HTTP/1.1" '
+        f'{it.client} - - [{_time(it, "%d/%b/%Y:%T %z")}] "{it.method} {it.url} HTTP/1.1" '
         f'{it.status} {it.size} "{_REFERER}" "{it.agent}"'
     )
 
 
 def _values(it: Request) -> tuple[object, ...]:
-    time = it.at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    time = _time(it, "%FT%T", ".") + "Z"
     return time, it.client, it.method, it.url, it.status, it.size, it.size / 1e5, it.agent
 
 
@@ -81,9 +97,9 @@ def _csv(it: Request) -> Iterator[str]:
 
 
 def _celery(it: Request) -> Iterator[str]:
-    stamp = f"[{it.at:%Y-%m-%d %H:%M:%S},{it.at.microsecond // 1000:03}: INFO"
-    number = round(it.at.timestamp() * 1000) if it.loop is None else it.loop
-    task = f"Task shop.tasks.job_{it.size % 40 if it.loop is None else 0}[{UUID(int=number)}]"
+    stamp = f"[{_time(it, '%F %T', ',')}: INFO"
+    number = it.micros if it.loop is None else it.loop
+    task = f"Task shop.tasks.job_{it.size % 40 if it.loop is None else 0}[{_uuid(number)}]"
     yield f"{stamp}/MainProcess] {task} received"
     if it.status < 500:
         yield f"{stamp}/ForkPoolWorker-2] {task} succeeded in {it.size / 1e5}s: None"
@@ -92,9 +108,8 @@ def _celery(it: Request) -> Iterator[str]:
 
 
 def _rails(it: Request) -> Iterator[str]:
-    tag = UUID(int=round(it.at.timestamp() * 1000))
-    stamp = f"I, [{it.at:%Y-%m-%dT%H:%M:%S.%f} #7]  INFO -- : [{tag}]"
-    yield f'{stamp} Started {it.method} "{it.url}" for {it.client} at {it.at:%Y-%m-%d %X} +0000'
+    stamp = f"I, [{_time(it, '%FT%T', '.')}000 #7]  INFO -- : [{_uuid(it.micros)}]"
+    yield f'{stamp} Started {it.method} "{it.url}" for {it.client} at {_time(it, "%F %T %z")}'
     yield f"{stamp} Processing by CatalogController#show as HTML"
     yield f"{stamp} Completed {it.status} {HTTPStatus(it.status).phrase} in {it.size // 100}ms"
 

@@ -58,7 +58,7 @@ def _from_file(path: Path) -> Format:
 
     if not format.rules:
         raise refuse("it has no [[rule]]")
-    patterns = {"hint": format.hint, "resembles": format.resembles, "worker": format.worker}
+    patterns = {key: getattr(format, key) for key in ("hint", "resembles", "worker", "file_name")}
     for number, rule in enumerate(format.rules, 1):
         patterns[f"the pattern of rule {number}"] = rule.pattern
         patterns |= {f"where.{name} of rule {number}": text for name, text in rule.where.items()}

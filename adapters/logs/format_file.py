@@ -73,6 +73,7 @@ class Format(_Table):
     carry: list[str] = []
     unique_ids: bool = False
     time_anywhere: bool = False
+    file_name: str | None = None
     worker: str | None = None
     first_wait: float | None = Field(default=None, gt=0)
     loose: bool = False

@@ -6,6 +6,7 @@ any of them, and an application may log for a long time before its first request
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 import polars as pl
@@ -36,6 +37,7 @@ from retryledger.adapters.logs.records import (
 from retryledger.adapters.logs.rules import (
     VALUE,
     entries_of,
+    file_values,
     match_lines,
     match_records,
     names_used,
@@ -44,6 +46,7 @@ from retryledger.adapters.logs.source import COLOUR
 from retryledger.adapters.logs.times import time_within
 
 _WRAPPINGS = 4
+_FEW = 2
 _OPENS_OBJECT = r'\{\s*"'
 _PART_OF_OBJECT = r'^\s*\{|":[^:]*\}$'
 _WHOLE_OBJECT = TEXT.str.starts_with("{") & TEXT.str.ends_with("}")
@@ -140,19 +143,25 @@ class Matcher:
 
     def _text(self, formats: Sequence[Format], lines: pl.DataFrame) -> pl.DataFrame:
         """Offer lines to each format in turn. Returns those that none took."""
-        suspects: pl.DataFrame | None = None
-        for index, format in enumerate(formats):
+        known = set(self._seen)
+        for seen, run in groupby(formats, key=lambda each: each.name in known):
+            offered = list(run)
+            if seen or len(offered) <= _FEW or not all(each.hint for each in offered):
+                lines = self._each(offered, lines)
+            elif lines.height:
+                # One pass over the lines rules out all the formats that the file does not hold.
+                suspects, lines = split(lines, TEXT.str.contains(_hints(offered)))
+                if (suspects := self._each(offered, suspects)).height:
+                    lines = stacked([lines, suspects])
+        return lines
+
+    def _each(self, formats: Sequence[Format], lines: pl.DataFrame) -> pl.DataFrame:
+        for format in formats:
             if lines.is_empty():
                 break
-            if format.hint and format.name not in self._seen and index:
-                # One pass over the lines rules out all the formats that the file does not hold.
-                if suspects is None:
-                    unseen = (each for each in formats[index:] if each.name not in self._seen)
-                    hints = "|".join(f"(?:{each.hint})" for each in unseen if each.hint)
-                    suspects = lines.select(TEXT.filter(TEXT.str.contains(hints)))
-                if suspects.is_empty() or not suspects["text"].str.contains(format.hint).any():
-                    continue
             likely, lines = split(lines, TEXT.str.contains(format.hint or ""))
+            if likely.is_empty():
+                continue
             found, unfit = match_lines(format, likely, self._keys, seen=format.name in self._seen)
             self._keep(format, found)
             if unfit.height and "logfmt" in format.reads:
@@ -262,7 +271,7 @@ class Matcher:
         """Whether records that barely look like requests hold lines that clearly are."""
         if message is None or "method" in names or {"url", "status"} <= names.keys():
             return False
-        hints = "|".join(f"(?:{each.hint})" for each in self._strict if each.hint)
+        hints = _hints(self._strict)
         inner = entries_of(self._formats[-1], message, rows, ())
         return bool(hints) and "text" in inner.columns and inner["text"].str.contains(hints).any()
 
@@ -295,6 +304,8 @@ class Matcher:
     def _apply(self, rules: dict[str, list[Rule]], rows: pl.DataFrame) -> pl.DataFrame:
         for format in self._formats:
             if rules.get(format.name) and rows.height:
+                if format.file_name:
+                    rows = rows.with_columns(file_values(format.file_name, self._tally.name))
                 found, rows = match_records(format, rules[format.name], rows, self._keys)
                 self._keep(format, found)
         return rows
@@ -308,6 +319,10 @@ class Matcher:
                 self._found.setdefault(format.name, (format, []))[1].append(entries)
             if role != "skip":
                 self._seen[format.name] = format
+
+
+def _hints(formats: Iterable[Format]) -> str:
+    return "|".join(f"(?:{each.hint})" for each in formats if each.hint)
 
 
 def batched_items(value: object, formats: Iterable[Format]) -> list[Record]:

@@ -47,9 +47,12 @@ def _by_request(entries: pl.DataFrame) -> pl.DataFrame:
 def _with_remarks(rows: pl.DataFrame, remarks: pl.DataFrame, *, after: bool) -> pl.DataFrame:
     """Give each remark to the nearest row of its `pair` that it comes after, or before."""
     owners = rows.select("row", "pair", owner="row")
-    strategy = "backward" if after else "forward"
     remarks = remarks.join_asof(
-        owners, on="row", by="pair", strategy=strategy, check_sortedness=False
+        owners,
+        on="row",
+        by="pair",
+        strategy="backward" if after else "forward",
+        check_sortedness=False,
     ).drop_nulls("owner")
     fields = [n for n in rows.columns if n not in _OWN and remarks[n].count()]
     # The remark nearest to its row counts most.

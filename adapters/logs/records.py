@@ -138,11 +138,16 @@ class JsonRecords(Records):
         self._data = data
         self._paths: dict[str, dict[tuple[str, ...], None]] = {}
         self._layouts: dict[tuple[tuple[str, bool], ...], Layout] = {}
+        flat: set[tuple[str, ...]] = set()
         for text in self._sample():
             try:
                 record = from_json(text)
             except ValueError:
                 raise Malformed from None
+            if type(record) is dict and dict not in map(type, record.values()):
+                if tuple(record) in flat:
+                    continue
+                flat.add(tuple(record))
             layout: Layout = {}
             for path, value in _walk(record, ()):
                 name = ".".join(path)

@@ -37,15 +37,19 @@ def with_reply(raw: pl.DataFrame, outcomes: Mapping[str, str]) -> pl.DataFrame:
 
     `outcomes` gives the statuses and words to which a format gives a meaning of its own.
     """
-    present = [name for name in ("status", "outcome") if name in raw.columns]
+    present: list[str] = [name for name in ("status", "outcome") if name in raw.columns]
     if "error" in raw.columns:
         raw = raw.with_columns(sign=_signs(raw["error"]))
         present.append("sign")
     if not present:
         raw, present = raw.with_columns(status=pl.lit(None, pl.String)), ["status"]
+    if present == ["status"] and raw["status"].str.len_bytes().eq(3).all(ignore_nulls=False):
+        codes = raw["status"].cast(pl.UInt16, strict=False)
+        if codes.is_between(100, 999).all(ignore_nulls=False):  # most logs: no text to compare
+            raw = raw.with_columns(codes)
     distinct = raw.select(present).unique()
     replies = []
-    for row in distinct.iter_rows(named=True):
+    for row in distinct.cast(pl.String).iter_rows(named=True):
         status, outcome, error = row.get("status"), row.get("outcome"), row.get("sign")
         word = outcomes.get(outcome or status or "", outcome)
         if word and word != outcome and word.isdigit():

@@ -19,7 +19,7 @@ VALUE = "."
 """Starts the name of a column that holds a group or a record's value, so that none can clash."""
 
 _BLANKS = pl.Series(sorted(BLANKS)).implode()
-_LONGEST_BLANK = max(map(len, BLANKS))
+_SHARE = 5000
 _HAS_NO_TIME = ("detail", "preface", "context", "wrapper", "skip")
 
 
@@ -70,6 +70,12 @@ def match_records(
     return found, rows
 
 
+def file_values(pattern: str, name: str) -> list[pl.Expr]:
+    """What the groups of a format's `file_name` find, as values of every record."""
+    found = _groups(pl.Series([name]), pattern)
+    return [pl.lit(each[0], pl.String).alias(each.name) for each in found]
+
+
 def names_used(rule: Rule) -> Iterator[str]:
     yield from rule.where
     for templates in rule.fields.values():
@@ -84,7 +90,10 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
     if rule.role == "skip":
         templates = {}
     elif rule.role != "wrapper":
-        hits = hits.with_columns(_unblanked(hits[name]) for name in used)
+        exact = bool(rule.pattern and format.hint)  # such patterns capture no padding
+        hits = hits.with_columns(
+            _unblanked(hits[name] if exact else hits[name].str.strip_chars()) for name in used
+        )
     fields: dict[str, pl.Expr] = {}
     for field, choices in templates.items():
         filled = [_filled(template, used) for template in alternatives(choices)]
@@ -96,8 +105,11 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
         rows = _with_time(format, rule, rows, hits)
         if rule.pattern and "time" not in fields and format.hint:
             # One message that two handlers wrote begins differently in each.
-            start = hits["text"].str.head(1).str.replace("[0-9]", "0").str.replace(r"[^0\[]", "")
-            logger += start
+            starts = hits["text"].str.head(1)
+            if (starts == starts[0]).all():
+                starts = starts.head(1)
+            kinds = starts.str.replace("[0-9]", "0").str.replace(r"[^0\[]", "")
+            logger += kinds if len(kinds) > 1 else pl.lit(kinds[0])
     if rule.pattern and (format.worker or format.sort == "client"):
         rows = rows.with_columns(whole_line=hits["text"])
     marks = {
@@ -118,32 +130,24 @@ def _with_time(format: Format, rule: Rule, rows: pl.DataFrame, hits: pl.DataFram
     known = [name for name in ("time", "stamp") if name in rows.columns]
     times = rows.select(pl.coalesce(known)).to_series() if known else None
     if "text" in hits.columns and (times is None or times.has_nulls()):
-        texts = hits["text"]
-        if format.hint and not format.time_anywhere:
-            # What follows may quote other times, such as when a job was enqueued.
-            texts = hits.select(TEXT.str.head(TEXT.str.find(format.hint))).to_series()
-        found = time_within(texts)
+        # What follows the hint may quote other times, such as when a job was enqueued.
+        found = time_within(hits["text"], None if format.time_anywhere else format.hint)
         times = found if times is None else times.fill_null(found)
     return rows if times is None else rows.with_columns(time=times)
 
 
 def _groups(texts: pl.Series, pattern: str) -> pl.DataFrame:
-    groups = texts.str.extract_groups(pattern).struct.unnest()
-    return pl.DataFrame(
-        [each.alias(VALUE + each.name) for each in groups if not each.name.isdigit()]
-    )
+    """Polars matches one column on one core, so a long one is shared out."""
+    names = groups_of(pattern)
+    size = max(_SHARE, -(-len(texts) // pl.thread_pool_size()))
+    shares = (texts.slice(at, size).to_frame().lazy() for at in range(0, len(texts), size))
+    extracted = (share.select(pl.first().str.extract_groups(pattern)) for share in shares)
+    groups = pl.concat(extracted).collect(engine="in-memory").to_series().struct.unnest()
+    return groups.select(pl.col(names).name.prefix(VALUE)).rechunk()
 
 
 def _unblanked(values: pl.Series) -> pl.Series:
-    """Null for the usual ways to say nothing. Most columns have none, and are left as they are."""
-    value = pl.first()
-    padded = value.str.starts_with(" ") | value.str.ends_with(" ") | value.str.ends_with("\n")
-    short = value.str.len_bytes() <= _LONGEST_BLANK
-    is_padded, is_short = values.to_frame().select(a=padded.any(), b=short.any()).row(0)
-    if is_padded:
-        values = values.str.strip_chars()
-    elif not is_short:
-        return values
+    """Null for the usual ways to say nothing."""
     blank = values.is_in(_BLANKS)
     return values.set(blank, None) if blank.any() else values
 

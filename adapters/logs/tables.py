@@ -44,8 +44,6 @@ def _regular(
     block: bytes, header: Header, line: int, count: int, tally: Tally
 ) -> pl.DataFrame | None:
     """The rows, if each is one line with no more cells than the header has."""
-    if f'{header.delimiter} "'.encode() in block:
-        return None
     names = [str(index) for index in range(len(header.names))]
     try:
         # The first row sets the width, and keeps "x^" from being taken for a zlib stream.
@@ -56,7 +54,9 @@ def _regular(
         )
     except pl.exceptions.PolarsError:
         return None
-    if table.height != count:
+    # Polars does not take a quote after a space for the start of a cell.
+    padded = pl.any_horizontal(pl.all().str.starts_with(' "').any())
+    if table.height != count or table.select(padded).item():
         return None
     tally.lines += count
     return table.with_row_index("line", line)

@@ -79,14 +79,25 @@ _LEADING = (
     r"(?:Z|[+-][0-9]{2}:?[0-9]{2})?)(?:$|\]|: | (?:$|[\[|a-z0-9]|- |INFO|WARN|ERROR|DEBUG))"
 )
 _USUAL = {
-    "%Y-%m-%d %H:%M:%S%.f": r"\d{4}-\d\d-\d\d \d\d:\d\d:[0-5]\d(?:[.,]\d{1,9})?",
-    "%Y-%m-%dT%H:%M:%S%.f": r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d(?:\.\d{1,9})?(Z|\+00:00)?",
+    layout: re.compile(
+        rf"{date}\d\d:\d\d:\d\d(?:([.,])(\d{{3}}|\d{{6}}|\d{{9}}))?( ?(?:Z|[+-]\d\d:?\d\d))?", re.A
+    )
+    for layout, date in {
+        "%Y-%m-%d ": r"\d{4}-\d\d-\d\d ",
+        "%Y-%m-%dT": r"\d{4}-\d\d-\d\dT",
+        "%d/%b/%Y:": r"\d\d/[A-Z][a-z]{2}/\d{4}:",
+    }.items()
 }
 
 
-def time_within(lines: pl.Series) -> pl.Series:
-    """The first time in each line of text; the one with most of a date, if there are several."""
+def time_within(lines: pl.Series, before: str | None = None) -> pl.Series:
+    """The first time in each line of text; the one with most of a date, if there are several.
+
+    `before` is a regular expression at which the search stops.
+    """
     found = lines.str.extract(_LEADING)
+    if before and found.has_nulls():
+        lines = lines.str.head(lines.str.find(before))
     for spelling in _WITHIN:
         if not found.has_nulls():
             break
@@ -157,24 +168,28 @@ class TimeReader:
         return rows.with_columns(at.fill_null(rows["at"]).alias("at"))
 
     def _read_usual(self, rows: pl.DataFrame, found: pl.Series) -> pl.DataFrame:
-        """Put ISO times in `found` by Polars' own parser, which is quick. Returns the others."""
+        """Put in `found` the times spelled exactly like the first, if Polars' own quick parser
+        knows that spelling. Returns the others."""
         for layout, spelling in _USUAL.items():
-            first = re.fullmatch(spelling, rows["text"][0], re.ASCII) if rows.height else None
-            if first is None:
+            if rows.is_empty() or not (first := spelling.fullmatch(rows["text"][0])):
                 continue
-            zone = first[1] if first.lastindex else ""
+            point, fraction, zone = first.groups("")
+            offset = _offset(zone.strip())
+            if zone and offset is None:
+                break
+            layout += f"%H:%M:%S{point}%{len(fraction)}f{zone}" if point else f"%H:%M:%S{zone}"
             text = pl.col("text")
-            text = text.str.replace(",", ".", literal=True) if "," in first[0] else text
-            digits = len(first[0]) - len(zone) - 20
-            if digits in (-1, 3, 6, 9):  # a fixed width is several times quicker still
-                layout = layout.replace("%.f", f"%.{digits}f" if digits > 0 else "")
-            local = text.str.to_datetime(layout + zone, time_unit="us", strict=False, cache=False)
+            # With a literal zone, Polars may mark the times as UTC, which they are not yet.
+            local = text.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
             read = rows.with_columns(local=local.dt.replace_time_zone(None))
-            usual = read.drop_nulls("local").with_columns(zone=pl.lit(None, pl.String))
-            if usual.height:
-                at = pl.col("local").dt.epoch("us") if zone else self._in_users_zone(usual)
-                found.scatter(usual["stretch"], usual.select(at).to_series())
-            return rows.filter(read["local"].is_null())
+            fits = read["local"].is_not_null() & (rows["text"].str.len_bytes() == len(first[0]))
+            usual = read if fits.all() else read.filter(fits)
+            if offset is not None:
+                at = pl.col("local").dt.epoch("us") - offset * 10**6
+            else:
+                at = self._in_users_zone(usual.with_columns(zone=pl.lit(None, pl.String)))
+            found.scatter(usual["stretch"], usual.select(at).to_series())
+            return rows.filter(~fits)
         return rows
 
     def _assemble(self, parts: pl.DataFrame) -> pl.Series:

@@ -14,7 +14,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.text import printable
-from retryledger.projections.loops.detection import Thresholds
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.frames import rows_of
 from retryledger.services.log_replay import investigate
 
