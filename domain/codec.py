@@ -33,7 +33,7 @@ def load_event(topic: str, data: bytes) -> Event:
     name, _, number = topic.rpartition(".v")
     steps = UPGRADES.get(name, [])
     if name not in TYPES or not number.isdecimal() or not 1 <= int(number) <= len(steps) + 1:
-        raise StoreError(f"the event {topic!r} is damaged, or is from a newer retryledger")
+        raise StoreError(f"the event {topic!r} is from a newer retryledger; upgrade to read it")
     try:
         for step in steps[int(number) - 1 :]:
             data = json.dumps(step(json.loads(data))).encode()

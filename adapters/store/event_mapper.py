@@ -1,6 +1,7 @@
 """Our events as eventsourcing's EventStore takes them and gives them back."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 from eventsourcing.persistence import EventStore, JSONTranscoder, Mapper, StoredEvent
@@ -55,15 +56,11 @@ def events_of(
 
 
 def event_of(stored: StoredEvent) -> Event:
-    try:
+    with suppress(StoreError):
         event = load_event(str(stored.topic), stored.state)
-    except StoreError as error:
-        why = str(error)
-    else:
         if event.version == stored.originator_version:
             return event
-        why = f"it calls itself event {event.version}"
-    cause = f"event {stored.originator_version} cannot be read: {why}"
+    cause = f"event {stored.originator_version}, {stored.topic!r}, cannot be read"
     damaged = DamagedEvent(f"the history of {stored.originator_id} is damaged: {cause}")
     damaged.cause = cause
     raise damaged
