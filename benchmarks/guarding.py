@@ -17,7 +17,6 @@ from measuring import in_turns, nginx, run, show
 
 from retryledger import Ledger
 
-CALLS = 2000
 ROUNDS = 5
 BODY = b'{"model": "m", "messages": []}' * 30
 
@@ -50,11 +49,12 @@ async def with_aiohttp(guard: Guard, urls: Urls) -> None:
                 await response.read()
 
 
+# Each has as many calls as take it about half a second.
 CLIENTS = {
-    "httpx": with_httpx,
-    "httpx, async": with_async_httpx,
-    "requests": with_requests,
-    "aiohttp": with_aiohttp,
+    "httpx": (with_httpx, 1000),
+    "httpx, async": (with_async_httpx, 600),
+    "requests": (with_requests, 600),
+    "aiohttp": (with_aiohttp, 3000),
 }
 
 
@@ -63,9 +63,9 @@ def guard(folder: Path) -> None:
 
     port, numbers = free_port(), count()
     base = f"http://127.0.0.1:{port}/v1/items"
-    shapes: dict[str, Callable[[], Urls]] = {
-        "one URL": lambda: [base] * CALLS,
-        "each URL new": lambda: [f"{base}/{next(numbers)}" for _ in range(CALLS)],
+    shapes: dict[str, Callable[[int], Urls]] = {
+        "one URL": lambda size: [base] * size,
+        "each URL new": lambda size: [f"{base}/{next(numbers)}" for _ in range(size)],
     }
     with nginx(folder, port), Ledger(folder / "guard.db") as ledger:
 
@@ -73,30 +73,31 @@ def guard(folder: Path) -> None:
             chosen, began = urls(), time.perf_counter()
             if pending := calls(guard, chosen):
                 asyncio.run(pending)
-            ledger.close()  # which stores the calls that are still waiting
+            ledger.audit(top=0)  # which first stores the calls that are still waiting
             return time.perf_counter() - began
 
-        for name, calls in CLIENTS.items():
+        for name, (calls, size) in CLIENTS.items():
             for shape, urls in shapes.items():
-                timed = partial(seconds, calls, urls)
+                timed = partial(seconds, calls, partial(urls, size))
                 found = in_turns(
                     {"plain": partial(timed, lambda c: c), "guarded": partial(timed, ledger.guard)},
                     ROUNDS,
                 )
                 ratio = median(b / a for a, b in zip(*found.values(), strict=True))
-                plain, guarded = (median(times) / CALLS * 1e6 for times in found.values())
+                plain, guarded = (median(times) / size * 1e6 for times in found.values())
                 detail = f"{guarded:.0f} us against {plain:.0f} us"
-                what = f"a healthy guarded call / an unguarded one: {name}, {shape}"
+                what = f"guarded call / unguarded: {name}, {shape}"
                 show(what, f"{ratio:.2f}x", detail, ratio <= 1.5)
-        stored, made = ledger.audit().submissions, CALLS * ROUNDS * len(CLIENTS) * len(shapes)
+        stored = ledger.audit().submissions
+        made = sum(size for _, size in CLIENTS.values()) * ROUNDS * len(shapes)
         if stored != made:
             raise SystemExit(f"{made:,} guarded calls were made, but {stored:,} were stored")
 
         few, many = (
             run([sys.executable, __file__, folder / f"{calls}.db", base, calls]).megabytes
-            for calls in (50_000, 150_000)
+            for calls in (25_000, 75_000)
         )
-        what = "peak memory for 150,000 distinct requests / for 50,000"
+        what = "peak memory for 75,000 distinct requests / for 25,000"
         show(what, f"{many / few:.2f}x", f"{many:.0f} MB against {few:.0f} MB")
 
 
