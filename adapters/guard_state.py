@@ -94,12 +94,12 @@ def traffic(session: Session, ids: Collection[str]) -> dict[str, Traffic]:
     return found
 
 
-def open_circuits(session: Session, now: datetime | None = None) -> list[OpenCircuit]:
-    """The endpoints that guards let only probes reach. With `now`, idle ones are left out."""
+def open_circuits(session: Session, now: datetime) -> list[OpenCircuit]:
+    """The endpoints that guards let only probes reach. Those that have long been idle are left out."""
     rows = session.execute(
         "SELECT kind, url_key, snapshot FROM rl_guard_limits WHERE url_key IS NOT NULL "
         "AND expires_at > ? ORDER BY url_key",
-        to_micros(now) if now else 0,
+        to_micros(now),
     )
     states = ((kind, name, _circuit(snapshot)) for kind, name, snapshot in rows)
     return [OpenCircuit(k, name, c.due_at, c.failures) for k, name, c in states if c.is_open]
