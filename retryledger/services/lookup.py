@@ -38,6 +38,9 @@ class Select:
     def __post_init__(self) -> None:
         if self.state is not None and self.state not in list(State):
             raise InvalidInput(f"no state is called {self.state!r}; choose from {', '.join(State)}")
+        for name in ("url", "key", "kind", "host", "tag"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InvalidInput(f"`{name}` must be text, not {type(value).__name__}")
         for moment in (self.since, self.until):
             if not isinstance(moment, datetime | None):
                 raise InvalidInput("`since` and `until` must be datetimes with a time zone")
