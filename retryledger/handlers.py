@@ -48,6 +48,8 @@ class Effects:
     config: Config
     depth: int
     done_before: frozenset[str]
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """The job's own, which must stay out of what is recorded of the run."""
     requests: list[Checked] = field(default_factory=list)
     prune: Rule | None = None
     done: list[str] = field(default_factory=list)

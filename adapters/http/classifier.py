@@ -20,6 +20,7 @@ from retryledger.adapters.http.response_body import Unreadable
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import Outcome, outcome_of
 from retryledger.domain.policy import Policy
+from retryledger.domain.rate_limits import is_throttled
 from retryledger.domain.time import spoken
 
 _NOT_A_REPLY = (Outcome.UNKNOWN, Outcome.CLAIM_EXPIRED)
@@ -108,6 +109,10 @@ class Judge:
             if status != 304 and (location := received.headers.get("location")):
                 detail = redirects.not_followed(self._kind, received.sent, status, location)
                 return Verdict(Outcome.UNEXPECTED, detail)
+        # A webhook's receiver has accepted it with any 2xx, whatever the body says.
+        reads_hints = self._policy.server_hints and not self._policy.only_2xx
+        if reads_hints and is_throttled(status, received.body):
+            return Verdict(Outcome.HTTP_429, "the GraphQL API has throttled it")
         return Verdict(outcome_of(status))
 
     async def _by_content(self, received: Received, by_status: Verdict, polling: bool) -> Verdict:

@@ -101,7 +101,7 @@ class Client:
             else:
                 received.unsent = wire.unsent(error, host)
         if self._given or kind.auth or outgoing.url.userinfo:
-            redaction.learn(request.headers.get("authorization", "").split()[-1:])
+            redaction.learn(redaction.credentials_in(request.headers))
         received.body = body.data
         return received
 

@@ -5,7 +5,7 @@ import httpx
 from retryledger.adapters.config import placeholders
 from retryledger.adapters.config.kinds import LOCATION, Kind
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http import request_builder
+from retryledger.adapters.http import redaction, request_builder
 from retryledger.adapters.http.address_guard import Guard
 from retryledger.adapters.http.classifier import Judge
 from retryledger.adapters.http.signing import Signer
@@ -23,6 +23,7 @@ class Route:
         used = placeholders.variables([kind.endpoint, kind.poll, kind.headers, kind.template])
         self.secrets = (
             *(placeholders.environment(variable) for variable in sorted(used)),
+            *redaction.credentials_in(kind.headers),
             *(self.signer.secrets if self.signer else ()),
         )
         if not (

@@ -17,7 +17,7 @@ from retryledger.adapters.http.address_guard import Guard
 from retryledger.adapters.http.classifier import Verdict
 from retryledger.adapters.http.client import Client, Received, tls_context
 from retryledger.adapters.http.redaction import scrubbed
-from retryledger.adapters.http.request_builder import HARMLESS_HEADERS, Outgoing
+from retryledger.adapters.http.request_builder import Outgoing
 from retryledger.adapters.http.route import Route
 from retryledger.adapters.http.signing import Signer, signature_headers
 from retryledger.adapters.payloads import Payload, Result
@@ -116,9 +116,7 @@ class _Attempt:
         order, kind = self._order, self._route.kind
         if order.payload is None:
             raise InvalidInput("its payload was erased; enqueue it again")
-        for name, value in order.payload.headers.items():
-            if name not in HARMLESS_HEADERS:
-                redaction.learn_header(name, value)
+        redaction.learn(redaction.of_job(order.payload))
         if order.ticket is None:
             outgoing = request_builder.submission(kind, order.payload, order.idempotency_key)
         else:
@@ -200,7 +198,9 @@ class _Attempt:
         unsent: Literal["local", "stale"] | None = None,
     ) -> Answer:
         outcome, status = Outcome(verdict.outcome), received.status if received else None
-        said = signals(status or 0, received.headers if received else {}, self._now())
+        refused = outcome == Outcome.HTTP_429 and self._route.policy.server_hints
+        body = received.body if received and refused else b""
+        said = signals(status or 0, received.headers if received else {}, self._now(), body)
         result, blob = self._kept(outcome, verdict, received) if received else (None, None)
         reply = Reply(
             outcome=outcome,

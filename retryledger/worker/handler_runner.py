@@ -9,7 +9,7 @@ from retryledger.adapters.config import placeholders
 from retryledger.adapters.config.hooks import call, described, load_hook
 from retryledger.adapters.config.kinds import Hook
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http.redaction import scrubbed
+from retryledger.adapters.http.redaction import of_job, scrubbed
 from retryledger.adapters.payloads import Payload, load_result
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
@@ -75,16 +75,18 @@ def completion_for(transaction: Transaction, config: Config, run: HandlerRun) ->
     )
     assert job
     assert isinstance(ending, Succeeded | Failed)
-    payload, result = (transaction.blob(job.id, ref) for ref in (origin.payload, origin.result))
+    sent, result = (transaction.blob(job.id, ref) for ref in (origin.payload, origin.result))
+    payload = None if sent is None else Payload.load(sent)
+    secrets = tuple(of_job(payload)) if payload else ()
     return Completion(
         id=run.id,
         job=job,
-        url=None if payload is None else Payload.load(payload).url,
+        url=payload.url if payload else None,
         at=ending.at,
         reply=ending.reply,
         result=None if result is None else load_result(result),
         attempt=run.attempts,
-        _effects=Effects(config, origin.depth, frozenset(run.done)),
+        _effects=Effects(config, origin.depth, frozenset(run.done), secrets),
     )
 
 
@@ -106,6 +108,7 @@ async def handle(started: Started, handler: Handler | None, secrets: tuple[str, 
         verdict = Verdict(
             "failed", f"no end within {spoken(timeout)}" if late else described(error)
         )
+    secrets += effects.secrets
     skipped = tuple(
         item.model_copy(update={name: scrubbed(text, secrets) for name, text in item})
         for item in effects.skipped

@@ -1,5 +1,6 @@
 """What a server says about coming back, from a real reply to the job's next request."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from retryledger.handlers import retention
 from retryledger.testing import VirtualClock
 
 NOW = VirtualClock().now
+HTTP_NOW = NOW.strftime("%a, %d %b %Y %H:%M:%S GMT")
 LATER = NOW + timedelta(seconds=900)
 USED_UP = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(LATER.timestamp()))}
 HINTS = [
@@ -22,11 +24,12 @@ HINTS = [
     (429, {"anthropic-ratelimit-tokens-reset": LATER.isoformat()}),
     (429, {"RateLimit": '"day";r=0;t=900'}),
     (429, {"retry-after-ms": "900000"}),
+    (403, {"X-RateLimit-Remaining": "0, 0, 7", "X-RateLimit-Reset": "1, 900, 86400"}),
 ]
 
 
 def saying(status, headers):
-    return answering(status, headers={"Date": NOW.strftime("%a, %d %b %Y %H:%M:%S GMT")} | headers)
+    return answering(status, headers={"Date": HTTP_NOW} | headers)
 
 
 @pytest.mark.parametrize(("status", "headers"), HINTS)
@@ -49,6 +52,60 @@ def test_a_403_is_a_rate_limit_only_if_none_remain(server, remaining, state):
     server.routes["a"] = saying(403, {"X-RateLimit-Remaining": remaining})
     with Live() as live:
         assert live.send(server.url("/a"), hours=0).state == state
+
+
+THROTTLED = {"errors": [{"message": "Throttled", "extensions": {"code": "THROTTLED"}}]}
+BUCKET = {"maximumAvailable": 2000, "currentlyAvailable": 100, "restoreRate": 2}
+COST = {"extensions": {"cost": {"requestedQueryCost": 1900, "throttleStatus": BUCKET}}}
+
+
+def in_body(status, body, headers=None):
+    return answering(status, text=json.dumps(body), headers={"Date": HTTP_NOW} | (headers or {}))
+
+
+@pytest.mark.parametrize(
+    ("reply", "least"),
+    [
+        (in_body(429, {"retry_after": 899.5, "global": True}), 900),
+        (in_body(429, {"ok": False, "parameters": {"retry_after": 900}}), 900),
+        (in_body(429, {"retry_after": 900_000}, {"Retry-After": "900"}), 900),
+        (in_body(429, {}, {"Retry-After": "900", "Retry-After-Ms": "900400"}), 901),
+        (in_body(200, THROTTLED | COST), 900),
+        (in_body(200, THROTTLED | {"extensions": {"cost": {"throttleStatus": None}}}), 60),
+        (in_body(200, {"errors": [{"type": "RATE_LIMITED"}]}, USED_UP), 900),
+    ],
+)
+def test_a_wait_in_the_body_is_heeded_too(server, reply, least):
+    server.routes["a"] = reply
+    with Live(policy={"jitter": 0}) as live:
+        job = live.send(server.url("/a"), hours=0, json={})
+        assert (job.state, job.failures, live.waits(job)) == ("deferred", 0, least)
+
+
+@pytest.mark.parametrize(
+    ("body", "preset"),
+    [
+        (THROTTLED | {"data": {"orderCreate": {"id": 7}}}, "default"),
+        ({"errors": [*THROTTLED["errors"], "THROTTLED"]}, "default"),
+        (["THROTTLED"], "default"),
+        (THROTTLED, "webhook"),
+        (THROTTLED, "rapidload"),
+    ],
+)
+def test_a_200_stands_unless_it_surely_says_that_nothing_was_done(server, body, preset):
+    server.routes["a"] = in_body(200, body)
+    with Live(policy=preset) as live:
+        assert live.send(server.url("/a"), hours=0, json={}).state == "succeeded"
+
+
+@pytest.mark.parametrize(("bucket", "sent"), [("39/40", 2), ("40/40", 1)])
+def test_a_full_shopify_bucket_holds_the_host(server, bucket, sent):
+    server.routes["a"] = saying(200, {"X-Shopify-Shop-Api-Call-Limit": bucket})
+    with Live() as live:
+        for path in ("/a/1", "/a/2"):
+            live.ledger.enqueue(server.url(path))
+            live.ledger.work(once=True)
+    assert len(server.seen) == sent
 
 
 def test_a_server_may_say_not_to_retry(server):
