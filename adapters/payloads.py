@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from email.message import Message
 from typing import Any
 
+import webencodings
 from pydantic_core import from_json, to_json
 
 from retryledger.domain.urls import digest, normalise
@@ -73,13 +74,25 @@ class Result:
     def text(self) -> str:
         message = Message()
         message["content-type"] = self.headers.get("content-type", "")
+        charset = message.get_content_charset("utf-8")
         try:
-            return self.body.decode(message.get_content_charset("utf-8"), "replace")
+            return self.body.decode(legacy_codec(charset) or charset, "replace")
         except (LookupError, ValueError):  # the server named no charset that exists
             return self.body.decode("utf-8", "replace")
 
     def json(self) -> Any:
         return json.loads(self.body)
+
+
+def legacy_codec(label: str) -> str | None:
+    """Python's name for a charset other than Unicode's, read as browsers read its label.
+
+    Documents that say Shift_JIS, GB2312 or EUC-KR are in truth in Windows' wider forms of them.
+    """
+    found = webencodings.lookup(label)
+    if found is None or found.name.startswith(("utf-", "replacement", "x-user-defined")):
+        return None
+    return str(found.codec_info.name)
 
 
 def dump_result(result: Result) -> bytes:

@@ -10,10 +10,13 @@ import httpx
 
 from retryledger.adapters.config.hooks import call, load_hook
 from retryledger.adapters.config.kinds import Hook
+from retryledger.adapters.payloads import legacy_codec
 
 Check = Callable[[httpx.Response], Awaitable[None]]
 
-_DECLARES_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]{0,200}encoding")
+_DECLARES_ENCODING = re.compile(
+    rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]{0,200}encoding\s*=\s*.([\w.:-]*)"
+)
 
 
 def parser(parse: Hook, code_dir: Path | None) -> Check:
@@ -39,10 +42,15 @@ def _xml(response: httpx.Response) -> None:
     from lxml import etree  # slow to import, and few kinds need it
 
     # A document that declares its encoding is believed before the server's header.
-    by_header = response.charset_encoding and not _DECLARES_ENCODING.match(response.content)
+    document, encoding = response.content, None
+    declared = _DECLARES_ENCODING.match(document)
+    label = (declared[1] or b"").decode() if declared else response.charset_encoding
+    if codec := legacy_codec(label or ""):
+        document, encoding = document.decode(codec, "replace").encode(), "utf-8"
+    elif label and not declared:
+        document, encoding = response.text.encode(), "utf-8"
     try:
-        document = response.text if by_header else response.content
-        etree.fromstring(document, etree.XMLParser(resolve_entities=False))
+        etree.fromstring(document, etree.XMLParser(encoding=encoding, resolve_entities=False))
     except etree.XMLSyntaxError as error:  # its message quotes the document
         line, column = error.position
         raise ValueError(f"not well-formed XML, at line {line}, column {column}") from None

@@ -18,7 +18,7 @@ from retryledger.adapters.http.address_guard import Guard, Refused
 _LONGEST_HEAD = 65_536
 # A closed connection shows itself within a round trip. One that lasted longer was being served.
 _STALE_WITHIN = 2.0
-_HEAD = re.compile(rb"(?:\A|\n\r?\n)\s*HTTP/1\.[01] +([2-9][0-9]{2})(?![0-9])[^\n]*\n")
+_HEAD = re.compile(rb"(?i)(?:\A|\n\r?\n)\s*HTTP/[0-9.]+[ \t]+([2-9][0-9]{2})(?![0-9])[^\n]*\n?")
 _HEADER = re.compile(rb"^([!-9;-~]+)[ \t]*:[ \t]*([^\r\n]*?)[ \t]*\r?\n", re.M)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENETDOWN)
 _DROPPED = (httpx.NetworkError, httpx.RemoteProtocolError, aiohttp.ClientConnectionError)
@@ -62,7 +62,7 @@ class Wire:
 
     def head(self, request: httpx.Request) -> httpx.Response | None:
         """The status, with the headers that are legible, of a reply that the client rejected."""
-        found = _HEAD.search(self._heard) if self._heard.lstrip().startswith(b"HTTP/") else None
+        found = _HEAD.search(self._heard) if self._heard.lstrip()[:5].upper() == b"HTTP/" else None
         if found is None:
             return None
         lines = re.split(rb"(?m)^\r?\n", self._heard[found.end() :], maxsplit=1)[0]

@@ -61,6 +61,13 @@ def test_it_stands_on_either_client(server, raw, then, own_client):
     assert len(server.seen) == 1
 
 
+@pytest.mark.parametrize("raw", [b"HTTP/1.1 200 O", b"http/1.1 200 OK\r\n\r\n", b"HTTP/2 201\n\n"])
+def test_a_status_line_stands_if_it_can_be_read(server, raw):
+    server.routes["a"] = writing(raw)
+    with Live() as live:
+        assert (live.send(server.url("/a"), json={}).state, len(server.seen)) == ("succeeded", 1)
+
+
 def test_an_interim_status_is_no_reply(server):
     server.routes["a"] = writing(b"HTTP/1.1 100 Continue\r\n\r\n")
     with Live() as live:
@@ -123,6 +130,21 @@ def test_xml_parses_in_any_charset(server, encoding, declared, title):
         assert job.state == "succeeded"
         assert declared or live.ledger.result(job).text == good
         assert live.send(server.url("/bad"), hours=0).last_reply.outcome == "parsing"
+
+
+@pytest.mark.parametrize(
+    ("label", "codec", "title"),
+    [
+        *(("Windows-31J", "cp932", "①表"), ("Shift_JIS", "cp932", "髙")),
+        *(("ks_c_5601-1987", "cp949", "똠"), ("gb2312", "gbk", "镕")),
+    ],
+)
+def test_a_charset_means_what_it_does_to_a_browser(server, label, codec, title):
+    feed = f'<?xml version="1.0" encoding="{label}"?><rss><{title[-1]}>{title}</{title[-1]}></rss>'
+    headers = {"content-type": f"text/xml; charset={label}"}
+    server.routes["a"] = answering(body=feed.encode(codec), headers=headers)
+    with Live(parse="xml") as live:
+        assert live.ledger.result(live.send(server.url("/a"), hours=0)).text == feed
 
 
 def test_xml_never_fetches_what_it_refers_to(server):
