@@ -5,15 +5,17 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
-from contextvars import copy_context
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any
 
 from retryledger.adapters.config.kinds import Hook
 from retryledger.domain.errors import InvalidInput
+
+_in_hook = ContextVar("retryledger_in_hook", default=False)
 
 
 def load_hook(hook: Hook, code_dir: Path | None) -> Callable[..., Any]:
@@ -60,6 +62,7 @@ async def _in_task(awaitable: Awaitable[Any]) -> Any:
     """In a task of its own, a hook can neither cancel its caller nor outstay a deadline."""
 
     async def run() -> tuple[Any, Exception | None]:
+        _in_hook.set(True)
         try:
             return await awaitable, None
         except GeneratorExit:
@@ -69,12 +72,59 @@ async def _in_task(awaitable: Awaitable[Any]) -> Any:
 
     task = asyncio.create_task(run())
     try:
-        await asyncio.wait([task])
+        with _exits_contained():
+            await asyncio.wait([task])
     finally:
         task.cancel()
     if task.cancelled():
         raise _ordinary(asyncio.CancelledError())
     return _unpacked(*task.result())
+
+
+class _TaskFactory:
+    """asyncio ends the whole loop when any task raises SystemExit, even one that is awaited.
+
+    This makes that an ordinary error in the tasks that hooks start, and leaves all others alone.
+    """
+
+    def __init__(self, earlier: Callable[..., Any] | None) -> None:
+        self.earlier = earlier
+        self.hooks = 0
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+        given = work
+        if _in_hook.get() and inspect.iscoroutine(given):
+            work = _without_exit(given)
+        if self.earlier:
+            task = self.earlier(loop, work, **options)
+        else:
+            task = asyncio.Task(work, loop=loop, **options)
+        if work is not given:  # a task that is cancelled before it starts never awaits it
+            task.add_done_callback(lambda _: given.close())
+        return task
+
+
+async def _without_exit(work: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await work
+    except SystemExit as error:
+        raise _ordinary(error) from None
+
+
+@contextmanager
+def _exits_contained() -> Iterator[None]:
+    """The loop may be the application's, so it has our factory only while hooks are running."""
+    loop = asyncio.get_running_loop()
+    found: Any = loop.get_task_factory()
+    factory = found if isinstance(found, _TaskFactory) else _TaskFactory(found)
+    loop.set_task_factory(factory)
+    factory.hooks += 1
+    try:
+        yield
+    finally:
+        factory.hooks -= 1
+        if not factory.hooks and loop.get_task_factory() is factory:
+            loop.set_task_factory(factory.earlier)
 
 
 def _unpacked(result: Any, error: Exception | None) -> Any:

@@ -12,6 +12,7 @@ from sending import Live, answering
 
 from retryledger import Config, InvalidInput, Kind, Ledger, Request, Select
 from retryledger.handlers import follow_up, publish
+from retryledger.testing import Harness
 
 
 async def exits(argument):
@@ -39,9 +40,41 @@ def returns_a_coroutine(argument):
     return exits(argument)
 
 
+async def exits_in_a_task(argument):
+    await asyncio.gather(exits(argument))
+
+
+async def exits_in_a_nested_group(argument):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(asyncio.Event().wait()).cancel()
+        group.create_task(exits_in_a_task(argument))
+
+
+def test_the_applications_task_factory_is_used_and_put_back():
+    made = []
+
+    def factory(loop, work, **options):
+        made.append(work.__name__)
+        return asyncio.Task(work, loop=loop, **options)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory)
+        with Harness(config=Config(kinds={"default": Kind(classify=exits_in_a_task)})) as h:
+            job = h.ledger.enqueue("https://api.example/").job
+            await h.run_async()
+            assert "SystemExit" in h.ledger.job(job).last_reply.detail
+        assert asyncio.get_running_loop().get_task_factory() is factory
+
+    asyncio.run(main())
+    assert "_without_exit" in made
+
+
 @pytest.mark.parametrize(
     "hook",
-    [exits, raises_cancelled, cancels_itself, interrupts, cannot_be_described, returns_a_coroutine],
+    [
+        *(exits, raises_cancelled, cancels_itself, interrupts, cannot_be_described),
+        *(returns_a_coroutine, exits_in_a_task, exits_in_a_nested_group),
+    ],
 )
 def test_an_async_hook_cannot_end_the_worker_or_drop_a_reply(server, hook):
     kinds = {name: Kind(**{name: hook}) for name in ("classify", "parse", "sign")}
