@@ -43,11 +43,7 @@ def caller_of(connection: Any) -> Caller:
     if isinstance(connection, sqlite3.Connection):
         return _by_cursors("sqlite", ":{}", partial(_plain_cursor, connection))
     if _is(connection, "psycopg", "Connection"):
-        from psycopg import Cursor, rows
-
-        # Our own cursor, since the connection's may want other placeholders or give other rows.
-        cursor = partial(Cursor, connection, row_factory=rows.tuple_row)
-        return _by_cursors("postgresql", "%({})s", cursor)
+        return _psycopg_caller(connection)
     if _is_django(connection):
         return _by_cursors(connection.vendor, "%({})s", connection.cursor)
     if _is(connection, "sqlalchemy.orm", "Session", "scoped_session"):
@@ -68,22 +64,48 @@ def caller_of(connection: Any) -> Caller:
     )
 
 
+def _psycopg_caller(connection: Any) -> Caller:
+    """The cursor is our own, since the connection's may want other placeholders or give other rows.
+
+    Nothing is prepared, as `executemany` would: behind a pooler, the statement would be left on a
+    server connection that the caller then loses.
+    """
+    from psycopg import Cursor, rows
+
+    cursor = partial(Cursor, connection, row_factory=rows.tuple_row)
+
+    def first_row(sql: str) -> Sequence[Any]:
+        with cursor() as opened:
+            return opened.execute(sql.encode(), prepare=False).fetchall()[0]
+
+    def run_each(sql: str, values: Values) -> None:
+        with cursor() as opened, connection.pipeline():
+            for row in values:
+                opened.execute(sql.encode(), row, prepare=False)
+
+    return Caller("postgresql", "%({})s", first_row, run_each)
+
+
+def _async_psycopg_caller(connection: Any) -> AsyncCaller:
+    from psycopg import AsyncCursor, rows
+
+    cursor = partial(AsyncCursor, connection, row_factory=rows.tuple_row)
+
+    async def first_row(sql: str) -> Sequence[Any]:
+        async with cursor() as opened:
+            return (await (await opened.execute(sql.encode(), prepare=False)).fetchall())[0]
+
+    async def run_each(sql: str, values: Values) -> None:
+        async with cursor() as opened, connection.pipeline():
+            for row in values:
+                await opened.execute(sql.encode(), row, prepare=False)
+
+    return AsyncCaller("postgresql", "%({})s", first_row, run_each)
+
+
 async def async_caller_of(connection: Any) -> AsyncCaller:
     if _is(connection, "psycopg", "AsyncConnection"):
-        from psycopg import AsyncCursor, rows
-
-        cursor = partial(AsyncCursor, connection, row_factory=rows.tuple_row)
-
-        async def first_row(sql: str) -> Sequence[Any]:
-            async with cursor() as opened:
-                return (await (await opened.execute(sql.encode())).fetchall())[0]
-
-        async def run_each(sql: str, values: Values) -> None:
-            async with cursor() as opened:
-                await opened.executemany(sql.encode(), values)
-
-        return AsyncCaller("postgresql", "%({})s", first_row, run_each)
-
+        return _async_psycopg_caller(connection)
     if not _is(connection, "sqlalchemy.ext.asyncio", "AsyncConnection"):
         connection = await connection.connection()
     inner = caller_of(connection.sync_connection)

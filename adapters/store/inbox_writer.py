@@ -59,7 +59,7 @@ class InboxWriter:
 
     def _checked_time(self, answer: Sequence[Any], timeout: float | None) -> datetime:
         if self._store.backend.schema is None:
-            self._check_file(answer[2])
+            self._check_file(os.fsdecode(answer[2]))
             now = datetime.now(UTC)
         else:
             self._check_server((answer[0], answer[1]), timeout)

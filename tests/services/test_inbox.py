@@ -15,7 +15,16 @@ from servers import Postgres
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, Select, StoreUnavailable, Worker
+from retryledger import (
+    AsyncLedger,
+    InvalidInput,
+    Kind,
+    Ledger,
+    Request,
+    Select,
+    StoreUnavailable,
+    Worker,
+)
 from retryledger.adapters.store.backends.postgres import PostgresBackend
 
 URL = "https://api.example/hook"
@@ -45,7 +54,7 @@ def plain(db):
             yield connection
     else:
         with closing(sqlite3.connect(db)) as connection, connection:
-            connection.row_factory = lambda cursor, row: None
+            connection.row_factory, connection.text_factory = lambda cursor, row: None, bytes
             yield connection
 
 
@@ -158,6 +167,23 @@ def test_an_open_transaction_holds_up_nobody_and_a_late_commit_is_not_missed(pos
         slow.commit()
         ledger.work(once=True)
         assert server.counts()["/late"] == 1
+
+
+def test_savepoints_and_strict_isolation_work_and_no_statement_is_left_prepared(postgres_db):
+    """A prepared statement would be lost to a caller behind a transaction pooler."""
+    with Ledger(postgres_db) as ledger, plain(postgres_db) as one, plain(postgres_db) as other:
+        one.isolation_level = other.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        for _ in range(7):
+            ledger.enqueue(URL, key="both", connection=one)
+        with one.transaction(force_rollback=True):
+            ledger.enqueue(URL, key="undone", connection=one)
+        ledger.enqueue(URL, key="both", connection=other)
+        other.commit()
+        assert stored_keys(ledger) == ["both"]
+        ledger.enqueue_many([Request(URL, key=key) for key in "ab"], connection=one)
+        one.commit()
+        assert stored_keys(ledger) == ["a", "b", "both"]
+        assert one.execute("SELECT name FROM pg_prepared_statements").fetchall() == []
 
 
 def test_a_commit_wakes_an_idle_worker(postgres_db, server, monkeypatch):
