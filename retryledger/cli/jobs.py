@@ -187,7 +187,7 @@ def result(
     from retryledger.cli.output import print_json, say, write
     from retryledger.domain.errors import NotFound
     from retryledger.domain.text import plural
-    from retryledger.domain.urls import mask_text
+    from retryledger.domain.urls import mask, mask_text
 
     with existing(db, config) as ledger:
         job = ledger.job(target(url, kind, key))
@@ -209,9 +209,8 @@ def result(
     if json:
         headers = {name: mask_text(value) for name, value in found.headers.items()}
         encoded = b64encode(found.body).decode()
-        print_json(
-            {"status": found.status, "headers": headers, "text": found.text, "base64": encoded}
-        )
+        head = {"status": found.status, "url": found.url and mask(found.url), "headers": headers}
+        print_json(head | {"complete": found.complete, "text": found.text, "base64": encoded})
     elif sys.stdout.isatty():
         for line in found.text.splitlines():
             say(line.expandtabs())

@@ -126,6 +126,8 @@ def test_the_command_takes_them_too_and_shows_what_was_sent(cli, server):
     assert [(job["url"], job["state"]) for job in listed["jobs"]] == [(url, "succeeded")]
     shown = cli("result", url, "--sent").stdout.splitlines()
     assert [shown[0], *shown[2:]] == [f"PATCH {url}", "x-api-key: ***", "x-shop: 7", "", "hello"]
+    reply = cli.json("result", url)
+    assert (reply["url"], reply["complete"], reply["text"]) == (url, True, "status 200")
 
 
 def test_a_long_file_is_reported_whole_and_a_broken_body_is_not_sent(cli):
