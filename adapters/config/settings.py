@@ -93,10 +93,6 @@ class Config(Settings):
     def host_table(self) -> HostTable:
         return HostTable(self.hosts)
 
-    def limited_as(self, host: str) -> str:
-        """The name under which `host:port` is held to its limits."""
-        return self.host_table.find(host).name
-
 
 def load_config(path: str | PathLike[str] | None = None) -> Config:
     """Read a TOML file. With no path, read retryledger.toml if there is one."""
