@@ -179,6 +179,8 @@ def slow_backoff(run: Rows) -> Finding:
 
 def _went_on(loop: Looping, run: Rows, thresholds: Thresholds, nested: bool) -> bool:
     """A run that stopped by itself had a cap, unless it was longer than anyone would set one."""
+    if nested and not loop.identified:
+        return False  # each burst may have been a new piece of work that reached its cap
     if loop.ending == "stopped":
         return len(run) > _BEYOND_ANY_CAP
     # Two capped layers explain a short run, and so does a cap that a success came before.

@@ -10,18 +10,13 @@ from retryledger.projections.loops import traffic
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
 from retryledger.projections.loops.stretches import Rows, numbered, rows_matching
 from retryledger.projections.loops.thresholds import Thresholds, job_keys
-from retryledger.projections.loops.verdicts import Storm
+from retryledger.projections.loops.verdicts import STOP_AT_THE_HOST, Storm
 from retryledger.projections.loops.waits import TOLD_WAIT
 from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
 _FEWEST_JOBS = 10
 _LEAST_LOAD = 2  # times what the same clients would have sent to the host with no retries
 _LULL = 60 * SECOND  # with no job being retried, which ends a storm
-
-_REMEDY = (
-    "circuit_failures",
-    "stop sending to a host that keeps failing, with one circuit or retry budget for all its jobs",
-)
 
 _AT, _GAP = pl.col("at"), pl.col("gap")
 _KNOWN = pl.col("work").is_not_null() | (pl.col("attempt") > 1).fill_null(False)
@@ -158,7 +153,7 @@ def _case(crowd: pl.DataFrame) -> StormCase:
         client=rows.commonest("client"),
         agent=rows.commonest("agent"),
         cause=failures.cause(),
-        setting=_REMEDY[0],
-        remedy=_REMEDY[1],
+        setting=STOP_AT_THE_HOST.setting,
+        remedy=STOP_AT_THE_HOST.remedy,
     )
     return StormCase(storm, crowd.select(*Submission._fields, "episode"))

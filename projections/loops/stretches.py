@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
 from retryledger.projections.loops.thresholds import (
@@ -79,6 +80,8 @@ class Rows:
     def cause(self) -> str | None:
         """Why the rows failed, in the log's words if it has any."""
         found = self.commonest("cause") or self.commonest("status") or self.commonest("outcome")
+        if found == Outcome.UNEXPECTED:
+            return None
         return f"status {found}" if isinstance(found, int) else found
 
     def between(self, start: int, end: int) -> "Rows":

@@ -11,7 +11,14 @@ from typing import Protocol
 
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken, to_micros
-from retryledger.projections.loops.verdicts import Ending, Loop, SetAside, Storm, WhatIf
+from retryledger.projections.loops.verdicts import (
+    STOP_AT_THE_HOST,
+    Ending,
+    Loop,
+    SetAside,
+    Storm,
+    WhatIf,
+)
 from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_url, logged_time
 
 _NAMED = 2
@@ -59,13 +66,14 @@ class Dismissal:
     jobs: int
     submissions: int
     reason: str
-    entries: Sequence[SetAside]
 
 
-def headline(found: Verdicts, submissions: int) -> str:
+def headline(found: Verdicts, submissions: int, timed: bool = True) -> str:
     if not submissions:
         return "No submissions"
     total = plural(submissions, "submission")
+    if not timed:
+        return f"{total} counted; with no times, the log cannot show loops"
     if not (found.loops or found.storms):
         return f"No loops in {total}"
     storms = plural(len(found.storms), "retry storm")
@@ -97,7 +105,10 @@ def dismissals(entries: Iterable[SetAside]) -> list[Dismissal]:
         groups.setdefault((entry.code, entry.failures > 0), []).append(entry)
     return [
         Dismissal(
-            name_of(same[0]), len(same), sum(e.submissions for e in same), same[0].reason, same
+            name=name_of(same[0]),
+            jobs=len(same),
+            submissions=sum(entry.submissions for entry in same),
+            reason="for example, " * (len({entry.reason for entry in same}) > 1) + same[0].reason,
         )
         for same in groups.values()
     ]
@@ -129,13 +140,15 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
     noun = f"{largest.method or ''} request".strip() if is_url(largest.url) else "run"
     what = f"{plural(sent, noun)}{f' in {len(loops):,} loops' if others else ''}, {largest.rhythm}"
     if failed:
-        what += f"; {'all' if failed == sent else f'{failed:,}'} failed ({largest.cause})"
+        what += f"; {'all' if failed == sent else f'{failed:,}'} failed{_because(largest.cause)}"
     else:
         what += "; none failed"
     if largest.suspected:
-        what += ". Suspected: the record does not show that each was the same work"
+        what += ". Suspected: nothing shows that each was the same work"
     first, last = min(each.first for each in loops), max(each.last for each in loops)
     remedies = {found.remedy: found.setting for each in loops for found in each.findings}
+    if failed and not largest.identified:
+        remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
     return Incident(
         label=f"Loop {numbered[0][0]}",
         name=name_of(largest) + (f" and {others:,} like it" if others else ""),
@@ -172,12 +185,16 @@ def _storm(number: int, storm: Storm) -> Incident:
         what=(
             f"{plural(storm.jobs, 'job')} were retried at the same time, which made "
             f"{storm.submissions:,} submissions, {storm.amplification:.1f} for each; "
-            f"{storm.failures:,} failed ({storm.cause})"
+            f"{storm.failures:,} failed{_because(storm.cause)}"
         ),
         when=_lasting(storm.first, storm.last),
         who=_who(storm.client and storm.client + others, storm.agent),
         change=f"{storm.remedy} ({storm.setting})",
     )
+
+
+def _because(cause: str | None) -> str:
+    return f" ({cause})" if cause else ""
 
 
 def _lasting(first: datetime, last: datetime) -> str:

@@ -85,7 +85,7 @@ def _causes(rows: pl.LazyFrame) -> tuple[CauseCount, ...]:
     cause = pl.coalesce(
         pl.col("cause").cast(pl.String),
         pl.format("status {}", "status"),
-        pl.col("outcome").cast(pl.String),
+        pl.col("outcome").cast(pl.String).replace("unexpected", "none is logged"),
     )
     commonest = (
         rows.filter(FAILED)

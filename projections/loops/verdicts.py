@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from retryledger.projections.loops.estimates import Estimate
 
@@ -16,6 +16,18 @@ ASSUMPTIONS = (
     "The first submission is the demand. One after a failure is the old system's retry, and one "
     "after a success is a new change.",
 )
+
+
+class Remedy(NamedTuple):
+    setting: str
+    remedy: str
+
+
+STOP_AT_THE_HOST = Remedy(
+    "circuit_failures",
+    "stop sending to a host that keeps failing, with one circuit or retry budget for all its jobs",
+)
+"""What helps when the requests are, or may be, many pieces of work."""
 
 
 class Pattern(StrEnum):
@@ -90,7 +102,7 @@ class Loop:
     work: str | None
     """The task id or idempotency key that was repeated."""
     cause: str | None
-    """The commonest exception or message, or else the commonest status or outcome."""
+    """The commonest exception or message, or else status or outcome, if any is logged."""
     rhythm: str
     """What shows that a machine did it, such as "every 1 min"."""
     ending: Ending

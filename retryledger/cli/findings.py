@@ -60,7 +60,12 @@ def thresholds_from(
 
 
 def print_verdicts(
-    found: "Verdicts", submissions: int, top: int, advice: Sequence[str] = (), policy: str = ""
+    found: "Verdicts",
+    submissions: int,
+    top: int,
+    advice: Sequence[str] = (),
+    policy: str = "",
+    timed: bool = True,
 ) -> None:
     """The `top` largest incidents, then the policy's saving and cost, and what was set aside.
 
@@ -71,7 +76,7 @@ def print_verdicts(
     from retryledger.projections.loops.summary import dismissals, headline, incidents
 
     every = incidents(found)
-    say(headline(found, submissions), "bold" if every else "bold green")
+    say(headline(found, submissions, timed), "bold" if every or not timed else "bold green")
     for incident in every[: min(top, 1)]:
         _print_incident(incident, top)
     if advice:

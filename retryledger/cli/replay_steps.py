@@ -120,7 +120,8 @@ def report(found: Investigation, imported: "Imported | None", top: int, as_json:
         print_json(vars(replay) | {"imported": imported})
     else:
         advice = [*found.advice.lines(), _MORE_ADVICE] if found.advice else []
-        print_verdicts(replay, replay.submissions, top, advice, spelled_out(found.policy))
+        policy, timed = spelled_out(found.policy), replay.first is not None
+        print_verdicts(replay, replay.submissions, top, advice, policy, timed)
         _print_totals(found)
         if imported:
             say()

@@ -88,7 +88,7 @@ def write_report(
     incidents = summary.incidents(analysis)
     page = render(
         "report.html",
-        headline=summary.headline(analysis, frame.height),
+        headline=summary.headline(analysis, frame.height, timed.height > 0),
         sources=sources,
         period=totals.first and totals.last and summary.period(totals.first, totals.last),
         totals=totals,

@@ -173,6 +173,7 @@ def test_a_log_with_no_times_gets_counts_and_no_verdict(tmp_path):
     found = report(log, "--html", "report.html", "--all")
     assert (found["submissions"], found["failures"], found["first"]) == (9, 9, None)
     assert (found["loops"], found["set_aside"][0]["code"]) == ([], "no_clock")
+    assert "No loops" not in run(log).stdout
 
 
 def test_tasks_are_not_called_urls_and_keep_their_cause(tmp_path):
