@@ -147,5 +147,5 @@ def _unpacked(value: object, options: ReadOptions) -> list[object]:
         return value if isinstance(value, list) else [value]
     flat = flattened(value)
     fields = guess_fields(flat, options.columns)
-    is_request = fields.get("time") in flat and names_a_job(fields)
+    is_request = fields.get("time") in flat and (names_a_job(fields) or "event" in value)
     return [value] if is_request or "startedDateTime" in flat else entries(value) or [value]

@@ -14,8 +14,8 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.text import printable
-from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.frames import rows_of
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.services.log_replay import investigate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
