@@ -40,19 +40,23 @@ class Flight:
     def is_empty(self) -> bool:
         return not (self.out or self._handlers or self.has_results())
 
+    def is_full(self) -> bool:
+        return self.out >= self.pace.limit - self._reserved()
+
+    def _reserved(self) -> int:
+        return min(max(1, self.pace.limit // 16), 8) if self.pace.limit > 1 else 0
+
     def check(self) -> None:
         """Sending and handling contain their own errors, so one that escapes is a bug to show."""
         if self._fault:
             raise self._fault
 
     def capacity(self, cutoff: int | None) -> Capacity:
-        limit = self.pace.limit
-        free = max(0, limit - self.out)
-        reserved = min(max(1, limit // 16), 8) if limit > 1 else 0
+        free = max(0, self.pace.limit - self.out)
         later = max(0, free - MOST_PER_BATCH)
         return Capacity(
             free=free - later,
-            reserved=max(0, reserved - later),
+            reserved=max(0, self._reserved() - later),
             busy=dict(self._busy),
             served=self._served,  # changed only between batches
             handlers=_HANDLERS_AT_ONCE - self._handlers,

@@ -41,7 +41,9 @@ _INBOX_EVERY = 0.05
 _FORGET_EVERY = 600.0
 # After a batch, replies are usually moments away, and storing them plans the next one for free.
 _WAIT_PER_REQUEST = 0.003
+_GATHER = 0.001
 
+_MOST_GATHERS = 10
 _MOST_LOCAL_FAULTS = 5
 
 
@@ -217,6 +219,7 @@ class Worker:
             storing = flight.has_results()
             try:
                 if storing or (lease and lease.is_due()):
+                    await self._gather_replies()
                     await self._write()
                 elif self._stopping:
                     await self._sleep(1)
@@ -333,7 +336,28 @@ class Worker:
             self._note(batch.plan)
         flight.launch(batch)
         if 0 < len(batch.orders) < MOST_PER_BATCH:
-            await self._sleep(min(_WAIT_PER_REQUEST * len(batch.orders), 0.1))
+            await self._await_replies(min(_WAIT_PER_REQUEST * len(batch.orders), 0.1))
+
+    async def _await_replies(self, seconds: float) -> None:
+        """On PostgreSQL its own commit wakes it, and looking then would make the plan twice."""
+        flight, until = self._flight, time.monotonic() + seconds
+        while not (flight.has_results() or self._stopping) and time.monotonic() < until:
+            self._woken.clear()
+            await self._sleep(until - time.monotonic())
+            if not flight.is_full():
+                return
+
+    async def _gather_replies(self) -> None:
+        """While replies come thick and fast, let them share one commit."""
+        flight = self._flight
+        for _ in range(_MOST_GATHERS):
+            if not flight.out or len(flight.sent) >= MOST_PER_BATCH:
+                return
+            out = flight.out
+            await asyncio.sleep(0)  # requests that were only just launched leave first
+            await asyncio.sleep(_GATHER)
+            if flight.out == out:
+                return
 
     async def _wait(self, plan: Plan) -> None:
         wait = self._store.backend.poll_interval
