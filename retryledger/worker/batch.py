@@ -51,7 +51,7 @@ class Batch:
     handled: list[tuple[HandlerRun, Event]] = field(default_factory=list)
     hosts: list[tuple[HostState, HostState]] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
-    """The jobs and handler runs that were taken off the schedule, each with the cause."""
+    """The jobs that were taken off the schedule, each with the cause."""
 
 
 def write_batch(
@@ -188,10 +188,10 @@ class _Writer:
         runs = self._transaction.runs(ids)
         for id in ids:
             run = runs.get(id)
-            if run is None:
-                self.batch.damaged[id] = "this handler run cannot be read"
-            if run is None or run.due_at is None or self._now < run.due_at:
-                due.reschedule_run(self._transaction.session, id, run.due_at if run else None)
+            if run is None:  # it is damaged, and the store has said so
+                continue
+            if run.due_at is None or self._now < run.due_at:
+                due.reschedule_run(self._transaction.session, id, run.due_at)
                 continue
             policy = self._policy(run.origin.kind)
             run = self._append_to_run(run, handler_run.start(run, self._now, policy))
@@ -221,11 +221,9 @@ class _Writer:
     def _due(self, ids: Sequence[str]) -> dict[str, Job]:
         """The jobs that the schedule names. Any that it should not name are taken off it."""
         jobs = self._transaction.jobs(ids)
-        for id in ids:
-            if id not in jobs:
-                self._set_aside(id, "its stored history cannot be read")
-            elif jobs[id].guarded:
-                due.reschedule(self._transaction.session, jobs.pop(id).id, None, None)
+        for id in [id for id, job in jobs.items() if job.guarded]:
+            due.reschedule(self._transaction.session, id, None, None)
+            del jobs[id]
         return jobs
 
     def _set_aside(self, job_id: str, cause: str) -> None:

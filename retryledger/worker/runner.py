@@ -274,9 +274,7 @@ class Worker:
         if self._reads_inbox() and inbox.waiting(transaction, hosts.config):
             plan.upkeep, self._inbox_at = True, 0.0
         if idle and not plan.has_work() and (self._drain or (self._cutoff and not plan.queueing)):
-            return Look(
-                plan, left_over(transaction, hosts, plan.unknown, only_if_drained=self._drain)
-            )
+            return Look(plan, left_over(transaction, hosts, plan, only_if_drained=self._drain))
         return Look(plan)
 
     def _reads_inbox(self) -> bool:

@@ -15,11 +15,13 @@ from retryledger.domain.commands.step import status_of
 from retryledger.domain.descriptions import describe
 from retryledger.domain.hosts import HostState
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.domain.time import iso, to_micros
+from retryledger.domain.time import iso
 from retryledger.services.host_limits import HostLimiter
 from retryledger.worker.batch import Batch
+from retryledger.worker.scheduler import Plan
 
 _iso = lru_cache(maxsize=1)(iso)  # the events of a batch share one time
+_MOST_NAMED = 100
 _STAGES = {
     ev.Claimed: "claim",
     ev.PollStarted: "poll",
@@ -49,21 +51,24 @@ def tally(report: WorkReport, batch: Batch) -> None:
 
 
 def left_over(
-    transaction: Transaction, hosts: HostLimiter, unknown: list[str], *, only_if_drained: bool
+    transaction: Transaction, hosts: HostLimiter, plan: Plan, *, only_if_drained: bool
 ) -> dict[str, int] | None:
     """The unfinished jobs by reason, or None if asked for a drain that still has one to await."""
-    session, now = transaction.session, to_micros(transaction.now)
+    session, now, unknown = transaction.session, plan.now, plan.unknown
     if only_if_drained and due.overview(session, unknown, now, 0, 1).runs:
         return None
+    # With nothing due and nothing to come, a job that still waits has dropped off the schedule.
+    stranded = only_if_drained and plan.next_at is None and not plan.queueing
     left: Counter[str] = Counter()
+    damaged = []
     with closing(due.unfinished(session)) as jobs:
-        for kind, url_host, hold, send_at, scheduled in jobs:
+        for id, kind, url_host, hold, send_at, scheduled in jobs:
             if kind in unknown:
                 left["unknown_kind"] += 1
             elif hold == "paused":
                 left["paused"] += 1
-            elif not scheduled:
-                left["damaged"] += 1
+            elif stranded or not scheduled:
+                damaged.append(id)
             elif send_at and hold == "circuit" and send_at > now:
                 left["circuit_open"] += 1
             elif send_at and hosts.has_open_circuit(hosts.endpoints.get(kind, url_host)):
@@ -72,6 +77,9 @@ def left_over(
                 return None
             else:
                 left["waiting"] += 1
+    left["damaged"] = len(damaged)
+    for id in damaged[:_MOST_NAMED]:
+        _log_damage(id, "its row is not on the schedule")
     left["not_yet_due"] = due.pending_follow_ups(session)
     return dict(+left)
 
@@ -97,8 +105,7 @@ def log_batch(batch: Batch) -> None:
                 reason=describe(event).partition("; ")[2],
             )
     for id, cause in batch.damaged.items():
-        reason = f"its stored data is damaged ({cause}); run `retryledger verify`"
-        log("error", "worker", "schedule", job=id, decision="set_aside", reason=reason)
+        _log_damage(id, cause)
     for before, host in batch.hosts:
         _log_host(before, host)
 
@@ -107,6 +114,11 @@ def log_neglected(kind: str, config: Config) -> None:
     known = f"only {', '.join(config.kinds)}" if config.kinds else "no kinds"
     reason = f"its jobs are left for another worker, since this configuration has {known}"
     log("warning", "worker", "schedule", decision="unknown_kind", reason=reason, kind=kind)
+
+
+def _log_damage(id: str, cause: str) -> None:
+    reason = f"its stored data is damaged ({cause}); run `retryledger verify`"
+    log("error", "worker", "schedule", job=id, decision="set_aside", reason=reason)
 
 
 def _log_host(before: HostState, host: HostState) -> None:

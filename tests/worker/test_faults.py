@@ -81,6 +81,22 @@ def test_a_row_that_is_due_when_its_job_is_not_is_corrected(harness, column):
     assert h.ledger.work(drain=True).submissions == 1
 
 
+@pytest.mark.parametrize(
+    "damage", ["send_at = 'soon'", "send_at = NULL", "host = 'x'", "kind = 'x'", "tend_at = 'x'"]
+)
+def test_no_damaged_column_stops_the_others_or_keeps_a_drain_from_ending(damage, caplog):
+    with Harness() as h:
+        victim = h.ledger.enqueue_many(URLS)[2].job.id
+        execute(h.ledger, f"UPDATE rl_jobs SET {damage} WHERE id = ?", victim)
+        report = h.ledger.work(drain=True)
+        if not damage.startswith("tend_at"):
+            assert (report.succeeded, report.left) == (5, {"damaged": 1})
+            assert [error["job"] for error in errors(caplog)] == [victim]
+            h.ledger.rebuild()
+            h.ledger.work(drain=True)
+        assert h.ledger.counts()["succeeded"] == len(h.requests) == 6
+
+
 def test_a_damaged_host_state_starts_afresh(harness):
     h = harness(hosts={"api.example": {"min_interval": "1h"}})
     h.ledger.enqueue_many(URLS)

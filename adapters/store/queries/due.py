@@ -7,6 +7,7 @@ that a worker makes under the write lock, so these queries ask for many things a
 
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -28,18 +29,23 @@ Due = tuple[str, int]
 _HOST = TypeAdapter(HostState)
 _BUDGET = TypeAdapter(UrlBudget)
 _MOST_IN_A_UNION = 64
-_KINDS = "name, (SELECT min(send_at) FROM rl_lanes WHERE kind = name), configured FROM rl_kinds"
+# SQLite lets a damaged time be text, which it sorts after every number.
+_IS_TIME = f"< {2**62}"
+_KINDS = (
+    f"name, (SELECT min(send_at) FROM rl_lanes WHERE kind = name AND send_at {_IS_TIME}), "
+    "configured FROM rl_kinds"
+)
 _TO_ADVANCE = (
     "SELECT 1, id, tend_at, 0 FROM (SELECT id, tend_at FROM rl_jobs "
-    "WHERE tend_at {} ? AND kind NOT IN (?*) ORDER BY tend_at LIMIT ?) j"
+    "WHERE tend_at {} AND kind NOT IN (?*) ORDER BY tend_at LIMIT ?) j"
 )
 _OVERVIEW = " UNION ALL ".join(
     (
         f"SELECT 0, {_KINDS}",
-        _TO_ADVANCE.format("<="),
-        _TO_ADVANCE.format(">"),
+        _TO_ADVANCE.format("<= ?"),
+        _TO_ADVANCE.format(f"> ? AND tend_at {_IS_TIME}"),
         "SELECT 2, id, due_at, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
-        "WHERE due_at IS NOT NULL AND kind NOT IN (?*) ORDER BY due_at LIMIT ?) r",
+        f"WHERE due_at {_IS_TIME} AND kind NOT IN (?*) ORDER BY due_at LIMIT ?) r",
         "SELECT 3, name, 0, 0 FROM (SELECT name FROM rl_gates LIMIT 1) g",
     )
 )
@@ -62,6 +68,7 @@ class Overview(NamedTuple):
 
 
 class Unfinished(NamedTuple):
+    id: str
     kind: str
     host: str
     hold: str | None
@@ -91,7 +98,7 @@ def overview(session: Session, skipped: list[str], now: int, jobs: int, runs: in
 def hosts_by_kind(session: Session, kinds: Sequence[str], page: int) -> list[Iterator[Due]]:
     """For each kind, its hosts that have anything to send, with the first due time of each."""
     sql = (
-        "SELECT host, send_at FROM rl_lanes WHERE kind = ? AND send_at IS NOT NULL ORDER BY send_at"
+        f"SELECT host, send_at FROM rl_lanes WHERE kind = ? AND send_at {_IS_TIME} ORDER BY send_at"
     )
     return _readers(session, sql, [(kind,) for kind in kinds], page, len(kinds))
 
@@ -163,8 +170,8 @@ def in_flight(session: Session, claimed_by: int) -> list[tuple[str, str, int]]:
 
 def unfinished(session: Session) -> Generator[Unfinished]:
     for row in session.stream(
-        "SELECT kind, host, hold, send_at, coalesce(send_at, tend_at) IS NOT NULL FROM rl_jobs "
-        "WHERE state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
+        "SELECT id, kind, host, hold, send_at + 0, coalesce(send_at, tend_at) IS NOT NULL "
+        "FROM rl_jobs WHERE state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
     ):
         yield Unfinished(*row)
 
@@ -231,7 +238,7 @@ def host_states(session: Session, names: Collection[str] | None = None) -> dict[
     states = {}
     for name, snapshot in rows:
         try:
-            states[name] = _HOST.validate_json(snapshot)
+            states[name] = replace(_HOST.validate_json(snapshot), name=name)
         except ValidationError:
             reason = "its stored state is damaged, so its limits start afresh"
             log("warning", "host", "limits", decision="reset", reason=reason, host=name)
