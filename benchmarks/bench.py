@@ -21,6 +21,7 @@ PARTS = {
     "planning": "planning:planning",
     "replies": "replies:memory",
     "replay": "reading:replay",
+    "formats": "reading:formats",
     "storing": "reading:storing",
     "scale": "growing:scale",
     "growth": "purging:growth",
