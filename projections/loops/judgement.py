@@ -28,6 +28,7 @@ from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_ur
 
 _MOSTLY = 0.8
 _BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
+_SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
 _PAGE_LOAD = 5 * SECOND
 
 
@@ -177,7 +178,8 @@ class Judge:
         program = traffic.is_program(first, rows.commonest("agent"))
         found = machine_part(stretch, fewest_failures(self._thresholds))
         asset = traffic.is_asset(first) and not program
-        if asset and (found is None or self._follows_pages(found[0].failures)):
+        # A page that names a file several times asks for it in bursts.
+        if asset and (not found or found[1].burst > 1 or self._follows_pages(found[0].failures)):
             reason = "a browser asks for this missing file on each page view"
             return Excused(stretch, Excuse.MISSING_ASSET, reason)
         if found is None:
@@ -195,7 +197,7 @@ class Judge:
         if (busy or not rhythm.timed) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        if reads or (rhythm.timed and not (shared and rhythm.together)):
+        if reads or (rhythm.timed and not (shared and _like_a_batch(stretch.failures, rhythm))):
             return self._loop(stretch, rhythm, identified=not shared)
         # With no timer, a run of writes looks the same as a batch of different work.
         if busy and len(stretch.failures) < (_BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE):
@@ -281,6 +283,13 @@ def _one_caller_in_bursts(rows: Rows, calls: int) -> Rhythm | None:
 def _any_rhythm(rows: Rows) -> Rhythm:
     """For work that is known to be the same, and so needs no rhythm to show it."""
     return rhythm_of(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
+
+
+def _like_a_batch(rows: Rows, rhythm: Rhythm) -> bool:
+    """A worker that takes one failing job after another, or several at once, has a rhythm too."""
+    if rhythm.burst > 1:
+        return rhythm.together or rhythm.burst == 2
+    return len(rows) < _BATCH_OF_A_PAGE and median(rows.gaps) < _SLOWEST_REFUSAL
 
 
 def _at_the_usual_pace(stretch: Stretch) -> bool:

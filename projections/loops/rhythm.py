@@ -34,6 +34,8 @@ class Rhythm:
     """The requests wait for a timer. Otherwise they are only too fast or too many for a person."""
     together: bool = False
     """Several leave at one instant, as callers that run side by side would."""
+    burst: int = 1
+    """How many requests each burst has."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     gaps = gaps[:_MOST_GAPS]
     if (found := bursts(gaps, blur)) and are_retries(found, blur, program):
         timed = median(found.pauses) >= _TIMER
-        return Rhythm(f"in bursts of {found.size}", timed, together=not _waited(found, blur))
+        return Rhythm(f"in bursts of {found.size}", timed, not _waited(found, blur), found.size)
     middle = median(gaps)
     if _steady(gaps, blur, program):
         return Rhythm(f"every {spoken(middle)}", middle >= _TIMER)

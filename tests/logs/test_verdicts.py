@@ -71,6 +71,9 @@ def test_a_machine_that_repeats_one_piece_of_work_is_a_loop(rows, rhythm):
         ("unknown_work", sent(every(5, 30), 200)),
         ("unknown_work", at(CHAT, every(0.3, 50), 401)),
         ("unknown_work", at(CHAT, every(5, 9), 200) + at(CHAT, every(5, 9, 45))),
+        ("unknown_work", at("ImportLikes", every(1, 14), kind="delayed_job", method=None)),
+        ("unknown_work", at(CHAT, gaps(*([0.001] * 5 + [5]) * 4), 429)),
+        ("missing_asset", at("/a.jpg", gaps(*[0.4, 20, 0.4, 75] * 9), 404, method="GET")),
         ("no_clock", [row._replace(at=0) for row in sent(every(1, 9), source="a.log")]),
     ],
 )
