@@ -204,24 +204,34 @@ class Store:
         give_up: Callable[[], bool] = lambda: False,
     ) -> T:
         stop_at = deadline if deadline < math.inf else time.monotonic() + patience
+        # A try that has no time left would only hide the cause behind "no answer".
+        margin = 0.1 * min(1, deadline - time.monotonic()) if deadline < math.inf else 0
 
         def diagnosed() -> T:
             # A worker that was running sits out a failover, since it may hold replies.
             with self._diagnosed(outlast=stop_at == math.inf and self._has_written):
                 return attempt()
 
+        try:  # setting up the retries costs a twentieth of an enqueue, and few calls need them
+            return diagnosed()
+        except StoreUnavailable as error:
+            failures = [error]
+
+        def again() -> T:
+            if failures:
+                raise failures.pop()
+            return diagnosed()
+
         def wait(state: RetryCallState) -> float:
             return min(_WAIT(state), max(0, deadline - time.monotonic()) / 2)
 
-        # A try that has no time left would only hide the cause behind "no answer".
-        margin = 0.1 * min(1, deadline - time.monotonic()) if deadline < math.inf else 0
         return Retrying(
             retry=retry_if_exception_type(StoreUnavailable),
             wait=wait,
             stop=lambda _: time.monotonic() >= stop_at - margin or give_up(),
             before_sleep=_report,
             reraise=True,
-        )(diagnosed)
+        )(again)
 
 
 def _deadline(timeout: float | None) -> float:
