@@ -106,7 +106,9 @@ class StandIn:
                 threading.Event().wait(0.01)
                 continue
             self._open.add(connection)
-            threading.Thread(target=self._serve, args=(connection, port), daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=(connection, port), name="stand-in", daemon=True
+            ).start()
 
     def _serve(self, connection: socket.socket, port: int) -> None:
         try:

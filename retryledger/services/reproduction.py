@@ -143,10 +143,13 @@ def measure(
         summary += f" for {plural(len(works), 'job')}"
     if patterns:
         summary += ": " + ", ".join(phrases[pattern] for pattern in patterns)
+    summary += f"; {_ending(arrivals[-1], ended, seconds, done, len(lasts))}"
+    if error and ended == "finished" and not storm:
+        summary += f", and raised {type(error).__name__}"
     return Reproduction(
         submissions=len(arrivals),
         patterns=patterns,
-        summary=f"{summary}; {_ending(arrivals[-1], ended, seconds, done, len(lasts))}",
+        summary=summary,
         succeeded=done == len(lasts),
         ended=ended,
         seconds=seconds,

@@ -195,7 +195,6 @@ def _run_async(work: Awaitable[Any]) -> Any:
 
 def _watch(calls: _Calls, timeline: Timeline, stand_in: StandIn, patience: float) -> Ended:
     deadline = real_time() + patience
-    timeline.adopt_idle_pools()
     timeline.adopt(calls.thread)
     calls.thread.start()
     while True:

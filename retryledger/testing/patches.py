@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from retryledger.adapters.stand_in import StandIn
 from retryledger.testing.certificates import lazy_certificates
+from retryledger.testing.outsiders import Outsiders
 from retryledger.testing.time_patches import time_functions
 from retryledger.testing.timeline import FOR_EVER, Stopped, Timeline, Wait, real_time
 
@@ -29,7 +30,9 @@ _AnyCall = Callable[..., Any]
 
 @contextmanager
 def patched(timeline: Timeline, stand_in: StandIn) -> Iterator[None]:
-    sockets = _Sockets(timeline, stand_in)
+    timeline.adopt_idle_pools()
+    outsiders = Outsiders(timeline)
+    sockets = _Sockets(timeline, stand_in, outsiders)
     methods: list[tuple[type, str, _AnyCall]] = [
         (threading.Thread, "start", partial(_start, timeline)),
         (selectors.DefaultSelector, "select", sockets.select),
@@ -42,7 +45,8 @@ def patched(timeline: Timeline, stand_in: StandIn) -> Iterator[None]:
                 wrapper = _for_client(timeline, original, partial(replacement, original))
                 undo.enter_context(patch.object(owner, name, wrapper))
         # Events, queues and futures all wait on a lock that Condition.wait gets from here.
-        locks = _for_client(timeline, threading.Lock, lambda: _WaitersLock(timeline))
+        new_lock = partial(_WaitersLock, timeline, outsiders)
+        locks = _for_client(timeline, threading.Lock, new_lock)
         undo.enter_context(patch.object(threading, "_allocate_lock", locks))
         hook = partial(_unless_stopped, threading.excepthook)
         undo.enter_context(patch.object(threading, "excepthook", hook))
@@ -71,8 +75,8 @@ def _unless_stopped(report: _AnyCall, failure: threading.ExceptHookArgs) -> None
 class _WaitersLock:
     """The lock on which one thread waits to be notified. Its timeout is on the Timeline."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._lock = timeline, threading.Lock()
+    def __init__(self, timeline: Timeline, outsiders: Outsiders) -> None:
+        self._timeline, self._outsiders, self._lock = timeline, outsiders, threading.Lock()
         self._wait: Wait | None = None
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
@@ -82,6 +86,8 @@ class _WaitersLock:
         if not blocking or (timeline.stopped and timeout < 0):  # cleaning up may need to wait
             return self._lock.acquire(blocking)
         deadline = math.inf if timeout < 0 else timeline.now() + timeout
+        if timeout > 0 and self._outsiders.wait(lambda: self._lock.acquire(True, _GLANCE), timeout):
+            return True
         with timeline.waiting(deadline, lambda: not self._lock.locked()) as self._wait:
             if self._lock.locked():
                 self._wait.block()
@@ -98,8 +104,8 @@ class _WaitersLock:
 class _Sockets:
     """Tells a reply that is on its way, which takes real time, from one that will never come."""
 
-    def __init__(self, timeline: Timeline, stand_in: StandIn) -> None:
-        self._timeline, self._stand_in = timeline, stand_in
+    def __init__(self, timeline: Timeline, stand_in: StandIn, outsiders: Outsiders) -> None:
+        self._timeline, self._stand_in, self._outsiders = timeline, stand_in, outsiders
         self._ours: WeakSet[socket.socket] = WeakSet()
         self._expecting: WeakSet[socket.socket] = WeakSet()
         self._lock = threading.Lock()
@@ -151,6 +157,8 @@ class _Sockets:
                     return events
             timeline.check()
             patience, hanging = self._expected(selector)
+        if timeout and (news := self._outsiders.wait(lambda: select(selector, _GLANCE), timeout)):
+            return news
         if hanging:
             deadline = min(deadline, timeline.now() + FOR_EVER)
         with timeline.waiting(deadline, lambda: select(selector, 0)) as wait:

@@ -5,6 +5,7 @@ Once no thread has anything left to do, the clock jumps to the earliest deadline
 `patches` leads the standard library's ways of waiting here.
 """
 
+import gc
 import math
 import sys
 import threading
@@ -28,9 +29,23 @@ _DEAF = 200
 FOR_EVER = 1e12
 """The length of a wait that nothing will end, as for a reply that the stand-in holds back."""
 
+_collecting = threading.Lock()
+
 
 def real_time() -> float:
     return _REAL[0]()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Where each thread is. In Python 3.11, a collection during this can deadlock the process."""
+    with _collecting:
+        enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if enabled:
+                gc.enable()
 
 
 class Stopped(BaseException):
@@ -87,7 +102,7 @@ class Timeline:
 
     def adopt_idle_pools(self) -> None:
         """A pool that an earlier test started may run this client's work."""
-        frames = sys._current_frames()
+        frames = current_frames()
         for thread in threading.enumerate():
             if (frame := frames.get(thread.ident or 0)) and _is_idle_worker(frame):
                 self.adopt(thread)
@@ -164,7 +179,7 @@ class Timeline:
         with self._lock:
             self._end_due()
             self.threads &= {*threading.enumerate(), *(t for t in self.threads if not t.ident)}
-            frames = sys._current_frames()
+            frames = current_frames()
             others = [frames.get(t.ident or 0) for t in self.threads if t not in self._waits]
             places = (self.skipped, [frame and (id(frame), frame.f_lasti) for frame in others])
             if places != self._places or self._working:

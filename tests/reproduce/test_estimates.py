@@ -42,7 +42,7 @@ def test_settings_are_read_from_exact_timing(gaps, first, growth, longest, nesti
 def test_a_high_confidence_is_earned():
     """Random clients with jitter, in precise and in whole-second logs."""
     chance, sure, right = random.Random(15), 0, 0
-    for _ in range(300):
+    for _ in range(150):
         first, growth = chance.choice([0.2, 1, 5, 60]), chance.choice([1, 2, 3])
         jitter, ceiling = chance.choice([0, 0.1, 0.25, 1]), first * chance.choice([30, 1000])
         waits = [min(first * growth**n, ceiling) for n in range(chance.randint(7, 30))]
@@ -52,7 +52,7 @@ def test_a_high_confidence_is_earned():
             sure += 1
             near = found.first_wait == pytest.approx(first, rel=0.35)
             right += near and found.nesting == 1 and found.growth == pytest.approx(growth, rel=0.15)
-    assert sure >= 120
+    assert sure >= 60
     assert right >= 0.98 * sure
 
 

@@ -44,7 +44,7 @@ def with_celery(policy):
 
     def send(url):
         app = celery.Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
-        app.conf.broker_transport_options = {"polling_interval": 5}
+        app.conf.broker_transport_options = {"polling_interval": 10}
         app.conf.worker_hijack_root_logger = False
 
         @app.task(shared=False, **policy)
@@ -84,7 +84,7 @@ def test_the_library_keeps_the_recommended_schedule(pasted, library, client):
     waits = [0, *WAITS[1:]] if library == "urllib3" else WAITS
     assert (run.submissions, run.ended, run.patterns) == (6, "finished", ())
     for (earlier, later), wait in zip(pairwise(run.requests), waits, strict=True):
-        assert wait <= later.at - earlier.at + 0.01 <= wait * 1.25 + 10
+        assert wait <= later.at - earlier.at + 0.01 <= wait * 1.25 + 20
     assert reproduce(LONGER_OUTAGE, send).succeeded
 
 

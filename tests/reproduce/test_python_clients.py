@@ -4,11 +4,12 @@ import _ssl
 import asyncio
 import datetime
 import os
+import queue
 import ssl
 import threading
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from time import sleep
 
@@ -21,7 +22,7 @@ import requests
 import tenacity
 import urllib3
 
-from retryledger import InvalidInput, Scenario
+from retryledger import InvalidInput, Ledger, NotDue, Scenario
 from retryledger.testing import NeverCalled, reproduce
 
 
@@ -278,3 +279,40 @@ def test_certificates_are_loaded_only_for_a_context_that_is_used_or_kept():
 
     used, unused, kept = reproduce("down", client).result
     assert (used > 0, unused, trusted(kept)) == (True, 0, used)
+
+
+def test_a_wait_for_a_busy_thread_from_before_the_run_is_not_timed_out():
+    tasks = queue.Queue()
+
+    def serve():
+        while future := tasks.get():
+            sleep(0.02)
+            future.set_result("done")
+
+    def waits(url):
+        requests.get(url)
+        tasks.put(future := Future())
+        return future.result(timeout=30)
+
+    async def awaits(url):
+        urllib.request.urlopen(url).close()  # noqa: ASYNC210
+        tasks.put(future := Future())
+        return await asyncio.wait_for(asyncio.wrap_future(future), 30)
+
+    threading.Thread(target=serve, daemon=True).start()
+    for client in (waits, awaits):
+        assert reproduce(Scenario(phases=[{"status": 200}]), client).result == "done"
+    tasks.put(None)
+
+
+def test_a_guard_holds_a_looping_client_back_until_the_server_recovers():
+    with Ledger(":memory:") as ledger, ledger.guard(httpx.Client(verify=False)) as http:
+
+        def client(url):
+            while True:
+                with suppress(NotDue, httpx.HTTPError):
+                    return http.get(url).raise_for_status()
+                sleep(60)
+
+        run = reproduce("outage", client)
+    assert (run.succeeded, run.submissions < 20) == (True, True)

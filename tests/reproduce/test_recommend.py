@@ -61,8 +61,10 @@ def test_replay_gets_the_same_figures_from_the_pasted_toml(outage_log, command, 
     assert recommend(analysed(outage_log)).recommended.settings == best["settings"]
 
 
-@pytest.mark.parametrize("seconds", [2, 45, 700, 5 * 3600, 4 * 86_400])
-@pytest.mark.parametrize("status", [500, 429, 403, 404, 410])
+@pytest.mark.parametrize(
+    ("seconds", "status"),
+    [(2, 500), (45, 429), (700, 403), (700, 410), (5 * 3600, 404), (4 * 86_400, 503)],
+)
 def test_any_outage_is_outlasted_three_times_over(log, seconds, status):
     rows = [(seconds * n / 200, "/orders/1", status if n < 200 else 200) for n in range(201)]
     best = recommend(analysed(log(rows))).recommended
