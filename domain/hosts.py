@@ -127,7 +127,7 @@ class HostState:
     changed_at: datetime = field(default=EPOCH, compare=False)
 
     def shut_until(self, limits: HostLimits) -> datetime:
-        """The end of an open circuit or a hold, as opposed to the ordinary wait for a turn."""
+        """The end of an open circuit or a hold, as opposed to the ordinary pacing of requests."""
         holds = limits.hold_on_retry_after or limits.hold_on_none_remaining
         return max(
             self.held_until if holds else EPOCH,

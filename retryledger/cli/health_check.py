@@ -1,5 +1,6 @@
 """Probing URLs once: a worker on a throwaway ledger, so that it sees what a worker would."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from retryledger.ledger import Ledger
 from retryledger.services.enqueue import Request
 
 _FOR_PROBES = (
-    *("headers", "auth", "follow_redirects", "max_reply_bytes"),
+    *("headers", "auth", "follow_redirects", "redirect_is_success", "max_reply_bytes"),
     *("check_blocked", "parse", "classify"),
 )
 
@@ -38,7 +39,7 @@ def check(
             name: _probe(kind) if name in used else Kind() for name, kind in config.kinds.items()
         },
         hosts={
-            # Every URL must be probed, so nothing may hold a host beyond this run.
+            # Every URL must be probed, so no reply may shut its host.
             name: HostLimits(
                 rate=limits.rate,
                 min_interval=limits.min_interval,
@@ -53,8 +54,13 @@ def check(
     )
     with Ledger(":memory:", config=probing) as ledger:
         receipts = ledger.enqueue_many(Request(r.url, kind=r.kind, if_new=True) for r in requests)
-        ledger.work(once=True, concurrency=concurrency)
-        jobs = [ledger.job(id) for id in dict.fromkeys(receipt.job.id for receipt in receipts)]
+        ids = dict.fromkeys(receipt.job.id for receipt in receipts)
+        while ledger.work(once=True, concurrency=concurrency).left.get("waiting"):
+            # A probe gets no second try. The rest are waiting for a host's rate.
+            ledger.pause(job for id in ids if (job := ledger.job(id)).submissions)
+            if ledger.counts()["queued"]:
+                time.sleep(1)
+        jobs = [ledger.job(id) for id in ids]
     return [
         Health(job.url, r.outcome in SUCCESSES, r.outcome, r.status, r.duration, r.detail)
         for job in jobs

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -69,8 +69,9 @@ def work(
     start_logging(log_format.lower(), log_level.lower())
     settings = load_config(config)
     if policy:
-        given = {name: getattr(settings, name) for name in Config.model_fields}
-        settings = Config(**given | {"policy": load_policy(policy)})
+        given: dict[str, Any] = {name: getattr(settings, name) for name in Config.model_fields}
+        given["policy"] = load_policy(policy)
+        settings = Config(**given)
     set_up(settings, None)  # a bad configuration must not even create the ledger
     _allow_sockets(concurrency)
     gc.freeze()  # what is loaded by now lives for good, so collections need not walk it

@@ -37,7 +37,6 @@ STOP_GRACE = 10.0
 """How long a stopping worker goes on trying to store its results in a store that fails."""
 STALLED_AFTER = 15.0
 """How long one call to the store may take before the worker counts as unhealthy."""
-_INBOX_EVERY = 0.05
 _FORGET_EVERY = 600.0
 # After a batch, replies are usually moments away, and storing them plans the next one for free.
 _WAIT_PER_REQUEST = 0.003
@@ -149,7 +148,7 @@ class Worker:
         if once:
             await asyncio.to_thread(inbox.catch_up, self._store, context.config)
             self._cutoff = await asyncio.to_thread(self._store.read, lambda t: to_micros(t.now))
-        self._inbox_at = self._forget_at = 0.0
+        self._inbox_has_rows, self._forget_at = False, 0.0
         await self._before_first_batch()
         self._woken, self._planner, self._report = asyncio.Event(), Planner(), WorkReport()
         self._flight = Flight(self._setup, self._concurrency, self._woken)
@@ -208,7 +207,8 @@ class Worker:
                 await self._wind_up()
 
     def _announce(self) -> None:
-        reason = f"up to {self._concurrency} requests at once, on {self._store.backend.name}"
+        most = plural(self._concurrency, "request")
+        reason = f"up to {most} at once, on {self._store.backend.name}"
         log("info", "worker", "run", decision="started", reason=reason)
 
     async def _loop(self) -> None:
@@ -271,20 +271,18 @@ class Worker:
     def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
         hosts = self._setup.hosts(transaction)
         plan = self._plan(transaction, hosts, capacity)
-        if self._reads_inbox() and inbox.waiting(transaction, hosts.config):
-            plan.upkeep, self._inbox_at = True, 0.0
+        if plan.inbox and self._cutoff is None and inbox.waiting(transaction, hosts.config):
+            plan.upkeep = True
         if idle and not plan.has_work() and (self._drain or (self._cutoff and not plan.queueing)):
             return Look(plan, left_over(transaction, hosts, plan, only_if_drained=self._drain))
         return Look(plan)
-
-    def _reads_inbox(self) -> bool:
-        return self._cutoff is None
 
     def _plan(self, transaction: Transaction, hosts: HostLimiter, capacity: Capacity) -> Plan:
         return self._planner.plan(transaction, hosts, capacity)
 
     def _note(self, plan: Plan) -> None:
         self._flight.pace.saw_time(plan.now)
+        self._inbox_has_rows = plan.inbox
         for kind in plan.neglected:
             if kind not in self._neglected:
                 self._neglected.add(kind)
@@ -294,7 +292,7 @@ class Worker:
         flight, began = self._flight, time.monotonic()
         sent, handled = list(flight.sent), list(flight.handled)
         capacity, patience = flight.capacity(self._cutoff), self._patience()
-        read_inbox = self._reads_inbox() and began >= self._inbox_at and not self._stopping
+        read_inbox = self._inbox_has_rows and self._cutoff is None and not self._stopping
         forget = began >= self._forget_at
 
         def plan(transaction: Transaction, hosts: HostLimiter) -> Plan | None:
@@ -326,8 +324,6 @@ class Worker:
 
         batch = await self._off_loop(commit)
         sent.clear()  # the bodies of the replies may be large
-        if read_inbox:
-            self._inbox_at = time.monotonic() + _INBOX_EVERY
         if forget:
             self._forget_at = began + _FORGET_EVERY
         if batch.plan:

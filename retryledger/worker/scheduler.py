@@ -55,6 +55,8 @@ class Plan:
     advance: list[str] = field(default_factory=list)
     """Jobs whose claim has expired, or whose follow-up or recurrence has fallen due."""
     runs: list[str] = field(default_factory=list)
+    inbox: bool = False
+    """The inbox has rows, though perhaps only for other workers."""
     upkeep: bool = False
     """There is something else to write: rows in the inbox, or a host's corrected state."""
     next_at: int | None = None
@@ -125,6 +127,7 @@ class Planner:
             self._unknown = made.unknown
         made.advance = made.due(seen.to_advance, by)
         made.runs = made.due(seen.runs, made.now)
+        made.inbox = seen.inbox
         if not seen.host_states:
             hosts.expect_none()
         sending = [kind for kind in seen.kinds if kind.send_at is not None]

@@ -55,9 +55,6 @@ class _OneJob(Worker):
         self._stopping = self._receipt.status != "queued" or self._receipt.job.guarded
         self._forget_at = math.inf
 
-    def _reads_inbox(self) -> bool:
-        return False
-
     def _announce(self) -> None:
         """Its claim and its result say enough."""
 

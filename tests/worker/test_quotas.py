@@ -2,15 +2,19 @@
 
 import asyncio
 from datetime import timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
+import time_machine
+from aiohttp import web
 from driving import DAY, HOUR, START
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, Request
+from retryledger.cli import health_check
 from retryledger.domain.hosts import HostTable
 from retryledger.domain.quotas import Rate, Window
 from retryledger.services import host_limits
@@ -124,6 +128,20 @@ def test_once_and_submit_do_not_wait_long_for_a_rate():
         report = h.ledger.work(once=True)
         assert (report.submissions, report.left) == (2, {"waiting": 1})
         assert h.ledger.submit(URL).status == "deferred"
+
+
+def test_check_keeps_to_a_rate_and_still_probes_every_url_once(server, monkeypatch):
+    async def refuse(request):
+        return web.Response(status=429, headers={"retry-after": "1", **NONE_LEFT})
+
+    server.routes["a"] = refuse
+    requests = [Request(server.url(f"/a/{n}")) for n in range(3)]
+    with time_machine.travel(START) as clock:
+        monkeypatch.setattr(
+            health_check, "time", SimpleNamespace(sleep=lambda _: clock.shift(HOUR))
+        )
+        found = health_check.check(requests, Config(hosts={"*": {"rate": "2/1h"}}), 30, 4)
+    assert ([health.status for health in found], len(server.seen)) == ([429] * 3, 3)
 
 
 def test_a_rate_counts_a_kinds_requests_for_its_endpoint():

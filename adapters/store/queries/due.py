@@ -47,6 +47,7 @@ _OVERVIEW = " UNION ALL ".join(
         "SELECT 2, id, due_at, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
         f"WHERE due_at {_IS_TIME} AND kind NOT IN (?*) ORDER BY due_at LIMIT ?) r",
         "SELECT 3, name, 0, 0 FROM (SELECT name FROM rl_gates LIMIT 1) g",
+        "SELECT 4, id, 0, 0 FROM (SELECT id FROM rl_inbox ORDER BY at, id LIMIT 1) i",
     )
 )
 
@@ -65,6 +66,8 @@ class Overview(NamedTuple):
     """The first handler runs, due or not."""
     host_states: bool
     """Whether any host has one."""
+    inbox: bool
+    """Whether it has any rows."""
 
 
 class Unfinished(NamedTuple):
@@ -92,6 +95,7 @@ def overview(session: Session, skipped: list[str], now: int, jobs: int, runs: in
         [(id, at) for part, id, at, _ in rows if part == 1],
         [(id, at) for part, id, at, _ in rows if part == 2],
         any(row[0] == 3 for row in rows),
+        any(row[0] == 4 for row in rows),
     )
 
 
