@@ -96,10 +96,12 @@ class _Writer:
         jobs = self._transaction.jobs([one.order.job_id for one in sent])
         self.hosts.load(host for _, host, answer in sent if self.hosts.heeds(host, answer.reply))
         for order, host, (reply, blob) in sent:
-            self.hosts.answered(host, order.kind, reply, order.claimed_at)
             job = jobs.get(order.job_id)
-            if job is None:  # purged while its request was out
+            # If it was purged while its request was out, nothing of the reply may be stored:
+            # not its host, and not under a new job that has the same id.
+            if job is None or (order.job and order.job.salt != job.salt):
                 continue
+            self.hosts.answered(host, order.kind, reply, order.claimed_at)
             if job.payload is None:  # forgotten while its request was out
                 reply, blob = reply.model_copy(update={"result": None}), None
             try:

@@ -156,11 +156,16 @@ def _paged(
 def unchanged(session: Session, claimed: Mapping[str, Job]) -> dict[str, Job]:
     """Those of the jobs that still exist and have had no event since their claim.
 
-    An event in the same microsecond would be missed here, and show as a version conflict.
+    An event in the same microsecond would be missed here, and show as a version conflict. A job
+    that was purged and made again then would not, so its salt tells it apart.
     """
-    sql = "SELECT id, updated_at FROM rl_jobs WHERE id IN (?*)"
+    sql = "SELECT id, updated_at, snapshot FROM rl_jobs WHERE id IN (?*)"
     rows = session.execute(sql, list(claimed)) if claimed else []
-    return {id: claimed[id] for id, at in rows if at == to_micros(claimed[id].updated_at)}
+    return {
+        id: job
+        for id, at, snapshot in rows
+        if at == to_micros((job := claimed[id]).updated_at) and (job.salt or "") in str(snapshot)
+    }
 
 
 def in_flight(session: Session, claimed_by: int) -> list[tuple[str, str, int]]:
