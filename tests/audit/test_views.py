@@ -1,8 +1,10 @@
 """The SQL views, read as a user reads them: through a connection of their own."""
 
+import re
 import sqlite3
 from contextlib import closing, contextmanager
 from datetime import UTC, date, datetime
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -81,3 +83,12 @@ def test_a_rebuild_brings_back_a_dropped_view(shared_db):
         sql.execute("DROP VIEW rl_view_daily")
         ledger.rebuild()
         assert sql.execute("SELECT * FROM rl_view_daily").fetchall() == []
+
+
+def test_the_manuals_grafana_query_runs(postgres_db):
+    manual = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text()
+    query = re.findall(r"```sql\n(.*?)```", manual, re.S)[-1]
+    with web_stores.outage(postgres_db), connected(postgres_db) as sql:
+        # The ledger's virtual clock is in 2030.
+        rows = sql.execute(query.replace("now()", "timestamptz '2030-01-02Z'")).fetchall()
+    assert {host: n for _, host, n in rows} == {"api.example": 12, "partner.example": 3}

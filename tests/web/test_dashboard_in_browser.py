@@ -99,6 +99,13 @@ def test_an_engineer_on_a_phone_finds_what_is_wrong_and_acts_on_it(outage, page)
         page.get_by_label("To", exact=True).fill("2025-03-05")
         page.get_by_role("button", name="Show").click()
         says(page, "#page td.n", "731")
+
+        # The exact match comes first, though another job is more recent.
+        outage.enqueue(f"{PAGE}/2")
+        page.get_by_role("searchbox").fill(PAGE)
+        page.keyboard.press("Enter")
+        says(page, "#actions", "2 matching jobs")
+        assert page.locator("#jobs a.url").all_inner_texts() == [PAGE, f"{PAGE}/2"]
         assert all(url.startswith(f"{base}/ops/") for url in page.fetched)
 
 

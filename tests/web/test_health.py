@@ -72,6 +72,18 @@ def test_a_storm_and_what_was_set_aside_are_those_of_the_audit(tmp_path):
         assert "A retry storm at api.example" in read(harness.ledger, f"/jobs/{member}")
 
 
+def test_a_loop_over_urls_with_a_timestamp_leads_to_its_jobs(tmp_path):
+    line = (
+        '{{"time": "2025-01-01T00:{0:02}:00Z", "url": "/poll?_=17000000{0:02}", "status": 500}}\n'
+    )
+    (tmp_path / "a.log").write_text("".join(map(line.format, range(12))))
+    web_stores.import_log(tmp_path / "a.log", tmp_path / "l.db")
+    with Ledger(tmp_path / "l.db") as ledger:
+        app = dashboard(ledger)
+        (link,) = (link for link in links(fetch(app, "/loops?day=last").text) if "poll" in link)
+        assert "12 in all" in fetch(app, link[1:]).text
+
+
 @pytest.mark.parametrize(
     ("query", "status"),
     [

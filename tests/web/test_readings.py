@@ -92,4 +92,4 @@ def test_what_was_not_read_is_admitted(logged, monkeypatch):
     monkeypatch.setattr(diagnoses, "_MOST_ROWS", 15)
     text = logged([{"url": f"/{n}"} for n in range(5)])
     assert "2 loops in" in text
-    assert "3 busy jobs had more submissions than this page reads" in text
+    assert "3 repeating jobs went unread" in text
