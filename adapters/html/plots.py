@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from retryledger.adapters.html.timeline import SHADES, Timeline
 from retryledger.domain.text import plural
-from retryledger.domain.time import spoken
+from retryledger.domain.time import EPOCH, spoken
 from retryledger.projections.submission import logged_time
 
 _WIDTH = 800
@@ -65,6 +65,8 @@ def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Mar
     top = _round_up(max(peak, timeline.peak))
     blocks = list(_blocks(timeline, top * _SHORTEST_COLUMN / height))
     times = {str(index): label for index, label in timeline.bins.ticks().items()}
+    if timeline.bins.time(0).year == EPOCH.year:  # the log gave no date, so none is shown
+        times = {index: f"{timeline.bins.time(int(index)):%H:%M:%S}" for index in times}
     counts = [0, top // 2, top] if top % 2 == 0 and height >= 100 else [0, top]
     chart = leather.Chart()
     chart.set_x_scale(UpTo(timeline.bins.count))

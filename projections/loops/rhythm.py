@@ -57,7 +57,9 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     gaps = gaps[:_MOST_GAPS]
     if (found := bursts(gaps, blur)) and are_retries(found, blur, program):
         timed = median(found.pauses) >= _TIMER
-        return Rhythm(f"in bursts of {found.size}", timed, not _waited(found, blur), found.size)
+        # In whole seconds, a crowd that leaves at once can straddle a tick of the clock.
+        together = not _waited(found, blur) or (found.size > 4 and found.inner < _LATENCY)
+        return Rhythm(f"in bursts of {found.size}", timed, together, found.size)
     middle = median(gaps)
     if _steady(gaps, blur, program):
         return Rhythm(f"every {spoken(middle)}", middle >= _TIMER)
