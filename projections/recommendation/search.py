@@ -289,8 +289,8 @@ def _evaluate(name: str, settings: Settings, jobs: Weighted, quota: Rate | None)
         inside = sum(send.at <= logged.duration for send in run.sends)
         simulated += weight * inside
         after_log += weight * (run.submissions - inside)
-        given_up += weight * run.given_up
-        delayed += weight * run.delayed
+        given_up += weight * job.stride * run.given_up
+        delayed += weight * job.stride * run.delayed
         delay = max(delay, run.delay)
         times = [after(EPOCH, send.at) for send in run.sends] if quota else []
         most = max(most, peak(times, quota.period) if quota else run.peak)

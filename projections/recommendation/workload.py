@@ -15,6 +15,8 @@ from retryledger.projections.loops.storms import StormCase
 from retryledger.projections.recommendation.storm_scenarios import episodes_of, phases_of
 from retryledger.projections.submission import SECOND
 
+_MANY_DEMANDS = 2000
+
 
 @dataclass(frozen=True)
 class LoggedJob:
@@ -23,6 +25,8 @@ class LoggedJob:
     """The longest that the server failed it for, if the log shows the server recovering."""
     build: Callable[[], Scenario]
     """A storm has many jobs, of which few may be needed."""
+    stride: int = 1
+    """How many of the log's demands each one of the scenario's stands for."""
 
     @cached_property
     def scenario(self) -> Scenario:
@@ -63,7 +67,15 @@ def _loop_job(case: Case) -> LoggedJob:
         elif since is not None:
             outages.append(phase.at - since)
             since = None
-    return LoggedJob(case.loop.submissions, max(outages, default=None), lambda: case.scenario)
+    whole, demands = case.scenario, case.scenario.demands
+    stride = 1
+    if len(demands) > _MANY_DEMANDS:
+        # A policy merges demands that are this close, so a few of them do as well as all.
+        in_a_minute = int(60 * len(demands) / max(demands[-1].at, 1))
+        stride = max(1, min(len(demands) // _MANY_DEMANDS, in_a_minute))
+    kept = {"demands": demands[stride - 1 :: stride], "successes": whole.successes[::stride]}
+    build = partial(whole.model_copy, update=kept)
+    return LoggedJob(case.loop.submissions, max(outages, default=None), build, stride)
 
 
 def _storm_jobs(storm: StormCase, loops: Sequence[Case]) -> Iterator[LoggedJob]:

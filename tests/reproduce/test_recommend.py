@@ -193,3 +193,10 @@ def test_a_final_status_that_never_passed_is_not_retried(log, command):
     text = command("recommend", log((10 * n, "/orders/1", 404) for n in range(100)))
     assert "It sends 1 request in place of 100." in text
     assert "It does not retry status 404" in text
+
+
+def test_thousands_of_repeats_are_thinned_to_nearly_the_same_figures(log):
+    analysis = analysed(log((2 * n, "/run?url=https://shop.example/", 200) for n in range(6000)))
+    best, whole = recommend(analysis).recommended, analysis.cases[0].simulation
+    assert best.simulated == whole.submissions
+    assert best.delayed == pytest.approx(whole.delayed, rel=0.01)
