@@ -95,7 +95,7 @@ def traffic(session: Session, ids: Collection[str]) -> dict[str, Traffic]:
 
 
 def open_circuits(session: Session, now: datetime) -> list[OpenCircuit]:
-    """The endpoints that guards let only probes reach. Those that have long been idle are left out."""
+    """The endpoints that guards let only probes reach. Those long idle are left out."""
     rows = session.execute(
         "SELECT kind, url_key, snapshot FROM rl_guard_limits WHERE url_key IS NOT NULL "
         "AND expires_at > ? ORDER BY url_key",
