@@ -111,14 +111,14 @@ def save(session: Session, limits: Iterable[Limit], now: datetime) -> None:
         data = (
             _CIRCUIT.dump_json(state) if isinstance(state, Circuit) else _TRAFFIC.dump_json(state)
         )
-        name = endpoint and _endpoint_key(endpoint)
+        name = endpoint and endpoint_key(endpoint)
         rows.append((id, kind, name, to_micros(now), to_micros(expires_at), data.decode()))
     session.upsert(GUARD_LIMITS, rows)
 
 
 def close_circuits(session: Session, job: Job, now: datetime) -> bool:
     """Close the circuits of the job's endpoint, and say whether any was open."""
-    where, params = "WHERE url_key = ? AND kind = ?", (_endpoint_key(job.url), job.kind)
+    where, params = "WHERE url_key = ? AND kind = ?", (endpoint_key(job.url), job.kind)
     rows = session.execute(f"SELECT snapshot FROM rl_guard_limits {where}", *params)
     sql = f"UPDATE rl_guard_limits SET snapshot = '{{}}', updated_at = ? {where}"
     session.execute(sql, to_micros(now), *params)
@@ -148,6 +148,6 @@ def _circuit(snapshot: str) -> Circuit:
         return CLOSED
 
 
-def _endpoint_key(url: str) -> str:
+def endpoint_key(url: str) -> str:
     # A mask holds a digest of the whole URL, which differs with the query.
     return url_key(re.sub(r"\*\*\*[0-9a-f]{12}", "***", shown_url(url).partition("?")[0]))
