@@ -84,17 +84,20 @@ def rule_for(names: Mapping[str, list[str]], role: str = "request") -> Rule:
     return Rule.model_validate({"fields": fields, "role": role})
 
 
-def is_request(entries: pl.DataFrame, *, table: bool) -> pl.Expr:
-    """A row with a status but no URL is let through, to be reported."""
-    url, request, job, status, outcome = (
+def is_request(entries: pl.DataFrame, *, table: bool, sure: bool) -> pl.Expr:
+    """A row with a status but no URL is let through, to be reported, unless we must be `sure`."""
+    url, request, method, job, status, outcome = (
         column_or_null(entries, name).is_not_null()
-        for name in ("url", "request", "id", "status", "outcome")
+        for name in ("url", "request", "method", "id", "status", "outcome")
     )
+    http_status = column_or_null(entries, "status").str.contains("^[1-5][0-9]{2}$")
+    if sure:
+        return (url & (method | http_status)) | (request & http_status)
     if not has_url(dict.fromkeys(entries.columns, "")):
         return pl.lit(True) if table else job & (status | outcome)
     if table and "message" not in entries.columns:
         return pl.lit(True)
-    return url | request | column_or_null(entries, "status").str.contains("^[1-5][0-9]{2}$")
+    return url | request | http_status
 
 
 def with_roles(entries: pl.DataFrame) -> pl.DataFrame:

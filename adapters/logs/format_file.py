@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 import polars as pl
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from retryledger.adapters.files.text import as_utf8, guess_encoding
 from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
+from retryledger.adapters.logs.text import as_utf8, guess_encoding
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
@@ -86,7 +86,7 @@ class Format(_Table):
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         for rule in self.rules:
-            if unknown := rule.fields.keys() - {*FIELDS, *RULE_FIELDS}:
+            if unknown := {*rule.fields, *self.carry} - {*FIELDS, *RULE_FIELDS}:
                 known = ", ".join(sorted({*FIELDS, *RULE_FIELDS}))
                 raise ValueError(f"{min(unknown)!r} is not a field; the fields are {known}")
             if rule.pattern is None and not rule.where:

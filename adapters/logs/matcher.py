@@ -132,7 +132,11 @@ class Matcher:
         objects, rest = split(rest, TEXT.str.starts_with('{"') | TEXT.str.starts_with('{ "'))
         rest = self._text([each for each in self._strict if each.hint], rest)
         if objects.height:
-            self._objects(objects, data if objects.height == lines.height else None)
+            # JSON that a log of text happens to print is seldom about a request.
+            stray = 2 * objects.height < lines.height and any(
+                each.text_rules for each in self._seen.values()
+            )
+            self._objects(objects, data if objects.height == lines.height else None, sure=stray)
         quoting, rest = split(rest, TEXT.str.contains(_OPENS_OBJECT))
         if quoting.height:
             rest = stacked([rest, self._quoted_objects(quoting)])
@@ -178,14 +182,14 @@ class Matcher:
                 similar, lines = split(lines, TEXT.str.contains(format.resembles))
                 self.unfit.setdefault(format.name, []).append(similar["line"])
 
-    def _objects(self, rows: pl.DataFrame, data: bytes | None = None) -> None:
+    def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> None:
         """Read lines that begin as JSON. Only those that Polars refuses go through Python."""
         with suppress(Malformed):
-            self._records(self._unbatched(JsonRecords(rows, data)))
+            self._records(self._unbatched(JsonRecords(rows, data)), sure=sure)
             return
         mended = self._mended(rows, report=True)
         if mended.height:
-            self._records_or_reject(mended, sure=False)
+            self._records_or_reject(mended, sure=sure)
 
     def _quoted_objects(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Read the JSON after a prefix. Returns the lines in which it was no request."""
@@ -253,7 +257,10 @@ class Matcher:
         rest = self._apply(rules, rows)
         if not any(each.exclusive for each in self._seen.values()):
             if names and rest.height and not self._holds_lines(names, message, rest):
-                rest = self._by_names(names, rest, table=records.shape == "table")
+                # Beside a known format's records, a URL alone is something that a handler logged.
+                beside = any(each.sort == "server" for each in self._seen.values())
+                table = records.shape == "table"
+                rest = self._by_names(names, rest, table=table, sure=sure or beside)
             rest = self._apply(wrappers, rest)
             if message and rest.height and self._formats:
                 inner = entries_of(self._formats[-1], message, rest, ())
@@ -276,13 +283,13 @@ class Matcher:
         return bool(hints) and "text" in inner.columns and inner["text"].str.contains(hints).any()
 
     def _by_names(
-        self, names: dict[str, list[str]], rows: pl.DataFrame, *, table: bool
+        self, names: dict[str, list[str]], rows: pl.DataFrame, *, table: bool, sure: bool
     ) -> pl.DataFrame:
         assert self._by_name
         entries = entries_of(
             self._by_name, rule_for(names), rows.drop("text", strict=False), self._keys
         )
-        wanted = entries.with_columns(wanted=is_request(entries, table=table))["wanted"]
+        wanted = entries.with_columns(wanted=is_request(entries, table=table, sure=sure))["wanted"]
         requests, _ = split(entries, wanted)
         if requests.height:
             self._columns.explain(names, requests)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from retryledger.adapters.files.text import known_encoding
 from retryledger.adapters.logs.fields import FIELDS
+from retryledger.adapters.logs.text import known_encoding
 from retryledger.domain.errors import InvalidInput
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")

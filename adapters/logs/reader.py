@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from retryledger.adapters.logs.catalogue import chosen_formats
+from retryledger.adapters.logs.catalogue import built_in, chosen_formats
 from retryledger.adapters.logs.entries import EntryReader
 from retryledger.adapters.logs.format_file import Format
 from retryledger.adapters.logs.identity import identify
@@ -15,6 +15,7 @@ from retryledger.adapters.logs.json_records import BROKEN
 from retryledger.adapters.logs.line_report import Tally, notes_of
 from retryledger.adapters.logs.matcher import Found, Matcher
 from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.logs.samples import differences
 from retryledger.adapters.logs.shapes import blocks_of, unrecognised
 from retryledger.adapters.logs.source import Source, StrPath, open_source
 from retryledger.adapters.logs.submissions import LogFile, submissions_of
@@ -45,6 +46,8 @@ def read_logs(
     if not paths:
         raise InvalidInput("name at least one log file")
     formats = chosen_formats(options)
+    if formats[0] not in built_in():
+        _check_samples(formats, options)
     files: list[LogFile] = []
     seen: set[str] = set()
     for path in paths:
@@ -61,6 +64,10 @@ def read_logs(
                 tally.warn("the file is empty")
             else:
                 _read(source, formats, options, files[-1])
+    return _finished(files, options)
+
+
+def _finished(files: Sequence[LogFile], options: ReadOptions) -> Log:
     tallies = [file.tally for file in files]
     rows = submissions_of(files)
     if rows is None:
@@ -76,6 +83,17 @@ def read_logs(
         dateless=any(file.reader.times.dateless for file in files),
         timeless=rows["at"].null_count(),
     )
+
+
+def _check_samples(formats: Sequence[Format], options: ReadOptions) -> None:
+    """A user's format is tried on its own samples before it is trusted with a log."""
+    plain = ReadOptions(format=options.format, date_order=options.date_order)
+    for number, sample in enumerate(formats[0].sample, 1):
+        tally = Tally(printable(f"--format {options.format}: sample {number}"))
+        file = LogFile(0, tally, EntryReader(plain, tally))
+        _read(Source(tally.name, iter([sample.text.encode()])), formats, plain, file)
+        if difference := next(differences(sample, _finished([file], plain).frame), None):
+            raise InvalidInput(printable(f"{tally.name}: {difference}"))
 
 
 def _read(source: Source, formats: Sequence[Format], options: ReadOptions, file: LogFile) -> None:

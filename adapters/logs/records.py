@@ -138,6 +138,22 @@ class JsonRecords(Records):
         self._data = data
         self._paths: dict[str, dict[tuple[str, ...], None]] = {}
         self._layouts: dict[tuple[tuple[str, bool], ...], Layout] = {}
+        walks = [list(_walk(record, ())) for record in self._distinct_records()]
+        objects = {".".join(path) for walk in walks for path, value in walk if type(value) is dict}
+        for walk in walks:
+            layout: Layout = {}
+            for path, value in walk:
+                name = ".".join(path)
+                # A null among objects is a missing object, and not a value of another sort.
+                layout[name] = type(value) is dict or (value is None and name in objects)
+                self._paths.setdefault(name, {})[path] = None
+            self._layouts.setdefault(tuple(layout.items()), layout)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return list(self._layouts.values())
+
+    def _distinct_records(self) -> Iterator[Any]:
         flat: set[tuple[str, ...]] = set()
         for text in self._sample():
             try:
@@ -148,16 +164,7 @@ class JsonRecords(Records):
                 if tuple(record) in flat:
                     continue
                 flat.add(tuple(record))
-            layout: Layout = {}
-            for path, value in _walk(record, ()):
-                name = ".".join(path)
-                layout[name] = type(value) is dict
-                self._paths.setdefault(name, {})[path] = None
-            self._layouts.setdefault(tuple(layout.items()), layout)
-
-    @property
-    def layouts(self) -> list[Layout]:
-        return list(self._layouts.values())
+            yield record
 
     def _sample(self) -> list[str]:
         texts = self.rows["text"]
@@ -210,7 +217,8 @@ def json_line(record: Record) -> str:
 
 
 def _text_inside(path: str, text: str) -> str | None:
-    return as_text(inside(text, path))
+    found = inside(text, path)
+    return "{}" if found == {} else as_text(found)  # as Polars gives an empty object
 
 
 def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

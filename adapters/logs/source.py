@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import IO, Any
 
-from retryledger.adapters.files.text import UTF_8, as_utf8, guess_encoding, known_encoding
 from retryledger.adapters.logs import limits
+from retryledger.adapters.logs.text import UTF_8, as_utf8, guess_encoding, known_encoding
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 

@@ -1,5 +1,4 @@
 import json
-from datetime import datetime
 
 import pytest
 from logs_formats import HTTPX, ISO, RECORD, SAMPLES
@@ -9,8 +8,8 @@ from retryledger.adapters import logger
 from retryledger.adapters.logs.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
+from retryledger.adapters.logs.samples import differences
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.time import to_micros
 from retryledger.projections.loops.frames import rows_of
 
 IN_FILES = {
@@ -22,17 +21,9 @@ IN_FILES = {
 
 @pytest.mark.parametrize(("format", "sample"), IN_FILES.values(), ids=IN_FILES)
 def test_a_formats_sample_is_read_as_it_expects_with_or_without_its_name(tmp_path, format, sample):
-    found = rows(tmp_path, sample.text)
-    expected = [dict(fields) for fields in sample.expect]
-    for fields in expected:
-        if "time" in fields:
-            fields["at"] = to_micros(datetime.fromisoformat(fields.pop("time")))
-    assert len(found) == len(expected)
-    assert [
-        {name: getattr(row, name) for name in fields}
-        for row, fields in zip(found, expected, strict=True)
-    ] == expected
-    assert rows(tmp_path, sample.text, format=format.name) == found
+    found = read(tmp_path, sample.text).frame
+    assert list(differences(sample, found)) == []
+    assert read(tmp_path, sample.text, format=format.name).frame.equals(found)
 
 
 @pytest.mark.parametrize(("text", "extra"), SAMPLES.values(), ids=SAMPLES)

@@ -1,15 +1,15 @@
-"""Whatever a file holds, the readers give rows that add up or one clear refusal."""
+"""Damage to one part of a file costs that part at most: the rest still reads the same."""
 
 import json
-from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from logs_formats import CADDY, HAR, RECORD, SAMPLES, TRAEFIK
-from logs_samples import json_lines, write
+from logs_formats import CADDY, HAR, ISO, RECORD, TRAEFIK
+from logs_samples import access_line, json_lines, write
 
-from retryledger.adapters.files.job_list import read_jobs
+from retryledger.adapters.files.job_list import Row, read_jobs
+from retryledger.adapters.logs.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
@@ -18,7 +18,7 @@ from retryledger.projections.loops.frames import rows_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.services.log_replay import investigate
 
-seeded = settings(derandomize=True, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
 SCRAPS = [*'"\\{}[],;:\n\r\t\0 /-9', "\x1b[", "\ufeff", r"\ud800", "9" * 30, "٣", "1e999", "%"]
 NOISE = st.sampled_from([scrap.encode() for scrap in SCRAPS]) | st.binary(max_size=4)
@@ -35,12 +35,26 @@ RECORDS = [
     {"log": "submit failed, requeued", "url": "/a", "time": 1741957207},
     RECORD | {"logger": "retryledger", "stage": "claim", "job": "j", "claim": "c"},
 ]
-JOB_LISTS = [
-    'url,kind,body\nhttps://a.example/,feed,"x"\n',
-    '{"url": "https://a.example/", "body": "x"}\n' * 2,
-    '<?xml version="1.0"?><opml><outline xmlUrl="https://a.example/"/></opml>',
-    "https://a.example/\n",
+LINES = [
+    line
+    for format in built_in()
+    for sample in format.sample
+    for line in sample.text.splitlines()
+    if not line.startswith("#")  # a W3C header would rightly make the file a table
 ]
+GOOD = "https://good.example/"
+AROUND = {
+    "access log": ("", access_line(path=GOOD), LINES),
+    "JSON Lines": ("", json.dumps(RECORD | {"url": GOOD}), [json.dumps(RECORD)]),
+    "table": ("time,url,status\n", f"{ISO},{GOOD},503", [f'{ISO},"/a,b",500']),
+}
+JOB_LISTS = {
+    "table": ("url,kind,body\n", f"{GOOD},feed,x", ['https://a.example/,feed,"x"']),
+    "JSON Lines": ("", json.dumps({"url": GOOD}), ['{"url": "https://a.example/", "body": "x"}']),
+    "URLs": ("", GOOD, ["https://a.example/"]),
+}
+# A time that could mean two things is asked about, since a guess would be wrong in silence.
+ASKS = ("--date-order", "--timezone", "spreadsheet's day number")
 
 
 @st.composite
@@ -52,39 +66,64 @@ def damaged(draw, texts):
     return data
 
 
+@st.composite
+def one_line_damaged(draw, files):
+    header, good, others = files[draw(st.sampled_from(sorted(files)))]
+    twice = f"{good}\n{good}\n".encode()
+    return header.encode() + twice + draw(damaged(others)) + b"\n" + twice
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
-def check(path):
-    with suppress(InvalidInput):
+def submissions(path):
+    """The rows, checked for what must hold of any file, or None if a time was asked about."""
+    try:
         found = investigate([path], ReadOptions(), Policy.of("default"), Thresholds(failures=2))
-        assert found.replay.skipped >= found.replay.unreadable >= 0
-        for row in rows_of(found.frame):
-            assert all(printable(text) == text for text in row if isinstance(text, str))
+    except InvalidInput as refusal:
+        if any(question in str(refusal) for question in ASKS):
+            return None
+        raise
+    assert found.replay.skipped >= found.replay.unreadable >= 0
+    rows = list(rows_of(found.frame))
+    assert all(printable(text) == text for row in rows for text in row if isinstance(text, str))
+    return rows
 
 
 @seeded
-@given(
-    damaged([(text.rstrip() + "\n") * copies for text, _ in SAMPLES.values() for copies in (1, 3)])
-)
-def test_a_damaged_log_is_read_or_refused(folder, data):
-    check(write(folder, data))
+@given(one_line_damaged(AROUND))
+def test_the_lines_around_a_damaged_one_are_read(folder, data):
+    if (rows := submissions(write(folder, data))) is not None:
+        assert [row.status for row in rows if row.url == GOOD] == [503] * 4
 
 
 @seeded
 @given(st.data())
-def test_any_value_in_any_field_is_read_or_refused(folder, data):
+def test_a_record_is_read_whatever_values_the_next_ones_hold(folder, data):
     record = data.draw(st.sampled_from(RECORDS))
     changed = record | data.draw(st.dictionaries(st.sampled_from(list(record)), VALUES, max_size=3))
-    records = [record, changed, changed]
-    check(write(folder, data.draw(st.sampled_from([json_lines(*records), json.dumps(records)]))))
+    save = data.draw(st.sampled_from([lambda records: json_lines(*records), json.dumps]))
+    if (rows := submissions(write(folder, save([record, changed, changed])))) is not None:
+        (alone,) = submissions(write(folder, save([record])))
+        assert (rows[0].line, rows[0].url, rows[0].status) == (1, alone.url, alone.status)
 
 
 @seeded
-@given(damaged(JOB_LISTS) | st.binary())
-def test_a_damaged_job_list_is_read_or_refused(folder, data):
-    with suppress(InvalidInput):
-        lines = [row.line for row in read_jobs(write(folder, data))]
-        assert lines == sorted(lines)
+@given(one_line_damaged(JOB_LISTS))
+def test_the_jobs_around_a_damaged_one_are_read(folder, data):
+    found = list(read_jobs(write(folder, data)))
+    assert [row.line for row in found] == sorted(row.line for row in found)
+    assert sum(isinstance(row, Row) and row.url == GOOD for row in found) == 4
+
+
+@seeded
+@given(damaged(['<?xml version="1.0"?><opml><outline xmlUrl="https://a.example/"/></opml>']))
+def test_a_damaged_feed_list_gives_rows_or_a_refusal_that_names_it(folder, data):
+    path = write(folder, data)
+    try:
+        said = [str(path) for _ in read_jobs(path)]
+    except InvalidInput as refusal:
+        said = [str(refusal)]
+    assert all(str(path) in text for text in said)

@@ -2,6 +2,7 @@ import pytest
 from logs_samples import AT, URL, read, rows
 
 from retryledger.domain.errors import InvalidInput
+from retryledger.projections.submission import UNDATED_BEFORE
 
 HOUR = 3600 * 10**6
 WRITTEN = [
@@ -98,3 +99,29 @@ def test_a_log_without_years_runs_on_past_new_year(tmp_path):
 def test_an_unknown_timezone_is_refused(tmp_path):
     with pytest.raises(InvalidInput, match="Mars/Olympus"):
         times(tmp_path, WRITTEN[0], timezone="Mars/Olympus")
+
+
+def test_times_with_no_date_run_on_past_midnight_from_the_day_that_the_user_names(tmp_path):
+    text = "time,url\n23:59:58,/a\n23:59:57,/a\n13:00:07,/a\n"
+    undated = read(tmp_path, text)
+    assert (undated.frame["at"] // 10**6).to_list() == [86_398, 86_397, 86_400 + 46_807]
+    assert (undated.dateless, "--date" in undated.notes[0]) == (True, True)
+    dated = read(tmp_path, text, date="2025-03-13", timezone="+01:00")
+    assert (dated.frame["at"][-1], dated.dateless) == (AT - HOUR, False)
+
+
+@pytest.mark.parametrize("texts", [["Dec 31 23:59:59", "Feb 29 00:00:00"], ["Feb 29 10:00:00"]])
+def test_times_with_no_year_keep_their_order_and_are_marked(tmp_path, texts):
+    log = read(tmp_path, "time,url\n" + "".join(f"{text},/a\n" for text in texts))
+    assert (log.frame.height, log.frame["at"].is_sorted(), log.dateless) == (len(texts), True, True)
+    assert log.frame["at"].max() < UNDATED_BEFORE
+
+
+def test_a_log_with_no_times_is_counted_with_a_note(tmp_path):
+    log = read(tmp_path, f'INFO:httpx:HTTP Request: GET {URL} "HTTP/1.1 200 OK"\n' * 2)
+    assert (log.frame["at"].to_list(), log.timeless) == ([0, 0], 2)
+    assert "no time" in log.notes[0]
+
+
+def test_the_zone_may_change_within_a_file(tmp_path):
+    assert times(tmp_path, "14/Mar/2025:14:00:07 +0100", "14/Mar/2025:15:00:07 +0200") == [AT, AT]
