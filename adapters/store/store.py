@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store import migrations
+from retryledger.adapters.store import migrations, purge_leftovers
 from retryledger.adapters.store.backends.base import CONFLICT, Backend, Diagnosis, Session
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
 from retryledger.adapters.store.event_mapper import Entry
@@ -161,6 +161,12 @@ class Store:
     def scrub(self) -> None:
         with self._diagnosed():
             self._pool.run(lambda session: session.scrub())
+
+    def erase_leftovers(self) -> None:
+        """More than `scrub`, and slower: for when one subject's data has to be gone."""
+        if self.backend.path:
+            with self._diagnosed():
+                self._pool.run(purge_leftovers.erase)
 
     def close(self) -> None:
         self._pool.close()
