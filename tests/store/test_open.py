@@ -1,6 +1,7 @@
 """Opening what is, was, or is not a ledger."""
 
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -49,6 +50,14 @@ def test_a_path_with_odd_characters_is_just_a_path(tmp_path):
     path = tmp_path / "what? 100% #1 mode=memory.db"
     Ledger(path).close()
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_nothing_is_acknowledged_into_a_file_that_was_deleted(tmp_path):
+    (tmp_path / "data").mkdir()
+    with Ledger(tmp_path / "data" / "ledger.db") as ledger:
+        shutil.rmtree(tmp_path / "data")
+        with pytest.raises(StoreError, match="deleted or replaced"):
+            ledger.enqueue(A)
 
 
 def test_a_missing_ledger_is_not_created_by_a_reader(shared_db):

@@ -31,6 +31,7 @@ from retryledger.adapters.store.backends.base import (
     on_conflict,
 )
 from retryledger.adapters.store.event_mapper import MAPPER
+from retryledger.domain.errors import StoreError
 from retryledger.projections.projector import Row
 from retryledger.projections.read_models import Table
 
@@ -75,7 +76,7 @@ class SQLiteSession(Session):
             check_same_thread=False,
             cached_statements=256,
         )
-        self._path = path
+        self._path, self._inode = path, _inode(path)
         self._in_use = threading.RLock()
         """Held during each call into SQLite, so that a fork never lands in the middle of one."""
         self._streams: set[sqlite3.Cursor] = set()
@@ -106,6 +107,8 @@ class SQLiteSession(Session):
             self._thread = threading.get_ident()
         self._limit_waits()
         if write and self._path:
+            if _inode(self._path) != self._inode:  # SQLite would go on committing to the old file
+                raise StoreError(f"{self._path} was deleted or replaced while it was open")
             self._limit_log(self._path)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         return datetime.now(UTC)
@@ -279,6 +282,13 @@ def result_code(error: BaseException) -> int | None:
     """SQLite's primary result code, if the error is SQLite's own."""
     code = getattr(error, "sqlite_errorcode", None) if isinstance(error, sqlite3.Error) else None
     return None if code is None else code & 0xFF
+
+
+def _inode(path: Path | None) -> int | None:
+    try:
+        return path.stat().st_ino if path else None
+    except FileNotFoundError:
+        return None
 
 
 def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
