@@ -75,6 +75,7 @@ def audit(
     from datetime import UTC, datetime
 
     from retryledger.adapters.config.settings import load_config
+    from retryledger.adapters.store.queries.audit import map_into_memory
     from retryledger.adapters.store.store import Store
     from retryledger.cli import audit_output
     from retryledger.cli.output import print_json, warn
@@ -102,6 +103,7 @@ def audit(
     # A Ledger would load the HTTP client, which takes as long as a filtered audit does.
     with closing(Store(db, create=False)) as store:
         context = Context(store, settings)
+        store.read(lambda t: map_into_memory(t.session))
         if html:
             from retryledger.services.html_report import check_destination
 

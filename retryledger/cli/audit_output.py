@@ -24,7 +24,9 @@ def print_as_csv(found: Audit, by: Sequence[str]) -> None:
     if found.over_quota is not None:
         columns, rows = list(_OVER_QUOTA), found.over_quota
     else:
-        columns = [*_names(by), "submissions", "failures", "repeat_share"]
+        columns = [*_names(by), "submissions", "failures"]
+        # Scripts rely on the plain form's three columns, and one URL's share follows from them.
+        columns += ["repeat_share"] if list(by) != ["url"] else []
         columns += ["before", "after"] if found.before else []
         columns += ["endpoint"] if "host" in by and "endpoint" not in by else []
         rows = _in_order(found.top, by)

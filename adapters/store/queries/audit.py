@@ -225,6 +225,16 @@ class SqlReader:
         return last
 
 
+def map_into_memory(session: Session) -> None:
+    """Let SQLite scan its file without copying each page, which takes about half the time.
+
+    A failing disk then ends the process rather than raising, so this is for a command that only
+    reads, and not for a program that embeds a ledger.
+    """
+    if session.DIALECT == "sqlite":
+        session.execute(f"PRAGMA mmap_size = {2**31}")
+
+
 def running_totals(session: Session) -> Totals:
     rows = session.execute("SELECT metric, label, value FROM rl_counters")
 
