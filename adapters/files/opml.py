@@ -1,6 +1,7 @@
 """The feeds in an OPML subscription list."""
 
 import re
+from collections.abc import Iterator
 from html.parser import HTMLParser
 from typing import NamedTuple
 
@@ -8,6 +9,13 @@ from retryledger.domain.errors import InvalidInput
 
 # Exporters often leave & unescaped, and an HTML parser would read `&region=` as `®ion=`.
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#[0-9]+|#x[0-9A-Fa-f]+);)")
+_COMMENT = r"<!--[\s\S]*?-->"
+_ROOT = re.compile(r"<([A-Za-z][\w:.-]*)")
+_PIECE = re.compile(
+    rf"{_COMMENT}|(?P<end></outline)"
+    r"|(?P<start><outline\b.*?)(?=</?outline\b|</body|</opml|(?<=>)\s*<!--|\Z)",
+    re.IGNORECASE | re.DOTALL,
+)
 _FEED_TYPES = ("rss", "atom")
 _LINK_TYPES = ("link", "include", "source")  # these lead to pages or to other lists
 
@@ -19,52 +27,56 @@ class Outline(NamedTuple):
     """Why there is no URL."""
 
 
-def read_opml(text: str, name: str) -> list[Outline]:
-    """Real exports are often not well-formed XML, so a forgiving parser reads them."""
+def read_opml(text: str, name: str) -> Iterator[Outline]:
+    """Real exports are often not well-formed XML, so a forgiving parser reads them.
+
+    It is given one outline at a time, so that an open quote or tag in one cannot swallow the rest.
+    """
     if "<!ENTITY" in text:
         raise InvalidInput(f"{name} declares XML entities, which are not read")
-    parser = _Outlines()
-    parser.feed(_BARE_AMPERSAND.sub("&amp;", text))
-    parser.close()
-    if parser.root != "opml":
+    root = _ROOT.search(re.sub(_COMMENT, "", text))
+    if not root or root[1].lower() != "opml":
         raise InvalidInput(f"{name} is XML, but not OPML")
-    if not parser.ended:
-        last = text.rstrip().count("\n") + 1
-        parser.found.append(Outline(last, None, "the file is cut short: it has no </opml>"))
-    return parser.found
+    commented: list[bool] = []  # for each outline that is open
+    line, counted_to = 1, 0
+    for piece in _PIECE.finditer(text):
+        if piece["end"]:
+            del commented[-1:]
+        elif tag := piece["start"]:
+            line += text.count("\n", counted_to, piece.start())
+            counted_to, values = piece.start(), _Attributes(tag).values
+            commented.append(values.get("iscomment", "").lower() == "true")
+            if not any(commented) and (outline := _outline(line, tag, values)):
+                yield outline
+            if tag.rstrip().endswith("/>"):
+                commented.pop()
+    if not re.search("(?i)</opml", text):
+        yield Outline(
+            text.rstrip().count("\n") + 1, None, "the file is cut short: it has no </opml>"
+        )
 
 
-class _Outlines(HTMLParser):
-    def __init__(self) -> None:
+def _outline(line: int, tag: str, values: dict[str, str]) -> Outline | None:
+    """None for a folder, or anything else that is not meant to be a feed."""
+    kind = values.get("type", "").lower()
+    if kind == "source":
+        return None
+    if url := values.get("xmlurl") or (kind not in _LINK_TYPES and values.get("url")):
+        return Outline(line, url)
+    if "xmlurl" in tag.lower() or kind in _FEED_TYPES:
+        return Outline(line, None, "the outline has no xmlUrl that can be read")
+    if "htmlurl" in values and kind not in _LINK_TYPES:
+        return Outline(line, None, "the outline has no xmlUrl")
+    return None
+
+
+class _Attributes(HTMLParser):
+    def __init__(self, tag: str) -> None:
         super().__init__()
-        self.found: list[Outline] = []
-        self.root: str | None = None
-        self.ended = False
-        self._commented: list[bool] = []  # for each outline that is open
+        self.values: dict[str, str] = {}
+        # Descriptions often hold HTML that was never escaped.
+        inside = _BARE_AMPERSAND.sub("&amp;", tag[1:].rpartition(">")[0])
+        self.feed(f"<{inside.replace('<', '&lt;').replace('>', '&gt;')}>")
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.root = self.root or tag
-        if tag != "outline":
-            return
-        values = {key: (value or "").strip() for key, value in attrs}
-        kind = values.get("type", "").lower()
-        self._commented.append(values.get("iscomment", "").lower() == "true")
-        if any(self._commented) or kind == "source":
-            return
-        line = self.getpos()[0]
-        if url := values.get("xmlurl") or (kind not in _LINK_TYPES and values.get("url")):
-            self.found.append(Outline(line, url))
-        elif "xmlurl" in (self.get_starttag_text() or "").lower() or kind in _FEED_TYPES:
-            self.found.append(Outline(line, None, "the outline has no xmlUrl that can be read"))
-        elif "htmlurl" in values and kind not in _LINK_TYPES:
-            self.found.append(Outline(line, None, "the outline has no xmlUrl"))
-
-    def handle_endtag(self, tag: str) -> None:
-        self.ended |= tag == "opml"
-        if tag == "outline" and self._commented:
-            self._commented.pop()
-
-    def handle_data(self, data: str) -> None:
-        if "xmlurl=" in data.lower():
-            problem = "a stray quote or > ends the outline before its xmlUrl"
-            self.found.append(Outline(self.getpos()[0], None, problem))
+        self.values = {key: (value or "").strip() for key, value in attrs}

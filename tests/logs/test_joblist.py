@@ -59,8 +59,8 @@ def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
         (f'\n{{"url": "{B}"}} and more\n{{"url": "{B}"}}\n', "not valid JSON"),
         (f'\n{{"url": "x", "body": {{"url": "{B}"}}\n{{"url": "{B}"}}\n', "not valid JSON"),
         (
-            f'<opml>\n<outline text="a "b > c"" xmlUrl="{A}"/>\n<outline xmlUrl="{B}"/></opml>',
-            "stray quote",
+            f'<opml>\n<outline text="a xmlUrl="{A}"/>\n<outline xmlUrl="{B}"/></opml>',
+            "no xmlUrl that can be read",
         ),
     ],
 )
@@ -105,6 +105,20 @@ def test_an_untidy_opml_export_gives_its_feeds_and_nothing_else(tmp_path):
         Row(4, "https://a.example/3"),
         Row(9, "https://a.example/4"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "first"),
+    [
+        ('<outline text="<a href="/x">y</a> <script>" xmlUrl="https://a.example/"/>', [Row]),
+        ('<outline xmlUrl="https://a.example//>', [Rejected]),
+        ('<outline isComment="true" text="a "b" > c"/>', []),
+        ("<![odd[ x", []),
+    ],
+)
+def test_a_broken_opml_entry_costs_at_most_itself(tmp_path, entry, first):
+    *before, last = jobs(tmp_path, f'<opml><body>{entry}\n<outline xmlUrl="{B}"/></body></opml>')
+    assert ([type(row) for row in before], last) == (first, Row(2, B))
 
 
 def test_an_opml_file_that_is_cut_short_says_so(tmp_path):
