@@ -56,6 +56,7 @@ def test_each_saved_order_has_one_signed_webhook_and_no_other_has_any(database, 
 
     statuses, saved = json.loads(manage("shell", "-v", "0", "-c", SHOPPING))
     assert statuses == [201, 201, 402, 201, 201]
+    manage("test", "shop")  # which must leave the real ledger alone
     manage("send_webhooks", "--once")
 
     assert server.counts() == {"/1": 2, "/2": 1}

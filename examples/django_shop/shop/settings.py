@@ -10,11 +10,9 @@ INSTALLED_APPS = ["shop"]
 ROOT_URLCONF = "shop.views"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
-# The ledger must be in the same database as the orders, or no transaction could hold both.
 DATABASES: dict[str, dict[str, Any]]
 if name := os.environ.get("PGDATABASE"):
     DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql", "NAME": name}}
-    LEDGER_DB = f"postgresql:///{name}"
 else:
     DATABASES = {
         "default": {
@@ -22,6 +20,7 @@ else:
             "NAME": "shop.db",
             # A transaction that read first could not write once a worker had written.
             "OPTIONS": {"transaction_mode": "IMMEDIATE"},
+            # The ledger could not reach a test database that was in memory.
+            "TEST": {"NAME": "test_shop.db"},
         }
     }
-    LEDGER_DB = "shop.db?shared=true"

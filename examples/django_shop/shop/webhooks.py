@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import close_old_connections, connection
 
@@ -9,19 +10,27 @@ from retryledger import Config, Job, Kind, Ledger, Select
 from shop.models import Customer, Order
 
 
+@sync_to_async  # on one thread, or each request in flight would open a database connection
 def secret_for(job: Job) -> str:
     """The worker asks before each attempt, so a new secret takes effect at once."""
     close_old_connections()
     return str(Customer.objects.get(pk=str(job.tag).removeprefix("customer-")).webhook_secret)
 
 
-@cache
 def ledger() -> Ledger:
+    """It is in the same database as the orders, whose name changes while tests run."""
+    name = connection.settings_dict["NAME"]
+    on_server = connection.vendor == "postgresql"
+    return _opened(f"postgresql:///{name}" if on_server else f"{name}?shared=true")
+
+
+@cache
+def _opened(db: str) -> Ledger:
     config = Config(
         kinds={"webhook": Kind(policy="webhook", once=True, sign=secret_for)},
         public_only=not settings.DEBUG,  # customers choose the URLs
     )
-    return Ledger(settings.LEDGER_DB, config=config)
+    return Ledger(db, config=config)
 
 
 def announce(order: Order) -> None:
@@ -37,5 +46,6 @@ def announce(order: Order) -> None:
 
 
 def erase(customer: Customer) -> None:
+    """Call it outside any transaction, since a purge makes commits of its own."""
     ledger().purge(Select(tag=f"customer-{customer.pk}"))
     customer.delete()
