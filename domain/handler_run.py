@@ -39,6 +39,11 @@ def run_id(event: ev.HandlerScheduled) -> str:
     return digest("handler", event.job_id, str(event.job_version), event.handler)
 
 
+def published_key(run: str) -> str:
+    """The key of the job by which the run publishes its completion."""
+    return f"publish:{run}"
+
+
 def evolve_run(run: HandlerRun | None, event: ev.Event) -> HandlerRun:
     if run is None and isinstance(event, ev.HandlerScheduled):
         return HandlerRun(id=run_id(event), origin=event, due_at=event.at)

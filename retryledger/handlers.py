@@ -19,6 +19,7 @@ from retryledger.adapters.payloads import Result
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import SkippedItem
+from retryledger.domain.handler_run import published_key
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES, Reply
 from retryledger.domain.time import iso, seconds
@@ -186,9 +187,9 @@ def publish(url: str, *, kind: str = DEFAULT_KIND) -> Handler:
             "outcome": completion.reply.outcome,
             "status": completion.reply.status,
         }
-        if job.key and job.key.startswith("publish:"):
+        if job.key and job.key.startswith(published_key("")):
             raise Skip("a published event is not itself published")
-        key = f"publish:{completion.id}"
+        key = published_key(completion.id)
         completion.enqueue(Request(url, kind=kind, key=key, json=event, if_new=True))
 
     parse_url(url)

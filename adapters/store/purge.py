@@ -3,9 +3,13 @@
 from collections.abc import Collection
 from datetime import datetime
 
+from retryledger.adapters.guard_state import endpoint_key
+from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.queries.jobs import Where
 from retryledger.adapters.store.snapshots import write_changes
+from retryledger.domain.events import Changed, Created, Requeued
 from retryledger.domain.states import State
 from retryledger.domain.time import DAY, from_micros
 from retryledger.projections import read_models
@@ -21,6 +25,20 @@ def job_ids(session: Session, where: Where) -> list[str]:
     """By URL, so that one commit rewrites the daily counts of few URLs."""
     sql = f"SELECT id FROM rl_jobs {where} ORDER BY url_key || ''"
     return [id for (id,) in session.execute(sql, *where.params)]
+
+
+def moved_jobs(session: Session) -> dict[str, set[str]]:
+    """The jobs that have moved, by each URL that they have had. This scans all the events."""
+    moves = session.stream(
+        "SELECT originator_id, state FROM rl_events "
+        "WHERE substr(topic, 1, 8) IN ('requeued', 'changed.')"
+    )
+    found: dict[str, set[str]] = {}
+    for id in {id for id, data in moves if b'"url":' in as_bytes(data)}:
+        for event in salvage.sound_events(session, id):
+            if isinstance(event, Created | Requeued | Changed) and event.url:
+                found.setdefault(event.url, set()).add(id)
+    return found
 
 
 def observed(session: Session, where: Where) -> list[tuple[str, str, int]]:
@@ -53,20 +71,14 @@ def handler_runs(session: Session, job_ids: list[str]) -> list[tuple[str, str, i
     return session.execute(sql, job_ids)
 
 
-def versions(session: Session, ids: Collection[str]) -> dict[str, int]:
-    """The latest version of each of the streams that exist."""
-    rows = session.execute(
-        "SELECT originator_id, max(originator_version) FROM rl_events "
-        "WHERE originator_id IN (?*) GROUP BY originator_id",
-        list(ids),
-    )
-    return dict(rows)
-
-
 def daily_counts(session: Session, ids: list[str]) -> list[Row]:
-    """The streams' submissions, counted by kind, URL, tag, day and outcome."""
+    """The streams' submissions, counted by kind, URL, tag, day and outcome.
+
+    The tag is the job's, even if it came later, so that purging the tag finds all of them.
+    """
+    tag = "(SELECT tag FROM rl_jobs WHERE id = job_id)"
     return session.execute(
-        f"SELECT kind, url, tag, at - (at % {_DAY} + {_DAY}) % {_DAY}, outcome, count(*) "
+        f"SELECT kind, url, {tag}, at - (at % {_DAY} + {_DAY}) % {_DAY}, outcome, count(*) "
         "FROM rl_submissions WHERE job_id IN (?*) GROUP BY 1, 2, 3, 4, 5",
         ids,
     )
@@ -96,8 +108,8 @@ def unused_lanes(session: Session) -> list[tuple[str, str]]:
     return session.execute("SELECT kind, host FROM rl_lanes EXCEPT SELECT kind, host FROM rl_jobs")
 
 
-def delete_lanes(session: Session, lanes: list[tuple[str, str]], unused_at: int) -> set[str]:
-    """Delete those that are still unused, and return the hosts that are left with no lane."""
+def delete_lanes(session: Session, lanes: list[tuple[str, str]], unused_at: int) -> None:
+    """Delete those that are still unused."""
     taken = session.execute(
         "SELECT DISTINCT kind, host FROM rl_jobs WHERE state IN (?*) AND updated_at >= ?",
         *([state.value for state in State], unused_at - _LONGEST_COMMIT),
@@ -106,16 +118,17 @@ def delete_lanes(session: Session, lanes: list[tuple[str, str]], unused_at: int)
     for kind in {kind for kind, _ in unused}:
         hosts = [host for of_kind, host in unused if of_kind == kind]
         session.execute("DELETE FROM rl_lanes WHERE kind = ? AND host IN (?*)", kind, hosts)
-    left = session.execute("SELECT DISTINCT host FROM rl_lanes")
-    return {host for _, host in unused} - {host for (host,) in left}
+
+
+def lane_hosts(session: Session) -> set[str]:
+    return {host for (host,) in session.execute("SELECT DISTINCT host FROM rl_lanes")}
 
 
 def delete_limits(session: Session, hosts: Collection[str], url_keys: Collection[str]) -> None:
-    """Delete what workers and guards remember of these hosts, which have a port, and URLs."""
-    names = [*hosts, *(host.rpartition(":")[0] for host in hosts)]
-    session.execute("DELETE FROM rl_gates WHERE name IN (?*)", names)
-    endpoints = [key.partition("?")[0] for key in url_keys]
-    session.execute("DELETE FROM rl_guard_limits WHERE url_key IN (?*)", [*names, *endpoints])
+    """Delete what workers and guards remember of these hosts and URLs."""
+    session.execute("DELETE FROM rl_gates WHERE name IN (?*)", list(hosts))
+    endpoints = list({endpoint_key(key) for key in url_keys})
+    session.execute("DELETE FROM rl_guard_limits WHERE url_key IN (?*)", endpoints)
 
 
 def uncounted(session: Session, url_keys: Collection[str]) -> set[str]:

@@ -3,28 +3,33 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import NamedTuple
 
 from retryledger.adapters.store import purge as streams
 from retryledger.adapters.store import salvage
-from retryledger.adapters.store.queries import tags
+from retryledger.adapters.store.queries.jobs import kind_names
 from retryledger.adapters.store.rebuild import rebuild
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands.enqueue import job_id
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import DayPurged, Purged
+from retryledger.domain.handler_run import published_key
 from retryledger.domain.job import Job
 from retryledger.domain.retention import is_live, outlives_its_age
-from retryledger.domain.time import Duration, from_micros, seconds, to_micros
+from retryledger.domain.time import Duration, from_micros, seconds
 from retryledger.domain.urls import digest
 from retryledger.projections.footprint import Footprint
 from retryledger.services import inbox
 from retryledger.services.context import Context
 from retryledger.services.lookup import Select, Targets
 from retryledger.services.purge_selection import Selection, select_for
+from retryledger.services.purge_sweep import Traces, sweep
 
 _STREAMS_PER_COMMIT = 200
 _REQUESTS_PER_COMMIT = 5000
+_MOST_PASSES = 10  # or a caller that went on enqueueing would keep a purge from ending
 _METRICS = digest("purged")
 
 Day = tuple[str, str, str | None, int]  # kind, URL, tag and start
@@ -73,17 +78,34 @@ def purge(
     if not all(isinstance(target, Job | str | Select) for target in given):
         raise InvalidInput("name a job by its id or URL, or select jobs with Select")
     inbox.catch_up(store, config, every_kind=True)
-    selections = store.read(lambda t: [select_for(t, config, target, age) for target in given])
-    report, urls = PurgeReport(), set[str]()
+    selections = store.read(lambda t: select_for(t, config, given, age))
+    report, traces = PurgeReport(), Traces()
     for selection in selections:
-        for batch in _batches(selection):
-            done, touched = _purge_batch(store, selection, batch, dry_run)
+        for batch in _batches(selection) if dry_run else _until_none_is_left(context, selection):
+            done, footprint = _purge_batch(store, selection, batch, dry_run)
             report += done
-            urls.update(touched if selection.at_once else ())
+            if selection.at_once:
+                traces.add(footprint)
     if not dry_run:
-        _sweep(store, [selection for selection in selections if selection.at_once], urls)
-        store.scrub()
+        subjects = [selection.select for selection in selections if selection.at_once]
+        sweep(context, subjects, traces)
+        if subjects and report.events:
+            store.erase_leftovers()
+        else:
+            store.scrub()
     return report
+
+
+def _until_none_is_left(context: Context, selection: Selection) -> Iterator[_Batch]:
+    """While a tag is being purged, the handlers of its jobs may still add follow-ups to it."""
+    yield from _batches(selection)
+    if selection.at_once and selection.select.tag is not None:
+        look = partial(select_for, config=context.config, targets=[selection.select], age=None)
+        for _ in range(_MOST_PASSES):
+            [left] = context.store.read(look)
+            if not left.jobs:
+                return
+            yield from _batches(Selection(left.select, left.at_once, left.until, left.jobs))
 
 
 def _batches(selection: Selection) -> Iterator[_Batch]:
@@ -108,8 +130,8 @@ def _batches(selection: Selection) -> Iterator[_Batch]:
 
 def _purge_batch(
     store: Store, selection: Selection, batch: _Batch, dry_run: bool
-) -> tuple[PurgeReport, list[str]]:
-    """Returns the URLs too. The events are read first, so that the lock is held only to delete."""
+) -> tuple[PurgeReport, Footprint]:
+    """The events are read first, so that the lock is held only to delete."""
 
     def weigh(transaction: Transaction) -> tuple[_Doomed, Footprint, bool]:
         doomed = _judge(transaction, selection, batch)
@@ -117,7 +139,7 @@ def _purge_batch(
             transaction.session, () if dry_run else doomed.versions
         )
 
-    def delete(transaction: Transaction) -> tuple[PurgeReport, list[str]]:
+    def delete(transaction: Transaction) -> tuple[PurgeReport, Footprint]:
         unchanged = _judge(transaction, selection, batch) == weighed[0]
         doomed, footprint, exact = weighed if unchanged else weigh(transaction)
         if ids := list(doomed.versions):
@@ -127,10 +149,12 @@ def _purge_batch(
             if not exact:  # what a damaged event added to the totals cannot be subtracted
                 transaction.flush()
                 rebuild(transaction.session)
-        return doomed.report, footprint.url_keys()
+        return doomed.report, footprint
 
     weighed = store.read(weigh)
-    return (weighed[0].report, []) if dry_run or not weighed[0].versions else store.write(delete)
+    if dry_run or not weighed[0].versions:
+        return weighed[0].report, weighed[1]
+    return store.write(delete)
 
 
 def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Doomed:
@@ -141,16 +165,18 @@ def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Do
         for job in transaction.jobs(batch.jobs).values()
         if selection.covers(job.updated_at) and state in (None, job.state)
     ]
+    if selection.at_once and selection.select.tag is None:  # they have their job's tag
+        jobs += _published(transaction, jobs)
     selected = len(jobs)
     runs = streams.handler_runs(session, [job.id for job in jobs])
     if not selection.at_once:
-        awaited = {job_id for _, job_id, due_at in runs if due_at is not None}
+        awaited = {owner for _, owner, due_at in runs if due_at is not None}
         jobs = [job for job in jobs if job.id not in awaited and not outlives_its_age(job, now)]
     job_ids = {job.id for job in jobs}
     last = streams.last_seen(session, list(batch.observed))
     observed = [id for id in batch.observed if id not in last or selection.covers(last[id])]
-    run_ids = [id for id, job_id, _ in runs if job_id in job_ids]
-    versions = streams.versions(session, [*job_ids, *run_ids, *observed, *batch.days])
+    run_ids = [id for id, owner, _ in runs if owner in job_ids]
+    versions = salvage.versions(session, [*job_ids, *run_ids, *observed, *batch.days])
     report = PurgeReport(
         jobs=len(jobs),
         cancelled=sum(is_live(job, now) for job in jobs),
@@ -159,6 +185,15 @@ def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Do
         spared=selected - len(jobs),
     )
     return _Doomed(versions, sorted(jobs, key=lambda job: job.id), report)
+
+
+def _published(transaction: Transaction, jobs: list[Job]) -> list[Job]:
+    """The jobs that `publish` made for these. Their bodies name the job and its URL."""
+    session, ids = transaction.session, {job.id for job in jobs}
+    keys = [published_key(run) for run, _, _ in streams.handler_runs(session, list(ids))]
+    kinds = kind_names(session) if keys else []
+    wanted = {job_id("", kind=kind, key=key) for kind in kinds for key in keys}
+    return list(transaction.jobs(wanted - ids).values())
 
 
 def _leave_counts(
@@ -172,7 +207,7 @@ def _leave_counts(
     for kind, url, tag, day, outcome, count in counts:
         days[kind, url, tag, day][outcome] += count
     ids = {day: digest("day", day[0], day[1], day[2] or "", str(day[3])) for day in days}
-    versions = streams.versions(session, [_METRICS, *ids.values()])
+    versions = salvage.versions(session, [_METRICS, *ids.values()])
     earlier = {id: event for id in versions for event in salvage.sound_events(session, id)}
     replaced = Footprint(earlier.items())
     streams.delete_streams(session, list(versions), replaced)
@@ -194,20 +229,3 @@ def _leave_counts(
     counters = tuple(sorted((*name, value) for name, value in lasting.items()))
     version = versions.get(_METRICS, 0) + 1
     transaction.observe(_METRICS, Purged(version=version, at=now, counters=counters))
-
-
-def _sweep(store: Store, subjects: Sequence[Selection], urls: set[str]) -> None:
-    """Delete the rows that belong to no stream, but that name a host, a URL or a tag."""
-    lanes, now = store.read(lambda t: (streams.unused_lanes(t.session), to_micros(t.now)))
-
-    def sweep(transaction: Transaction) -> None:
-        session = transaction.session
-        hosts = streams.delete_lanes(session, lanes, now)
-        if subjects:
-            streams.delete_limits(session, hosts, streams.uncounted(session, urls))
-        for select in (selection.select for selection in subjects):
-            if select.tag is not None and select == Select(tag=select.tag):
-                tags.release(session, select.tag)
-
-    if lanes or subjects:
-        store.write(sweep)

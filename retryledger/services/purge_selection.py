@@ -1,7 +1,9 @@
 """From what a caller asked to purge, to the streams that it may mean."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cache, partial
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import purge
@@ -42,7 +44,18 @@ class Selection:
 
 
 def select_for(
-    transaction: Transaction, config: Config, target: Target, age: float | None
+    transaction: Transaction, config: Config, targets: Iterable[Target], age: float | None
+) -> list[Selection]:
+    moved = cache(partial(purge.moved_jobs, transaction.session))
+    return [_selection(transaction, config, target, age, moved) for target in targets]
+
+
+def _selection(
+    transaction: Transaction,
+    config: Config,
+    target: Target,
+    age: float | None,
+    moved: Callable[[], dict[str, set[str]]],
 ) -> Selection:
     select = _as_select(transaction, config, target)
     named = any(value is not None for value in (select.url, select.key, select.tag))
@@ -55,10 +68,20 @@ def select_for(
     if until is None or select.since is None or select.since <= until:
         where = lookup.where(transaction, config, replace(select, until=until))
         found.jobs = purge.job_ids(transaction.session, where)
+        if found.at_once and select.url and not lookup.is_id(select.url):
+            # A job with a key can move to another URL, but its history still names this one.
+            urls = lookup.spellings(config, select.url, select.kind)
+            for id in {id for url in urls for id in moved().get(url, ())} - set(found.jobs):
+                where = lookup.where(transaction, config, replace(select, url=id))
+                found.jobs += purge.job_ids(transaction.session, where)
     if select.key is None and select.state is None:
         _add_counts_and_imports(transaction, config, found)
-    if not isinstance(target, Select) and age is None and not found.anything:
-        raise lookup.missing(target)
+    if not isinstance(target, Select) and age is None:
+        if not found.anything:
+            raise lookup.missing(target)
+        if len(found.jobs) > 1:
+            some = ", ".join(found.jobs[:3])
+            raise InvalidInput(f"several jobs have had that URL; name one by id, such as {some}")
     return found
 
 
@@ -80,9 +103,7 @@ def _add_counts_and_imports(transaction: Transaction, config: Config, found: Sel
         keys = urls and [url_key(url) for url in urls]
         where = Where(("id = ?", id), ("url_key IN (?*)", keys), ("kind = ?", kind))
         for stream, url, size in purge.observed(session, where):
-            if select.host is None or host_matches(
-                select.host, host_of(url, with_default_port=True)
-            ):
+            if _is_at(select.host, url):
                 found.observed[stream] = found.observed.get(stream, 0) + size
     if found.at_once and not id:
         tag = select.tag and printable(select.tag)
@@ -90,9 +111,9 @@ def _add_counts_and_imports(transaction: Transaction, config: Config, found: Sel
         found.days = [
             stream
             for stream, url, day in purge.days(session, where)
-            if found.covers(day)
-            and (
-                select.host is None
-                or host_matches(select.host, host_of(url, with_default_port=True))
-            )
+            if found.covers(day) and _is_at(select.host, url)
         ]
+
+
+def _is_at(host: str | None, url: str) -> bool:
+    return host is None or host_matches(host, host_of(url, with_default_port=True))

@@ -1,6 +1,9 @@
 """Deleting whole histories: by age, which keeps the counts, and by subject, which keeps nothing."""
 
 import asyncio
+import random
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -8,10 +11,14 @@ import pytest
 from processes import until
 from prometheus_client import generate_latest
 
-from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Select, Worker
+from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Request, Select, Worker
+from retryledger.adapters.store import purge_leftovers
+from retryledger.handlers import publish
 from retryledger.metrics import collector
+from retryledger.services import purge as purging
 
 URL = "https://api.example/hook"
+THEIRS = "https://zebra.example/hook"
 INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"
 
 
@@ -125,6 +132,99 @@ def test_by_tag_nothing_of_the_subject_remains(harness, db, tmp_path):
     assert len(h.requests) == sent
 
 
+def test_a_url_takes_the_jobs_that_have_moved_away_from_it(harness):
+    h = harness()
+    for key in ("sent", "unsent"):
+        h.ledger.enqueue(THEIRS, key=key)
+        if key == "sent":
+            h.run("2h")
+        h.ledger.enqueue(f"{URL}/{key}", key=key)
+    kept = h.ledger.enqueue(f"{URL}/sent", key="never moved").job
+    h.run("2h")
+    with pytest.raises(InvalidInput, match="several jobs have had that URL"):
+        h.ledger.purge(THEIRS)
+    assert h.ledger.purge(Select(url=THEIRS, kind="other")).jobs == 0
+    assert h.ledger.purge(Select(url=THEIRS)).jobs == 2
+    assert "zebra" not in everything(h.ledger)
+    assert [job.id for job in h.ledger.jobs()] == [kept.id]
+
+
+def test_a_job_takes_the_events_that_were_published_about_it(harness):
+    h = harness(kinds={"watched": Kind(handlers=[publish(URL)])})
+    job, _ = (h.ledger.enqueue(url, kind="watched").job for url in (THEIRS, f"{URL}/other"))
+    h.run("1h")
+    assert (h.ledger.purge(job).jobs, len(h.ledger.jobs())) == (2, 2)
+    assert "zebra" not in everything(h.ledger)
+
+
+def test_a_tag_takes_what_its_job_sent_before_it_had_the_tag(harness):
+    h = harness(hosts={"*": {"rate": "9/30d"}})
+    for tag in (None, "late"):
+        h.ledger.enqueue(THEIRS, key="stock", tag=tag)
+        h.run("2d")
+    assert h.ledger.purge(older_than="1d").jobs == 1
+    h.ledger.purge(Select(tag="late"))
+    assert "zebra" not in everything(h.ledger)
+
+
+def test_a_tag_takes_a_follow_up_that_is_made_during_the_purge(harness, monkeypatch):
+    h = harness(kinds={"page": Kind(handlers=[lambda done: done.enqueue(f"{THEIRS}/image")])})
+    h.ledger.enqueue(THEIRS, kind="page", tag="zebra")
+    purge_batch = purging._purge_batch
+
+    def after_a_worker(*arguments):
+        h.run()
+        return purge_batch(*arguments)
+
+    monkeypatch.setattr(purging, "_purge_batch", after_a_worker)
+    assert h.ledger.purge(Select(tag="zebra")).jobs == 2
+    assert "zebra" not in everything(h.ledger)
+
+
+def test_purging_a_hosts_last_job_does_not_lift_the_rate_that_is_set_for_it(harness):
+    h = harness(hosts={"api.example": {"rate": "1/1h"}})
+    for _ in range(3):
+        h.ledger.enqueue(URL, key="order")
+        h.run("1m")
+        h.ledger.purge(Select(key="order"))
+    assert len(h.requests) == 1
+
+
+def test_a_url_takes_its_guarded_calls_and_their_circuit(harness):
+    ledger, url = harness().ledger, "https://zebra.example/services/T1/B1/abcdefghijklmnopq"
+    client = ledger.guard(httpx.Client(transport=httpx.MockTransport(lambda _: replies.pop())))
+    replies = [httpx.Response(500), httpx.Response(500), httpx.Response(200)]
+    for body in "abc":
+        client.post(url, content=body)
+    report = ledger.purge(Select(url=url))
+    assert (report.jobs, report.imported) == (2, 1)
+    assert "zebra" not in everything(ledger)
+
+
+def test_sqlite_keeps_no_copy_from_a_page_that_was_split(tmp_path, caplog):
+    path, names = tmp_path / "ledger.db", random.Random(1).choices(["zebra", "horse"], k=1200)
+    with Ledger(path) as ledger:
+        ledger.enqueue_many(
+            Request(f"https://{name}.example/{n}", tag=name, body=name * (n % 90))
+            for n, name in enumerate(names)
+        )
+        ledger.purge(Select(tag="zebra"))
+    assert (b"zebra" in path.read_bytes(), caplog.text) == (False, "")
+
+
+def test_what_sqlite_may_still_hold_is_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(purge_leftovers, "_CHECKPOINT_TRIES", 1)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
+        shop.execute("CREATE TABLE orders (id)")
+        with Ledger(f"{tmp_path}/shop.db?shared=true") as ledger:
+            ledger.enqueue(THEIRS, tag="zebra")
+            shop.execute("BEGIN")
+            shop.execute("SELECT * FROM orders")
+            ledger.purge(Select(tag="zebra"))
+    assert "the file is shared" in caplog.text
+    assert "remain in the -wal file" in caplog.text
+
+
 def test_a_job_that_is_made_again_has_new_idempotency_keys_and_positions(harness):
     h = harness()
     for _ in range(3):
@@ -171,6 +271,18 @@ def test_a_reply_for_a_job_purged_in_flight_is_dropped(shared_db, server):
             assert await ledger.verify() == {}
 
     asyncio.run(main())
+
+
+def test_nor_is_it_stored_under_a_new_job_with_the_same_key(harness):
+    def purge_and_ask_again(request):
+        h.ledger.purge(Select(key="order"))
+        h.ledger.enqueue(URL, key="order", delay="1h")
+        return httpx.Response(200, text="zebra")
+
+    h = harness([purge_and_ask_again], hosts={"*": {"min_interval": 60}})
+    h.ledger.enqueue(THEIRS, key="order")
+    h.run()
+    assert "zebra" not in everything(h.ledger)
 
 
 def test_the_command_purges_imported_history_by_name_and_by_age(any_cli, shared_db):
