@@ -76,7 +76,7 @@ def _psycopg_caller(connection: Any) -> Caller:
 
     def first_row(sql: str) -> Sequence[Any]:
         with cursor() as opened:
-            return opened.execute(sql.encode(), prepare=False).fetchall()[0]
+            return tuple(opened.execute(sql.encode(), prepare=False).fetchall()[0])
 
     def run_each(sql: str, values: Values) -> None:
         with cursor() as opened, connection.pipeline():
@@ -93,7 +93,8 @@ def _async_psycopg_caller(connection: Any) -> AsyncCaller:
 
     async def first_row(sql: str) -> Sequence[Any]:
         async with cursor() as opened:
-            return (await (await opened.execute(sql.encode(), prepare=False)).fetchall())[0]
+            await opened.execute(sql.encode(), prepare=False)
+            return tuple((await opened.fetchall())[0])
 
     async def run_each(sql: str, values: Values) -> None:
         async with cursor() as opened, connection.pipeline():

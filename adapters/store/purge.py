@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from retryledger.adapters.guard_state import endpoint_key
 from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.blobs import as_bytes
@@ -124,11 +123,10 @@ def lane_hosts(session: Session) -> set[str]:
     return {host for (host,) in session.execute("SELECT DISTINCT host FROM rl_lanes")}
 
 
-def delete_limits(session: Session, hosts: Collection[str], url_keys: Collection[str]) -> None:
-    """Delete what workers and guards remember of these hosts and URLs."""
+def delete_limits(session: Session, hosts: Collection[str], endpoints: Collection[str]) -> None:
+    """Delete what workers and guards remember of these hosts and endpoints."""
     session.execute("DELETE FROM rl_gates WHERE name IN (?*)", list(hosts))
-    endpoints = list({endpoint_key(key) for key in url_keys})
-    session.execute("DELETE FROM rl_guard_limits WHERE url_key IN (?*)", endpoints)
+    session.execute("DELETE FROM rl_guard_limits WHERE url_key IN (?*)", list(endpoints))
 
 
 def uncounted(session: Session, url_keys: Collection[str]) -> set[str]:

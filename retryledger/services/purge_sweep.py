@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.guard_state import endpoint_key
 from retryledger.adapters.store import purge
 from retryledger.adapters.store.queries import tags
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -38,7 +39,8 @@ def sweep(context: Context, subjects: Sequence[Select], traces: Traces) -> None:
             # Forgetting a host forgets its quota too, so one that is in use stays.
             in_use = _names(config, purge.lane_hosts(session)) | _configured(config)
             hosts = _names(config, traces.hosts) - in_use
-            purge.delete_limits(session, hosts, purge.uncounted(session, traces.urls))
+            endpoints = {endpoint_key(url) for url in purge.uncounted(session, traces.urls)}
+            purge.delete_limits(session, hosts, endpoints)
         for select in subjects:
             if select.tag is not None and select == Select(tag=select.tag):
                 tags.release(session, select.tag)
