@@ -20,6 +20,7 @@ _SAMPLE = 120  # requests; a client has shown its settings long before this many
 _MOST_GROWING = 14  # waits, over which a doubling one goes from a second to hours
 _LARGEST_BURST = 12
 _LATENCY = 0.05  # seconds by which a precise clock's gap may differ from the client's wait
+_CLOSE, _FAR = 0.08, 0.2  # shares by which the gaps are off a fitted curve
 
 Confidence = Literal["high", "medium", "low"]
 
@@ -70,6 +71,8 @@ class _Fit:
     inner_wait: float | None = None
     at_once: bool = False
     """The first retry comes with no wait, as urllib3's does, and the curve starts after it."""
+    irregular: bool = False
+    """The curve fits badly, though an inner layer's waits may fit well."""
 
     @property
     def error(self) -> float:
@@ -90,8 +93,7 @@ def estimate(rows: pl.DataFrame, gave_up: bool) -> Estimate | None:
     if took and median(took) <= median(gaps) + slack:
         gaps = [max(0.0, gap - median(took)) for gap in gaps]
 
-    counted = _counted_nesting(head)
-    fit = _nested(gaps, counted, slack) if counted else _best(gaps, blur, slack)
+    fit = _counted(head, gaps, slack) or _best(gaps, blur, slack)
     timed_out = not took and 2 * (head["outcome"] == "timeout").sum() > head.height
     confidence, basis = _confidence(fit, gaps, blur, timed_out)
     curve = fit.curve
@@ -109,24 +111,35 @@ def estimate(rows: pl.DataFrame, gave_up: bool) -> Estimate | None:
     )
 
 
-def _counted_nesting(rows: pl.DataFrame) -> int | None:
-    """The inner layer's tries, where the client numbers them and the count starts again."""
+def _counted(rows: pl.DataFrame, gaps: Gaps, slack: float) -> _Fit | None:
+    """Two layers, where the client numbers its tries and the count starts again."""
     attempts = rows["attempt"].to_list()
     ends = Counter(a for a, b in pairwise(attempts) if a and a > 1 and b == 1)
-    return ends.most_common(1)[0][0] if ends else None
+    if not ends:
+        return None
+    size = ends.most_common(1)[0][0]
+    pauses = [index for index, attempt in enumerate(attempts[1:]) if attempt == 1]
+    return _nested(_whole_bursts(gaps, pauses, size), size, slack)
+
+
+def _whole_bursts(gaps: Gaps, pauses: Sequence[int], size: int) -> Gaps:
+    """Each with the pause after it. The log's start, or a success, may cut a burst short."""
+    whole = [gaps[a + 1 : b + 1] for a, b in pairwise([-1, *pauses]) if b - a == size]
+    return [gap for burst in whole for gap in burst] or gaps
 
 
 def _best(gaps: Gaps, blur: float, slack: float) -> _Fit:
     """One layer, unless two explain the gaps far better."""
     if found := bursts(gaps, blur):
-        size = found.size
-        if (len(gaps) + 1) % size == 0:
-            return _nested(gaps, size, slack)
-        # The log may begin in the middle of a burst.
-        pause = max(range(size), key=lambda place: median(gaps[place::size]))
-        return _nested(gaps[(pause + 1) % size :], size, slack)
+        # An outer layer that does not wait makes the shortest gap, so count from the start.
+        counted = _nested(gaps, found.size, slack)
+        if (len(gaps) + 1) % found.size == 0 and counted.error <= _CLOSE:
+            return counted
+        around = zip([0.0, *gaps], gaps, [*gaps[1:], math.inf], strict=False)
+        pauses = [n for n, (a, gap, b) in enumerate(around) if gap > LONGER * max(a, b) + blur]
+        return _nested(_whole_bursts(gaps, pauses, found.size), found.size, slack)
     flat = _one_layer(gaps, slack)
-    if flat.error > 0.08:
+    if flat.error > _CLOSE:
         for size in range(2, min(_LARGEST_BURST, (len(gaps) + 1) // 2) + 1):
             # With few bursts, jitter alone could pass for a second layer.
             allowed = 0.3 if len(gaps) >= max(11, 3 * size - 1) else 0.02
@@ -142,7 +155,7 @@ def _nested(gaps: Gaps, size: int, slack: float) -> _Fit:
     for place in range(min(size - 1, len(gaps))):
         column = gaps[place::size]
         misses += _misses(column, _Curve(median(column)), slack)
-    return _Fit(outer.curve, misses, size, median(gaps[::size]), outer.at_once)
+    return _Fit(outer.curve, misses, size, median(gaps[::size]), outer.at_once, outer.error > _FAR)
 
 
 def _one_layer(gaps: Gaps, slack: float) -> _Fit:
@@ -198,8 +211,10 @@ def _confidence(fit: _Fit, gaps: Gaps, blur: float, timed_out: bool) -> tuple[Co
     count = plural(len(gaps), "gap")
     if len(gaps) < 3:
         return "low", f"it rests on only {count}"
-    if fit.error > 0.2:
+    if fit.error > _FAR:
         return "low", f"the {count} are {fit.error:.0%} off on average, as with heavy jitter"
+    if fit.irregular:
+        return "low", "the bursts are regular, but the pauses between them are not"
     if blur and fit.curve.first < 2:
         return "low", "the log's times are in whole seconds, which hides waits this short"
     fits = f"{count} fit to within {max(fit.error, 0.01):.0%} on average"
@@ -209,7 +224,7 @@ def _confidence(fit: _Fit, gaps: Gaps, blur: float, timed_out: bool) -> tuple[Co
         return "medium", f"{fits}, but waits this short are blurred by the clock and the network"
     if fit.nesting > 1 and fit.error > 0.02 and len(gaps) + 1 < 5 * fit.nesting:
         return "medium", f"{fits}, but jitter could make so few bursts by chance"
-    return "high" if len(gaps) >= 5 and fit.error <= 0.08 else "medium", fits
+    return "high" if len(gaps) >= 5 and fit.error <= _CLOSE else "medium", fits
 
 
 def _words(fit: _Fit, attempts: int, gave_up: bool) -> str:
@@ -222,6 +237,8 @@ def _words(fit: _Fit, attempts: int, gave_up: bool) -> str:
             waits += f", up to {spoken(_round(curve.ceiling))}"
     elif curve.first <= _LATENCY:
         waits = "with no wait"
+    elif fit.irregular or fit.error > _FAR:
+        waits = f"with irregular waits of about {spoken(_round(curve.first))}"
     else:
         waits = f"waiting {spoken(_round(curve.first))} each time"
     if fit.at_once:

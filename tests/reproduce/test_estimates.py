@@ -77,3 +77,11 @@ def test_a_logged_duration_is_not_part_of_the_wait():
 
 def test_successes_are_not_retries():
     assert guess([60] * 30, outcome="ok") is None
+
+
+def test_bursts_that_are_cut_short_or_come_irregularly_keep_their_inner_wait():
+    inner = [1, 2, 4]
+    gaps = [*layers(inner, [50, 20, 300]), 90, 1, 70, *layers(inner, [35, 200, 15, 60] * 2)]
+    found = guess([*gaps, 45, 1])
+    assert (found.nesting, found.inner_wait, found.confidence) == (4, 1, "low")
+    assert "irregular waits" in found.summary
