@@ -1,14 +1,16 @@
 """What a hook asks of its guard before and after each real request."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from retryledger.domain.outcomes import Reply
 
 Headers = Iterable[tuple[str, str]]
 
 
-class Outgoing(NamedTuple):
+@dataclass(slots=True)
+class Outgoing:
     """A request as a client is about to send it."""
 
     method: str

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from retryledger.adapters.clients import replies
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.guard import Subject, keyed_id
+from retryledger.domain.guard import keyed_id
 from retryledger.guarding import waiting
 from retryledger.guarding.call import Call
 from retryledger.guarding.checker import Checker
@@ -77,8 +77,8 @@ class Attempt:
             raise InvalidInput("a key can be a function only when `attempt` is a decorator")
         name, key = self._name, None if self._key is None else str(self._key)
         url = f"attempt://{name.replace(':', '.')}/"
-        subject = Subject(keyed_id(name, key or ""), name, None, url, key)
-        return Call(subject, self._checker.policy, self._checker.recorder.now(), key is not None)
+        id, started = keyed_id(name, key or ""), self._checker.recorder.time()
+        return Call(id, name, None, url, key, self._checker.policy, started, key is not None)
 
     def _push(self, call: Call) -> None:
         self._entered.append((_caller(), call))

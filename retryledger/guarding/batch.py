@@ -71,9 +71,7 @@ class Batch:
         standing, tried = decided
         if not may_write and (call.is_paced or standing != before):
             return
-        if call.is_paced and (
-            wait := host_limits.admit(self._transaction, self._config, call.subject.url)
-        ):
+        if call.is_paced and (wait := host_limits.admit(self._transaction, self._config, call.url)):
             self.answers[call] = Refusal("rate", wait.until, wait.reason)
             return
         self.answers[call] = tried
@@ -105,7 +103,7 @@ class Batch:
         assert call.reply
         if call.reply.outcome != Outcome.OK or call.recorded or call.stored or call.remembered:
             return False
-        id = call.subject.id
+        id = call.id
         if id in self._memory.failing or id in self._touched:
             return False
         if not (self._memory.circuits or self._circuits):
@@ -120,7 +118,7 @@ class Batch:
         standing = guard.leave(call.subject, before, tried, reply, transaction.now, call.policy)
         self._apply(call, before, standing)
         if call.is_paced:
-            kind, url = call.subject.kind, call.subject.url
+            kind, url = call.kind, call.url
             host_limits.report(transaction, self._config, url, kind, reply, tried.sent_at)
         return bool(standing.steps)
 
@@ -130,7 +128,7 @@ class Batch:
             self._circuits[call.circuit_id] = guard_state.circuit(session, call.circuit_id)
         if call.traffic_id not in self._traffic:
             self._traffic |= guard_state.traffic(session, [call.traffic_id])
-        job = self._transaction.job(call.subject.id)
+        job = self._transaction.job(call.id)
         return Standing(job, self._circuits[call.circuit_id], self._traffic[call.traffic_id])
 
     def _apply(self, call: Call, before: Standing, standing: Standing) -> None:
@@ -142,7 +140,7 @@ class Batch:
             # A circuit that has closed keeps its row until other processes have seen it.
             expires_at = max(circuit.expires_at(call.policy), after(now, 60))
             self._circuits[id] = circuit
-            self._changed[id] = Limit(id, call.subject.kind, call.endpoint, circuit, expires_at)
+            self._changed[id] = Limit(id, call.kind, call.endpoint, circuit, expires_at)
         self._set_traffic(call, standing.traffic)
         self.standings.append((call, standing))
 
@@ -151,4 +149,4 @@ class Batch:
         if traffic != self._traffic[id]:
             self._traffic[id] = traffic
             expires_at = traffic.expires_at(call.policy)
-            self._changed[id] = Limit(id, call.subject.kind, None, traffic, expires_at)
+            self._changed[id] = Limit(id, call.kind, None, traffic, expires_at)

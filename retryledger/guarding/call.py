@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from retryledger.domain.commands.guard import Try
@@ -14,10 +14,17 @@ from retryledger.domain.urls import digest, host_of
 
 @dataclass(slots=True, eq=False)
 class Call:
-    subject: Subject
-    """Its URL is not masked yet, since a healthy call has no time for that."""
+    """Its fields are plain values, and the rest is worked out later, off a healthy call's path."""
+
+    id: str
+    kind: str
+    method: str | None
+    url: str
+    """Not yet masked."""
+    key: str | None
     policy: Policy
-    sent_at: datetime
+    started: float
+    """A Unix time, by the store's clock."""
     is_identified: bool = True
     """Whether calls with the same id are known to be the same work."""
     is_paced: bool = False
@@ -34,28 +41,40 @@ class Call:
     """Only an observing guard lets such a call go, and it then changes no wait."""
 
     reply: Reply | None = None
-    duration: float = 0.0
+    elapsed: float = 0.0
     recorded: Future[bool] | None = None
     """Set if its caller waits for the reply to be stored. False means that the store is down."""
 
     @property
+    def subject(self) -> Subject:
+        return Subject(self.id, self.kind, self.method, self.url, self.key)
+
+    @property
+    def sent_at(self) -> datetime:
+        return datetime.fromtimestamp(self.started, UTC)
+
+    @property
+    def duration(self) -> float:
+        return round(max(self.elapsed, 0.0), 6)  # the clock may have been put back
+
+    @property
     def endpoint(self) -> str:
-        return self.subject.url.partition("?")[0]
+        return self.url.partition("?")[0]
 
     @property
     def circuit_id(self) -> str:
-        return _circuit_id(self.subject.kind, self.subject.method, self.endpoint)
+        return _circuit_id(self.kind, self.method, self.endpoint)
 
     @property
     def traffic_id(self) -> str:
-        return _traffic_id(self.subject.kind, "/".join(self.endpoint.split("/", 3)[:3]))
+        return _traffic_id(self.kind, "/".join(self.url.split("/", 3)[:3]))
 
     def timed_reply(self) -> Reply:
         assert self.reply
         return self.reply.model_copy(update={"duration": self.duration})
 
     def unasked(self) -> Try:
-        return Try(self.sent_at, self.subject.method)
+        return Try(self.sent_at, self.method)
 
 
 @lru_cache(maxsize=1024)

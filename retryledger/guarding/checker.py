@@ -44,24 +44,22 @@ class Checker:
         recorder = self.recorder
         if reply.status in self.policy.healthy_statuses:
             reply = Reply(outcome=Outcome.OK, status=reply.status)
-        now = recorder.now()
-        call.reply, call.duration = reply, max(0.0, (now - call.sent_at).total_seconds())
+        call.reply, call.elapsed = reply, recorder.time() - call.started
+        has_claim = call.stored is not None and call.stored.is_counted
         if call.would_be_refused:
             recorder.add(call)
         elif recorder.is_down:
             recorder.add(call)
-            recorder.memory.leave(call, now)
+            recorder.memory.leave(call, recorder.now())
+        elif (
+            reply.outcome is Outcome.OK and not has_claim and not recorder.memory.is_troubled(call)
+        ):
+            recorder.add(call)
         elif reply.outcome is Outcome.UNKNOWN:  # a task that is being cancelled must not wait
             recorder.add_now(call)
-        elif reply.outcome is not Outcome.OK or self._settles_something(call):
-            return self._await_record(call, Wait(self.policy.store_timeout, recorder.add_now(call)))
         else:
-            recorder.add(call)
+            return self._await_record(call, Wait(self.policy.store_timeout, recorder.add_now(call)))
         return None
-
-    def _settles_something(self, call: Call) -> bool:
-        has_claim = call.stored is not None and call.stored.is_counted
-        return has_claim or self.recorder.memory.is_troubled(call)
 
     def _await_record(self, call: Call, wait: Wait) -> Waits:
         """Wait, so that the failure counts even if the program then dies or another retries."""
@@ -85,7 +83,7 @@ class Checker:
                 break
             yield Wait(max(left, 0.001))
         tried = call.remembered or call.stored
-        call.sent_at = tried.sent_at if tried else self.recorder.now()
+        call.started = tried.sent_at.timestamp() if tried else self.recorder.time()
 
     def _decide(self, call: Call) -> Generator[Wait, None, Refusal | None]:
         recorder = self.recorder

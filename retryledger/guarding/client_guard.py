@@ -5,7 +5,7 @@ from typing import Any
 
 from retryledger.adapters.clients.checkpoint import Outgoing
 from retryledger.adapters.clients.identity import identify
-from retryledger.domain.guard import Subject, keyed_id
+from retryledger.domain.guard import keyed_id
 from retryledger.domain.outcomes import Reply
 from retryledger.guarding import waiting
 from retryledger.guarding.call import Call
@@ -23,9 +23,12 @@ class ClientGuard:
         self._kind = kind
         self._key = key
         self._owner = owner
-        self._config = config = checker.recorder.config
-        self._settings = settings = config.kind(kind)
-        self._folds_urls = bool(settings.drop_query or settings.drop_params or settings.fold_slash)
+        config = checker.recorder.config
+        settings = config.kind(kind)
+        folds_urls = settings.drop_query or settings.drop_params or settings.fold_slash
+        self._subject = settings.subject if folds_urls else None
+        self._with_body = not settings.coalesce
+        self._has_host_limits = bool(config.hosts)
 
     def enter(self, request: Outgoing) -> Call:
         call = self._call(request)
@@ -48,17 +51,21 @@ class ClientGuard:
             await waiting.run_async(waits)
 
     def _call(self, request: Outgoing) -> Call:
-        kind, checker = self._kind, self._checker
-        url = self._settings.subject(request.url) if self._folds_urls else request.url
-        found = identify(kind, url, request, with_body=not self._settings.coalesce)
-        given = self._key(request.original) if callable(self._key) else self._key
-        key = None if given is None else str(given)
-        id = found.digest if key is None else keyed_id(kind, key)
+        kind, checker, key = self._kind, self._checker, self._key
+        url = self._subject(request.url) if self._subject else request.url
+        id, is_sdk_retry = identify(kind, url, request, with_body=self._with_body)
+        if key is not None:
+            given = key(request.original) if callable(key) else key
+            key = None if given is None else str(given)
         return Call(
-            Subject(id, kind, request.method, url, key),
+            id if key is None else keyed_id(kind, key),
+            kind,
+            request.method,
+            url,
+            key,
             checker.policy,
-            checker.recorder.now(),
-            found.is_exact or key is not None,
-            bool(self._config.hosts) and is_paced(self._config, url),
-            found.is_sdk_retry,
+            checker.recorder.time(),
+            key is not None or request.body is not None,  # a stream is known only by its length
+            self._has_host_limits and is_paced(checker.recorder.config, url),
+            is_sdk_retry,
         )

@@ -40,7 +40,7 @@ class Memory:
         self._hosts: OrderedDict[str, HostState] = OrderedDict()
 
     def is_troubled(self, call: Call) -> bool:
-        if call.subject.id in self.failing:
+        if call.id in self.failing:
             return True
         return bool(self.circuits) and self.circuits.get(call.circuit_id, CLOSED).is_open
 
@@ -79,7 +79,7 @@ class Memory:
             self._keep(call, guard.leave(call.subject, before, tried, reply, now, call.policy))
 
     def _take_from_rate(self, call: Call, now: datetime) -> Refusal | None:
-        address = host_of(call.subject.url, with_default_port=True)
+        address = host_of(call.url, with_default_port=True)
         name, limits = self._config.host_table.find(address)
         state = self._hosts.get(name) or HostState(name)
         if (until := state.opens_at(limits)) > now:
@@ -89,13 +89,13 @@ class Memory:
 
     def _standing(self, call: Call) -> Standing:
         return Standing(
-            self._jobs.get(call.subject.id),
+            self._jobs.get(call.id),
             self.circuits.get(call.circuit_id, CLOSED),
             self._traffic.get(call.traffic_id, Traffic()),
         )
 
     def _keep(self, call: Call, standing: Standing) -> None:
-        id, job = call.subject.id, standing.job
+        id, job = call.id, standing.job
         self._mark(id, guard.is_open(job))
         if job and (guard.is_open(job) or call.policy.budget):
             _put(self._jobs, id, job, MOST_KEPT)

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from retryledger.adapters import guard_state
@@ -58,7 +58,7 @@ class Recorder:
         """Those of the kinds that are guarded in this process."""
         self._open_context = open_context
         self._clock = clock
-        self._offset = timedelta()
+        self._offset = 0.0
         self._start_afresh()
         _recorders.add(self)
 
@@ -83,9 +83,12 @@ class Recorder:
 
     # For callers
 
-    def now(self) -> datetime:
+    def time(self) -> float:
         """The store's time, which on PostgreSQL is another machine's."""
-        return utc(self._clock()) if self._clock else datetime.now(UTC) + self._offset
+        return utc(self._clock()).timestamp() if self._clock else time.time() + self._offset
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self.time(), UTC)
 
     def ask(self, call: Call) -> Answer:
         answer: Answer = _pending()
@@ -266,7 +269,7 @@ class Recorder:
     def _begin(self, transaction: Transaction) -> Batch:
         """Catch up with other processes."""
         session, since = transaction.session, self._heard_at
-        self._offset = transaction.now - datetime.now(UTC)
+        self._offset = transaction.now.timestamp() - time.time()
         self.memory.hear(
             guard_state.job_news(session, since, MOST_FAILING),
             guard_state.circuit_news(session, since, MOST_KEPT),

@@ -8,9 +8,13 @@ import httpx
 import pytest
 from aiohttp import web
 from guard_loops import fail, hammer, refusal, succeed
+from hypothesis import given
+from hypothesis import strategies as st
 from processes import until
 
 from retryledger import HostLimits, InvalidInput, Kind, Select
+from retryledger.domain.commands.enqueue import shown_url
+from retryledger.guarding.sightings import masked
 
 
 @pytest.fixture
@@ -260,6 +264,16 @@ def test_an_observing_guard_refuses_nothing_and_counts_what_it_would_have(guarde
     assert hammer(lambda: client.post(server.url("/a")), clock) == []
     audit = ledger.audit()
     assert (audit.submissions, audit.refused, audit.would_refuse) == (32, 0, 26)
+
+
+@given(
+    st.sampled_from(["http://h", "https://a.b", "http://H", "http://me:word@h"]),
+    st.sampled_from(["", ":80", ":443", ":8080", ":080", ":"]),
+    st.lists(st.sampled_from([*"/?&=#._~-aZé% ", "%7e", "token=", "\n"]), max_size=6).map("".join),
+)
+def test_a_guard_shows_a_url_as_the_rest_of_the_ledger_does(host, port, rest):
+    url = f"{host}{port}/{rest}"
+    assert masked(url) == shown_url(url)
 
 
 def test_bad_arguments_are_refused_by_name(open_ledger):
