@@ -93,11 +93,12 @@ def guard(folder: Path) -> None:
         if stored != made:
             raise SystemExit(f"{made:,} guarded calls were made, but {stored:,} were stored")
 
+        # Fewer calls would only show SQLite's page cache filling up to its limit of 64 MB.
         few, many = (
             run([sys.executable, __file__, folder / f"{calls}.db", base, calls]).megabytes
-            for calls in (25_000, 75_000)
+            for calls in (60_000, 120_000)
         )
-        what = "peak memory for 75,000 distinct requests / for 25,000"
+        what = "peak memory for 120,000 distinct requests / for 60,000"
         show(what, f"{many / few:.2f}x", f"{many:.0f} MB against {few:.0f} MB")
 
 
