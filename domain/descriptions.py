@@ -11,11 +11,11 @@ from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
 
 
-def explain_gate(gate: HostState, now: datetime) -> str | None:
-    if gate.open_until > now:
-        return f"The circuit of its host, {gate.name}, is open until {_when(gate.open_until, now)}."
-    if gate.held_until > now:
-        return f"A Retry-After holds its host, {gate.name}, until {_when(gate.held_until, now)}."
+def explain_host(host: HostState, now: datetime) -> str | None:
+    if host.open_until > now:
+        return f"The circuit of its host, {host.name}, is open until {_when(host.open_until, now)}."
+    if host.held_until > now:
+        return f"A Retry-After holds its host, {host.name}, until {_when(host.held_until, now)}."
     return None
 
 

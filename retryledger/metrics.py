@@ -15,8 +15,8 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import HandlerStatus, Hold, RefusalReason
-from retryledger.domain.machine import State
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
+from retryledger.domain.states import State
 from retryledger.domain.time import to_micros
 from retryledger.guarding.guards import GUARD_KIND
 from retryledger.services.context import AnyLedger, context_of

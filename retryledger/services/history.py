@@ -14,11 +14,11 @@ from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_url
-from retryledger.domain.descriptions import describe, explain, explain_gate
+from retryledger.domain.descriptions import describe, explain, explain_host
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Event, HandlerFinished, Sighting
 from retryledger.domain.job import Episode, Job
-from retryledger.domain.machine import State
+from retryledger.domain.states import State
 from retryledger.domain.text import plural, printable
 from retryledger.domain.time import iso, to_micros, utc
 from retryledger.domain.urls import host_of
@@ -113,7 +113,7 @@ def _hold_on_host(transaction: Transaction, config: Config, job: Job) -> str | N
     url = config.kind(job.kind).endpoint or job.url
     names = [name for host in hosts or [host_of(url)] for name in limited_under(host)]
     for state in due.host_states(session, names).values():
-        if words := explain_gate(state, transaction.now):
+        if words := explain_host(state, transaction.now):
             return words
     # Only the settings can say whether a rate is used up.
     wait = HostLimiter(transaction, config).wait(host_of(url, with_default_port=True))

@@ -7,7 +7,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.snapshots import jobs_of, runs_of
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Episode, Job
-from retryledger.domain.machine import State
+from retryledger.domain.states import State
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_matches
 from retryledger.projections.read_models import DETAILS
