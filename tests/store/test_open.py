@@ -139,6 +139,28 @@ def test_the_format_1_store_opens_whole(shared_db):
     assert_is_the_format_1_ledger(stored_ledger(1, shared_db))
 
 
+@pytest.mark.parametrize("source", ["store", "export"])
+def test_format_2_opens_whole(shared_db, source):
+    if source == "store":
+        stored_ledger(2, shared_db)
+    config = Config(kinds={"hook": Kind(policy="webhook", once=True), "feed": Kind(url_budget=5)})
+    with Harness(config=config, db=shared_db) as h:
+        ledger = h.ledger
+        if source == "export":
+            ledger.restore(FIXTURES / "format-2.jsonl")
+        events = [event for event in ledger.events() if event.position <= 98]
+        assert (len(events), len({event.type for event in events})) == (95, 33)  # every type
+        assert (ledger.audit().submissions, ledger.verify()) == (29, {})
+        assert ledger.enqueue(A, tag="customer-3").job.paused
+        h.clock.advance("500d")
+        h.run()
+        sent = {request.url.path: request for _, request in h.requests}
+        assert sent.keys() == ({"/later", "/inbox"} if source == "store" else {"/later"})
+        later = sent["/later"]
+        assert (later.method, later.headers["x-shop"]) == ("PUT", "made-up")
+        assert later.headers["idempotency-key"] == "a7819bc406567be7e6bb760484a13f58-54967f961e85-1"
+
+
 def layout(db):
     """Every table, column, index and view, as the database describes them."""
     sql = ["SELECT name, replace(sql, '\"', '') FROM sqlite_master"]
@@ -153,7 +175,7 @@ def layout(db):
         return ledger._store.read(lambda t: {str(r) for one in sql for r in t.session.execute(one)})
 
 
-@pytest.mark.parametrize("number", range(1, migrations.current_format()))
+@pytest.mark.parametrize("number", range(1, migrations.current_format() + 1))
 def test_a_stored_ledger_ends_up_laid_out_as_a_new_one(shared_db, number):
     assert layout(stored_ledger(number, shared_db)) == layout(f"{shared_db}_new")
 
