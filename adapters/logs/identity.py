@@ -63,7 +63,11 @@ def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, di
         rows = _filled(rows, "method", pl.lit(_safe_method(options.method), pl.Categorical))
     if options.key:
         rows = rows.with_columns(job=_key(rows, options))
+    # A key, or an id that stands in for the URL, says which rows are the same piece of work.
+    if "job" in rows.columns:
+        rows = _filled(rows, "work", pl.col("job"))
     if "id" in rows.columns:
+        rows = _filled(rows, "work", pl.when(pl.col("url").is_null()).then("id"))
         rows = _filled(rows, "url", pl.col("id"))
     rows = _filled(rows, "job", pl.col("url"))
     absent = (pl.lit(None, SCHEMA[name]).alias(name) for name in SCHEMA if name not in rows.columns)

@@ -18,7 +18,7 @@ from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, sp
 from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.pairs import paired
 from retryledger.domain.text import plural
-from retryledger.projections.loops.frames import FAILED, SUCCEEDED
+from retryledger.projections.loops.frames import FAILED
 
 _UNTIMED = " with no time"
 _STRAYS = 1.02  # a few error messages quote a request in any log
@@ -125,8 +125,9 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
 def _usable(format: Format, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
     named = pl.any_horizontal(column_or_null(rows, n).is_not_null() for n in ("url", "id", "retry"))
     rows, _ = split(rows, named)
-    if "fallback" in rows.columns and rows.select(SUCCEEDED.any()).item():
-        rows = rows.filter(pl.col("fallback").is_null())
+    if "fallback" in rows.columns:
+        usual = pl.col("fallback").is_null()
+        rows = rows.filter(usual | ~usual.any().over("url", "status"))
     if not format.unique_ids:
         rows = without_asides(rows)
     if not format.text_rules and 0 < rows["at"].null_count() <= rows["at"].count():
