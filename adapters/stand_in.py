@@ -19,6 +19,7 @@ from retryledger.domain.simulation.scenario import Answer, Scenario, Server
 from retryledger.domain.text import storable
 
 _ADDRESS = "127.0.0.1"
+_MOST_IDLE = 4  # threads
 _STATUSES = {
     Outcome.OK: 200,
     Outcome.DEGRADED: 200,
@@ -67,24 +68,27 @@ class StandIn:
         self.not_http = 0
         """Connections that sent something other than plain HTTP/1, such as TLS."""
         self._server, self._clock, self._most = Server(scenario), clock, most
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._open: set[socket.socket] = set()
         self._closed = False
         self._listener = socket.create_server((_ADDRESS, 0), backlog=1024)
         self.address: tuple[str, int] = self._listener.getsockname()
         self.url = f"http://{_ADDRESS}:{self.address[1]}/"
-        self._acceptor = threading.Thread(target=self._accept, name="stand-in", daemon=True)
+        self._idle = 0  # threads that wait for a connection
 
     def __enter__(self) -> Self:
-        self._acceptor.start()
+        self._add_thread()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop_counting()
-        self._closed = True
-        with suppress(OSError):  # closing a listener does not wake the thread that waits on it
-            socket.create_connection(self.address, 1).close()
-        self._acceptor.join(1)
+        with self._lock:
+            self._closed, idle = True, self._idle
+        for _thread in range(idle):  # closing a listener does not wake a thread that waits on it
+            with suppress(OSError):
+                socket.create_connection(self.address, 1).close()
+        with self._lock:
+            self._lock.wait_for(lambda: not self._idle, 1)
         self._listener.close()
         for connection in list(self._open):
             with suppress(OSError):
@@ -98,17 +102,38 @@ class StandIn:
         with self._lock:
             self._most = -1
 
-    def _accept(self) -> None:
-        while not self._closed:
+    def _add_thread(self) -> None:
+        self._idle += 1
+        threading.Thread(target=self._work, name="stand-in", daemon=True).start()
+
+    def _work(self) -> None:
+        """Serve one connection after another: starting a thread costs more than a request."""
+        while accepted := self._accept():
+            self._serve(*accepted)
+            with self._lock:
+                if self._closed or self._idle >= _MOST_IDLE:
+                    return
+                self._idle += 1
+
+    def _accept(self) -> tuple[socket.socket, int] | None:
+        """The next connection and its port, with another thread left waiting. None once closed."""
+        connection = None
+        while connection is None and not self._closed:
             try:
                 connection, (_, port) = self._listener.accept()
             except OSError:  # out of descriptors, or the client gave up first
                 threading.Event().wait(0.01)
-                continue
-            self._open.add(connection)
-            threading.Thread(
-                target=self._serve, args=(connection, port), name="stand-in", daemon=True
-            ).start()
+        with self._lock:
+            self._idle -= 1
+            if connection and not self._closed:
+                self._open.add(connection)
+                if not self._idle:
+                    self._add_thread()
+                return connection, port
+            self._lock.notify()
+        if connection:
+            connection.close()
+        return None
 
     def _serve(self, connection: socket.socket, port: int) -> None:
         try:
