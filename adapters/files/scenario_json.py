@@ -56,6 +56,8 @@ def _hint(error: json.JSONDecodeError) -> str:
         return "; the file seems to be cut short"
     if rest.startswith(("//", "/*", "#", "```")):
         return "; JSON has no comments or code fences, but a scenario may have a `note`"
+    if error.msg == "Extra data" or not error.doc.lstrip().startswith("{"):
+        return "; if it is a log, save a scenario from it with `replay LOG --scenario FILE`"
     return "; remove the comma before that" if before[-1:] == "," and rest[0] in "]}" else ""
 
 

@@ -1,6 +1,7 @@
 """Reproducing a scenario against a command, in real time."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 
@@ -30,7 +31,7 @@ def reproduce_command(
     most = default_limit(scenario) if most is None else most
     with StandIn(scenario, time.monotonic, most) as stand_in:
         env = {**os.environ, **environment(stand_in.url, len(scenario.jobs))}
-        words = [stand_in.url if word == "{url}" else word for word in command]
+        words = [_with_url(word, stand_in.url) for word in command]
         with ProcessTree(words, env) as tree:
             ended = _watch(tree, stand_in, time.monotonic() + timeout)
             stand_in.stop_counting()
@@ -40,6 +41,12 @@ def reproduce_command(
         raise never_called(stand_in, happened, "send its requests to the URL in $RETRYLEDGER_URL")
     seconds = end - stand_in.started
     return measure(stand_in.arrivals, ended, seconds, storm=bool(scenario.jobs), result=code)
+
+
+def _with_url(word: str, url: str) -> str:
+    """A script given as an argument is left alone, since `{url}` may be its own variable."""
+    found = re.fullmatch(r"([\w-]+=)?\{url\}/?(\S*)", word)
+    return f"{found[1] or ''}{url}{found[2]}" if found else word
 
 
 def _watch(tree: ProcessTree, stand_in: StandIn, deadline: float) -> Ended:

@@ -139,11 +139,11 @@ def measure(
     if any(arrival.retry_after for arrival in arrivals):
         phrases[Pattern.IGNORED_RATE_LIMIT] = "Retry-After ignored"
     summary = plural(len(arrivals), "request")
-    if 1 < len(works) < len(arrivals) or storm:
+    if several := 1 < len(works) < len(arrivals) or storm:
         summary += f" for {plural(len(works), 'job')}"
     if patterns:
         summary += ": " + ", ".join(phrases[pattern] for pattern in patterns)
-    summary += f"; {_ending(arrivals[-1], ended, seconds, done, len(lasts))}"
+    summary += f"; {_ending(arrivals[-1], ended, seconds, done, len(lasts), several)}"
     if error and ended == "finished" and not storm:
         summary += f", and raised {type(error).__name__}"
     return Reproduction(
@@ -203,13 +203,17 @@ def _row(arrival: Arrival, at: float) -> Submission:
     )
 
 
-def _ending(last: Arrival, ended: Ended, seconds: float, done: int, jobs: int) -> str:
+def _ending(
+    last: Arrival, ended: Ended, seconds: float, done: int, jobs: int, several: bool
+) -> str:
     if ended == "max":
         return f"it was stopped at the limit, after {spoken(last.at)}"
     if ended == "finished":
         if jobs > 1:
             return f"{done:,} of the jobs had succeeded when it ended, after {spoken(seconds)}"
         how = "it succeeded" if done else "it ended without success"
+        if several:  # the others may have ended differently
+            how = f"its last request {'succeeded' if done else 'failed'},"
         return f"{how} after {spoken(seconds)}"
     if last.status is None and last.outcome != Outcome.CONNECTION:
         return f"it was stopped after {spoken(seconds)}, while waiting for a reply"

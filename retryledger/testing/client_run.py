@@ -66,6 +66,11 @@ def reproduce(
 
     from retryledger.testing.patches import patched
 
+    if not isinstance(scenario, Scenario | str | PathLike):
+        raise InvalidInput(
+            "the scenario must be a file's path, a ready scenario's name or a Scenario, "
+            f"not {type(scenario).__name__}"
+        )
     played = scenario if isinstance(scenario, Scenario) else load_scenario(scenario)
     if not callable(client):
         raise InvalidInput("pass the client as a function that takes a URL, without calling it")

@@ -1,7 +1,8 @@
 """Puts a Timeline behind time.sleep and the monotonic clocks, wherever they are referred to.
 
 Code keeps references of its own: `from time import sleep`, `def wait(now=time.monotonic)`,
-`Retrying(sleep=time.sleep)`. The garbage collector knows who holds one.
+`Retrying(sleep=time.sleep)`, `partial(time.sleep, 60)`, a class's attribute. The garbage collector
+knows who holds one.
 """
 
 import gc
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
 
 from retryledger.testing.timeline import Timeline
@@ -20,7 +21,7 @@ _NAMES = ("sleep", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns
 class _Replacement:
     """The same object serves every run, since a client may keep it beyond its own."""
 
-    __slots__ = ("__name__", "original")  # with no dictionary, its own reference is left alone
+    __slots__ = ("__name__", "original")
     timeline: Timeline | None = None
 
     def __init__(self, name: str) -> None:
@@ -49,12 +50,14 @@ def time_functions(timeline: Timeline) -> Iterator[None]:
         _Replacement.timeline = timeline
         undo.callback(setattr, _Replacement, "timeline", None)
         holders = gc.get_referrers(*(each.original for each in _REPLACEMENTS.values()))
-        holders += gc.get_referrers(*(each for each in holders if type(each) is tuple))
+        # A tuple of defaults is changed through its function, and a class's dictionary through it.
+        inner = [each for each in holders if type(each) is tuple or _is_of_a_class(each)]
+        holders += gc.get_referrers(*inner)
         for holder in holders:
             for assign, old, new in _references(holder):
                 undo.callback(assign, old)
                 assign(new)
-        del holders
+        del holders, inner
         yield
 
 
@@ -66,15 +69,40 @@ def _references(holder: Any) -> Iterator[tuple[Callable[[Any], None], Any, Any]]
     elif isinstance(holder, CellType):
         old = holder.cell_contents
         yield partial(setattr, holder, "cell_contents"), old, _replaced(old)
-    else:
-        names = holder if type(holder) is dict else {}
-        with suppress(AttributeError):
-            names = object.__getattribute__(holder, "__dict__")
-        # A class caches its attributes, so its dictionary must not be changed behind its back.
-        if type(names) is dict and "__module__" not in names:
-            for name, old in list(names.items()):
-                if id(old) in _REPLACEMENTS:
-                    yield partial(names.__setitem__, name), old, _replaced(old)
+    elif type(holder) is staticmethod:
+        old = holder.__func__
+        yield partial(staticmethod.__init__, holder), old, _replaced(old)
+    elif type(holder) is partial:
+        old = (holder.func, holder.args, holder.keywords, vars(holder))
+        yield holder.__setstate__, old, (_replaced(holder.func), *old[1:])  # type: ignore[attr-defined]
+    elif not isinstance(holder, _Replacement):
+        for assign, old in _attributes(holder):
+            if id(old) in _REPLACEMENTS:
+                yield assign, old, _replaced(old)
+
+
+def _attributes(holder: Any) -> Iterator[tuple[Callable[[Any], None], Any]]:
+    """Of a class, a dictionary or an object: how to set each, and its value."""
+    if isinstance(holder, type):
+        for name, value in list(vars(holder).items()):
+            yield partial(type.__setattr__, holder, name), value
+        return
+    names = holder if type(holder) is dict else {}
+    with suppress(AttributeError):
+        names = object.__getattribute__(holder, "__dict__")
+    # A class caches its attributes, so its dictionary must not be changed behind its back.
+    if type(names) is dict and not _is_of_a_class(names):
+        for name, value in list(names.items()):
+            yield partial(names.__setitem__, name), value
+    for kind in type(holder).__mro__:
+        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # it is not set
+                    yield partial(slot.__set__, holder), slot.__get__(holder)
+
+
+def _is_of_a_class(holder: object) -> bool:
+    return type(holder) is dict and "__module__" in holder
 
 
 def _replaced(value: object) -> object:

@@ -11,6 +11,8 @@ import time
 import urllib.request
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from time import sleep
 
 import aiohttp
@@ -250,6 +252,8 @@ def test_a_broken_or_stuck_client_is_not_taken_to_have_given_up():
         reproduce("down", lambda url: (requests.get(url), lock.acquire()), timeout=1)
     with pytest.raises(InvalidInput, match="without calling it"):
         reproduce("down", None)
+    with pytest.raises(InvalidInput, match="or a Scenario, not dict"):
+        reproduce({"phases": [{"status": 500}]}, requests.get)
 
 
 def test_references_to_the_clock_that_were_taken_earlier_are_followed():
@@ -265,6 +269,33 @@ def test_references_to_the_clock_that_were_taken_earlier_are_followed():
     for client in (defaults, lambda url: retrying(lambda: requests.get(url).raise_for_status())):
         assert times(reproduce("outage", client, timeout=30)) == [0, 1000, 2000]
     assert (retrying.sleep, nap, defaults.__defaults__) == (sleep, sleep, (time.monotonic,))
+
+
+def test_a_sleep_that_a_class_a_slot_or_a_partial_holds_is_skipped():
+    @dataclass(slots=True, frozen=True)
+    class Settings:
+        nap: object = None
+
+    class Client:
+        plain, static = time.sleep, staticmethod(time.sleep)
+
+    settings, minute = Settings(time.sleep), partial(time.sleep, 60)
+
+    def client(url):
+        requests.get(url)
+        Client().plain(100), Client().static(100), settings.nap(100), minute()
+        requests.get(url)
+
+    assert times(reproduce("down", client, timeout=10)) == [0, 360]
+    assert {Client.plain, Client.static, settings.nap, minute.func} == {sleep}
+
+
+def test_one_job_s_success_is_not_told_as_that_of_all():
+    def client(url):
+        requests.get(f"{url}given-up")
+        every_ten_minutes(url)
+
+    assert "for 2 jobs; its last request succeeded, after" in reproduce("outage", client).summary
 
 
 def test_certificates_are_loaded_only_for_a_context_that_is_used_or_kept():

@@ -61,6 +61,12 @@ def test_a_hanging_client_is_ended_at_the_timeout():
     assert (found.submissions, found.ended, found.result) == (1, "timeout", None)
 
 
+def test_the_url_is_put_in_arguments_but_not_in_scripts():
+    script = 'url=$1; curl -s --noproxy "*" "${url}" "$2" "${3#--base=}"'
+    found = run("down", "sh", "-c", script, "sh", "{url}/v1/a", "{url}b?c=1", "--base={url}")
+    assert [request.path for request in found.requests] == ["/v1/a", "/b?c=1", "/"]
+
+
 def test_a_loop_left_in_the_background_is_still_counted():
     found = run("down", "sh", "-c", f"(while :; do {GET} >/dev/null; done) &", most=3)
     assert (found.submissions, found.ended) == (4, "max")

@@ -32,8 +32,10 @@ FAILS = {"outcome": "http_5xx"}
         ('{"phases": [{"status": 500},]}', "comma"),
         ('// mine\n{"phases": []}', "no comments"),
         ("", "it is empty"),
+        ('{"status": 500}\n{"status": 500}\n', "if it is a log, save a scenario"),
+        ("[2025-03-04 10:00] GET / 500", "if it is a log, save a scenario"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
     path = tmp_path / "s.json"
