@@ -126,8 +126,9 @@ def bound(
     from retryledger.cli.output import print_json, warn
     from retryledger.domain.simulation import worst_case
 
+    chosen = _policy(policy, kind, config)
     found = worst_case.bound(
-        _policy(policy, kind, config),
+        chosen,
         replies=worst_case.REPLIES if replies is None else _names(replies),
         triggers=[name for name in _names(triggers) if name != "none"],
     )
@@ -136,13 +137,13 @@ def bound(
     if json:
         print_json(vars(found) | {"witness": scenario_data(found.witness)})
     else:
-        _print_bound(found)
+        _print_bound(found, chosen)
     if most is not None and (found.max_submissions is None or found.max_submissions > most):
         warn(f"the bound is above {most:,}", "failed")
         raise typer.Exit(1)
 
 
-def _print_bound(found: "Bound") -> None:
+def _print_bound(found: "Bound", policy: "Policy") -> None:
     from retryledger.cli.output import print_table, say
     from retryledger.domain.text import plural
     from retryledger.domain.time import spoken
@@ -153,7 +154,10 @@ def _print_bound(found: "Bound") -> None:
         )
     else:
         most = plural(found.max_submissions, "submission")
-        say(f"Under the policy {found.policy}, one job makes at most {most} in 24 h.", "bold")
+        promise = f"one job makes at most {most} in 24 h"
+        if policy.guarded and not policy.count_successes:
+            promise = f"healthy calls are unlimited, and a failing one makes at most {most} in 24 h"
+        say(f"Under the policy {found.policy}, {promise}.", "bold")
     turns, rows = found.witness.turns, []
     for turn in turns[:_TURNS_SHOWN]:
         reply = turn.outcome + ("" if turn.retry_after is None else " with Retry-After")
