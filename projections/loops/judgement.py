@@ -87,7 +87,7 @@ class Judge:
                 stretch,
                 Excuse.UNKNOWN_WORK,
                 "they succeeded by a method that is not logged, which may be polling; "
-                "if it is not, pass --method POST",
+                "if one job was sent again, pass --method POST --key url",
             )
         if stretch.identified:
             return self._loop(stretch, _any_rhythm(rows), suspected=not rows.has("payload"))

@@ -143,8 +143,10 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
         what += f"; {'all' if failed == sent else f'{failed:,}'} failed{_because(largest.cause)}"
     else:
         what += "; none failed"
-    if largest.suspected:
+    if not largest.identified:
         what += ". Suspected: nothing shows that each was the same work"
+    elif largest.suspected:
+        what += ". Suspected: the payloads may have differed"
     first, last = min(each.first for each in loops), max(each.last for each in loops)
     remedies = {found.remedy: found.setting for each in loops for found in each.findings}
     if failed and not largest.identified:

@@ -190,3 +190,12 @@ def test_a_storm_fails_the_check_and_is_kept_as_a_scenario(tmp_path):
     assert run(log, "--fail-on-loop", "--scenario", "storm.json", "--html", "r.html").exit_code == 1
     assert len(load_scenario("storm.json").jobs) == 12
     assert words((tmp_path / "r.html").read_text()).startswith("1 retry storm made all 48")
+
+
+def test_an_id_or_a_key_says_which_requests_are_one_piece_of_work(tmp_path):
+    lines = (f"2025-03-14 10:00:{n:02},job-7,500\n" for n in range(12))
+    by_id = write(tmp_path, "time,id,status\n" + "".join(lines), "a.csv")
+    assert [loop["identified"] for loop in report(by_id)["loops"]] == [True]
+    resent = write(tmp_path, access_log(30, status=200))
+    assert report(resent)["loops"] == []
+    assert report(resent, "--key", "url")["loops"][0]["pattern"] == "resubmission_after_success"
