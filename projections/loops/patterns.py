@@ -189,7 +189,7 @@ def _went_on(loop: Looping, run: Rows, thresholds: Thresholds, nested: bool) -> 
 
 def _no_cap(loop: Looping, run: Rows) -> Finding:
     until = {
-        "ongoing": "with no sign of giving up when the log ends",
+        "ongoing": "with no sign of giving up",
         "recovered": "and only a success ended them",
         "stopped": "before they stopped",
     }[loop.ending]
