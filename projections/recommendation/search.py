@@ -1,25 +1,23 @@
-"""Searching for the policy that sends least while giving up nothing that really succeeded.
+"""Searching for the policy that sends least while giving up nothing that really succeeded."""
 
-Taken literally, that is one retry a day later. So the search is among policies that a person
-would accept: a first wait that is short beside the outage, no wait longer than the outage, and
-enough attempts for an outage several times as long. Waits double, which every library can do.
-"""
-
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any
 
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.policy import Policy, grown
+from retryledger.domain.policy import Policy
 from retryledger.domain.quotas import Rate
 from retryledger.domain.simulation.simulator import peak, simulate
 from retryledger.domain.simulation.wording import spelled_out, waits_of
 from retryledger.domain.text import plural
-from retryledger.domain.time import DAY, EPOCH, after, seconds, spoken
+from retryledger.domain.time import DAY, EPOCH, after, spoken
 from retryledger.projections.loops.analysis import Analysis
 from retryledger.projections.loops.verdicts import Pattern
+from retryledger.projections.recommendation.space import (
+    LONGEST_OUTAGE,
+    Settings,
+    Space,
+    other_settings,
+)
 from retryledger.projections.recommendation.workload import (
     LoggedJob,
     jobs_of,
@@ -27,19 +25,9 @@ from retryledger.projections.recommendation.workload import (
     sample,
 )
 
-HEADROOM = 3
-"""A recommended policy outlasts an outage this many times as long as the log's longest."""
-
-_ROUND_TIMES = [
-    seconds(text)
-    for text in "1s 2s 3s 5s 10s 15s 20s 30s 45s 1m 2m 3m 5m 10m 15m 20m 30m 45m "  # noqa: SIM905
-    "1h 2h 3h 4h 6h 8h 12h 1d 2d 3d 7d 14d 30d".split()
-]
-_LONGEST_OUTAGE = 365 * DAY
 _SEARCH_JOBS, _BRIEF_JOBS, _THOROUGH_JOBS = 6, 60, 500
 _DEFAULT = Policy()
 
-Settings = dict[str, Any]
 Weighted = Sequence[tuple[LoggedJob, int]]
 
 
@@ -124,9 +112,9 @@ def recommend(
     `quota` holds for each job. `outlast` is an outage to survive, if longer than the log calls
     for. `thorough` adds alternatives and simulates more jobs; the policy that it finds is the same.
     """
-    if outlast is not None and outlast > _LONGEST_OUTAGE:
+    if outlast is not None and outlast > LONGEST_OUTAGE:
         raise InvalidInput("the outage to outlast must be at most 365 days")
-    if quota and quota.period > _LONGEST_OUTAGE:
+    if quota and quota.period > LONGEST_OUTAGE:
         raise InvalidInput("the quota's period must be at most 365 days")
     jobs = jobs_of(analysis)
     if not jobs:
@@ -139,7 +127,7 @@ def recommend(
         for finding in loop.findings
     )
     measured = sample(jobs, _THOROUGH_JOBS if thorough else _BRIEF_JOBS)
-    space = _Space(outage, outlast, quota, _other_settings(jobs, quota, repeats))
+    space = Space(outage, outlast, quota, other_settings(jobs, quota, repeats))
 
     # Repeated successes cost the same under every schedule of retries, and are slow to simulate.
     trial = [each for each in sample(jobs, _SEARCH_JOBS) if not each[0].scenario.demands]
@@ -158,12 +146,18 @@ def recommend(
         roomy = [other for other in others if other.outlasts >= space.cover]
         if safer := min(roomy, key=lambda c: (c.given_up, c.simulated), default=None):
             best = replace(safer, name=best.name) if safer.given_up < best.given_up else best
+    policy = best.policy
+    retried = any(_final_reply(job, policy) is None for job, _ in measured)
     shown = [best]
-    for other in others:
-        if _is_a_trade(other, best) and all(other.settings != each.settings for each in shown):
+    for other in others if retried else ():
+        if (
+            retried
+            and _is_a_trade(other, best)
+            and all(other.settings != each.settings for each in shown)
+        ):
             shown.append(other)
     observed = sum(job.observed for job in jobs)
-    unguided = outage is None and outlast is None and not repeats
+    unguided = retried and outage is None and outlast is None and not repeats
     hosts = (case.storm.host for case in analysis.storm_cases)
     return Advice(
         recommended=best,
@@ -174,105 +168,12 @@ def recommend(
         sampled=len(measured) if len(measured) < len(jobs) else None,
         repeats=repeats,
         hosts=tuple(dict.fromkeys(filter(None, hosts))),
-        notes=(*_not_retried(measured, best), *_notes(analysis, best, observed, unguided)),
+        notes=(
+            *([_about_quota(quota, space.is_stretched(best.settings))] if quota else []),
+            *_not_retried(measured, best),
+            *_notes(analysis, best, observed, unguided),
+        ),
     )
-
-
-class _Space:
-    """The policies worth trying."""
-
-    def __init__(
-        self, outage: float | None, outlast: float | None, quota: Rate | None, other: Settings
-    ) -> None:
-        self._quota, self._other = quota, other
-        if outage is None:  # nothing shows how long to wait, so stay near the default policy
-            self.cover = sum(waits_of(_DEFAULT, 3))
-            self._first, self._longest = _DEFAULT.base_delay, _DEFAULT.max_delay
-        else:
-            self.cover = max(HEADROOM * outage, 60)
-            self._first, self._longest = min(max(outage / 4, 5), 600), max(outage, 30)
-        if outlast:
-            self.cover = max(self.cover, outlast)
-            self._longest = max(self._longest, outlast / HEADROOM)
-
-    def schedules(self) -> list[Settings]:
-        firsts = [time for time in _ROUND_TIMES if time <= self._first]
-        ceilings = [time for time in _ROUND_TIMES if time <= self._longest]
-        grid = [self._covering(a, b) for a in firsts[-3:] for b in ceilings[-2:]]
-        if found := list(filter(self.within_quota, grid)):
-            return found
-        # The quota calls for longer waits, and the shortest that keep to it delay work least.
-        assert self._quota
-        longer = (self._covering(time, ceilings[-1]) for time in _ROUND_TIMES[len(firsts) :])
-        return [next(filter(self.within_quota, longer), self.evenly_spaced(self._quota))]
-
-    def evenly_spaced(self, quota: Rate) -> Settings:
-        return self._covering(_spacing(quota), self._longest)
-
-    def alternatives(self, best: Settings) -> Iterator[tuple[str, Settings]]:
-        first, ceiling = best["base_delay"], best["max_delay"]
-        attempts = max(2, best["max_attempts"] // 2)
-        longest = math.ceil(grown(first, 2, attempts - 2, ceiling))
-        fewer = best | {"max_attempts": attempts, "max_delay": longest}
-        quicker = self._covering(_round_down(first / 4), _round_down(ceiling / 6))
-        if "change_interval" in best:
-            interval = _round_down(best["change_interval"] / 4)
-            quicker |= {"change_interval": interval, "budget": math.ceil(DAY / interval)}
-        yield "fewer", fewer
-        yield "quicker", quicker
-        longer = min(4 * self.cover, max(self.cover, _LONGEST_OUTAGE))
-        yield "patient", self._covering(first, _round_down(4 * ceiling), longer)
-
-    def within_quota(self, settings: Settings) -> bool:
-        if self._quota is None:
-            return True
-        policy = Policy.of("default", **settings)
-        times = accumulate(waits_of(policy, settings["max_attempts"]), initial=0.0)
-        return peak([after(EPOCH, at) for at in times], self._quota.period) <= self._quota.most
-
-    def _covering(self, first: float, ceiling: float, cover: float | None = None) -> Settings:
-        """The fewest attempts with these waits that outlast the outage, and at least three."""
-        cover, waits = cover or self.cover, list[float]()
-        while len(waits) < 2 or sum(waits) < cover:
-            waits.append(grown(first, 2, len(waits), max(first, ceiling)))
-        settings = {
-            "max_attempts": len(waits) + 1,
-            "base_delay": math.ceil(first),
-            "multiplier": 2,
-            "max_delay": math.ceil(waits[-1]),
-        }
-        per_day = peak([after(EPOCH, at) for at in accumulate(waits, initial=0.0)])
-        if per_day > (_DEFAULT.budget or math.inf):
-            settings["budget"] = per_day
-        if cover > (_DEFAULT.deferral_limit or math.inf):
-            settings["deferral_limit"] = math.ceil(cover)
-        return settings | self._other
-
-
-def _other_settings(jobs: Sequence[LoggedJob], quota: Rate | None, repeats: bool) -> Settings:
-    """What the log and the quota call for, whatever the waits."""
-    settings: Settings = {}
-    recovered = [job for job in jobs if job.outage is not None]
-    final = {
-        (phase.outcome, phase.status)
-        for job, _ in sample(recovered, _THOROUGH_JOBS)
-        for phase in passing_failures(job.scenario)
-        if phase.outcome in _DEFAULT.permanent or phase.status in _DEFAULT.gone_statuses
-    }
-    # The default gives up on a 404 or a 403 at once, but here they passed.
-    statuses = {status for _, status in final if status and 100 <= status <= 599}
-    if not statuses <= set(_DEFAULT.retry_statuses):
-        settings["retry_statuses"] = sorted({*_DEFAULT.retry_statuses, *statuses})
-    if classes := {outcome for outcome, status in final if status not in statuses}:
-        settings["permanent"] = [each.value for each in _DEFAULT.permanent if each not in classes]
-    spacing = _spacing(quota) if quota else 0
-    if repeats or spacing > _DEFAULT.change_interval:
-        settings["change_interval"] = max(round(_DEFAULT.change_interval), spacing)
-    if spacing > _DEFAULT.retry_after_min:
-        settings["retry_after_min"] = spacing
-    if quota and quota.period >= DAY:
-        settings["budget"] = min(quota.most, _DEFAULT.budget or quota.most)
-    return settings
 
 
 def _evaluate(name: str, settings: Settings, jobs: Weighted, quota: Rate | None) -> Candidate:
@@ -307,7 +208,7 @@ def _evaluate(name: str, settings: Settings, jobs: Weighted, quota: Rate | None)
         after_log=after_log,
         given_up=given_up,
         delayed=delayed,
-        delay=delay,
+        delay=round(delay, 3),
         outlasts=outlasts,
         peak=most,
     )
@@ -323,15 +224,25 @@ def _is_a_trade(other: Candidate, best: Candidate) -> bool:
 
 def _not_retried(jobs: Weighted, best: Candidate) -> Iterator[str]:
     policy = best.policy
-    final = {
-        f"status {first.status}" if first.status else str(first.outcome)
-        for first in (job.scenario.phases[0] for job, _ in jobs)
-        if first.outcome in policy.permanent
-        and first.status not in policy.retry_statuses
-        and first.retry_after is None
-    }
-    if final:
-        yield f"It does not retry {' or '.join(sorted(final))}, which never passed in this log."
+    if final := set(filter(None, (_final_reply(job, policy) for job, _ in jobs))):
+        yield (
+            f"It does not retry {' or '.join(sorted(final))}, which no retry cured in this log. "
+            "If a schedule or a page sent those requests again, retry settings will not stop them."
+        )
+
+
+def _final_reply(job: LoggedJob, policy: Policy) -> str | None:
+    """The job's first reply, if the policy gives up on it at once."""
+    first = job.scenario.phases[0]
+    retried = first.status in policy.retry_statuses or first.retry_after is not None
+    if retried or first.outcome not in policy.permanent:
+        return None
+    return f"status {first.status}" if first.status else str(first.outcome)
+
+
+def _about_quota(quota: Rate, stretched: bool) -> str:
+    kept = f"Each job stays within the quota of {quota.most:,} in {spoken(quota.period)}"
+    return kept + (", which is why the waits are this long." if stretched else ".")
 
 
 def _notes(analysis: Analysis, best: Candidate, observed: int, unguided: bool) -> Iterator[str]:
@@ -348,7 +259,10 @@ def _notes(analysis: Analysis, best: Candidate, observed: int, unguided: bool) -
     if best.given_up:
         yield "Every policy that was tried gives up some work: the server's successes were brief."
     if any(Pattern.NESTED_RETRIES in (f.pattern for f in loop.findings) for loop in analysis.loops):
-        yield "The client retries in two layers. Put these settings in one, and turn the other off."
+        yield (
+            "The client seems to retry in two layers. Put these settings in one, and turn the "
+            "other off."
+        )
     if analysis.storm_cases:
         yield (
             "A storm also needs one circuit or retry budget for all the jobs of a host. "
@@ -356,11 +270,3 @@ def _notes(analysis: Analysis, best: Candidate, observed: int, unguided: bool) -
         )
     if unknown := sum(loop.submissions for loop in analysis.loops if not loop.identified):
         yield f"Left out: {plural(unknown, 'request')} in loops that may be of different work."
-
-
-def _spacing(quota: Rate) -> int:
-    return math.ceil(quota.period / quota.most)
-
-
-def _round_down(time: float) -> float:
-    return max((each for each in _ROUND_TIMES if each <= time), default=_ROUND_TIMES[0])

@@ -97,9 +97,20 @@ def _urllib3(advice: Advice, policy: Policy) -> tuple[str, list[str]]:
     code = f"""
 import urllib3
 
+
+class _Retry(urllib3.Retry):
+    \"\"\"A plain Retry makes its first retry at once, and lets Retry-After shorten a wait.\"\"\"
+
+    def get_backoff_time(self):
+        return max(super().get_backoff_time(), self.backoff_factor)
+
+    def get_retry_after(self, response):
+        return max(super().get_retry_after(response) or 0, self.get_backoff_time())
+
+
 # For urllib3 2: urllib3.PoolManager(retries=retry_policy)
 # For requests: session.mount("https://", HTTPAdapter(max_retries=retry_policy))
-retry_policy = urllib3.Retry(
+retry_policy = _Retry(
     total={policy.max_attempts - 1},
     backoff_factor={round(policy.base_delay)},
     backoff_max={round(policy.max_delay)},
@@ -109,12 +120,8 @@ retry_policy = urllib3.Retry(
     respect_retry_after_header=True,
 )
 """
-    outlasts = advice.recommended.outlasts - policy.base_delay
     return code, [
-        f"The first wait of {spoken(policy.base_delay)}: its first retry goes at once. So it may "
-        f"send one request more during an outage, and outlasts one of {spoken(outlasts)}.",
-        "A least wait after Retry-After, which replaces the backoff and uses up an attempt. "
-        "A short one that keeps coming makes it give up sooner.",
+        "A Retry-After that costs no attempt. It is obeyed, but uses one up.",
         "A failure that comes with status 200.",
         "Waits that survive a restart: the calling thread sleeps through them.",
     ]

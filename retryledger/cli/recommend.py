@@ -1,7 +1,8 @@
 """`retryledger recommend`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from retryledger.projections.recommendation.search import Advice
 
 _LOOPS_SHOWN = 3
+_Value = TypeVar("_Value")
 
 
 def recommend(
@@ -71,8 +73,8 @@ def recommend(
     target = target if target is None else target.strip().lower()
     if target is not None and target not in TARGETS:
         raise InvalidInput(f"--for {target}: choose from {', '.join(TARGETS)}")
-    rate = None if quota is None else Rate.parse(quota)
-    span = None if outlast is None else seconds(outlast)
+    rate = _parsed("--quota", Rate.parse, quota)
+    span = _parsed("--outlast", seconds, outlast)
     options = ReadOptions(
         format=format if format is None or Path(format).is_file() else format.lower(),
         encoding=encoding,
@@ -102,8 +104,11 @@ def recommend(
     if advice is None:
         _refuse_if_unclear(analysis)
         nothing = "the log shows no loop and no storm, so there is nothing to recommend"
+        if aside := sum(each.submissions for each in analysis.set_aside if each.failures):
+            nothing += f"; `retryledger replay` says why {aside:,} repeated requests are no loop"
         if json:
-            print_json({"recommended": None, "candidates": [], "notes": [nothing]})
+            none: dict[str, object] = {"recommended": None, "candidates": [], "notes": [nothing]}
+            print_json(none | {"warnings": found.replay.warnings})
         elif target:  # an empty file must not pass for settings
             raise InvalidInput(nothing)
         else:
@@ -117,6 +122,15 @@ def recommend(
         _print(advice, analysis)
     for warning in () if json else found.replay.warnings:
         warn(warning)
+
+
+def _parsed(option: str, parse: Callable[[str], _Value], text: str | None) -> _Value | None:
+    from retryledger.domain.errors import InvalidInput
+
+    try:
+        return None if text is None else parse(text)
+    except InvalidInput as error:
+        raise InvalidInput(f"{option}: {error}") from None
 
 
 def _refuse_if_unclear(analysis: "Analysis") -> None:

@@ -81,9 +81,8 @@ def pasted(outage_log, command):
 def test_the_library_keeps_the_recommended_schedule(pasted, library, client):
     send = client(pasted(library))
     run = reproduce("down", send)
-    waits = [0, *WAITS[1:]] if library == "urllib3" else WAITS
     assert (run.submissions, run.ended, run.patterns) == (6, "finished", ())
-    for (earlier, later), wait in zip(pairwise(run.requests), waits, strict=True):
+    for (earlier, later), wait in zip(pairwise(run.requests), WAITS, strict=True):
         assert wait <= later.at - earlier.at + 0.01 <= wait * 1.25 + 20
     assert reproduce(LONGER_OUTAGE, send).succeeded
 
@@ -94,6 +93,13 @@ def test_it_obeys_retry_after_and_gives_up_on_a_404(pasted, library, client):
     run = reproduce(Scenario(turns=turns), client(pasted(library)))
     assert (run.submissions, run.ended) == (3, "finished")
     assert 4000 <= run.requests[1].at <= 4500
+
+
+@pytest.mark.parametrize(("library", "client"), CLIENTS[:3])
+def test_a_short_retry_after_does_not_use_up_the_attempts_early(pasted, library, client):
+    limited = Scenario(phases=[{"status": 429, "retry_after": 5}, {"at": 1800, "status": 200}])
+    run = reproduce(limited, client(pasted(library)))
+    assert (run.submissions, run.succeeded) == (4, True)
 
 
 def test_sidekiq_counts_retries_from_zero(outage_log, command):

@@ -80,6 +80,8 @@ def test_any_outage_is_outlasted_three_times_over(log, seconds, status):
 def test_a_quota_holds_even_if_the_server_never_recovers(outage_log, command, quota, most, period):
     found = command("recommend", outage_log, "--quota", quota, "--json")
     assert found["recommended"]["given_up"] == 0
+    assert f"within the quota of {most} in" in found["notes"][0]
+    assert ("why the waits are this long" in found["notes"][0]) == (most < 24)
     for each in found["candidates"]:
         down = Scenario(phases=[{"status": 500}], duration="30d")
         sent = [s.at for s in simulate(down, Policy.of("default", **each["settings"])).sends]
@@ -155,6 +157,11 @@ def test_a_healthy_log_needs_nothing(log, command):
         command("recommend", path, "--for", "toml")
 
 
+def test_failures_that_are_no_loop_are_not_passed_over_in_silence(log, command):
+    path = log((60 * 2**n, "/orders/1", 500) for n in range(12))
+    assert "says why 12 repeated requests are no loop" in command("recommend", path)
+
+
 def test_a_log_with_no_identity_is_refused(log, command):
     with pytest.raises(InvalidInput, match=r"no identity for the 400 requests .* --key"):
         command("recommend", log((2 * n, "/v1/chat/completions", 500) for n in range(400)))
@@ -164,10 +171,10 @@ def test_a_log_with_no_identity_is_refused(log, command):
     ("options", "cause"),
     [
         (["--for", "resque"], "choose from toml, tenacity"),
-        (["--quota", "24"], "a count and a period"),
+        (["--quota", "24"], "--quota: .* a count and a period"),
         (["--quota", "0/1h"], "a count and a period"),
         (["--quota", "1/36500d"], "at most 365 days"),
-        (["--outlast", "soon"], "not a duration"),
+        (["--outlast", "soon"], "--outlast: .* not a duration"),
         (["--outlast", "9000d"], "at most 365 days"),
     ],
 )
@@ -193,6 +200,8 @@ def test_a_final_status_that_never_passed_is_not_retried(log, command):
     text = command("recommend", log((10 * n, "/orders/1", 404) for n in range(100)))
     assert "It sends 1 request in place of 100." in text
     assert "It does not retry status 404" in text
+    assert "--outlast" not in text
+    assert "patient" not in text
 
 
 def test_thousands_of_repeats_are_thinned_to_nearly_the_same_figures(log):
