@@ -4,27 +4,25 @@ No format is chosen for a file. Each line goes to the first format that fits it,
 any of them, and an application may log for a long time before its first request.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
 import polars as pl
-from pydantic_core import from_json
 
 from retryledger.adapters.logs.columns import Columns, is_request, rule_for, with_roles
 from retryledger.adapters.logs.format_file import Format, Rule
 from retryledger.adapters.logs.frames import (
     TEXT,
     column_or_null,
-    exploded,
     in_order,
     place_of,
     split,
     stacked,
 )
 from retryledger.adapters.logs.identity import OWN_KEYS
-from retryledger.adapters.logs.json_records import Record, items_at, keyed, salvage
+from retryledger.adapters.logs.json_rows import unbatched, whole_objects
 from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.records import (
@@ -32,7 +30,6 @@ from retryledger.adapters.logs.records import (
     LogfmtRecords,
     Malformed,
     Records,
-    json_line,
 )
 from retryledger.adapters.logs.rules import (
     VALUE,
@@ -42,14 +39,13 @@ from retryledger.adapters.logs.rules import (
     match_records,
     names_used,
 )
-from retryledger.adapters.logs.source import COLOUR
 from retryledger.adapters.logs.times import time_within
+from retryledger.adapters.logs.wrappers import inner_lines
 
 _WRAPPINGS = 4
 _FEW = 2
 _OPENS_OBJECT = r'\{\s*"'
 _PART_OF_OBJECT = r'^\s*\{|":[^:]*\}$'
-_WHOLE_OBJECT = TEXT.str.starts_with("{") & TEXT.str.ends_with("}")
 
 
 class Found(NamedTuple):
@@ -96,7 +92,10 @@ class Matcher:
             if depth in self._pieces:
                 wrapped.insert(0, self._pieces.pop(depth))
             if wrapped:
-                self._lines(self._inner_lines(in_order(wrapped), depth, last=last))
+                lines, waiting = inner_lines(in_order(wrapped), self._tally, last=last)
+                if waiting.height:
+                    self._pieces[depth] = waiting
+                self._lines(lines)
         found = [
             Found(format, self._with_worker(in_order(parts)))
             for format, parts in self._found.values()
@@ -112,18 +111,6 @@ class Matcher:
             worker = pl.coalesce(pl.col("whole_line").str.extract(each) for each in workers)
             entries = entries.with_columns(worker=worker.cast(pl.Categorical))
         return entries.drop("whole_line", strict=False)
-
-    def _inner_lines(self, wrapped: pl.DataFrame, depth: int, *, last: bool) -> pl.DataFrame:
-        stamp = pl.coalesce(column_or_null(wrapped, "time"), column_or_null(wrapped, "stamp"))
-        wrapped = wrapped.with_columns(stamp=stamp).drop_nulls("text")
-        if "partial" in wrapped.columns:
-            wrapped, self._pieces[depth] = _joined(wrapped, last=last)
-        texts = wrapped["text"].str.replace_all(COLOUR, "").str.strip_chars_end()
-        lines = place_of(wrapped).with_columns(texts)
-        if lines["text"].str.contains("\n", literal=True).any():
-            lines = exploded(lines, lines["text"].str.replace_all("\r\n", "\n").str.split("\n"))
-            self._tally.lines += lines.height - wrapped.height
-        return lines
 
     def _lines(self, lines: pl.DataFrame, data: bytes | None = None) -> None:
         # What the user wrote is for the line as they see it, even if that is JSON.
@@ -185,9 +172,10 @@ class Matcher:
     def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> None:
         """Read lines that begin as JSON. Only those that Polars refuses go through Python."""
         with suppress(Malformed):
-            self._records(self._unbatched(JsonRecords(rows, data)), sure=sure)
+            self._records(unbatched(JsonRecords(rows, data), self._formats, self._tally), sure=sure)
             return
-        mended = self._mended(rows, report=True)
+        mended, broken = whole_objects(rows, self._tally)
+        self.broken.append(broken)
         if mended.height:
             self._records_or_reject(mended, sure=sure)
 
@@ -197,53 +185,21 @@ class Matcher:
         inner = rows.with_columns(start, prefix=TEXT.str.replace(rf"{_OPENS_OBJECT}.*", ""))
         stamp = column_or_null(rows, "stamp").fill_null(time_within(inner["prefix"]))
         inner = inner.with_columns(stamp=stamp).drop("prefix")
-        mended = self._mended(inner.filter(TEXT.str.contains(r'"\s*:')), report=False)
+        mended, _ = whole_objects(inner.filter(TEXT.str.contains(r'"\s*:')), self._tally)
         taken = self._records_or_reject(mended, sure=True) if mended.height else mended["line"]
         return rows.filter(~pl.col("line").is_in(taken.implode()))
 
     def _records_or_reject(self, rows: pl.DataFrame, *, sure: bool) -> pl.Series:
         try:
-            return self._records(self._unbatched(JsonRecords(rows)), sure=sure)
+            return self._records(
+                unbatched(JsonRecords(rows), self._formats, self._tally), sure=sure
+            )
         except Malformed:
             if rows.height == 1:
                 self._tally.reject([(rows["line"][0], "it is JSON that cannot be decoded")])
                 return rows["line"]
         halves = rows.head(rows.height // 2), rows.slice(rows.height // 2)
         return pl.concat([self._records_or_reject(half, sure=sure) for half in halves])
-
-    def _mended(self, rows: pl.DataFrame, *, report: bool) -> pl.DataFrame:
-        """A row for each whole object in `rows`."""
-        rows = rows.with_columns(TEXT.str.strip_chars_end(" \t,'"))
-        valid = TEXT.str.json_path_match("$.*").is_not_null()
-        sound, damaged = split(
-            rows, _WHOLE_OBJECT & valid & ~TEXT.str.contains(r"\\u[dD][89a-fA-F]")
-        )
-        texts, broken = [], []
-        for line, text in damaged.select("line", "text").iter_rows():
-            found = salvage(text, f"{self._tally.name}: line {line}")
-            texts.append([json_line(each) for each in found if isinstance(each, dict)])
-            if report:
-                broken += [line] * sum(isinstance(each, str) for each in found)
-            self._tally.lines += max(0, (len(found) if report else len(texts[-1])) - 1)
-        self.broken.append(pl.Series("line", broken, pl.UInt32))
-        return in_order([sound, exploded(damaged, pl.Series(texts, dtype=pl.List(pl.String)))])
-
-    def _unbatched(self, records: JsonRecords) -> JsonRecords:
-        """A record for each item of those that are batches, such as OTLP's."""
-        paths = [path for each in self._formats for path in each.each]
-        starts = (".".join(path.split(".")[:cut]) for path in paths for cut in (1, 2))
-        if not any(layout.get(name) is False for name in starts for layout in records.layouts):
-            return records
-        texts = []
-        for text in records.rows["text"]:
-            try:
-                items = batched_items(from_json(text), self._formats)
-            except ValueError:
-                raise Malformed from None
-            texts.append([json_line(item) for item in items] or [text])
-        rows = exploded(records.rows, pl.Series(texts, dtype=pl.List(pl.String)))
-        self._tally.lines += rows.height - records.rows.height
-        return JsonRecords(rows)
 
     def _records(self, records: Records, *, sure: bool = False) -> pl.Series:
         """Offer records to the formats, then go by their names. Returns the lines taken."""
@@ -330,36 +286,3 @@ class Matcher:
 
 def _hints(formats: Iterable[Format]) -> str:
     return "|".join(f"(?:{each.hint})" for each in formats if each.hint)
-
-
-def batched_items(value: object, formats: Iterable[Format]) -> list[Record]:
-    """The records inside a value, if some format says where a batch keeps them."""
-
-    def records(path: str) -> Iterator[Record]:
-        for item in items_at(value, path):
-            if isinstance(item, list):
-                yield {str(index): part for index, part in enumerate(item)}
-            elif isinstance(item, dict):
-                yield keyed(item)
-
-    return [record for each in formats for path in each.each for record in records(path)]
-
-
-def _joined(pieces: pl.DataFrame, *, last: bool) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Whole lines from the pieces of each stream, and the pieces that await their end."""
-    partial = pl.col("partial").is_not_null()
-    if not pieces["partial"].count():
-        return pieces, pieces.clear()
-    # Shippers strip every newline, which is how Docker marks a last piece.
-    if (
-        pieces.select(((pl.col("partial") == "maybe").fill_null(False)).all()).item()
-        and not (pieces["text"].str.len_bytes() >= 16_384).all()
-    ):
-        return pieces, pieces.clear()
-    pieces = pieces.with_columns(column_or_null(pieces, "pair"))
-    pieces = pieces.with_columns(whole=(~partial).shift(fill_value=False).cum_sum().over("pair"))
-    waiting, pieces = split(pieces, partial.all().over("pair", "whole") & pl.lit(not last))
-    lines = pieces.group_by("pair", "whole", maintain_order=True).agg(
-        pl.col("line", "seq", "stamp").first(), TEXT.str.join("")
-    )
-    return lines, waiting.drop("whole")

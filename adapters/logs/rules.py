@@ -115,7 +115,7 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
     marks = {
         "retry": rule.retry,
         "fallback": rule.fallback,
-        "counts_alone": rule.unfinished == "count",
+        "counts_alone": rule.unfinished != "skip",
         "fails_alone": rule.unfinished == "failed",
     }
     return rows.with_columns(

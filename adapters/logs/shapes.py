@@ -21,8 +21,8 @@ from retryledger.adapters.logs.json_records import (
     keyed,
     values_in_document,
 )
+from retryledger.adapters.logs.json_rows import batched_items
 from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.matcher import batched_items
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.records import Records, json_line
 from retryledger.adapters.logs.source import Source
