@@ -63,6 +63,7 @@ def time_functions(timeline: Timeline) -> Iterator[None]:
 
 def _references(holder: Any) -> Iterator[tuple[Callable[[Any], None], Any, Any]]:
     """For each reference that can be changed: how to, what it is, and what it should be."""
+    old: Any
     if isinstance(holder, FunctionType):
         if old := holder.__defaults__:
             yield partial(setattr, holder, "__defaults__"), old, tuple(map(_replaced, old))

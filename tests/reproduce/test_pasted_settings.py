@@ -67,11 +67,19 @@ CLIENTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def printed():
+    """The code for each library, since the search need not run for every test."""
+    return {}
+
+
 @pytest.fixture
-def pasted(outage_log, command):
+def pasted(outage_log, command, printed):
     def paste(library):
+        if library not in printed:
+            printed[library] = command("recommend", outage_log, "--for", library)
         names = {}
-        exec(command("recommend", outage_log, "--for", library), names)
+        exec(printed[library], names)
         return names["retry_policy"]
 
     return paste

@@ -41,11 +41,12 @@ def test_a_runaway_and_its_children_are_ended_above_max(cli):
     assert survivors(cli.folder) == []
 
 
-def test_a_client_within_max_passes_whatever_its_own_exit_code(cli):
-    done = cli("reproduce", "down", "--max", 2, "--", "sh", "-c", f"{GET}; {GET}; exit 7")
-    assert "2 requests; it ended without success" in done.stdout
-    assert "exited with 7" in done.stdout
-    assert "not a bound" in done.stdout
+def test_a_client_within_max_passes_whatever_its_own_exit_code(command, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the command runs in this process
+    text = command("reproduce", "down", "--max", 2, "--", "sh", "-c", f"{GET}; {GET}; exit 7")
+    assert "2 requests; it ended without success" in text
+    assert "exited with 7" in text
+    assert "not a bound" in text
 
 
 def test_ending_reproduce_ends_the_client(cli):

@@ -44,11 +44,12 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
         load_scenario(path)
 
 
-def test_a_run_of_millions_is_refused_once_its_pace_is_known():
+def test_a_run_of_millions_is_refused_once_its_pace_is_known(monkeypatch):
+    monkeypatch.setattr("retryledger.domain.simulation.simulator._PACE_SAMPLE", 200)
     century = Scenario(phases=[FAILS], duration="36500d")
     with pytest.raises(InvalidInput, match="more than 1,000,000 submissions; shorten"):
         simulate(century, "rapidload-legacy")
-    assert simulate(century, Policy.of("rapidload-legacy", max_attempts=5001)).submissions == 5001
+    assert simulate(century, Policy.of("rapidload-legacy", max_attempts=201)).submissions == 201
 
 
 @pytest.mark.parametrize("name", READY)
