@@ -22,7 +22,7 @@ from chaos_checks import Seen, judge
 from processes import COMMAND, Cli, until
 from servers import Postgres, Server
 
-from retryledger import Ledger, Select
+from retryledger import Ledger
 
 BUDGET, HOT_JOBS = 8, 5
 CONFIG = f"""
@@ -132,9 +132,10 @@ class Run:
     def _holds(self):
         """What holds each job that has not ended, counted apart for the hot ones."""
         with Ledger(self.db) as ledger:
-            states = ("queued", "submitting", "deferred")
-            jobs = [job for s in states for job in ledger.jobs(Select(state=s), limit=10**9)]
-        return Counter(("/hot/" in job.url, job.hold) for job in jobs)
+            # In one query, or a job that moved between two states could pass for ended.
+            sql = "SELECT url_key, hold FROM rl_jobs WHERE state NOT IN ('succeeded', 'failed')"
+            rows = ledger._store.read(lambda transaction: transaction.session.execute(sql))
+        return Counter(("/hot/" in url, hold) for url, hold in rows)
 
     def press_on_budget(self):
         """Ask for the hot jobs again. True once the budget holds them all, or has let one by."""

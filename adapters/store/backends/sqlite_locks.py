@@ -86,7 +86,8 @@ def release(holder: object) -> None:
 
 def close_unused() -> None:
     for key, file in _ours().items():
-        if key in _files and file.may_close() and _files.pop(key, None):
+        if key in _files and file.may_close():  # a finalizer may have got there first
+            del _files[key]
             os.close(file.descriptor)
 
 
