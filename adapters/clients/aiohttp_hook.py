@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from retryledger.adapters.clients import replies
+from retryledger.adapters.clients import bodies, replies
 from retryledger.adapters.clients.checkpoint import Checkpoint, Outgoing
 
 
@@ -21,16 +21,21 @@ def install(session: Any, checkpoint: Checkpoint) -> None:
     vars(session)["_request"] = request
 
 
+def _body(payload: Any) -> bytes | None:
+    if not hasattr(payload, "boundary"):
+        return bodies.of_value(getattr(payload, "_value", payload))
+    named = ((part.headers.get("Content-Disposition", ""), _body(part)) for part, *_ in payload)
+    return bodies.of_parts(value for pair in named for value in pair)
+
+
 class _Middleware:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
     async def __call__(self, request: Any, send: Any) -> Any:
-        payload = request.body
-        body = payload if isinstance(payload, bytes) else getattr(payload, "_value", None)
-        known = body if isinstance(body, bytes) else None
+        body = _body(request.body)
         call = await self._checkpoint.enter_async(
-            Outgoing(request.method, str(request.url), request.headers.items(), known, request)
+            Outgoing(request.method, str(request.url), request.headers.items(), body, request)
         )
         try:
             response = await send(request)

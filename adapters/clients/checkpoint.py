@@ -17,7 +17,7 @@ class Outgoing:
     url: str
     headers: Headers
     body: bytes | None
-    """None if it is a stream, which only the client may read."""
+    """The body or a stand-in for it. None if it is a stream, which only the client may read."""
     original: object
     """The client's own request object, for the user's `key` function."""
 

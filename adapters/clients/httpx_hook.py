@@ -10,7 +10,7 @@ from email.utils import format_datetime
 from types import ModuleType
 from typing import Any
 
-from retryledger.adapters.clients import replies
+from retryledger.adapters.clients import bodies, replies
 from retryledger.adapters.clients.checkpoint import Checkpoint, Outgoing
 from retryledger.domain.errors import NotDue
 
@@ -74,10 +74,20 @@ class GuardedTransport:
         return response
 
     def _outgoing(self, request: Any) -> Outgoing:
-        stream = request.stream
-        body = b"".join(stream) if isinstance(stream, self._library.ByteStream) else None
         headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in request.headers.raw]
+        body = self._body(request.stream)
         return Outgoing(request.method, str(request.url), headers, body, request)
+
+    def _body(self, stream: Any) -> bytes | None:
+        if isinstance(stream, self._library.ByteStream):
+            return b"".join(stream)
+        if not hasattr(stream, "boundary"):
+            return bodies.of_value(getattr(stream, "_stream", None))
+        named = (
+            (field.render_headers(), field.file if hasattr(field, "file") else field.value)
+            for field in stream.fields
+        )
+        return bodies.of_parts(value for pair in named for value in pair)
 
     def _refused(self, request: Any, refusal: NotDue) -> Any:
         """The SDKs made by Stainless retry after any exception, but not after this reply."""

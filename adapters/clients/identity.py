@@ -1,16 +1,32 @@
 """Which requests are the same request."""
 
+import re
+from functools import lru_cache
 from hashlib import blake2b
 
+from retryledger.adapters.clients import bodies
 from retryledger.adapters.clients.checkpoint import Outgoing
 
 # One customer's bad key must not hold another's identical request. Signatures, and the steps of
 # a handshake, differ at each try, so only the schemes whose value stays the same are used.
 _STEADY_SCHEMES = ("bearer ", "basic ", "token ")
-_TELLING = {"authorization", "x-api-key", "api-key", "x-goog-api-key", "range"}
-_WANTED = _TELLING | {"content-type", "content-length", "x-stainless-retry-count"}
-# Hashing all of a large upload would cost as much as sending it, and would stall an event loop.
-_END = 64 * 1024
+# Not every key or token: an idempotency key or a CSRF token may be new at each try.
+_CREDENTIAL = re.compile(
+    r"(api|auth|access|private|subscription|functions|vault|security)[-_]?(key|token)$"
+)
+_WANTED = {
+    "authorization",
+    "content-length",
+    "content-range",
+    "content-type",
+    "range",
+    "x-stainless-retry-count",
+}
+
+
+@lru_cache(maxsize=256)
+def _is_wanted(name: str) -> bool:
+    return name in _WANTED or _CREDENTIAL.search(name) is not None
 
 
 def identify(kind: str, url: str, request: Outgoing, *, with_body: bool) -> tuple[str, bool]:
@@ -20,17 +36,16 @@ def identify(kind: str, url: str, request: Outgoing, *, with_body: bool) -> tupl
     """
     body = (request.body or b"") if with_body else b""
     size: object = len(body)
-    if len(body) > 2 * _END:
-        body = body[:_END] + body[-_END:]
+    body = bodies.ends(body)
     telling, is_sdk_retry = [], False
     for name, value in request.headers:
-        if (name := name.lower()) not in _WANTED:
+        if not _is_wanted(name := name.lower()):
             continue
         if name == "content-type":
             if "boundary=" in value:  # it is new at each try
                 body = body.replace(value.partition("boundary=")[2].encode(errors="replace"), b"")
         elif name == "content-length":
-            size = value if with_body and request.body is None else size
+            size = value if with_body else size
         elif name == "x-stainless-retry-count":
             is_sdk_retry = value != "0"
         elif name != "authorization" or value.lower().startswith(_STEADY_SCHEMES):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from retryledger.adapters.clients import replies
+from retryledger.adapters.clients import bodies, replies
 from retryledger.adapters.clients.checkpoint import Checkpoint, Outgoing
 from retryledger.domain.outcomes import Reply
 
@@ -31,13 +31,10 @@ class _Tries:
 
     def begin(self) -> None:
         request = self.request
-        body = request.body or b""
-        if isinstance(body, str):
-            body = body.encode("utf-8", "surrogatepass")
+        body = bodies.of_value(request.body or b"")
         headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-        known = body if isinstance(body, bytes) else None
         self._call = self._checkpoint.enter(
-            Outgoing(request.method, request.url, headers, known, request)
+            Outgoing(request.method, request.url, headers, body, request)
         )
 
     def end(self, reply: Reply) -> None:
