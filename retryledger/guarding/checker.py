@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 
+from retryledger.adapters.clients.challenges import Challenges
 from retryledger.adapters.clients.replies import NOT_SENT
 from retryledger.domain.commands.guard import Refusal
 from retryledger.domain.errors import NotDue
@@ -28,6 +29,8 @@ class Checker:
     def __init__(self, recorder: Recorder, policy: Policy, *, enforces: bool) -> None:
         self.recorder = recorder
         self.policy = policy
+        self.challenges = Challenges()
+        """Kept here, since a program may make a new client for each call."""
         self._enforces = enforces
         self._refused_at: dict[str, float] = {}
 

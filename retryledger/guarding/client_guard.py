@@ -13,6 +13,8 @@ from retryledger.guarding.checker import Checker
 from retryledger.services.host_limits import is_paced
 
 Key = str | int | Callable[..., Any] | None
+# A Call waits in memory to be stored, so it must not hold the request and its body.
+_Entered = tuple[Call, Outgoing]
 
 
 class ClientGuard:
@@ -30,25 +32,29 @@ class ClientGuard:
         self._with_body = not settings.coalesce
         self._has_host_limits = bool(config.hosts)
 
-    def enter(self, request: Outgoing) -> Call:
+    def enter(self, request: Outgoing) -> _Entered:
         call = self._call(request)
         if waits := self._checker.before(call):
             waiting.run(waits)
-        return call
+        return call, request
 
-    def leave(self, call: Call, reply: Reply) -> None:
-        if waits := self._checker.after(call, reply):
+    def leave(self, entered: _Entered, reply: Reply) -> None:
+        if waits := self._after(entered, reply):
             waiting.run(waits)
 
-    async def enter_async(self, request: Outgoing) -> Call:
+    async def enter_async(self, request: Outgoing) -> _Entered:
         call = self._call(request)
         if waits := self._checker.before(call):
             await waiting.run_async(waits)
-        return call
+        return call, request
 
-    async def leave_async(self, call: Call, reply: Reply) -> None:
-        if waits := self._checker.after(call, reply):
+    async def leave_async(self, entered: _Entered, reply: Reply) -> None:
+        if waits := self._after(entered, reply):
             await waiting.run_async(waits)
+
+    def _after(self, entered: _Entered, reply: Reply) -> waiting.Waits | None:
+        call, request = entered
+        return self._checker.after(call, self._checker.challenges.judge(request, reply))
 
     def _call(self, request: Outgoing) -> Call:
         kind, checker, key = self._kind, self._checker, self._key

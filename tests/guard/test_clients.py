@@ -3,6 +3,7 @@
 import asyncio
 import io
 import pickle
+from functools import partial
 
 import aiohttp
 import httpx
@@ -81,6 +82,64 @@ def test_headers_and_uploads_arrive_untouched(caller, server):
     [seen] = server.seen
     assert (seen.body, seen.headers["X"]) == (b"upload", "1")
     assert "retryledger" not in str(seen.headers).lower()
+
+
+def test_an_upload_that_fails_holds_no_other_of_its_length(caller, server, clock, tmp_path):
+    def upload(form, content):
+        url = server.url(f"/a?form={forms.index(form)}")
+        with (tmp_path / content.decode()).open("rb") as file:
+            body = {"bytes in a form": content, "a BytesIO": io.BytesIO(content)}.get(form, file)
+            if "form" not in form:
+                return caller.post(url, body)
+            if caller.name != "aiohttp":
+                return caller.post(url, None, files={"f": ("name", body)})
+            fields = aiohttp.FormData()
+            fields.add_field("f", body, filename="name")
+            return caller.post(url, fields)
+
+    for name in ("one", "two"):
+        (tmp_path / name).write_text(name)
+    server.routes["a"] = 400
+    forms = ["bytes in a form", "a file in a form", "a file", "a BytesIO"]
+    for form in forms[:2] if "async" in caller.name else forms:  # async httpx takes no bare file
+        refused = [bool(refusal(partial(upload, form, b"one"))) for _ in range(5)]
+        assert refused == [False] * 4 + [True], form
+        assert upload(form, b"two") == 400
+        assert b"two" in server.seen[-1].body
+        clock.wait(10)  # or the host's share of retries would run out
+
+
+@pytest.mark.parametrize(
+    ("header", "is_held"),
+    [
+        ("PRIVATE-TOKEN", False),
+        ("X-Shopify-Access-Token", False),
+        ("Ocp-Apim-Subscription-Key", False),
+        ("apikey", False),
+        ("Content-Range", False),
+        ("Idempotency-Key", True),
+        ("X-CSRF-Token", True),
+    ],
+)
+def test_a_credential_tells_requests_apart_and_a_nonce_does_not(ledger, server, header, is_held):
+    server.routes["a"] = 401
+    with ledger.guard(requests.Session()) as session:
+        for _ in range(4):
+            session.get(server.url("/a"), headers={header: "one"})
+        held = refusal(lambda: session.get(server.url("/a"), headers={header: "two"}))
+    assert bool(held) == is_held
+
+
+def test_a_challenge_is_a_failure_only_while_nobody_answers_it(caller, ledger, server):
+    async def challenge(request):
+        return web.Response(status=200 if "Authorization" in request.headers else 401)
+
+    server.routes["a"], url = challenge, server.url("/a")
+    for _ in range(8):
+        assert caller.post(url) == 401
+        assert caller.post(url, headers={"Authorization": "Bearer fresh"}) == 200
+    assert [job.state for job in ledger.jobs()] == ["succeeded"]
+    assert [bool(refusal(lambda: caller.post(url))) for _ in range(6)] == [False] * 5 + [True]
 
 
 def test_the_clients_own_errors_come_through_and_count(caller, ledger, server):
