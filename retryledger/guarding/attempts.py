@@ -18,6 +18,10 @@ from retryledger.guarding.waiting import Waits
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _NotStarted(InvalidInput):
+    """The call was never made, so it is not counted."""
+
+
 class Attempt:
     """Entering it raises NotDue if the call may not be made yet. Any exception is a failure.
 
@@ -63,7 +67,14 @@ class Attempt:
         @functools.wraps(function)
         def guarded(*args: Any, **options: Any) -> Any:
             with attempt(args, options):
-                return function(*args, **options)
+                result = function(*args, **options)
+                if inspect.iscoroutine(result):
+                    result.close()
+                    raise _NotStarted(
+                        "the function returns a coroutine, which fails only when it is awaited; "
+                        "decorate an `async def` that awaits it, or use `async with`"
+                    )
+                return result
 
         @functools.wraps(function)
         async def guarded_async(*args: Any, **options: Any) -> Any:
@@ -88,6 +99,8 @@ class Attempt:
         caller, entered = _caller(), self._entered[::-1]
         entry = next((each for each in entered if each[0] == caller), entered[0])
         self._entered.remove(entry)
+        if isinstance(error, _NotStarted):
+            return self._checker.after(entry[1], replies.NOT_SENT)
         reply = replies.SUCCESS if error is None else replies.of_any_error(error)
         return self._checker.after(entry[1], reply)
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from guard_loops import fail, hammer, refusal, settings, succeed
 
-from retryledger import AsyncLedger, Config, Kind, Ledger, NotDue, Select
+from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, NotDue, Select
 
 
 def test_a_decorator_takes_its_key_from_the_arguments(ledger, clock):
@@ -57,6 +57,20 @@ def test_async_code_has_both_forms(tmp_path, clock):
         return audit.submissions, audit.refused
 
     assert asyncio.run(main()) == (4, 1)
+
+
+def test_a_function_that_would_fail_outside_its_attempt_is_refused(ledger):
+    async def later():
+        pytest.fail("it ran with no guard")
+
+    def pieces():
+        yield
+
+    with pytest.raises(InvalidInput, match="generator"):
+        ledger.attempt("work")(pieces)
+    with pytest.raises(InvalidInput, match="returns a coroutine"):
+        ledger.attempt("work")(lambda: later())()
+    assert (ledger.audit().submissions, ledger.jobs()) == (0, [])
 
 
 def test_one_attempt_may_be_entered_by_many_threads(ledger):
