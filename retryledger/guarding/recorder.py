@@ -5,11 +5,8 @@ limited time for it. So a store that hangs cannot hang them, and the calls of ma
 tasks share one commit.
 """
 
-import multiprocessing.util
-import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -25,6 +22,7 @@ from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import StoreError, StoreUnavailable
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import to_micros, utc
+from retryledger.guarding import process_hooks
 from retryledger.guarding.batch import Batch
 from retryledger.guarding.call import Call
 from retryledger.guarding.memory import MOST_FAILING, MOST_KEPT, Memory
@@ -59,10 +57,10 @@ class Recorder:
         self._open_context = open_context
         self._clock = clock
         self._offset = 0.0
-        self._start_afresh()
-        _recorders.add(self)
+        self.start_afresh()
+        process_hooks.watch(self)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         """Also run in a forked child, which has no thread and must not store its parent's calls."""
         self.is_current = False
         """Whether memory is being kept up with the store."""
@@ -168,7 +166,7 @@ class Recorder:
             self._asking.clear()
         else:
             self._thread = thread
-            _close_at_exit_of_this_process()
+            process_hooks.close_at_exit()
 
     # On the thread
 
@@ -317,29 +315,3 @@ def _tell(ended: list[Call], is_stored: bool) -> None:
     for call in ended:
         if call.recorded and not call.recorded.done():
             call.recorded.set_result(is_stored)
-
-
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
-_exit_hooked_in: int | None = None
-
-
-def _close_all() -> None:
-    for recorder in list(_recorders):
-        recorder.close()
-
-
-def _close_at_exit_of_this_process() -> None:
-    """Unlike an atexit function, a finalizer also runs when a child of `multiprocessing` ends."""
-    global _exit_hooked_in
-    if _exit_hooked_in != os.getpid():
-        _exit_hooked_in = os.getpid()
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
-
-
-def _after_fork() -> None:
-    for recorder in _recorders:
-        recorder._start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
