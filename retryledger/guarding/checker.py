@@ -3,7 +3,6 @@
 import time
 from collections.abc import Generator
 
-from retryledger.adapters.clients.challenges import Challenges
 from retryledger.adapters.clients.replies import NOT_SENT
 from retryledger.domain.commands.guard import Refusal
 from retryledger.domain.errors import NotDue
@@ -11,6 +10,7 @@ from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import spoken
 from retryledger.guarding.call import Call
+from retryledger.guarding.challenges import Challenges
 from retryledger.guarding.recorder import Recorder
 from retryledger.guarding.sightings import Refused, Tally, masked
 from retryledger.guarding.waiting import Wait, Waits

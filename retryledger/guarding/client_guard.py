@@ -54,7 +54,7 @@ class ClientGuard:
 
     def _after(self, entered: _Entered, reply: Reply) -> waiting.Waits | None:
         call, request = entered
-        return self._checker.after(call, self._checker.challenges.judge(request, reply))
+        return self._checker.after(call, self._checker.challenges.judge(call, request, reply))
 
     def _call(self, request: Outgoing) -> Call:
         kind, checker, key = self._kind, self._checker, self._key

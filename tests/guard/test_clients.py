@@ -16,6 +16,7 @@ from servers import free_port
 from urllib3 import Retry
 
 from retryledger import NotDue
+from retryledger.guarding import challenges
 
 
 class Caller:
@@ -130,16 +131,29 @@ def test_a_credential_tells_requests_apart_and_a_nonce_does_not(ledger, server, 
     assert bool(held) == is_held
 
 
-def test_a_challenge_is_a_failure_only_while_nobody_answers_it(caller, ledger, server):
-    async def challenge(request):
-        return web.Response(status=200 if "Authorization" in request.headers else 401)
+async def ask_for_credentials(request):
+    return web.Response(status=200 if request.headers.get("Authorization") == "Bearer a" else 401)
 
-    server.routes["a"], url = challenge, server.url("/a")
-    for _ in range(8):
-        assert caller.post(url) == 401
-        assert caller.post(url, headers={"Authorization": "Bearer fresh"}) == 200
-    assert [job.state for job in ledger.jobs()] == ["succeeded"]
-    assert [bool(refusal(lambda: caller.post(url))) for _ in range(6)] == [False] * 5 + [True]
+
+def test_a_challenge_fails_only_while_nobody_answers_it(caller, ledger, server, monkeypatch):
+    monkeypatch.setattr(challenges, "EXCUSED", 6)
+    server.routes["a"], url = ask_for_credentials, server.url("/a")
+    for at_once in (1, 6):
+        assert [caller.post(url) for _ in range(at_once)] == [401] * at_once
+        assert caller.post(url, headers={"Authorization": "Bearer a"}) == 200
+        ledger.audit()
+        assert [(job.state, job.last_reply.status) for job in ledger.jobs()] == [("succeeded", 200)]
+    assert [bool(refusal(lambda: caller.post(url))) for _ in range(11)] == [False] * 10 + [True]
+
+
+@pytest.mark.parametrize(("body", "token"), [(b"x", "wrong"), (b"other work", "a")])
+def test_only_a_successful_answer_excuses_a_challenge(ledger, server, body, token):
+    server.routes["a"], url = ask_for_credentials, server.url("/a")
+    with ledger.guard(requests.Session()) as session:
+        for _ in range(4):
+            session.post(url, b"x")
+            session.post(url, body, headers={"Authorization": f"Bearer {token}"})
+        assert refusal(lambda: session.post(url, b"x"))
 
 
 def test_the_clients_own_errors_come_through_and_count(caller, ledger, server):
