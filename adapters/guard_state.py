@@ -87,7 +87,7 @@ def circuit(session: Session, id: str) -> Circuit:
 
 def traffic(session: Session, ids: Collection[str]) -> dict[str, Traffic]:
     found = dict.fromkeys(ids, Traffic())
-    sql = "SELECT id, snapshot FROM rl_guard_limits WHERE id IN (?*)"
+    sql = "SELECT id, snapshot FROM rl_guard_limits WHERE id = ANY(?)"
     for id, snapshot in session.execute(sql, list(ids)) if ids else ():
         with suppress(ValidationError):  # a damaged count starts afresh
             found[id] = _TRAFFIC.validate_json(snapshot)
@@ -136,7 +136,7 @@ def forget_expired(session: Session, now: datetime) -> None:
 
 def observed_so_far(session: Session, ids: Collection[str]) -> dict[str, tuple[int, int]]:
     """The version of each stream of sightings, and how many it holds."""
-    sql = "SELECT id, max(version), sum(sightings) FROM rl_observed WHERE id IN (?*) GROUP BY id"
+    sql = "SELECT id, max(version), sum(sightings) FROM rl_observed WHERE id = ANY(?) GROUP BY id"
     rows = session.execute(sql, list(ids)) if ids else []
     return {id: (version, int(count)) for id, version, count in rows}
 

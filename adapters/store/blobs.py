@@ -32,7 +32,7 @@ def jobs_with_blobs(session: Session, after_id: str, limit: int) -> list[str]:
 def blob_list(session: Session, job_ids: Sequence[str]) -> list[BlobInfo]:
     """By job and role, newest first."""
     rows = session.execute(
-        "SELECT job_id, ref, role, at, length(data) FROM rl_blobs WHERE job_id IN (?*) "
+        "SELECT job_id, ref, role, at, length(data) FROM rl_blobs WHERE job_id = ANY(?) "
         "ORDER BY job_id, role, at DESC",
         list(job_ids),
     )
@@ -40,13 +40,15 @@ def blob_list(session: Session, job_ids: Sequence[str]) -> list[BlobInfo]:
 
 
 def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
-    session.execute("DELETE FROM rl_blobs WHERE job_id = ? AND ref IN (?*)", job_id, refs)
+    session.execute("DELETE FROM rl_blobs WHERE job_id = ? AND ref = ANY(?)", job_id, refs)
 
 
 def refs_awaited_by_handlers(
     session: Session, job_ids: Sequence[str]
 ) -> dict[str, set[str | None]]:
-    sql = "SELECT id, snapshot FROM rl_handler_runs WHERE job_id IN (?*) AND due_at + 0 IS NOT NULL"
+    sql = (
+        "SELECT id, snapshot FROM rl_handler_runs WHERE job_id = ANY(?) AND due_at + 0 IS NOT NULL"
+    )
     awaited: defaultdict[str, set[str | None]] = defaultdict(set)
     for origin in (run.origin for run in runs_of(session, session.execute(sql, list(job_ids)))):
         awaited[origin.job_id] |= {origin.payload, origin.result}

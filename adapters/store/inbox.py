@@ -37,12 +37,12 @@ def oldest(session: Session, kinds: Collection[str] | None, limit: int) -> list[
 
 
 def for_jobs(session: Session, job_ids: list[str]) -> list[InboxRow]:
-    sql = f"SELECT {INBOX.columns} FROM rl_inbox WHERE job_id IN (?*) ORDER BY at, id"
+    sql = f"SELECT {INBOX.columns} FROM rl_inbox WHERE job_id = ANY(?) ORDER BY at, id"
     return [InboxRow(*row) for row in session.execute(sql, job_ids)]
 
 
 def delete(session: Session, rows: list[InboxRow]) -> None:
-    session.execute("DELETE FROM rl_inbox WHERE id IN (?*)", [row.id for row in rows])
+    session.execute("DELETE FROM rl_inbox WHERE id = ANY(?)", [row.id for row in rows])
 
 
 def _for_kinds(kinds: Collection[str] | None) -> tuple[str, tuple[list[str], ...]]:
@@ -50,4 +50,4 @@ def _for_kinds(kinds: Collection[str] | None) -> tuple[str, tuple[list[str], ...
 
     None stands for every kind.
     """
-    return ("", ()) if kinds is None else ("WHERE configured = 0 OR kind IN (?*)", (list(kinds),))
+    return ("", ()) if kinds is None else ("WHERE configured = 0 OR kind = ANY(?)", (list(kinds),))

@@ -50,8 +50,8 @@ def last_seen(session: Session, ids: list[str]) -> dict[str, datetime]:
     """For each such stream, the time of its latest request or refusal."""
     rows = session.execute(
         "SELECT id, max(at) FROM ("
-        "  SELECT job_id AS id, at FROM rl_submissions WHERE job_id IN (?*)"
-        "  UNION ALL SELECT id, at FROM rl_refusals WHERE id IN (?*)"
+        "  SELECT job_id AS id, at FROM rl_submissions WHERE job_id = ANY(?)"
+        "  UNION ALL SELECT id, at FROM rl_refusals WHERE id = ANY(?)"
         ") seen GROUP BY id",
         *(ids, ids),
     )
@@ -66,7 +66,7 @@ def days(session: Session, where: Where) -> list[tuple[str, str, datetime]]:
 
 def handler_runs(session: Session, job_ids: list[str]) -> list[tuple[str, str, int | None]]:
     """The id, job and due time of each."""
-    sql = "SELECT id, job_id, due_at FROM rl_handler_runs WHERE job_id IN (?*)"
+    sql = "SELECT id, job_id, due_at FROM rl_handler_runs WHERE job_id = ANY(?)"
     return session.execute(sql, job_ids)
 
 
@@ -78,24 +78,24 @@ def daily_counts(session: Session, ids: list[str]) -> list[Row]:
     tag = "(SELECT tag FROM rl_jobs WHERE id = job_id)"
     return session.execute(
         f"SELECT kind, url, {tag}, at - (at % {_DAY} + {_DAY}) % {_DAY}, outcome, count(*) "
-        "FROM rl_submissions WHERE job_id IN (?*) GROUP BY 1, 2, 3, 4, 5",
+        "FROM rl_submissions WHERE job_id = ANY(?) GROUP BY 1, 2, 3, 4, 5",
         ids,
     )
 
 
 def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> None:
-    session.execute("DELETE FROM rl_events WHERE originator_id IN (?*)", ids)
-    session.execute("DELETE FROM rl_blobs WHERE job_id IN (?*)", ids)
+    session.execute("DELETE FROM rl_events WHERE originator_id = ANY(?)", ids)
+    session.execute("DELETE FROM rl_blobs WHERE job_id = ANY(?)", ids)
     for table in OF_ONE_STREAM:
         owner = table.key.split(", ")[0]
-        session.execute(f"DELETE FROM {PREFIX}{table.name} WHERE {owner} IN (?*)", ids)
+        session.execute(f"DELETE FROM {PREFIX}{table.name} WHERE {owner} = ANY(?)", ids)
     urls = footprint.url_keys()
-    counted = "SELECT count(*) FROM rl_url_counts WHERE url_key IN (?*) AND submissions > 0"
+    counted = "SELECT count(*) FROM rl_url_counts WHERE url_key = ANY(?) AND submissions > 0"
     before = session.value(counted, urls)
     session.upsert_all(footprint.negated())
     session.upsert(read_models.COUNTERS, [("urls", "", "", session.value(counted, urls) - before)])
     # Emptied rows would still name a URL or a host.
-    session.execute("DELETE FROM rl_url_counts WHERE url_key IN (?*) AND submissions = 0", urls)
+    session.execute("DELETE FROM rl_url_counts WHERE url_key = ANY(?) AND submissions = 0", urls)
     session.execute("DELETE FROM rl_kinds WHERE jobs = 0")
     due_times = Changes()
     due_times.lanes = footprint.lanes
@@ -110,13 +110,13 @@ def unused_lanes(session: Session) -> list[tuple[str, str]]:
 def delete_lanes(session: Session, lanes: list[tuple[str, str]], unused_at: int) -> None:
     """Delete those that are still unused."""
     taken = session.execute(
-        "SELECT DISTINCT kind, host FROM rl_jobs WHERE state IN (?*) AND updated_at >= ?",
+        "SELECT DISTINCT kind, host FROM rl_jobs WHERE state = ANY(?) AND updated_at >= ?",
         *([state.value for state in State], unused_at - _LONGEST_COMMIT),
     )
     unused = set(lanes) - set(taken)
     for kind in {kind for kind, _ in unused}:
         hosts = [host for of_kind, host in unused if of_kind == kind]
-        session.execute("DELETE FROM rl_lanes WHERE kind = ? AND host IN (?*)", kind, hosts)
+        session.execute("DELETE FROM rl_lanes WHERE kind = ? AND host = ANY(?)", kind, hosts)
 
 
 def lane_hosts(session: Session) -> set[str]:
@@ -125,11 +125,11 @@ def lane_hosts(session: Session) -> set[str]:
 
 def delete_limits(session: Session, hosts: Collection[str], endpoints: Collection[str]) -> None:
     """Delete what workers and guards remember of these hosts and endpoints."""
-    session.execute("DELETE FROM rl_gates WHERE name IN (?*)", list(hosts))
-    session.execute("DELETE FROM rl_guard_limits WHERE url_key IN (?*)", list(endpoints))
+    session.execute("DELETE FROM rl_gates WHERE name = ANY(?)", list(hosts))
+    session.execute("DELETE FROM rl_guard_limits WHERE url_key = ANY(?)", list(endpoints))
 
 
 def uncounted(session: Session, url_keys: Collection[str]) -> set[str]:
     """Those of the URLs that have no submission left."""
-    sql = "SELECT url_key FROM rl_url_counts WHERE url_key IN (?*)"
+    sql = "SELECT url_key FROM rl_url_counts WHERE url_key = ANY(?)"
     return set(url_keys) - {key for (key,) in session.execute(sql, list(url_keys))}

@@ -40,7 +40,7 @@ def versions(session: Session, ids: Collection[str]) -> dict[str, int]:
     """The latest version of each of the streams that exist."""
     rows = session.execute(
         "SELECT originator_id, max(originator_version) FROM rl_events "
-        "WHERE originator_id IN (?*) GROUP BY originator_id",
+        "WHERE originator_id = ANY(?) GROUP BY originator_id",
         list(ids),
     )
     return dict(rows)

@@ -28,7 +28,7 @@ def sound(adapter: TypeAdapter[T], id: str, snapshot: Any) -> T | None:
 def load(
     session: Session, adapter: TypeAdapter[T], table: str, ids: Collection[str]
 ) -> dict[str, T | None]:
-    sql = f"SELECT id, snapshot FROM {table} WHERE id IN (?*)"
+    sql = f"SELECT id, snapshot FROM {table} WHERE id = ANY(?)"
     rows = session.execute(sql, list(ids)) if ids else []
     return {id: sound(adapter, id, snapshot) for id, snapshot in rows}
 
@@ -47,7 +47,7 @@ def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
 def write_changes(session: Session, changes: Changes, prefix: str = PREFIX) -> None:
     # Kept as a running total, since counting the rows would make every audit scan them.
     if urls := [url_key(url) for url, (sent, _) in changes.urls.items() if sent > 0]:
-        sql = f"SELECT count(*) FROM {prefix}url_counts WHERE url_key IN (?*)"
+        sql = f"SELECT count(*) FROM {prefix}url_counts WHERE url_key = ANY(?)"
         changes.counters["urls", "", ""] += len(urls) - session.value(sql, urls)
     session.upsert_all(changes.rows(), prefix)
     if changes.retracted:
@@ -61,7 +61,7 @@ def _refresh_lanes(session: Session, lanes: Collection[tuple[str, str]], prefix:
             f"UPDATE {prefix}lanes AS l SET send_at = ("
             f"  SELECT min(send_at) FROM {prefix}jobs j"
             "   WHERE j.kind = l.kind AND j.host = l.host AND j.send_at IS NOT NULL"
-            ") WHERE kind = ? AND host IN (?*)",
+            ") WHERE kind = ? AND host = ANY(?)",
             kind,
             [host for of_kind, host in lanes if of_kind == kind],
         )

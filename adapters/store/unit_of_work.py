@@ -111,7 +111,7 @@ class Transaction:
             return {}
         # With one list to probe the key by, the other only filters; `|| ''` keeps it so.
         rows = self.session.execute(
-            "SELECT job_id, ref, data FROM rl_blobs WHERE job_id IN (?*) AND ref || '' IN (?*)",
+            "SELECT job_id, ref, data FROM rl_blobs WHERE job_id = ANY(?) AND ref || '' = ANY(?)",
             [job_id for job_id, _ in pairs],
             list({ref for _, ref in pairs}),
         )

@@ -78,7 +78,7 @@ def _add(
     jobs: dict[str, list[Submission]] = {}
     for (kind, job), group in groupby(batch, lambda row: (row.kind, row.job)):
         jobs.setdefault(digest("observed", label, kind, job), []).extend(group)
-    sql = "SELECT id, max(version) FROM rl_observed WHERE id IN (?*) GROUP BY id"
+    sql = "SELECT id, max(version) FROM rl_observed WHERE id = ANY(?) GROUP BY id"
     versions: dict[str, int] = dict(transaction.session.execute(sql, list(jobs)))
     added = 0
     for id, rows in jobs.items():

@@ -101,13 +101,13 @@ def _add_counts_and_imports(transaction: Transaction, config: Config, found: Sel
     kind = select.kind and printable(select.kind)
     if select.tag is None:
         keys = urls and [url_key(url) for url in urls]
-        where = Where(("id = ?", id), ("url_key IN (?*)", keys), ("kind = ?", kind))
+        where = Where(("id = ?", id), ("url_key = ANY(?)", keys), ("kind = ?", kind))
         for stream, url, size in purge.observed(session, where):
             if _is_at(select.host, url):
                 found.observed[stream] = found.observed.get(stream, 0) + size
     if found.at_once and not id:
         tag = select.tag and printable(select.tag)
-        where = Where(("url IN (?*)", urls), ("kind = ?", kind), ("tag = ?", tag))
+        where = Where(("url = ANY(?)", urls), ("kind = ?", kind), ("tag = ?", tag))
         found.days = [
             stream
             for stream, url, day in purge.days(session, where)

@@ -76,7 +76,7 @@ def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
         else:
             where = within(session, replace(scope, job=id))
             rows += dashboard.latest_submissions(session, where, _MOST_ROWS_OF_A_JOB)
-    rows += jobs.submissions(session, within(session, scope, ("job_id IN (?*)", whole)))
+    rows += jobs.submissions(session, within(session, scope, ("job_id = ANY(?)", whole)))
     return frame_of(rows), len(suspects) - len(whole)
 
 

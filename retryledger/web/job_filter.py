@@ -80,7 +80,7 @@ def _exactly(transaction: Transaction, config: Config, text: str) -> Condition:
     keyed = jobs.job_ids(transaction.session, lookup.where(transaction, config, Select(key=text)))
     typed = [text] if "://" in text else [text, f"https://{text}", f"http://{text}"]
     urls = {url_key(url) for each in typed for url in lookup.spellings(config, each, None)}
-    sql, params = "id IN (?*) OR url_key IN (?*)", [keyed, sorted({text, *urls})]
+    sql, params = "id = ANY(?) OR url_key = ANY(?)", [keyed, sorted({text, *urls})]
     if re.fullmatch(r"[0-9a-f]{8,32}", text):
         return f"{sql} OR (id >= ? AND id < ?)", (*params, text, f"{text}g")
     return sql, tuple(params)
@@ -105,4 +105,4 @@ def _on_host(transaction: Transaction, host: str) -> tuple[Condition, bool]:
     session = transaction.session
     kinds = [kind for kind, endpoint in health.endpoints(session) if host_matches(host, endpoint)]
     own, params = jobs.job_filter(session, None, None, host).condition
-    return (f"({own} OR kind IN (?*))", (*params, kinds)), bool(kinds)
+    return (f"({own} OR kind = ANY(?))", (*params, kinds)), bool(kinds)

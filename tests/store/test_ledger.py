@@ -213,7 +213,7 @@ def test_names_that_look_like_sql_or_array_syntax_stay_text(db):
     with Ledger(db) as ledger:
 
         def found(transaction, wanted):
-            sql = "SELECT name FROM rl_kinds WHERE name IN (?*)"
+            sql = "SELECT name FROM rl_kinds WHERE name = ANY(?)"
             return sorted(name for (name,) in transaction.session.execute(sql, wanted))
 
         ledger._store.write(lambda t: t.session.upsert(KINDS, [(name, 1, 0) for name in names]))

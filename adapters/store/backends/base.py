@@ -1,6 +1,7 @@
 """What the store needs from one connection, whichever database is behind it.
 
-SQL is written once, with `?` for a parameter and `IN (?*)` for a list of text.
+SQL is written once, with `?` for a parameter. A list of text is passed as in PostgreSQL, to
+`= ANY(?)` or `<> ALL(?)`.
 """
 
 import math

@@ -113,7 +113,7 @@ def _other_event_tables(session: Session) -> list[str]:
         "JOIN pg_class ours ON ours.oid = ?::regclass AND ours.relnamespace = c.relnamespace "
         "JOIN pg_attribute a ON a.attrelid = c.oid "
         "WHERE c.relkind = 'r' AND c.oid <> ours.oid AND has_table_privilege(c.oid, 'SELECT') "
-        "AND a.attname::text || ' ' || a.atttypid::regtype IN (?*) GROUP BY 1 HAVING count(*) = 5",
+        "AND a.attname::text || ' ' || a.atttypid::regtype = ANY(?) GROUP BY 1 HAVING count(*) = 5",
         EVENTS,
         [*_COLUMNS, "notification_id bigint"],
     )
@@ -125,7 +125,7 @@ def _recover_strays(session: Session, tables: list[str]) -> None:
     topics = [f"{name}.v1" for name in TYPES]  # its own all have a colon
     found = " UNION ALL ".join(
         "SELECT originator_id, originator_version, topic, state, notification_id "
-        f"FROM {table} WHERE topic IN (?*)"
+        f"FROM {table} WHERE topic = ANY(?)"
         for table in tables
     )
     count = session.value(

@@ -17,7 +17,6 @@ _MOST_BYTES = 16 * 2**20
 
 @lru_cache(maxsize=512)
 def translated(sql: str) -> bytes:
-    sql = sql.replace("NOT IN (?*)", "<> ALL(?::text[])").replace("IN (?*)", "= ANY(?::text[])")
     return sql.replace("%", "%%").replace("?", "%s").encode()
 
 

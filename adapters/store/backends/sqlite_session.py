@@ -159,8 +159,9 @@ class SQLiteSession(Session):
             cursor.close()
 
     def _run(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
-        if "?*" in sql:
-            sql = sql.replace("?*", "SELECT value FROM json_each(?)")
+        if "ANY(?)" in sql or "ALL(?)" in sql:  # SQLite has no arrays, so lists go as JSON
+            among = "IN (SELECT value FROM json_each(?))"
+            sql = sql.replace("= ANY(?)", among).replace("<> ALL(?)", f"NOT {among}")
             params = [to_json(p).decode() if isinstance(p, list) else p for p in params]
         return self._connection.execute(sql, params)
 

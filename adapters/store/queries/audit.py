@@ -60,7 +60,7 @@ def within(session: Session, scope: Scope, *more: Condition) -> Where:
         *_shared(scope, at),
         on_host(scope.host, "host", "endpoint"),
         ("job_id = ?", scope.job),
-        ("job_id IN (?*)", jobs),
+        ("job_id = ANY(?)", jobs),
         ("client = ?", scope.client),
         ("status = ?", scope.status),
         *more,
@@ -74,15 +74,17 @@ def _jobs_that_sent(session: Session, urls: Sequence[str]) -> list[str] | None:
     moved on to another URL, so the URL's running total tells whether these are all of them.
     """
     keys = list(map(url_key, urls))
-    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key IN (?*)"
+    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key = ANY(?)"
     total = session.value(sql, keys) or 0
     if total > _WORTH_AN_INDEX:
         return None
-    sql = "SELECT id FROM {} WHERE url_key IN (?*)"
+    sql = "SELECT id FROM {} WHERE url_key = ANY(?)"
     rows = session.execute(f"{sql.format('rl_jobs')} UNION {sql.format('rl_observed')}", keys, keys)
     ids = [id for (id,) in rows]
     found = session.value(
-        "SELECT count(*) FROM rl_submissions WHERE job_id IN (?*) AND url IN (?*)", ids, list(urls)
+        "SELECT count(*) FROM rl_submissions WHERE job_id = ANY(?) AND url = ANY(?)",
+        ids,
+        list(urls),
     )
     return ids if found == total else None
 

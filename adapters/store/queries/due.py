@@ -37,7 +37,7 @@ _KINDS = (
 )
 _TO_ADVANCE = (
     "SELECT 1, id, tend_at, 0 FROM (SELECT id, tend_at FROM rl_jobs "
-    "WHERE tend_at {} AND kind NOT IN (?*) ORDER BY tend_at LIMIT ?) j"
+    "WHERE tend_at {} AND kind <> ALL(?) ORDER BY tend_at LIMIT ?) j"
 )
 _OVERVIEW = " UNION ALL ".join(
     (
@@ -45,7 +45,7 @@ _OVERVIEW = " UNION ALL ".join(
         _TO_ADVANCE.format("<= ?"),
         _TO_ADVANCE.format(f"> ? AND tend_at {_IS_TIME}"),
         "SELECT 2, id, due_at, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
-        f"WHERE due_at {_IS_TIME} AND kind NOT IN (?*) ORDER BY due_at LIMIT ?) r",
+        f"WHERE due_at {_IS_TIME} AND kind <> ALL(?) ORDER BY due_at LIMIT ?) r",
         "SELECT 3, name, 0, 0 FROM (SELECT name FROM rl_gates LIMIT 1) g",
         "SELECT 4, id, 0, 0 FROM (SELECT id FROM rl_inbox ORDER BY at, id LIMIT 1) i",
     )
@@ -159,7 +159,7 @@ def unchanged(session: Session, claimed: Mapping[str, Job]) -> dict[str, Job]:
     An event in the same microsecond would be missed here, and show as a version conflict. A job
     that was purged and made again then would not, so its salt tells it apart.
     """
-    sql = "SELECT id, updated_at, snapshot FROM rl_jobs WHERE id IN (?*)"
+    sql = "SELECT id, updated_at, snapshot FROM rl_jobs WHERE id = ANY(?)"
     rows = session.execute(sql, list(claimed)) if claimed else []
     return {
         id: job
@@ -243,7 +243,7 @@ def host_states(session: Session, names: Collection[str] | None = None) -> dict[
     if names is None:
         rows = session.execute(sql)
     else:
-        rows = session.execute(f"{sql} WHERE name IN (?*)", list(names))
+        rows = session.execute(f"{sql} WHERE name = ANY(?)", list(names))
     states = {}
     for name, snapshot in rows:
         try:
@@ -269,13 +269,13 @@ def save_host_states(session: Session, states: Collection[HostState]) -> None:
 
 def forget_hosts(session: Session, names: list[str]) -> None:
     if names:
-        session.execute("DELETE FROM rl_gates WHERE name IN (?*)", names)
+        session.execute("DELETE FROM rl_gates WHERE name = ANY(?)", names)
 
 
 def url_budgets(session: Session, names: list[str]) -> dict[str, UrlBudget]:
     """A damaged one is left out, to be counted again from the submissions."""
     budgets = {}
-    sql = "SELECT name, snapshot FROM rl_url_budgets WHERE name IN (?*)"
+    sql = "SELECT name, snapshot FROM rl_url_budgets WHERE name = ANY(?)"
     for name, snapshot in session.execute(sql, names):
         with suppress(ValidationError):
             budgets[name] = _BUDGET.validate_json(snapshot)
@@ -297,7 +297,7 @@ def submissions_to(
     """The kind, URL and time of each submission by the jobs that have these URLs, oldest first."""
     return session.execute(
         "SELECT s.kind, s.url, s.at FROM rl_jobs j CROSS JOIN rl_submissions s "
-        "WHERE j.url_key IN (?*) AND s.job_id = j.id AND s.at + 0 > ? AND s.at + 0 <= ? "
+        "WHERE j.url_key = ANY(?) AND s.job_id = j.id AND s.at + 0 > ? AND s.at + 0 <= ? "
         "ORDER BY s.at + 0",
         *([url_key(url) for url in urls], since, until),
     )

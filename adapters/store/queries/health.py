@@ -42,7 +42,7 @@ def runs(
     successes = [health.last_success for health in failing if health.last_success is not None]
     scope = Scope(since=min(successes) if len(successes) == len(failing) else None, until=until)
     column = COLUMN[subject]
-    where = within(session, scope, (f"{column} IN (?*)", [health.name for health in failing]))
+    where = within(session, scope, (f"{column} = ANY(?)", [health.name for health in failing]))
     rows = session.execute(
         f"WITH successes AS (SELECT {column} AS name, max(at) AS success FROM rl_submissions "
         f"  {where} AND {among(SUCCESSES)} GROUP BY 1) "

@@ -54,7 +54,7 @@ def find_sightings(
     if not ids:
         return None
     where = Where(
-        ("job_id IN (?*)", ids), ("url = ?", None if by_id else url), ("at + 0 <= ?", upto)
+        ("job_id = ANY(?)", ids), ("url = ?", None if by_id else url), ("at + 0 <= ?", upto)
     )
     if by_id:
         sql = f"SELECT url FROM rl_submissions WHERE job_id = ? {_OLDEST} LIMIT 1"

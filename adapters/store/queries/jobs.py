@@ -67,7 +67,7 @@ def job_filter(
     # `|| ''` keeps a planner without statistics from preferring these to a URL's index.
     weak = " || ''" if any(value for _, value in more) else ""
     return Where(
-        (f"state{weak} = ?", state), (f"kind{weak} = ?", kind), ("host IN (?*)", hosts), *more
+        (f"state{weak} = ?", state), (f"kind{weak} = ?", kind), ("host = ANY(?)", hosts), *more
     )
 
 
@@ -103,7 +103,9 @@ def handler_runs(session: Session, job_id: str) -> list[HandlerRun]:
 
 
 def jobs_of_runs(session: Session, run_ids: list[str]) -> dict[str, str]:
-    return dict(session.execute("SELECT id, job_id FROM rl_handler_runs WHERE id IN (?*)", run_ids))
+    return dict(
+        session.execute("SELECT id, job_id FROM rl_handler_runs WHERE id = ANY(?)", run_ids)
+    )
 
 
 def episodes(session: Session, job: Job, limit: int) -> list[Episode]:

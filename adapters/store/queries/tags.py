@@ -8,7 +8,7 @@ from retryledger.domain.time import to_micros
 
 
 def held_among(session: Session, tags: list[str]) -> set[str]:
-    rows = session.execute("SELECT tag FROM rl_held_tags WHERE tag IN (?*)", tags) if tags else []
+    rows = session.execute("SELECT tag FROM rl_held_tags WHERE tag = ANY(?)", tags) if tags else []
     return {tag for (tag,) in rows}
 
 
