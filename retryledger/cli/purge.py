@@ -12,7 +12,9 @@ def purge(
     urls: Urls = None,
     older_than: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="Only what finished this long ago, such as 90d."),
+        typer.Option(
+            metavar="DURATION", help="Only what finished at least this long ago, such as 90d."
+        ),
     ] = None,
     tag: Tag = None,
     key: Key = None,
@@ -30,7 +32,7 @@ def purge(
     """Delete jobs and imported history whole, events included.
 
     By age, only finished jobs go, and their daily counts stay for audits. By URL, id, key or tag,
-    jobs go at once, even live ones, and nothing of them remains.
+    with no age, jobs go at once and leave no counts, even if they have still to be sent.
     """
     from retryledger.cli.inputs import existing
     from retryledger.cli.output import report
@@ -46,10 +48,11 @@ def purge(
         done = ledger.purge(targets, older_than=older_than, dry_run=dry_run)
     text = (
         f"{'Would purge' if dry_run else 'Purged'} {plural(done.jobs, 'job')} and "
-        f"{plural(done.imported, 'imported request')}: {plural(done.events, 'event')}."
+        f"{plural(done.imported, 'recorded request')}: {plural(done.events, 'event')}."
     )
     if done.cancelled:
-        text += f" {plural(done.cancelled, 'job')} had still to be sent."
+        verb = "Would cancel" if dry_run else "Cancelled"
+        text += f" {verb} {plural(done.cancelled, 'live job')}."
     if done.spared:
         text += f" Spared {plural(done.spared, 'job')}, still live or counting against a limit."
     report(vars(done) | {"dry_run": dry_run}, text, json)

@@ -290,7 +290,7 @@ def test_the_command_purges_imported_history_by_name_and_by_age(any_cli, shared_
     with Ledger(shared_db) as ledger:
         busiest = ledger.audit().top[0]
         assert (
-            "Would purge 0 jobs and 1,475 imported requests"
+            "Would purge 0 jobs and 1,475 recorded requests"
             in any_cli("purge", "--older-than", "1d", "--dry-run").stdout
         )
         assert ledger.purge(older_than="36500d").imported == 0
