@@ -24,11 +24,14 @@ def audit(
     top: Annotated[
         int | None,
         typer.Option(
-            min=0, metavar="N", help="How many groups. Default: 20; all in CSV, or by day or hour."
+            min=0,
+            metavar="N",
+            help="How many groups to list. Default: 20, but all of them in CSV or when grouping "
+            "by time alone.",
         ),
     ] = None,
-    since: Annotated[str | None, options.moment("Count from then on.")] = None,
-    until: Annotated[str | None, options.moment("Count up to, but not at, then.")] = None,
+    since: Annotated[str | None, options.moment("Count from this time on.")] = None,
+    until: Annotated[str | None, options.moment("Count only what came before this time.")] = None,
     by: Annotated[
         str,
         typer.Option(
@@ -48,10 +51,10 @@ def audit(
         str | None,
         typer.Option(
             metavar="N/WINDOW",
-            help="Exit 1 if a URL was submitted more than N times in any such window: 24/24h.",
+            help="Exit 1 if a URL was submitted over N times in any WINDOW, as in 24/24h.",
         ),
     ] = None,
-    compare: Annotated[str | None, options.moment("Compare before and after then.")] = None,
+    compare: Annotated[str | None, options.moment("Compare before and after this time.")] = None,
     csv: Annotated[
         bool, typer.Option("--csv", help="Print the groups, or the URLs over --quota, as CSV.")
     ] = False,

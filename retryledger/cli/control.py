@@ -23,7 +23,7 @@ from retryledger.cli.options import (
 
 Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
 All = Annotated[
-    bool, typer.Option("--all", help="Every job that matches, or with no filter, every job.")
+    bool, typer.Option("--all", help="Act on every match, or with no filter on every job.")
 ]
 
 _LINES_SHOWN = 20
@@ -40,7 +40,7 @@ def retry(
     since: ActiveSince = None,
     until: ActiveUntil = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Pass the budget and any Retry-After, once.")
+        bool, typer.Option("--force", help="Send once in spite of the budget and any Retry-After.")
     ] = False,
     cancelled: Annotated[
         bool, typer.Option("--cancelled", help="Revive the cancelled jobs in the selection too.")
@@ -49,7 +49,11 @@ def retry(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Reset jobs and make them due now. A selection spares succeeded and cancelled jobs."""
+    """Reset jobs and make them due now.
+
+    Filters and --all spare succeeded jobs unless you give --state succeeded, and cancelled jobs
+    unless you give --cancelled.
+    """
     filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
     _operate(
         "retry",
@@ -87,7 +91,7 @@ def _command(name: str, help: str) -> Callable[..., None]:
     return command
 
 
-cancel = _command("cancel", "Fail jobs, and drop whatever they have pending.")
+cancel = _command("cancel", "End jobs as failed, and drop their follow-ups and schedules.")
 pause = _command("pause", "Hold jobs until they are resumed. --tag alone holds later jobs too.")
 resume = _command("resume", "Put paused jobs back as they were.")
 

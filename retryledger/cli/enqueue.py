@@ -35,7 +35,8 @@ def enqueue(
     key: Key = None,
     data: Annotated[str | None, typer.Option(metavar="BODY", help="The body to send.")] = None,
     content_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Default: application/json for JSON.")
+        str | None,
+        typer.Option(metavar="TYPE", help="The body's type. Default: application/json for JSON."),
     ] = None,
     header: Annotated[
         list[str] | None,
@@ -48,23 +49,31 @@ def enqueue(
         str | None, typer.Option(metavar="DURATION", help="Do not send for this long.")
     ] = None,
     at: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Do not send before then. ISO 8601.")
+        str | None, typer.Option(metavar="TIME", help="Do not send before this time, in ISO 8601.")
     ] = None,
     tag: Tag = None,
     file: FromFile = None,
     encoding: Encoding = None,
     trigger: Annotated[
-        str, typer.Option(metavar="NAME", help="change, auto or explicit.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Why an existing job is asked for again: change (its content changed), auto (your "
+            "code found its result missing or bad) or explicit (an operator wants it sent).",
+        ),
     ] = "change",
     force: Annotated[
-        bool, typer.Option("--force", help="With explicit: pass the budget and a Retry-After.")
+        bool,
+        typer.Option(
+            "--force", help="With --trigger explicit, bypass the budget and a Retry-After."
+        ),
     ] = False,
     if_new: Annotated[bool, typer.Option("--if-new", help="Leave existing jobs alone.")] = False,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Ask for jobs."""
+    """Store jobs for a worker to send."""
     from collections import Counter
     from itertools import tee
     from typing import cast
@@ -140,7 +149,9 @@ def check(
     kind: Kind = None,
     file: FromFile = None,
     encoding: Encoding = None,
-    timeout: Annotated[str, typer.Option(metavar="DURATION", help="For each request.")] = "30s",
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="The time limit for each request.")
+    ] = "30s",
     concurrency: Concurrency = 16,
     config: ConfigFile = None,
     json: Json = False,

@@ -16,20 +16,33 @@ _NO_WHAT_IF = "none, because these may be many pieces of work"
 LoopFailures = Annotated[
     int | None,
     typer.Option(
-        min=2, metavar="N", help="Judge a job after this many quick failures in a row. Default: 8."
+        min=2,
+        metavar="N",
+        help="Look for a loop after this many quick failures in a row. Default: 8.",
     ),
 ]
 LoopGap = Annotated[
     str | None,
-    typer.Option(metavar="DURATION", help="A median gap under this is quick. Default: 10m."),
+    typer.Option(
+        metavar="DURATION",
+        help="Failures are quick if their median gap is under this. Default: 10m.",
+    ),
 ]
 LoopDailyFailures = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Failures in a row allowed in 24 h. Default: 24."),
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="Look for a loop above this many failures in a row in 24 h. Default: 24.",
+    ),
 ]
 LoopDailySuccesses = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Successful writes allowed in 24 h. Default: 24."),
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="Look for a loop above this many successful writes in 24 h. Default: 24.",
+    ),
 ]
 MergeClients = Annotated[
     bool, typer.Option("--merge-clients", help="Take all clients as one, such as a worker fleet.")

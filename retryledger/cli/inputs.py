@@ -10,7 +10,7 @@ from retryledger.services.lookup import Select, Target
 
 
 def existing(db: str, config: Path | None) -> Ledger:
-    """For commands that have nothing to do with a new ledger: a typo must not create one."""
+    """Open a ledger that has to exist already, so that a mistyped path does not create one."""
     return Ledger(db, config=load_config(config), create=False)
 
 

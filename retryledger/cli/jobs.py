@@ -61,7 +61,7 @@ def jobs(
         int | None,
         typer.Option(min=0, metavar="N", help="How many to list. Default: 100; in JSON, all."),
     ] = None,
-    offset: Annotated[int, typer.Option(min=0, metavar="N", help="How many to pass over.")] = 0,
+    offset: Annotated[int, typer.Option(min=0, metavar="N", help="How many to skip.")] = 0,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
@@ -114,10 +114,12 @@ def history(
     url: Target,
     kind: Kind = None,
     key: Key = None,
-    as_of: Annotated[str | None, options.moment("Show the job as it was then.")] = None,
+    as_of: Annotated[str | None, options.moment("Show the job as it was at this time.")] = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Only the latest events. Default: 50; in JSON, all."),
+        typer.Option(
+            min=1, metavar="N", help="Show the latest N events. Default: 50; in JSON, all."
+        ),
     ] = None,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
@@ -168,13 +170,15 @@ def result(
     kind: Kind = None,
     key: Key = None,
     last_reply: Annotated[
-        bool, typer.Option("--last-reply", help="The latest reply, even if it was a failure.")
+        bool, typer.Option("--last-reply", help="Print the latest reply, even if it was a failure.")
     ] = False,
     attempt: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The reply to the job's Nth submission.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Print the reply to the job's Nth submission."),
     ] = None,
     sent: Annotated[
-        bool, typer.Option("--sent", help="Print what the latest submission, or the Nth, sent.")
+        bool,
+        typer.Option("--sent", help="Print the request instead: the latest, or that of --attempt."),
     ] = False,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,

@@ -21,21 +21,29 @@ if TYPE_CHECKING:
 
 _MOST_SHOWN = 20
 
-ExportFile = Annotated[Path, typer.Argument(metavar="FILE", help="A JSON Lines file; - is a pipe.")]
+ExportFile = Annotated[
+    Path,
+    typer.Argument(metavar="FILE", help="A JSON Lines file, or - for standard input or output."),
+]
 
 
 def prune(
     older_than: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Only what is older, such as 30d.")
+        str | None,
+        typer.Option(metavar="DURATION", help="Erase only what is older than this, such as 30d."),
     ] = None,
     keep: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Keep each job's N newest payloads and results."),
+        typer.Option(
+            min=0, metavar="N", help="Keep each job's N newest payloads and N newest results."
+        ),
     ] = None,
     finished: Annotated[
         bool,
         typer.Option(
-            "--finished", help="Also erase all that a finished job has, if it is that old."
+            "--finished",
+            help="Also erase the last payload and result of a finished job that has been idle for "
+            "--older-than.",
         ),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, but remove nothing.")] = False,
@@ -67,7 +75,7 @@ def forget(
 
 
 def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
-    """Look for damage, and check the projections against a rebuild. Exit 1 on any finding."""
+    """Look for damage, and check the derived tables against the events. Exit 1 on a fault."""
     from retryledger.adapters.store.rebuild import examine
     from retryledger.cli.inputs import existing
     from retryledger.cli.output import print_json, say
@@ -109,7 +117,7 @@ def _report_damage(damaged: "list[Damage]") -> None:
 
 
 def rebuild(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
-    """Rebuild the projections from the events."""
+    """Rebuild the projections, the tables that are derived from the events."""
     from retryledger.cli.inputs import existing
     from retryledger.cli.output import report
     from retryledger.domain.text import plural
@@ -167,7 +175,7 @@ def _rereadable(file: Path) -> Iterator[Path | IO[bytes]]:
 
 @contextmanager
 def _tidy_on_sigterm() -> Iterator[None]:
-    """Exit by an exception, which removes the part file where the system needs one."""
+    """Exit by an exception, so that an unfinished export's temporary file is removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

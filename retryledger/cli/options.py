@@ -18,15 +18,22 @@ Db = Annotated[
 DEFAULT_DB = "retryledger.db"
 ConfigFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="A TOML file. Default: retryledger.toml, if present."),
+    typer.Option(metavar="FILE", help="The configuration. Default: retryledger.toml, if present."),
 ]
 PolicyName = Annotated[
     str | None,
     typer.Option(metavar="POLICY", help="A preset's name or a TOML file."),
 ]
-Top = Annotated[int, typer.Option(min=0, metavar="N", help="How many of the busiest to list.")]
+Top = Annotated[
+    int,
+    typer.Option(
+        min=0, metavar="N", help="How many of the busiest URLs and largest loops to list."
+    ),
+]
 Kind = Annotated[str | None, typer.Option(metavar="KIND", help="The job's kind.")]
-Key = Annotated[str | None, typer.Option(metavar="KEY", help="The job's explicit key.")]
+Key = Annotated[
+    str | None, typer.Option(metavar="KEY", help="The key that names the job within its kind.")
+]
 Tag = Annotated[str | None, typer.Option(metavar="TAG", help="The job's tag, such as a customer.")]
 State = Annotated[
     str | None,
@@ -49,5 +56,7 @@ def moment(help: str) -> Any:
     )
 
 
-ActiveSince = Annotated[str | None, moment("Only jobs whose latest event was then or later.")]
-ActiveUntil = Annotated[str | None, moment("Only jobs whose latest event was before then.")]
+ActiveSince = Annotated[
+    str | None, moment("Only jobs whose latest event was at or after this time.")
+]
+ActiveUntil = Annotated[str | None, moment("Only jobs whose latest event was before this time.")]

@@ -27,7 +27,11 @@ _TURNS_SHOWN = 12
 def simulate(
     scenario: Annotated[
         str,
-        typer.Argument(metavar="SCENARIO", help="A file from replay or bound, or a ready one."),
+        typer.Argument(
+            metavar="SCENARIO",
+            help="A file from `replay --scenario` or `bound --witness`, or a built-in name such as "
+            "outage.",
+        ),
     ],
     policy: Annotated[
         list[str] | None,
@@ -85,7 +89,7 @@ def simulate(
 
 
 def _loops(scenario: "Scenario", policy: "Policy", run: "Simulation") -> bool:
-    """By the same definition as a log's, taking the job to be a write."""
+    """Whether `replay` would call the run a loop, if its requests were POSTs."""
     from retryledger.domain.simulation import simulator
     from retryledger.projections.loops.analysis import analyse
     from retryledger.projections.loops.frames import frame_of
@@ -108,15 +112,23 @@ def bound(
     replies: Annotated[
         str | None,
         typer.Option(
-            metavar="A,B", help="Failure classes, ok, degraded, retry-after, stale. Default: all."
+            metavar="A,B",
+            help="The replies that the server may give: ok, degraded, retry-after, stale (a "
+            "closed connection), or failure classes such as http_5xx. Default: all.",
         ),
     ] = None,
     triggers: Annotated[
-        str, typer.Option(metavar="A,B", help="change, auto, or none.")
+        str,
+        typer.Option(
+            metavar="A,B", help="How the job may be asked for again: change, auto or none."
+        ),
     ] = "change,auto",
     most: Most = None,
     witness: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the witness, for `simulate`.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a scenario that reaches the bound, for `simulate`."
+        ),
     ] = None,
     config: ConfigFile = None,
     json: Json = False,

@@ -31,7 +31,7 @@ def replay(
     storm: Annotated[int | None, value("N", "Which storm to write, in place of a loop.")] = None,
     db: Annotated[str | None, value("DB", "Also store the submissions in this ledger.")] = None,
     source: Annotated[
-        str, value("NAME", "With --db: keeps identical lines of different servers apart.")
+        str, value("NAME", "With --db: name the server, to keep its lines apart from others'.")
     ] = "",
     replace: Annotated[
         bool,
@@ -40,7 +40,7 @@ def replay(
         ),
     ] = False,
     show_secrets: Annotated[
-        bool, typer.Option("--show-secrets", help="Print URLs unmasked. They are never stored so.")
+        bool, typer.Option("--show-secrets", help="Print URLs unmasked. Stored ones stay masked.")
     ] = False,
     format: reading.Format = None,
     pattern: reading.Pattern = None,

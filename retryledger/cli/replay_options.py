@@ -17,21 +17,26 @@ Logs = Annotated[
     list[str],
     typer.Argument(metavar="LOG...", help="Log files, compressed or not; - is standard input."),
 ]
-Since = Annotated[str | None, moment("Read from then on.")]
-Until = Annotated[str | None, moment("Read up to, but not at, then.")]
+Since = Annotated[str | None, moment("Read from this time on.")]
+Until = Annotated[str | None, moment("Read only what came before this time.")]
 Format = Annotated[
     str | None, value("FORMAT", f"A format file, or one of {', '.join(NAMES)}. Default: detected.")
 ]
 Pattern = Annotated[
-    str | None, value("REGEX", "Read lines by named groups: url or id, time, status, ...")
+    str | None,
+    value("REGEX", "Read lines with a regex whose groups are named url, time, status, ..."),
 ]
 Column = Annotated[
     list[str] | None, value("FIELD=NAME", "The CSV column or JSON path that holds a field.")
 ]
-Encoding = Annotated[str | None, value("NAME", "Such as cp1251. Default: detected.")]
+Encoding = Annotated[
+    str | None, value("NAME", "The text's encoding, such as cp1251. Default: detected.")
+]
 Method = Annotated[str | None, value("METHOD", "The method, where none is logged.")]
 Timezone = Annotated[str | None, value("ZONE", "The zone of times that have none. Default: UTC.")]
-DateOrder = Annotated[str | None, value("ORDER", "For 01/02/24: dmy, mdy or ymd.")]
+DateOrder = Annotated[
+    str | None, value("ORDER", "How to read a date like 01/02/24: dmy, mdy or ymd.")
+]
 Year = Annotated[int | None, value("YEAR", "The first line's year, if none is logged.")]
 Date = Annotated[str | None, value("YYYY-MM-DD", "The first line's date, if none is logged.")]
 Key = Annotated[

@@ -32,18 +32,20 @@ def reproduce(
     ] = None,
     most: Annotated[
         int | None,
-        typer.Option("--max", min=0, metavar="N", help="Above N requests, end it and exit 1."),
+        typer.Option(
+            "--max", min=0, metavar="N", help="Above N requests, stop the client and exit 1."
+        ),
     ] = None,
     timeout: Annotated[
-        str | None, typer.Option(metavar="T", help="End it after this long. Default: 60s.")
+        str | None, typer.Option(metavar="T", help="Stop the client after this long. Default: 60s.")
     ] = None,
     speed: Annotated[
         float,
-        typer.Option(metavar="N", help="Let the server's phases pass N times as fast."),
+        typer.Option(metavar="N", help="Play the scenario N times as fast."),
     ] = 1,
     json: Json = False,
 ) -> None:
-    """Play a scenario's server to your real client, and count what it sends."""
+    """Run your client against a local server that plays a scenario, and count its requests."""
     import signal
     import sys
 

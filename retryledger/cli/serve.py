@@ -21,14 +21,14 @@ def serve(
         typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, needs a token."),
     ] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65_535, metavar="N", help="0 picks a free port.")
+        int, typer.Option(min=0, max=65_535, metavar="N", help="The port. 0 picks a free one.")
     ] = 8400,
     token: Annotated[
         str | None,
         typer.Option(
             envvar="RETRYLEDGER_TOKEN",
             metavar="TEXT",
-            help="Require it, as a password or Bearer token. Prefer the variable: ps shows this.",
+            help="Require this password or Bearer token. Prefer the variable: ps shows options.",
         ),
     ] = None,
     allow_host: Annotated[

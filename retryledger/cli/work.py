@@ -26,12 +26,13 @@ _LEFT = {
 
 def work(
     drain: Annotated[
-        bool, typer.Option("--drain", help="Exit when there is nothing left to wait for.")
+        bool, typer.Option("--drain", help="Exit once no job is waiting to be sent or retried.")
     ] = False,
     once: Annotated[bool, typer.Option("--once", help="Do what is due now, then exit.")] = False,
     concurrency: Concurrency = 64,
     exclusive: Annotated[
-        bool, typer.Option("--exclusive", help="Work only while holding the runner lease.")
+        bool,
+        typer.Option("--exclusive", help="Send only while no other --exclusive worker is running."),
     ] = False,
     policy: PolicyName = None,
     log_format: Annotated[str, typer.Option(metavar="FORMAT", help="text or json.")] = "text",
@@ -44,7 +45,7 @@ def work(
     ] = None,
     metrics_host: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Where to serve them. Default: 127.0.0.1."),
+        typer.Option(metavar="ADDRESS", help="Where to serve metrics. Default: 127.0.0.1."),
     ] = None,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
