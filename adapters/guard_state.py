@@ -63,7 +63,7 @@ def circuit_news(session: Session, since: int | None, limit: int) -> list[tuple[
 
 
 def latest_change(session: Session, now: int) -> int:
-    """Where the next news begins. Writers take turns, so no later commit has an earlier time."""
+    """The time to read changes from next. Writers take turns, so no later commit is earlier."""
     [times] = session.execute(
         "SELECT (SELECT max(updated_at) FROM rl_jobs WHERE guarded = 1), "
         "(SELECT max(updated_at) FROM rl_guard_limits)"

@@ -110,7 +110,7 @@ class LogHandler(logging.StreamHandler[TextIO]):
 
 
 def _sole_handler() -> LogHandler | None:
-    """Ours, unless the application has its own say in what becomes of a record."""
+    """Our handler, unless the application has added handlers or filters of its own."""
     handlers = logging.root.handlers
     if len(handlers) != 1 or logger.handlers or logger.filters or not logger.propagate:
         return None

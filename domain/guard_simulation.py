@@ -14,7 +14,7 @@ from retryledger.domain.states import FINISHED
 def next_claim(
     job: Job, now: datetime, policy: Policy, until: datetime | None
 ) -> tuple[Job, datetime]:
-    """A first try needs no claim in earnest, but a claim folds to the same counts and waits."""
+    """A real guard makes no claim for a first try, but one gives the same counts and waits."""
     if job.claim or job.state in FINISHED:
         return job, now
     at = now

@@ -15,7 +15,8 @@ A worker's request leaves only after `claimed`, and nothing requeues or pauses a
 `joined` and `reported` count their other requests.
 
 Guards never look at a policy, because stored events have to fold under any policy. They may be
-loosened, but a tighter one could refuse a stored history.
+loosened, but a tighter one could refuse a stored history. A guard here is the state machine's
+word for a condition. It is not the guard beneath a client, which the `guarded` condition is about.
 """
 
 from collections.abc import Callable, Iterable
@@ -76,7 +77,7 @@ def asked_for(job: Job, event: ev.Requeued) -> bool:
 
 
 def asked_or_not_cancelled(job: Job, event: ev.Requeued) -> bool:
-    """Neither a page view nor a schedule revives a cancelled job."""
+    """Neither an `auto` request nor a schedule revives a cancelled job."""
     return event.trigger in ("explicit", "change") or not job.cancelled
 
 

@@ -49,7 +49,7 @@ class Reply(BaseModel):
     result: str | None = None
     """Where the body is kept: a reference into the embedder's storage."""
     reset_after: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    """Seconds until a rate limit that is used up allows more, by any word but Retry-After."""
+    """Seconds until a used-up rate limit allows more, by any sign other than Retry-After."""
     should_retry: bool | None = None
     """The server's own word on whether another try could help."""
     unsent: Literal["local", "stale"] | None = None

@@ -82,7 +82,7 @@ class Completion:
     def enqueue(self, request: Request | str) -> None:
         """Ask for a follow-up job. It is stored when the handler ends, and never blocks.
 
-        It has this job's tag unless it is given one. If this job recurs, it does not.
+        It has this job's tag unless it is given one. If this job recurs, the follow-up does not.
         """
         effects, job = self._effects, self.job
         request = Request(request) if isinstance(request, str) else request

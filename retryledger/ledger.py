@@ -343,7 +343,7 @@ class Ledger:
     ) -> Erased:
         """Erase old payloads and results that no job uses.
 
-        keep: spare each job's newest few of each.
+        keep: keep this many of each job's newest payloads, and as many of its newest results.
         finished: also erase all that a finished job has, if it has had no event, not even a hit,
             for `older_than`.
         """

@@ -5,7 +5,7 @@ import re
 import httpx
 
 _HEAD = 100_000
-# A wall says little. An article that happens to carry a captcha or a login box says more.
+# A block page has little text. An article that happens to carry a captcha or a login box has more.
 _MOST_WALL_TEXT = 1200
 
 _HTML = re.compile(r"<!doctype\s+html|<html[\s>]|<head[\s>]|<body[\s>]")

@@ -125,7 +125,7 @@ class Client:
             )
             request.read()  # so that `auth` and event hooks can see the body
         if self._given and outgoing.fresh:
-            # Its pool cannot be bypassed, but one resend need not leave a trap for the next.
+            # Its pool cannot be bypassed, but this way no connection is left to go stale.
             request.headers["connection"] = "close"
         if outgoing.cookies:
             _add_cookies(request, outgoing.cookies)

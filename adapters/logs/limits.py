@@ -1,4 +1,4 @@
-"""How much a file may ask of us. Each is far above what real logs need."""
+"""Limits on the size of a log and its parts. Each is far above what real logs need."""
 
 MIB = 1 << 20
 

@@ -20,7 +20,7 @@ Values = Sequence[Mapping[str, object]]
 @dataclass(frozen=True)
 class Dialect:
     database: str
-    """Its make, such as postgresql or sqlite."""
+    """Which database it is, such as postgresql or sqlite."""
     mark: str
     """How its statements spell the parameter whose name fills the braces."""
 

@@ -8,7 +8,7 @@ BLOBS = Table("blobs", "job_id:text ref:text role:text at:int data:blob", key="j
 GATES = Table("gates", "name:text open_until:int snapshot:text", key="name")
 URL_BUDGETS = Table("url_budgets", "name:text idle_at:int snapshot:text", "name", ("(idle_at)",))
 LEASES = Table("leases", "name:text token:text expires_at:int", key="name")
-# The tags that are paused. They are no events, so that purging a tag leaves no trace of it.
+# The tags that are paused. A pause is not an event, so that purging a tag leaves no trace of it.
 HELD_TAGS = Table("held_tags", "tag:text at:int", key="tag")
 # Requests from callers' own transactions: see inbox.py.
 INBOX = Table(

@@ -130,7 +130,7 @@ def request(
         step = _change(draft, policy, content)
     else:
         step = _explicit(draft, policy, content, force, by)
-    # A page view that finds the job waiting is no word on when it should go.
+    # An `auto` request that finds the job waiting must not change when it goes.
     if step.status == "queued" or (trigger != "auto" and step.status != "skipped"):
         _start_at(draft, start_at)
     return draft.done(step.status, step.reason)

@@ -164,7 +164,7 @@ def _report(draft: Draft, tried: Try, reply: Reply, ended_at: datetime, policy: 
         _reopen(draft)
         job = draft.job
         verdict["not_before"] = _asked_until(job, reply, ended_at, policy)
-        # Requests that were out together are one piece of bad news, and earn one wait.
+        # Requests that were out together failed for one reason, so they earn one wait.
         if job.failures < policy.free_tries or tried.sent_at >= job.due_at:
             due_at, reason = _backoff(job, reply, ended_at, policy)
             verdict |= {"counted": True, "due_at": due_at, "reason": reason}

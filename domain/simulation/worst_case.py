@@ -75,7 +75,7 @@ def bound(
     # One more than the budget, so that the replay has to show the budget stopping it.
     enough = policy.budget + 1 if policy.budget else None
     try:
-        # A corner of the graph often holds a walk that long, and then the rest cannot matter.
+        # The first few nodes often hold a walk that long, and then the rest cannot matter.
         for size in (_CORNER, None) if enough else (None,):
             graph = _Graph(policy, replies, triggers, size)
             start, walk, endless = fastest_walk(graph.edges, graph.starts, _WINDOW, enough)
@@ -118,7 +118,7 @@ def _assumptions(
 class _Move(NamedTuple):
     turn: Turn
     owed: float = 0
-    """Lateness that costs the window nothing, since it can happen before the window opens."""
+    """Seconds of this move's wait that can pass before the 24 h begin, and so do not count."""
 
 
 class _Node(NamedTuple):
@@ -174,7 +174,7 @@ class _Graph:
         )
 
     def _be_late_before(self, turns: list[Turn], opening: int, last: int) -> None:
-        """Age the run before the window, so that it ends at the claim after turn `last`."""
+        """Be late before the 24 h, so that `deferral_limit` runs out after turn `last`."""
         job, now = self._nodes[0].job, self._nodes[0].now
         for turn in turns[: last + 1]:
             job = answer(job, turn.reply(), now, self._policy)

@@ -1,4 +1,4 @@
-"""The little that an audit needs from a store. Times are microseconds since 1970."""
+"""What an audit needs from a store. Times are microseconds since 1970."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -34,7 +34,7 @@ class Call:
     stored: Try | None = None
     """How the store let it go, if the store was asked."""
     remembered: Try | None = None
-    """How memory let it go, in the store's place."""
+    """How the rules in memory let it go, if they decided in the store's place."""
     gave_up: bool = False
     """Its caller no longer waits for the store's answer."""
     would_be_refused: bool = False

@@ -63,7 +63,7 @@ class Recorder:
     def start_afresh(self) -> None:
         """Also run in a forked child, which has no thread and must not store its parent's calls."""
         self.is_current = False
-        """Whether memory is being kept up with the store."""
+        """Whether `memory` is being kept up to date with the store."""
         self.is_down = False
         self.memory.lock = threading.Lock()
         self._lock = threading.Lock()

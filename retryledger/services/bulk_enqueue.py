@@ -58,7 +58,7 @@ class Sheet:
 
 
 def _refuse_broken_json(body: bytes | None, checked: Checked) -> None:
-    """Spreadsheets and shells damage the quotes in a cell, and the server would get the wreck."""
+    """Spreadsheets and shells damage quotes, and the server would then get broken JSON."""
     content_type = (checked.payload.content_type or "").partition(";")[0].strip().lower()
     meant = content_type in ("", "application/json") or content_type.endswith("+json")
     if body and meant and body.lstrip().startswith((b"{", b"[{")) and not is_json(body):

@@ -97,7 +97,7 @@ def history(
 
 
 def explanation(transaction: Transaction, config: Config, job: Job) -> str:
-    """What the job is doing now, with what is no part of its history: holds and refusals."""
+    """What the job is doing now, including holds and refusals that are not in its history."""
     sentences: list[str | None] = [explain(job, transaction.now)]
     if job.send_at:
         sentences.append(_hold_on_host(transaction, config, job))

@@ -117,7 +117,7 @@ class HostLimiter:
         return state.room(allowed, out, self._transaction.now)
 
     def wait(self, host: str) -> Wait | None:
-        """What only time can lift, as opposed to a full house, which a reply will."""
+        """A wait that ends at a known time. One for `max_in_flight` ends with a reply instead."""
         state, allowed = self._state(host)
         until = state.opens_at(allowed)
         if until <= self._transaction.now:

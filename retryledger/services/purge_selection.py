@@ -23,7 +23,7 @@ from retryledger.services.lookup import Select, Target
 class Selection:
     select: Select
     at_once: bool
-    """It names a subject: live jobs go too, and no counts remain."""
+    """It names a subject (a tag, key, URL or id), so live jobs go too and no counts remain."""
     until: datetime | None
     """Only what has had no event since before this time."""
     jobs: list[str] = field(default_factory=list)

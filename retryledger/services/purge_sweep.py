@@ -17,7 +17,7 @@ from retryledger.services.lookup import Select
 
 @dataclass
 class Traces:
-    """Where the purged subjects' requests went."""
+    """Where the requests of a purged tag, key or URL went."""
 
     urls: set[str] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
@@ -55,6 +55,6 @@ def _names(config: Config, hosts: Iterable[str]) -> set[str]:
 
 
 def _configured(config: Config) -> set[str]:
-    """A host that the configuration names is no one subject's."""
+    """A host that the configuration names stays, since it is not personal to anyone."""
     endpoints = filter(None, (kind.endpoint for kind in config.kinds.values()))
     return {*config.hosts, *_names(config, (host_of(e, with_default_port=True) for e in endpoints))}

@@ -104,7 +104,7 @@ def reproduce(
         if error:
             happened = f"raised {type(error).__name__}: {storable(str(error))}"
         raise never_called(stand_in, happened, "it must use the URL that it is given") from error
-    if isinstance(error, NameError | ImportError):  # a broken client has not given up: it is broken
+    if isinstance(error, NameError | ImportError):  # a bug, which must not pass for giving up
         raise error
     if ended == "finished":  # the clock may have run on for background threads
         end = calls.returned_at
@@ -203,7 +203,7 @@ def _watch(calls: _Calls, timeline: Timeline, stand_in: StandIn, patience: float
     timeline.adopt(calls.thread)
     calls.thread.start()
     while True:
-        # One thread skips by itself, and each look takes the interpreter from it.
+        # A lone thread skips its own waits, and each look here only slows it down.
         time.sleep(_LOOK_EVERY * (10 if len(timeline.threads) == 1 else 1))
         if stand_in.full:
             return "max"

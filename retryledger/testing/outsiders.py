@@ -29,7 +29,7 @@ class Outsiders:
         self._take_as_resting()
 
     def wait(self, glance: Callable[[], Any], timeout: float) -> Any:
-        """Glance, in real time, for as long as one of them is busy. Returns what is seen."""
+        """Keep calling `glance` in real time while one of them is busy, and return its result."""
         until = real_time() + min(timeout, _PATIENCE)
         with self._timeline.working():
             while self._idents and any(map(self._is_busy, self._frames())):

@@ -1,4 +1,4 @@
-"""Leads a client's waits on sockets, event loops and other threads to a Timeline.
+"""Redirects a client's waits on sockets, event loops and other threads to a Timeline.
 
 Every replacement behaves as the original does in a thread that is not the client's.
 """

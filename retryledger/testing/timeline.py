@@ -2,7 +2,7 @@
 
 It runs at the real rate, plus the time skipped. A thread that would wait registers a `Wait`.
 Once no thread has anything left to do, the clock jumps to the earliest deadline. The module
-`patches` leads the standard library's ways of waiting here.
+`patches` sends the standard library's ways of waiting here.
 """
 
 import gc

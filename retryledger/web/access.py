@@ -36,7 +36,7 @@ class Access:
         self._app = app
         self._writable = writable
         self._token = None if token is None else sha256(token.encode()).digest()
-        # Any client but a browser can forge a Host header, so alone it keeps nobody out.
+        # Any client but a browser can forge a Host header, so that check alone keeps nobody out.
         self._local_only = token is None and hosts is None
         names = LOOPBACK_NAMES if hosts is None else [hosts] if isinstance(hosts, str) else hosts
         self._hosts = [_pattern(name) for name in names]

@@ -37,7 +37,7 @@ class Holds:
                 self._jobs["host", host][hold] += count
 
     def states(self, subject: Subject, name: str) -> list[HostState]:
-        """Those that shut the host, or the kind's endpoint."""
+        """The open circuits and holds that stop requests to the host, or the kind's endpoint."""
         hosts = [name] if subject == "host" else self.endpoints.get(name, [])
         names = dict.fromkeys(each for host in hosts for each in limited_under(host))
         return [self.shut[name] for name in names if name in self.shut]

@@ -1,4 +1,4 @@
-"""Readings whose cost grows with the traffic, and how pages stay quick in spite of them."""
+"""A cache of slow reads of the store, refreshed in the background so that pages stay quick."""
 
 import threading
 from collections import OrderedDict

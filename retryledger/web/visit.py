@@ -1,4 +1,4 @@
-"""What a page is made from."""
+"""All that is needed to make one page for one visitor."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -14,7 +14,8 @@ from retryledger.worker.setup import Setup
 
 _HANDLERS_AT_ONCE = 8
 _HOSTS_REMEMBERED = 1000
-# Claimed slots stand idle until their batch commits, and a large wave comes back as a large wave.
+# Claimed slots stand idle until their batch commits, and requests that leave together come back
+# together, which makes the next batch as large.
 MOST_PER_BATCH = 100
 
 

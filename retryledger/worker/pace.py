@@ -36,7 +36,7 @@ class Pace:
             if self._limit < self._most:
                 # Slowly, or the same shortage would be met again within a few batches.
                 self._limit = min(self._most, self._limit + 1 / self._limit)
-        elif order.started > self._eased_at:  # the rest of that wave says nothing new
+        elif order.started > self._eased_at:  # earlier requests met the same shortage
             self._eased_at, self.cause = time.monotonic(), reply.detail
             self._pause = grown(_FIRST_PAUSE, 2, self.faults, _LONGEST_PAUSE)
             self._limit = max(1, min(self._limit, in_flight) / 2)

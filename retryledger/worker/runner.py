@@ -342,7 +342,7 @@ class Worker:
                 return
 
     async def _gather_replies(self) -> None:
-        """While replies come thick and fast, let them share one commit."""
+        """While replies keep arriving, wait briefly so that they share one commit."""
         flight = self._flight
         for _ in range(_MOST_GATHERS):
             if not flight.out or len(flight.sent) >= MOST_PER_BATCH:

@@ -62,7 +62,7 @@ class Plan:
     next_at: int | None = None
     """The next time at which there may be more."""
     queueing: bool = False
-    """Due work is in line at a host, as opposed to waiting for one that is shut."""
+    """Due jobs wait for their turn at a host, rather than for its circuit or hold to end."""
     unknown: list[str] = field(default_factory=list)
     """Kinds whose settings this worker lacks."""
     neglected: list[str] = field(default_factory=list)

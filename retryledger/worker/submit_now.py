@@ -56,7 +56,7 @@ class _OneJob(Worker):
         self._forget_at = math.inf
 
     def _announce(self) -> None:
-        """Its claim and its result say enough."""
+        """Log no start: the lines for its claim and its result say enough."""
 
     def _job(self, transaction: Transaction) -> Job:
         job = transaction.job(self._receipt.job.id)

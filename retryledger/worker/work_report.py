@@ -128,7 +128,7 @@ def _log_host(before: HostState, host: HostState) -> None:
         say("warning", stage="circuit", decision="circuit_opened", reason=reason)
     elif before.opened_at and not host.opened_at:
         say("info", stage="circuit", decision="circuit_closed", reason="the probe was answered")
-    # Each reply of a wave moves the end of a hold a little, which is no news.
+    # Each further reply moves the end of a hold a little, so only its start is logged.
     if host.held_until > before.held_until and before.held_until <= host.changed_at:
         reason = f"it asked for no more requests until {iso(host.held_until, 'seconds')}"
         say("info", stage="limits", decision="held", reason=reason)

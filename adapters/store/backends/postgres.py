@@ -48,7 +48,7 @@ class PostgresBackend:
 
     @property
     def poll_interval(self) -> float:
-        return 0.25 if self._pooled else 5.0  # the latter only in case a notification is lost
+        return 0.25 if self._pooled else 5.0  # 5 s is only in case a notification is lost
 
     def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
         connection = self._address.connect(deadline)
@@ -64,7 +64,7 @@ class PostgresBackend:
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
         if isinstance(error, errors.DuplicatePreparedStatement | errors.InvalidSqlStatementName):
-            self._pooled = True  # by one that hides itself
+            self._pooled = True  # a pooler that was not recognised when connecting
             return Diagnosis("passing", "a connection pooler lost a prepared statement")
         return diagnose(error) if isinstance(error, psycopg.Error) else None
 

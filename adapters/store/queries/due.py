@@ -61,13 +61,13 @@ class KindDue(NamedTuple):
 class Overview(NamedTuple):
     kinds: list[KindDue]
     to_advance: list[Due]
-    """The jobs that time has made work for, and the next that it will."""
+    """The jobs whose `tend_at` has come, and the one whose `tend_at` is next."""
     runs: list[Due]
     """The first handler runs, due or not."""
     host_states: bool
-    """Whether any host has one."""
+    """Whether any host has a stored state."""
     inbox: bool
-    """Whether it has any rows."""
+    """Whether the inbox has any rows."""
 
 
 class Unfinished(NamedTuple):
@@ -88,7 +88,7 @@ def _kind(name: str, send_at: int | None, configured: int) -> KindDue:
 
 
 def overview(session: Session, skipped: list[str], now: int, jobs: int, runs: int) -> Overview:
-    """Up to so many jobs and handler runs, of all kinds but the skipped."""
+    """At most `jobs` jobs and `runs` handler runs, of all kinds but those in `skipped`."""
     rows = session.execute(_OVERVIEW, now, skipped, jobs, now, skipped, 1, skipped, runs)
     return Overview(
         [_kind(*row[1:]) for row in rows if row[0] == 0],

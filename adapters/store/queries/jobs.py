@@ -1,4 +1,4 @@
-"""Reading the projections."""
+"""Reading jobs, with their counters, episodes, handler runs and submissions."""
 
 from collections.abc import Iterator
 from typing import Any
