@@ -1,3 +1,4 @@
+import logging
 import os
 import uuid
 
@@ -17,6 +18,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """A Celery worker or a command that a test runs in this process sets the log's level."""
+    loggers = [logging.getLogger(), logging.getLogger("retryledger")]
+    levels = [logger.level for logger in loggers]
+    yield
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.disabled = False
+        logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,12 @@ ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/fixtures/interface.txt"
 MODULES = ("", ".domain", ".handlers", ".testing", ".metrics", ".web")
 BUILT = ("Request", "Select", "Verdict", "Thresholds")
+ONE_REQUEST = """
+import http.client, os
+server = http.client.HTTPConnection(os.environ["RETRYLEDGER_URL"].split("/")[2])
+server.request("GET", "/")
+server.getresponse()
+"""
 RETURNED = (
     "services.audit:Audit",
     "services.audit:Group",
@@ -122,6 +128,8 @@ def json_fields(cli, server):
     for args in (
         ["replay", log, "--scenario", "loop.json", "--db", cli.db],
         ["simulate", "loop.json"],
+        ["reproduce", "loop.json", "--json", "--", sys.executable, "-c", ONE_REQUEST],
+        ["recommend", log],
         ["bound", "--replies", "ok", "--triggers", "none"],
         ["enqueue", url, url],
         ["work", "--once"],
@@ -130,14 +138,17 @@ def json_fields(cli, server):
         ["history", url],
         ["result", url],
         ["audit", "--loops"],
+        ["audit", "--quota", "9999/24h", "--compare", "2025-03-04T12:00:00Z"],
         *([command, url] for command in ("retry", "pause", "resume", "cancel", "forget")),
         ["prune", "--keep", 1],
+        ["purge", url],
         ["verify"],
         ["rebuild"],
         ["export", "all.jsonl"],
         ["import", "all.jsonl", "--db", "copy.db"],
     ):
-        yield from paths(f"json {args[0]} ", json.loads(cli(*args, "--json").stdout))
+        printed = cli(*args, *([] if "--json" in args else ["--json"])).stdout
+        yield from paths(f"json {args[0]} ", json.loads(printed))
 
 
 def interface(cli, server):
