@@ -122,7 +122,8 @@ def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataF
         if free.height and echoes.height:
             links = pl.concat([links, _links(free, echoes, columns, window)])
     fields = [name for name in kept.columns if name not in _OWN]
-    said = links.join(other, left_on="echo", right_on="row").select(
+    first_echoes = links.sort("echo").unique("row", keep="first")
+    said = first_echoes.join(other, left_on="echo", right_on="row").select(
         "row", pl.col(fields).name.prefix("echo ")
     )
     joined = filled_from(kept.join(said, "row", "left"), fields, "echo ").select(kept.columns)
@@ -140,6 +141,13 @@ def _links(ours: pl.DataFrame, theirs: pl.DataFrame, key: list[str], window: int
     # An error log's lines are about the requests that failed.
     both = both.sort("burst", "side", "fine", maintain_order=True)
     ranked = both.select("row", "burst", "side", rank=pl.int_range(pl.len()).over("burst", "side"))
+    if not theirs["at"].count():
+        # Each handler that has no format prints the bare message, so there may be several copies.
+        wanted, copies = ((pl.col("side") == side).sum().over("burst") for side in (0, 1))
+        rank = pl.col("rank")
+        ranked = ranked.with_columns(
+            pl.when(copies % wanted == 0).then(rank % wanted).otherwise(rank)
+        )
     first, second = split(ranked, pl.col("side") == 0)
     return first.join(second, ["burst", "rank"]).select("row", echo="row_right")
 

@@ -45,6 +45,25 @@ def test_two_loggers_are_merged_only_where_they_report_the_same_moment(tmp_path,
     assert read(tmp_path, text).frame.height == count
 
 
+def test_a_bare_warning_that_two_handlers_print_is_still_one_request(tmp_path):
+    bare = "Internal Server Error: /a\n"
+    text = "".join(bare * 2 + django(f"10:00:0{second},000") for second in (0, 0, 1, 5, 9))
+    assert read(tmp_path, text).frame.height == 5
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"{DAY} 10:00:00 INFO wrote id, url, status, created_at",
+        "ERROR: INSERT INTO pages (id, url, created_at, name) failed",
+        "fields: ['headers', 'status', 'url', 'meta']",
+    ],
+)
+def test_a_message_that_lists_column_names_does_not_make_a_log_a_table(tmp_path, message):
+    text = f"{message}\n{httpx('10:00:01,100', 503)}{httpx('10:00:02,100', 200)}"
+    assert read(tmp_path, text).frame["status"].to_list() == [503, 200]
+
+
 def test_retries_that_share_a_request_id_stay_separate(tmp_path):
     record = {"time": f"{DAY}T10:00:00Z", "url": URL, "request_id": "r1"}
     failed, proxy = record | {"msg": "handled", "status": 503}, {"msg": "proxied"}
