@@ -29,6 +29,7 @@ from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_ur
 _MOSTLY = 0.8
 _BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
 _SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
+_FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
 _PAGE_LOAD = 5 * SECOND
 
 
@@ -295,9 +296,10 @@ def _like_a_batch(rows: Rows, rhythm: Rhythm) -> bool:
 def _at_the_usual_pace(stretch: Stretch) -> bool:
     """Whether the job was sent about as often while it was succeeding, just before."""
     before = Rows(stretch.job.slice(0, stretch.start).tail(20)).where("succeeded")
-    if len(before) < 5:
-        return False
     rows = stretch.failures
+    # Waits that grow step by step from the first failure are a retry layer's, not the usual work's.
+    if len(before) < 5 or rises(rows.gaps[:_FIRST_WAITS], rows.blur):
+        return False
     usual = (rows.start - before.start) / SECOND / len(before)
     return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2
 

@@ -15,7 +15,7 @@ from retryledger.projections.loops.traffic import is_program
 from retryledger.projections.loops.verdicts import Finding, Pattern
 from retryledger.projections.loops.waits import told_waits
 
-_POLITE_WAIT = 60.0  # after a 429 that names no wait of its own
+_SHORTEST_RETRY_AFTER = 0.95  # the header counts whole seconds; logged times are a little off
 _BEYOND_ANY_CAP = 100
 _LINES_SHOWN = 10
 
@@ -114,17 +114,17 @@ def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
         | (frame["status"] == 503) & frame["retry_after"].is_not_null()
     ).fill_null(False)
     limited = throttled.head(-1).arg_true().to_list()
-    # A client that backs off has not ignored a limit whose length nobody logged.
-    polite = (
-        0.0
-        if rises(rows.gaps[:8], rows.blur) and not bursts(rows.gaps, rows.blur)
-        else _POLITE_WAIT
-    )
+    # Where the header is not logged, any wait of a second or more may be the one that it asked for.
+    # A client that backs off has not ignored such a limit either.
+    backs_off = rises(rows.gaps[:8], rows.blur) and not bursts(rows.gaps, rows.blur)
     early = [
         index
         for index in limited
-        if rows.gaps[index] + max(rows.blur, 0.05)
-        < (polite if (wait := told[index]) is None else wait)
+        if (
+            rows.gaps[index] < _SHORTEST_RETRY_AFTER and not backs_off
+            if (wait := told[index]) is None
+            else rows.gaps[index] + max(rows.blur, 0.05) < wait
+        )
     ]
     if len(early) < max(3, len(limited) / 2):
         return
@@ -136,7 +136,7 @@ def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
         + (
             f"Retry-After asked for {spoken(median(asked))}"
             if asked
-            else "the log does not show what wait was asked for"
+            else "no Retry-After is logged, but none can ask for so short a wait"
         ),
         rows,
         [index + 1 for index in early[:_LINES_SHOWN]],
@@ -167,6 +167,9 @@ def _no_backoff(run: Rows) -> Iterator[Finding]:
     first, later, grew = growth(run.gaps, run.blur)
     if not grew:
         evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
+        unexplained = first >= _SHORTEST_RETRY_AFTER and not any(told_waits(run))
+        if unexplained and run.commonest("outcome") == Outcome.HTTP_429:
+            evidence += "; the log does not show whether a Retry-After asked for this wait"
         yield _finding(Pattern.NO_BACKOFF, evidence, run)
 
 
