@@ -35,6 +35,8 @@ Block = tuple[pl.DataFrame | Records, bytes | None]
 
 _ENTRIES = 50_000
 _HAS_W3C_FIELDS = re.compile(rf"^{W3C_FIELDS}", re.MULTILINE)
+# A message may list names too, as SQL does. It has a time before them, or a bracket around them.
+_PART_OF_A_MESSAGE = re.compile(r"^\{|[0-9]:[0-9]{2}:[0-9]{2}|[(\[][^()\[\]]*$")
 _LIKE_A_REQUEST = re.compile(r"https?://|\b(?:GET|POST|PUT)\b|(?i:retry|fail|\bjob\b|\btask\b)")
 
 
@@ -98,7 +100,7 @@ def _lines(source: Source, tally: Tally) -> Iterator[tuple[pl.DataFrame, bytes]]
 
 
 def _is_header(formats: Sequence[Format], options: ReadOptions, names: list[str]) -> bool:
-    if len(names) < 2 or any(name.startswith("{") for name in names):
+    if len(names) < 2 or any(map(_PART_OF_A_MESSAGE.search, names)):
         return False
     present = {plain(name) for name in names}
     fields = {

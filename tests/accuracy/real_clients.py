@@ -155,7 +155,8 @@ def tenacity_never_stops(server):
     retried(f"{server}/orders", wait=wait_fixed(1))
 
 
-@case(Cue(429, retry_after=60), "loop", "ignored_rate_limit", never=("nested_retries",))
+# Neither log shows the header, so neither can show that it was ignored.
+@case(Cue(429, retry_after=60), "loop", "no_cap", never=("nested_retries", "ignored_rate_limit"))
 def tenacity_ignores_retry_after(server):
     from tenacity import wait_fixed
 
