@@ -15,8 +15,8 @@ from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import OptionalCount, Policy, Positive
 from retryledger.domain.quotas import Rate, Window
 from retryledger.domain.retry_rules import honoured_retry_after
+from retryledger.domain.setting_types import HostLimitsArguments
 from retryledger.domain.settings import Settings
-from retryledger.domain.spellings import HostLimitsSpellings
 from retryledger.domain.time import DAY, EPOCH, Seconds, after
 
 CLOCK_SLACK = 5.0
@@ -53,7 +53,7 @@ class HostLimits(Settings):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **settings: Unpack[HostLimitsSpellings]) -> None: ...
+        def __init__(self, **settings: Unpack[HostLimitsArguments]) -> None: ...
 
     @cached_property
     def quota(self) -> Rate | None:

@@ -28,9 +28,7 @@ from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES
-from retryledger.domain.states import FINISHED as FINISHED
-from retryledger.domain.states import WAITING as WAITING
-from retryledger.domain.states import State as State
+from retryledger.domain.states import FINISHED, WAITING, State
 
 Guard = Callable[[Job, Any], bool]
 

@@ -15,8 +15,8 @@ from pydantic import (
 
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.outcomes import FAILURES, Outcome
+from retryledger.domain.setting_types import PolicyArguments
 from retryledger.domain.settings import Settings
-from retryledger.domain.spellings import PolicySpellings
 from retryledger.domain.time import DAY, Seconds, seconds, spoken
 
 
@@ -113,7 +113,7 @@ class Policy(Settings):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **settings: Unpack[PolicySpellings]) -> None: ...
+        def __init__(self, **settings: Unpack[PolicyArguments]) -> None: ...
 
     @classmethod
     def of(cls, preset: "str | Policy" = "default", /, **settings: Any) -> "Policy":

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from retryledger.projections.loops.verdicts import WhatIf as WhatIf
     from retryledger.services.enqueue import Receipt as Receipt
     from retryledger.services.enqueue import Request as Request
+    from retryledger.services.erasure import Erased as Erased
     from retryledger.services.event_feed import FeedEvent as FeedEvent
     from retryledger.services.exchanges import Exchange as Exchange
     from retryledger.services.history import Entry as Entry
@@ -55,7 +56,6 @@ if TYPE_CHECKING:
     from retryledger.services.log_replay import replay as replay
     from retryledger.services.lookup import Select as Select
     from retryledger.services.purge import PurgeReport as PurgeReport
-    from retryledger.services.retention import Erased as Erased
     from retryledger.worker.health import WorkerHealth as WorkerHealth
     from retryledger.worker.runner import Worker as Worker
     from retryledger.worker.submit_now import Submitted as Submitted
@@ -69,7 +69,7 @@ else:
         "Config": "adapters.config.settings",
         "Entry": "services.history",
         "Episode": "domain.job",
-        "Erased": "services.retention",
+        "Erased": "services.erasure",
         "Exchange": "services.exchanges",
         "FeedEvent": "services.event_feed",
         "Finding": "projections.loops.verdicts",

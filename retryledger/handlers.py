@@ -26,7 +26,7 @@ from retryledger.domain.time import iso, seconds
 from retryledger.domain.urls import digest
 from retryledger.services import enqueue
 from retryledger.services.enqueue import Checked, Request
-from retryledger.services.retention import Rule
+from retryledger.services.erasure import Rule
 
 __all__ = ["Completion", "Fatal", "Skip", "follow_up", "publish", "retention"]
 

@@ -26,25 +26,25 @@ from retryledger.guarding.guards import GUARD_KIND, C, Guards, Mode
 from retryledger.services import (
     audit,
     enqueue,
+    erasure,
     event_feed,
     exchanges,
     history,
     inbox,
     lookup,
     purge,
-    retention,
     transfer,
 )
 from retryledger.services.audit import Audit
 from retryledger.services.context import Context
 from retryledger.services.control import operate
 from retryledger.services.enqueue import Receipt, Request
+from retryledger.services.erasure import Erased
 from retryledger.services.event_feed import FeedEvent
 from retryledger.services.exchanges import Exchange
 from retryledger.services.history import History
 from retryledger.services.lookup import Select, Target, Targets
 from retryledger.services.purge import PurgeReport
-from retryledger.services.retention import Erased
 from retryledger.worker import event_loop
 
 if TYPE_CHECKING:
@@ -348,7 +348,7 @@ class Ledger:
             for `older_than`.
         """
         age = None if older_than is None else seconds(older_than)
-        erased = retention.prune(self._store, retention.Rule(age, keep, finished), dry_run=dry_run)
+        erased = erasure.prune(self._store, erasure.Rule(age, keep, finished), dry_run=dry_run)
         if erased.jobs and not dry_run:
             self._store.scrub()
         return erased
@@ -371,7 +371,7 @@ class Ledger:
     def forget(self, target: Target) -> Erased:
         """Erase one job's payloads and results, cancelling it if it still had work to do."""
         inbox.catch_up(self._store, self.config, every_kind=True)
-        erased = self._store.write(lambda t: retention.forget(t, self._one(t, target)))
+        erased = self._store.write(lambda t: erasure.forget(t, self._one(t, target)))
         self._store.scrub()
         return erased
 

@@ -7,9 +7,9 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from retryledger.adapters.guard_state import open_circuits
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.guard_state import open_circuits
 from retryledger.adapters.store.queries import dashboard, due, jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import DEFAULT_KIND

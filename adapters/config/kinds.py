@@ -15,7 +15,8 @@ from retryledger.domain.urls import normalise
 
 LOCATION = "location"
 
-_TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
+TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
+"""What HTTP allows as a method or a header's name."""
 Hook = str | Callable[..., Any]
 
 if TYPE_CHECKING:  # a list or a set may be given, and is kept as a tuple
@@ -28,8 +29,8 @@ class Kind(Settings):
     """See docs/reference/kinds.md. Hooks are callables, or "module:name" in TOML."""
 
     endpoint: str | None = Field(default=None, repr=False)
-    method: Annotated[str, StringConstraints(pattern=_TOKEN, to_upper=True)] | None = None
-    headers: Mapping[Annotated[str, StringConstraints(pattern=_TOKEN)], str] = Field(
+    method: Annotated[str, StringConstraints(pattern=TOKEN, to_upper=True)] | None = None
+    headers: Mapping[Annotated[str, StringConstraints(pattern=TOKEN)], str] = Field(
         default={}, repr=False
     )
     auth: Any = Field(default=None, repr=False)

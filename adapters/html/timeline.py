@@ -8,8 +8,8 @@ from typing import Self
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import from_micros
+from retryledger.projections.submission import SECOND
 
-SECOND = 1_000_000
 MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
 
 # Fifteen colours cannot be told apart, so outcomes share them. From the bottom of a column up.

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from retryledger.domain import guard_simulation
 from retryledger.domain.commands.enqueue import Trigger, create, request
 from retryledger.domain.commands.send import claim, record
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
-from retryledger.domain.machine import State
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy
+from retryledger.domain.simulation import guarded_caller
 from retryledger.domain.simulation.scenario import (
     MOST_SUBMISSIONS,
     Demand,
@@ -20,6 +19,7 @@ from retryledger.domain.simulation.scenario import (
     Server,
     Turn,
 )
+from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, after, spoken
 
 # A policy with no waits would otherwise spin for ever at one instant.
@@ -124,7 +124,7 @@ def next_claim(
 ) -> tuple[Job, datetime]:
     """Let time pass until the job is claimed, comes to rest, or would pass `until`."""
     if policy.guarded:
-        return guard_simulation.next_claim(job, now, policy, until)
+        return guarded_caller.next_claim(job, now, policy, until)
     while job.claim is None and job.run_at and not (until and max(now, job.run_at) > until):
         now = max(now, job.run_at)
         job = claim(job, now, policy).job
@@ -133,7 +133,7 @@ def next_claim(
 
 def answer(job: Job, reply: Reply, now: datetime, policy: Policy) -> Job:
     if policy.guarded:
-        return guard_simulation.answer(job, reply, now, policy)
+        return guarded_caller.answer(job, reply, now, policy)
     assert job.claim
     assert job.claim.token
     return record(job, job.claim.token, reply, now, policy).job
@@ -151,7 +151,7 @@ def follow(job: Job, turn: Turn, now: datetime, policy: Policy) -> tuple[Job, da
 
 def _asked_again(job: Job, now: datetime, policy: Policy, trigger: Trigger) -> Job:
     if policy.guarded:
-        return guard_simulation.ask(job, now)
+        return guarded_caller.ask(job, now)
     return request(job, now, policy, trigger=trigger).job
 
 

@@ -159,7 +159,7 @@ def check(
     """Probe each URL once with a GET, storing nothing. Exit 1 if any is unhealthy."""
     from retryledger.adapters.config.settings import load_config
     from retryledger.adapters.logger import logger
-    from retryledger.cli import health_check
+    from retryledger.cli import url_check
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.domain.commands.enqueue import DEFAULT_KIND
     from retryledger.domain.time import seconds
@@ -168,7 +168,7 @@ def check(
     settings = load_config(config)
     sheet = _gather(urls, file, encoding, Request("", kind=kind or DEFAULT_KIND), settings)
     logger.disabled = True  # the report says all that the worker's log would
-    found = health_check.check(
+    found = url_check.check(
         [checked.request for _, checked in sheet.requests], settings, seconds(timeout), concurrency
     )
     healthy = sum(health.healthy for health in found)
@@ -198,14 +198,14 @@ def _gather(
 
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
-    from retryledger.services import requests
+    from retryledger.services import job_requests
     from retryledger.services.bulk_enqueue import Sheet
 
     if not urls and not file:
         raise InvalidInput("give at least one URL, or --from FILE")
     sheet = Sheet()
     for url in urls or ():
-        sheet.requests.append((None, requests.check(replace(defaults, url=url), config)))
+        sheet.requests.append((None, job_requests.check(replace(defaults, url=url), config)))
     if file:
         sheet.read(file, defaults, config, encoding)
     for note in sheet.notes:

@@ -17,7 +17,7 @@ from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, Key, Kind,
 if TYPE_CHECKING:
     from retryledger.adapters.store.backup import Transferred
     from retryledger.adapters.store.salvage import Damage
-    from retryledger.services.retention import Erased
+    from retryledger.services.erasure import Erased
 
 _MOST_SHOWN = 20
 

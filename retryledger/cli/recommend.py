@@ -1,7 +1,6 @@
 """`retryledger recommend`."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -76,7 +75,7 @@ def recommend(
     rate = _parsed("--quota", Rate.parse, quota)
     span = _parsed("--outlast", seconds, outlast)
     options = ReadOptions(
-        format=format if format is None or Path(format).is_file() else format.lower(),
+        format=format,
         encoding=encoding,
         pattern=pattern,
         columns=reading.pairs(column),

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from retryledger.adapters import guard_state
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.guard_state import Limit
+from retryledger.adapters.store import guard_state
+from retryledger.adapters.store.guard_state import Limit
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain import guard
 from retryledger.domain.commands.guard import Refusal, Try, catch_up

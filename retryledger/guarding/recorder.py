@@ -13,9 +13,9 @@ from concurrent.futures import Future, wait
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from retryledger.adapters import guard_state
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.logger import log
+from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.store import Clock
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.guard import Refusal, Try

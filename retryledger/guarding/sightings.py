@@ -7,7 +7,7 @@ from datetime import date, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from retryledger.adapters import guard_state
+from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_url
 from retryledger.domain.events import Observed, RefusalReason

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
-from retryledger.services.requests import Checked, Request, check, is_json
+from retryledger.services.job_requests import Checked, Request, check, is_json
 
 _LINES = 2**40  # more than any file has
 

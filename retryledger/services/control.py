@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 
-from retryledger.adapters import guard_state
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.queries import tags
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control, guard
@@ -16,8 +16,8 @@ from retryledger.domain.job import Job
 from retryledger.services import inbox, lookup
 from retryledger.services.context import Context
 from retryledger.services.intake import PER_COMMIT, Receipt
+from retryledger.services.job_requests import check_tag
 from retryledger.services.lookup import Select, Target, Targets
-from retryledger.services.requests import check_tag
 
 
 def operate(

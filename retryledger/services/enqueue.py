@@ -12,9 +12,9 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.services import inbox
 from retryledger.services.intake import PER_COMMIT, Intake
 from retryledger.services.intake import Receipt as Receipt
-from retryledger.services.requests import Checked as Checked
-from retryledger.services.requests import Request as Request
-from retryledger.services.requests import check as check
+from retryledger.services.job_requests import Checked as Checked
+from retryledger.services.job_requests import Request as Request
+from retryledger.services.job_requests import check as check
 
 
 def check_all(requests: Iterable[Request | str], config: Config) -> list[Checked]:

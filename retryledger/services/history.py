@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import dashboard, due, health, jobs
+from retryledger.adapters.store.queries import dashboard, health, jobs, limits
 from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -112,7 +112,7 @@ def _hold_on_host(transaction: Transaction, config: Config, job: Job) -> str | N
     hosts = [host for kind, host in health.endpoints(session) if kind == job.kind]
     url = config.kind(job.kind).endpoint or job.url
     names = [name for host in hosts or [host_of(url)] for name in limited_under(host)]
-    for state in due.host_states(session, names).values():
+    for state in limits.host_states(session, names).values():
         if words := explain_host(state, transaction.now):
             return words
     # Only the settings can say whether a rate is used up.

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import due
+from retryledger.adapters.store.queries import due, limits
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.hosts import CLOCK_SLACK, NO_LIMITS, HostLimits, HostState, Limited
 from retryledger.domain.job import Job
@@ -60,11 +60,11 @@ def forget_idle(transaction: Transaction, config: Config) -> None:
     session, now = transaction.session, transaction.now
     idle = [
         name
-        for name, state in due.host_states(session).items()
+        for name, state in limits.host_states(session).items()
         if state.is_idle(config.host_table.find(name).limits, now)
     ]
-    due.forget_hosts(session, idle)
-    due.forget_url_budgets(session, to_micros(now))
+    limits.forget_hosts(session, idle)
+    limits.forget_url_budgets(session, to_micros(now))
 
 
 class HostLimiter:
@@ -98,7 +98,7 @@ class HostLimiter:
             found for host in hosts if (found := self._find(host)).name not in self._states
         )
         if wanted:
-            stored = due.host_states(self._transaction.session, wanted) if self._any else {}
+            stored = limits.host_states(self._transaction.session, wanted) if self._any else {}
             for name, allowed in wanted.items():
                 state = self._stored[name] = stored.get(name) or HostState(name)
                 if name in stored:
@@ -170,7 +170,7 @@ class HostLimiter:
     def save(self) -> list[tuple[HostState, HostState]]:
         now = self._transaction.now
         changes = [(was, replace(state, changed_at=now)) for was, state in self.changes()]
-        due.save_host_states(self._transaction.session, [state for _, state in changes])
+        limits.save_host_states(self._transaction.session, [state for _, state in changes])
         return changes
 
     def _state(self, host: str) -> tuple[HostState, HostLimits]:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.html.environment import render
-from retryledger.adapters.html.timeline import SECOND, Bins, Timeline
+from retryledger.adapters.html.timeline import Bins, Timeline
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.wording import spelled_out
@@ -21,6 +21,7 @@ from retryledger.projections.loops.frames import TIMED
 from retryledger.projections.loops.totals import totals_of
 from retryledger.projections.recommendation.search import Advice, recommend
 from retryledger.projections.recommendation.snippets import snippet
+from retryledger.projections.submission import SECOND
 
 if TYPE_CHECKING:
     from retryledger.services.log_replay import Investigation

@@ -23,7 +23,7 @@ from retryledger.domain.errors import RetryLedgerError, StoreError
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import digest
 from retryledger.services.intake import PER_COMMIT, Intake, Receipt, new_job
-from retryledger.services.requests import Checked, Request
+from retryledger.services.job_requests import Checked, Request
 
 T = TypeVar("T")
 

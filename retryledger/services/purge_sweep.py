@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.guard_state import endpoint_key
 from retryledger.adapters.store import purge
+from retryledger.adapters.store.guard_state import endpoint_key
 from retryledger.adapters.store.queries import tags
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import to_micros

@@ -3,8 +3,8 @@
 import re
 from collections import Counter, defaultdict
 
-from retryledger.adapters.guard_state import OpenCircuit, open_circuits
-from retryledger.adapters.store.queries import due, health
+from retryledger.adapters.store.guard_state import OpenCircuit, open_circuits
+from retryledger.adapters.store.queries import health, limits
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.hosts import HostState
 from retryledger.domain.urls import host_of
@@ -16,7 +16,7 @@ class Holds:
 
     def __init__(self, transaction: Transaction) -> None:
         session, now = transaction.session, transaction.now
-        states = due.host_states(session).values()
+        states = limits.host_states(session).values()
         self.shut = {
             state.name: state
             for state in sorted(states, key=lambda state: state.name)

@@ -20,7 +20,7 @@ from retryledger.domain.handler_run import HandlerRun, Verdict
 from retryledger.domain.hosts import HostState
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.services import enqueue, inbox, retention
+from retryledger.services import enqueue, erasure, inbox
 from retryledger.services.host_limits import HostLimiter
 from retryledger.worker.handler_runner import Handled, Started, completion_for
 from retryledger.worker.scheduler import Pick, Plan
@@ -218,7 +218,7 @@ class _Writer:
             enqueue.enqueue(transaction, self._setup.config, list(effects.requests))
             if effects.prune:
                 transaction.flush()
-                retention.prune_jobs(transaction, [run.origin.job_id], effects.prune)
+                erasure.prune_jobs(transaction, [run.origin.job_id], effects.prune)
 
     def _due(self, ids: Sequence[str]) -> dict[str, Job]:
         """The jobs that the schedule names. Any that it should not name are taken off it."""

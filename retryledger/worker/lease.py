@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from retryledger.adapters.store.queries import due
+from retryledger.adapters.store.queries import limits
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import after, to_micros
 
@@ -20,7 +20,7 @@ class Lease:
     def hold(self, transaction: Transaction) -> bool:
         """Take or refresh it. Claims share this transaction, so a lost lease claims nothing."""
         now, expiry = to_micros(transaction.now), to_micros(after(transaction.now, LIFETIME))
-        self.held = due.hold_lease(transaction.session, _NAME, self._token, now, expiry)
+        self.held = limits.hold_lease(transaction.session, _NAME, self._token, now, expiry)
         self._renew_at = time.monotonic() + (LIFETIME / 6 if self.held else 1)
         return self.held
 
@@ -28,4 +28,4 @@ class Lease:
         return time.monotonic() >= self._renew_at
 
     def release(self, transaction: Transaction) -> None:
-        due.release_lease(transaction.session, _NAME, self._token)
+        limits.release_lease(transaction.session, _NAME, self._token)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import due
+from retryledger.adapters.store.queries import limits
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Step
 from retryledger.domain.hosts import CLOCK_SLACK
@@ -29,12 +29,12 @@ class UrlBudgets:
         if not wanted:
             return
         session, now = self._transaction.session, self._transaction.now
-        stored = due.url_budgets(session, wanted)
+        stored = limits.url_budgets(session, wanted)
         self._budgets |= {name: budget.as_of(now) for name, budget in stored.items()}
         if new := {name: UrlBudget() for name in wanted if name not in stored}:
             # The budget may be newer than the day's first submissions, or the ledger restored.
             day = to_micros(after(now, -DAY)), to_micros(after(now, CLOCK_SLACK))
-            for kind, url, at in due.submissions_to(session, {urls[n] for n in new}, *day):
+            for kind, url, at in limits.submissions_to(session, {urls[n] for n in new}, *day):
                 if (name := _name(kind, url)) in new:
                     new[name] = new[name].spent(self._limits[kind], from_micros(at))
             self._budgets |= new
@@ -59,7 +59,7 @@ class UrlBudgets:
 
     def save(self) -> None:
         idle_at = to_micros(after(self._transaction.now, DAY))
-        due.save_url_budgets(self._transaction.session, self._budgets, idle_at)
+        limits.save_url_budgets(self._transaction.session, self._budgets, idle_at)
 
 
 def _url(job: Job) -> str:

@@ -38,7 +38,7 @@ RETURNED = (
     "services.history:History",
     "services.history:Entry",
     "domain.job:Episode",
-    "services.retention:Erased",
+    "services.erasure:Erased",
     "worker.submit_now:Submitted",
     "worker.work_report:WorkReport",
     "domain.simulation.simulator:Simulation",

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, Request
-from retryledger.cli import health_check
+from retryledger.cli import url_check
 from retryledger.domain.hosts import HostTable
 from retryledger.domain.quotas import Rate, Window
 from retryledger.services import host_limits
@@ -137,10 +137,8 @@ def test_check_keeps_to_a_rate_and_still_probes_every_url_once(server, monkeypat
     server.routes["a"] = refuse
     requests = [Request(server.url(f"/a/{n}")) for n in range(3)]
     with time_machine.travel(START) as clock:
-        monkeypatch.setattr(
-            health_check, "time", SimpleNamespace(sleep=lambda _: clock.shift(HOUR))
-        )
-        found = health_check.check(requests, Config(hosts={"*": {"rate": "2/1h"}}), 30, 4)
+        monkeypatch.setattr(url_check, "time", SimpleNamespace(sleep=lambda _: clock.shift(HOUR)))
+        found = url_check.check(requests, Config(hosts={"*": {"rate": "2/1h"}}), 30, 4)
     assert ([health.status for health in found], len(server.seen)) == ([429] * 3, 3)
 
 

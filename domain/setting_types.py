@@ -12,7 +12,7 @@ from retryledger.domain.time import Duration
 Off = Literal[False, "none", "off"] | None
 
 
-class PolicySpellings(TypedDict, total=False):
+class PolicyArguments(TypedDict, total=False):
     name: str
     max_attempts: int | Off
     free_tries: int
@@ -61,7 +61,7 @@ class PolicySpellings(TypedDict, total=False):
     handler_timeout: Duration
 
 
-class HostLimitsSpellings(TypedDict, total=False):
+class HostLimitsArguments(TypedDict, total=False):
     rate: str | Off
     min_interval: Duration
     max_in_flight: int | Off

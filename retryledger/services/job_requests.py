@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.kinds import TOKEN
 from retryledger.adapters.config.settings import Config, kind_name
 from retryledger.adapters.http.address_guard import Guard, parse_url
 from retryledger.adapters.payloads import Payload
@@ -17,7 +18,7 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.domain.time import Duration, after, seconds, utc
 
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TOKEN = re.compile(TOKEN)
 # The transport works these out from the request. A wrong one would corrupt the connection.
 _FRAMING = ("connection", "content-length", "transfer-encoding", "upgrade")
 _LONGEST_TAG = 200
