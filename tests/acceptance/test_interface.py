@@ -26,6 +26,8 @@ ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/fixtures/interface.txt"
 MODULES = ("", ".domain", ".handlers", ".testing", ".metrics", ".web")
 BUILT = ("Request", "Select", "Verdict", "Thresholds")
+# Members of public classes that only the package itself calls.
+INTERNAL = ("Attempt.__init__", "LogFormatter.line", "Select.is_bulk")
 ONE_REQUEST = """
 import http.client, os
 server = http.client.HTTPConnection(os.environ["RETRYLEDGER_URL"].split("/")[2])
@@ -112,7 +114,8 @@ def flags():
 
 def served():
     with Ledger(":memory:") as ledger:
-        yield from (f"route {route.path}" for route in dashboard(ledger)._app.routes)
+        routes = dashboard(ledger, allow_actions=True)._app.routes
+        yield from (f"route {route.path}" for route in routes)
         yield from (f"metric {family.name}" for family in collector(ledger).collect())
 
 
@@ -152,7 +155,8 @@ def json_fields(cli, server):
 
 
 def interface(cli, server):
-    return {*python_names(), *flags(), *served(), *json_fields(cli, server)}
+    public = (line for line in python_names() if not any(name in line for name in INTERNAL))
+    return {*public, *flags(), *served(), *json_fields(cli, server)}
 
 
 def test_nothing_released_has_gone_and_nothing_new_is_unpinned(cli, server):
