@@ -26,6 +26,7 @@ def test_the_examples_run(page, tmp_path, server):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     env |= {"RETRYLEDGER_DB": "retryledger.db", "RETRYLEDGER_TOKEN": "made-up-for-the-test"}
+    env["PYTEST_ADDOPTS"] = ""  # a page shows what pytest prints by default
 
     def run(*command):
         done = subprocess.run(

@@ -190,10 +190,12 @@ def test_four_processes_send_at_most_14(any_cli, server):
 def test_a_celery_task_that_retries_at_once_is_held_and_then_finishes(cli, server):
     server.routes["v1"] = 500
     worker = cli.spawn([sys.executable, PROGRAMS / "celery_worker.py", server.url("/v1")])
-    until(lambda: server.seen or worker.poll() is not None)
+    until(lambda: len(server.seen) >= 6 or worker.poll() is not None)
     until(lambda: time.monotonic() > server.seen[0].at + 4)
     server.routes["v1"] = 200
-    assert 4 < len(server.seen) <= 10
+    times = [seen.at - server.seen[0].at for seen in server.seen]
+    assert sum(at <= 4 for at in times) <= 10
+    assert times[5] - times[4] >= 1.9  # the second wait after the four free tries
     finish(worker)
     with Ledger(cli.db) as ledger:
         assert ledger.audit().submissions == len(server.seen)
