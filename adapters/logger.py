@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Literal, TextIO
 
 from retryledger.domain.text import printable
@@ -122,14 +123,14 @@ def _head(created: float, level: str, name: str) -> Fields:
 
 
 def _text(fields: Fields) -> str:
-    return " ".join(
-        [
-            f"{name}={text if _is_bare(text) else _quoted(text)}"
-            for name, value in fields.items()
-            if value is not None and (text := str(value))
-        ]
-    )
+    texts = ["" if value is None else str(value) for value in fields.values()]
+    return "".join(map(_pair, fields, texts))[1:]
 
 
-def _quoted(text: str) -> str:
-    return f'"{text}"' if _is_plain(text) else printable(json.dumps(text, ensure_ascii=False))
+@lru_cache(maxsize=1024)  # most of a line is the same as in the line before
+def _pair(name: str, text: str) -> str:
+    if _is_bare(text):
+        return f" {name}={text}"
+    if _is_plain(text):
+        return f' {name}="{text}"'
+    return text and f" {name}={printable(json.dumps(text, ensure_ascii=False))}"

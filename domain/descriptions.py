@@ -64,8 +64,8 @@ def _when(moment: datetime, now: datetime) -> str:
 
 def describe(event: ev.Event) -> str:
     """One line on what an event says beyond its type."""
-    by = getattr(event, "by", None)
-    return "; ".join(filter(None, (_details(event), by and f"by {by}")))
+    details, by = _details(event), vars(event).get("by")
+    return "; ".join(filter(None, (details, f"by {by}"))) if by else details
 
 
 def _details(event: ev.Event) -> str:
@@ -73,6 +73,8 @@ def _details(event: ev.Event) -> str:
         return spoken(max(0.0, (until - event.at).total_seconds()))
 
     match event:
+        case ev.Succeeded():
+            return str(event.reply)
         case ev.Created():
             named = (("kind", event.kind), ("key", event.key), ("tag", event.tag))
             origin = "; it follows up a recurring job, so it does not recur" * event.from_schedule
@@ -92,8 +94,6 @@ def _details(event: ev.Event) -> str:
             return ", ".join(filter(None, (event.method, "forced" if event.forced else "")))
         case ev.Accepted() | ev.Polled():
             return f"{event.reply}; poll in {wait(event.poll_at)}"
-        case ev.Succeeded():
-            return str(event.reply)
         case ev.RetryScheduled() | ev.Deferred() | ev.Failed():
             parts = [event.reply.brief() if event.reply else "", event.reason]
             if event.reply and event.reply.detail and event.reason.endswith(event.reply.detail):

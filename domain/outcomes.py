@@ -58,12 +58,12 @@ class Reply(BaseModel):
 
     def brief(self) -> str:
         """The status and detail, where there are any."""
-        return ", ".join(
-            filter(None, (f"status {self.status}" if self.status else "", self.detail))
-        )
+        status = f"status {self.status}" if self.status else ""
+        return f"{status}, {self.detail}" if status and self.detail else status or self.detail
 
     def __str__(self) -> str:
-        return f"{self.outcome} ({self.brief()})" if self.brief() else str(self.outcome)
+        brief = self.brief()
+        return f"{self.outcome} ({brief})" if brief else str(self.outcome)
 
 
 def outcome_of(status: int) -> Outcome:

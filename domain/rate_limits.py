@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from retryledger.domain.time import DAY, seconds
 
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _LIMIT_HEADER = re.compile(r"rate-?limit|retry-(?:after|in)|^x-should-retry$|api-call-limit$")
+_is_about_limits = lru_cache(maxsize=512)(_LIMIT_HEADER.search)
 _IN_MILLISECONDS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _PARAMETER = re.compile(r"(?:^|[;,]) *(r|t|remaining|reset)=([0-9.]+)")
 _LONGEST = 1e12
@@ -79,7 +81,7 @@ def _at(value: object, *path: str) -> Any:
 
 
 def _in_headers(status: int, headers: Mapping[str, str], now: datetime) -> Signals:
-    found = {name: value.strip() for name, value in headers.items() if _LIMIT_HEADER.search(name)}
+    found = {name: headers[name].strip() for name in filter(_is_about_limits, headers)}
     if not found:
         return Signals()
     # A time is measured by the server's own clock, so ours being ahead cannot make us early.

@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 def storable(text: str, limit: int = 300) -> str:
     """A message fit for an event, which can never be erased: masked, printable and short."""
-    text = printable(mask_text(text[: limit * 20]))
+    text = text and printable(mask_text(text[: limit * 20]))
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

@@ -55,11 +55,7 @@ def normalise(
     scheme, authority, path, query = _split(url.strip())
     origin = ""
     if scheme:
-        user, at, address = authority.rpartition("@")
-        host, port = _host_port(address)
-        shown = "" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}"
-        origin = f"{scheme}://{_encode(user)}{at}{_encode(host) if host.isascii() else host}{shown}"
-        path = path or "/"
+        origin, path = _origin(scheme, authority), path or "/"
     if fold_slash:
         path = path.rstrip("/") or path[:1]
     if query is not None and drop_params:
@@ -67,6 +63,18 @@ def normalise(
         query = "&".join(kept) or None
     tail = "" if query is None or drop_query else f"?{_encode(query)}"
     return origin + _encode(path) + tail
+
+
+def _origin(scheme: str, authority: str) -> str:
+    user, at, address = authority.rpartition("@")
+    return f"{scheme}://{_encode(user) if user else ''}{at}{_normal_address(scheme, address)}"
+
+
+@lru_cache(maxsize=4096)
+def _normal_address(scheme: str, address: str) -> str:
+    host, port = _host_port(address)
+    shown = "" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}"
+    return (_encode(host) if host.isascii() else host) + shown
 
 
 def host_of(url: str, *, with_default_port: bool = False) -> str:

@@ -103,7 +103,7 @@ class Changes:
             )
         if isinstance(event, ev.Deferred):
             self.counters["deferrals", job.kind, event.hold] += 1
-        if isinstance(event, ev.Joined | ev.Reported):
+        if job.guarded and isinstance(event, ev.Joined | ev.Reported):
             self._unclaimed_event(event, job)
         elif not isinstance(event, ev.LateReply):
             self._claim_event(before, event, job)
@@ -128,7 +128,7 @@ class Changes:
         self._submission(job, sent, reply, wait)
 
     def _claim_event(self, before: Job, event: ev.Event, job: Job) -> None:
-        reply: Reply | None = getattr(event, "reply", None)
+        reply: Reply | None = vars(event).get("reply")  # pydantic is slow to say that there is none
         if reply and reply.redirects:
             self.counters["redirects", job.kind, ""] += reply.redirects
         if job.claim and not before.claim:

@@ -295,12 +295,14 @@ def _inode(path: Path | None) -> int | None:
 def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
     """Many rows to a statement, since each statement has to win the interpreter lock back.
 
-    Sizes are powers of two so that few statements need compiling.
+    Sizes are powers of two so that few statements need compiling. None is bound as NaN, which
+    SQLite stores as NULL, because Python searches for an adapter each time that it meets None.
     """
-    start = 0
+    start, null = 0, math.nan
     while start < len(rows):
         size = min(256, 1 << (len(rows) - start).bit_length() - 1)
-        yield size, list(chain.from_iterable(rows[start : start + size]))
+        values = chain.from_iterable(rows[start : start + size])
+        yield size, [null if value is None else value for value in values]
         start += size
 
 
