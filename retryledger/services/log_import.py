@@ -122,4 +122,8 @@ def _unseen(transaction: Transaction, id: str, rows: Sequence[Submission]) -> li
 
 
 def _sighting(row: Submission) -> dict[str, object]:
-    return dict(zip(_DETAILS, _DETAILS_OF(row), strict=True), at=from_micros(row.at))
+    known: dict[str, object] = {"at": from_micros(row.at)}
+    for name, value in zip(_DETAILS, _DETAILS_OF(row), strict=True):
+        if value is not None:
+            known[name] = value
+    return known
