@@ -1,6 +1,6 @@
 """Loading snapshots, and writing the rows that events project to."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -44,15 +44,24 @@ def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
     return [run for run in runs if run]
 
 
-def write_changes(session: Session, changes: Changes, prefix: str = PREFIX) -> None:
+def write_changes(
+    session: Session,
+    changes: Changes,
+    prefix: str = PREFIX,
+    *,
+    first: Callable[[], None] = lambda: None,
+) -> None:
+    """`first` makes other writes, which then share a round trip with these."""
     # Kept as a running total, since counting the rows would make every audit scan them.
     if urls := [url_key(url) for url, (sent, _) in changes.urls.items() if sent > 0]:
         sql = f"SELECT count(*) FROM {prefix}url_counts WHERE url_key = ANY(?)"
         changes.counters["urls", "", ""] += len(urls) - session.value(sql, urls)
-    session.upsert_all(changes.rows(), prefix)
+    with session.unawaited():
+        first()
+        session.upsert_all(changes.rows(), prefix)
+        _refresh_lanes(session, changes.lanes, prefix)
     if changes.retracted:
         delete_retracted(session, changes, prefix)
-    _refresh_lanes(session, changes.lanes, prefix)
 
 
 def _refresh_lanes(session: Session, lanes: Collection[tuple[str, str]], prefix: str) -> None:

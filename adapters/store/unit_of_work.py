@@ -127,18 +127,22 @@ class Transaction:
     def flush(self) -> None:
         """Write what is buffered, so that queries see it. The commit comes later."""
         if self._stored or self._changes.lanes or self._changes.runs:
-            for start in range(0, len(self._stored), PAGE):
-                self.session.events.put(cast(Any, self._stored[start : start + PAGE]))
-            write_changes(self.session, self._changes)
+            write_changes(self.session, self._changes, first=self._write_events_and_small_blobs)
             self.last_stored = self._stored[-1] if self._stored else self.last_stored
             self._stored, self._changes = [], Changes()
-        # The driver copies all that one statement binds, so each large blob gets its own.
-        rows = self._blobs.values()
-        self.session.upsert(BLOBS, [row for row in rows if len(row[-1]) <= _LARGE_BLOB])
-        for row in rows:
+        else:
+            self._write_events_and_small_blobs()
+        # The driver copies all that it has yet to send, so each large blob goes by itself.
+        for row in self._blobs.values():
             if len(row[-1]) > _LARGE_BLOB:
                 self.session.upsert(BLOBS, [row])
         self._blobs = {}
+
+    def _write_events_and_small_blobs(self) -> None:
+        for start in range(0, len(self._stored), PAGE):
+            self.session.events.put(cast(Any, self._stored[start : start + PAGE]))
+        rows = self._blobs.values()
+        self.session.upsert(BLOBS, [row for row in rows if len(row[-1]) <= _LARGE_BLOB])
 
     def _load(self, adapter: TypeAdapter[T], table: str, ids: set[str]) -> dict[str, T | None]:
         """None stands for a snapshot that is damaged."""

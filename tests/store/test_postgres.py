@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -186,6 +187,42 @@ def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(
         job = ledger.enqueue(A).job
         with pytest.raises(StoreUnavailable, match="may have been stored"):
             ledger._store.write(hit_then_fall_silent, timeout=1)
+
+
+def test_a_server_that_falls_silent_amid_the_writes_is_named_as_the_cause(
+    postgres, postgres_db, relay, caplog
+):
+    port, silent = relay
+
+    def hit_then_fall_silent(transaction):
+        transaction.append(domain.hit(transaction.job(job.id), transaction.now))
+        silent.set()
+
+    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
+        job = ledger.enqueue(A).job
+        with pytest.raises(StoreUnavailable, match=r"did not answer within the time limit$"):
+            ledger._store.write(hit_then_fall_silent, timeout=0.5)
+    assert not [record for record in caplog.records if record.name.startswith("psycopg")]
+
+
+@pytest.mark.parametrize("pause", [0, 0.05], ids=["heard at the end", "heard in between"])
+def test_of_writes_that_share_a_round_trip_the_first_failure_is_reported(
+    postgres_db, caplog, pause
+):
+    def write(transaction):
+        with transaction.session.unawaited():
+            for name in ("before", os.urandom(3000).hex(), "after", "last"):
+                transaction.session.upsert(KINDS, [(name, 1, 0)])
+                time.sleep(pause)
+
+    with Ledger(postgres_db) as ledger:
+        try:
+            raise psycopg.DataError("the caller is handling an error of its own")
+        except psycopg.DataError:
+            with pytest.raises(StoreError, match="index row"):
+                ledger._store.write(write)
+        assert ledger._store.read(lambda t: t.session.execute("SELECT name FROM rl_kinds")) == []
+    assert caplog.text == ""
 
 
 def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, tmp_path):

@@ -9,6 +9,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
@@ -126,6 +127,13 @@ class Session(ABC):
         """No row may be written twice."""
         for table, rows in writes:
             self.upsert(table, rows, prefix)
+
+    def unawaited(self) -> AbstractContextManager[object]:
+        """A block of writes that the database may carry out while the next is being made.
+
+        Nothing may be read in it. Its end waits for them all, and raises the first error.
+        """
+        return nullcontext()
 
     def commit(self) -> None:
         self.execute("COMMIT")

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -162,6 +162,9 @@ class PostgresSession(Session):
         """Write all the tables in one statement, since other writers wait out every round trip."""
         for sql, params in postgres_sql.upserts(writes, prefix):
             self._cursor.execute(sql, params)
+
+    def unawaited(self) -> AbstractContextManager[object]:
+        return self._connection.pipelined()
 
     def tables(self) -> set[str]:
         sql = "SELECT tablename FROM pg_tables WHERE schemaname = ?"

@@ -3,10 +3,12 @@
 import math
 import os
 import re
+import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -118,6 +120,23 @@ class Connection(psycopg.Connection[DictRow]):
                 wanted = gen.send(ready)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+
+    @contextmanager
+    def pipelined(self) -> Iterator[None]:
+        """A pipeline that raises its first error. psycopg raises the last, which only follows."""
+        outside, failure = sys.exception(), None
+        try:
+            with self.pipeline():
+                try:
+                    yield
+                except psycopg.Error as error:  # or psycopg would log those that follow
+                    failure = error
+        except psycopg.Error as error:
+            failure = failure or error
+        if failure:
+            while isinstance(earlier := failure.__context__, psycopg.Error) and earlier != outside:
+                failure = earlier
+            raise failure
 
     def is_pooled(self) -> bool:
         """A pooler such as PgBouncer greets its clients with a process id of its own making."""
