@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from retryledger import Config, Kind, Ledger, Select, domain
-from retryledger.adapters.store import event_mapper, rebuild, unit_of_work
+from retryledger.adapters.store import event_mapper, rebuild
 from retryledger.domain.time import from_micros
 from retryledger.projections import read_models
+from retryledger.projections.projector import Changes
 from retryledger.projections.submission import Submission
 from retryledger.services.log_import import import_submissions
 from retryledger.testing import Harness
@@ -96,7 +97,7 @@ def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, tab
 def test_a_crash_between_events_and_projections_stores_neither(harness, monkeypatch):
     h = harness()
     with monkeypatch.context() as patch:
-        patch.setattr(unit_of_work, "write_changes", lambda *_: 1 / 0)
+        patch.setattr(Changes, "rows", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             h.ledger.enqueue(A)
     assert h.ledger.rebuild() == 0
