@@ -82,6 +82,8 @@ def _head(request: httpx.Request, length: int) -> bytes:
 async def _exchange(
     connection: Connection, method: str, head: bytes, content: bytes
 ) -> tuple[int, tuple[tuple[bytes, bytes], ...], aiohttp.StreamReader]:
+    # A batch's requests are then written one straight after another, and wake their server once.
+    await asyncio.sleep(0)
     protocol, transport = connection.protocol, connection.transport
     if protocol is None or transport is None or transport.is_closing():
         raise httpx.WriteError("Server disconnected")
