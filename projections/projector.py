@@ -230,11 +230,17 @@ class Changes:
             self.counters["submissions", kind, read_models.PURGED] += count
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
+        yield from self.job_rows()
+        yield from self.other_rows()
+
+    def job_rows(self) -> Iterator[tuple[Table, list[Row]]]:
         yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]
         yield (
             read_models.JOBS_IN_PLACE,
             [_job_row(j) for j in self.jobs.values() if j.id not in self._moved],
         )
+
+    def other_rows(self) -> Iterator[tuple[Table, list[Row]]]:
         yield (
             read_models.LANES,
             [(*lane, None) for lane in self.lanes],

@@ -127,7 +127,7 @@ class Transaction:
     def flush(self) -> None:
         """Write what is buffered, so that queries see it. The commit comes later."""
         if self._stored or self._changes.lanes or self._changes.runs:
-            write_changes(self.session, self._changes, first=self._write_events_and_small_blobs)
+            write_changes(self.session, self._changes, also=self._write_events_and_small_blobs)
             self.last_stored = self._stored[-1] if self._stored else self.last_stored
             self._stored, self._changes = [], Changes()
         else:

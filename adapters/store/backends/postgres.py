@@ -159,7 +159,7 @@ class PostgresSession(Session):
     def upsert_all(
         self, writes: Iterable[tuple[Table, Sequence[Row]]], prefix: str = PREFIX
     ) -> None:
-        """Write all the tables in one statement, since other writers wait out every round trip."""
+        """Write all the tables in one statement, which costs less than one for each."""
         for sql, params in postgres_sql.upserts(writes, prefix):
             self._cursor.execute(sql, params)
 
