@@ -107,7 +107,7 @@ def test_a_deadlock_is_retried_and_costs_no_attempt(postgres_db, caplog):
     def deadlock():
         waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
         until(lambda: rival.execute(waiting).fetchone()[0])
-        rival.execute(f"LOCK TABLE {schema}.rl_events")
+        rival.execute(f"LOCK TABLE {schema}.rl_meta")  # which every writer holds
         rival.rollback()
 
     def answer(request):
