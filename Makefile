@@ -6,13 +6,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 # The tests start hundreds of processes, and without cached bytecode each compiles the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint chaos accuracy bench
+.PHONY: demo test test-slow lint chaos accuracy bench
 
 demo: $(VENV)/installed
 	$(BIN)/retryledger replay examples/incident/incident.log
 
 test: $(VENV)/with-dev
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/with-dev
+	$(BIN)/python -m pytest -n auto -m slow $(ARGS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .

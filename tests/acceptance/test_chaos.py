@@ -10,6 +10,8 @@ from servers import postgres_bin
 from retryledger import Ledger
 from retryledger.adapters.store import rebuild
 
+pytestmark = pytest.mark.slow
+
 # It sends one request in five without storing its claim, and trusts any payload.
 BROKEN_WORKER = """
 import itertools

@@ -66,6 +66,7 @@ def test_a_bulk_import_reports_each_row_and_one_bad_row_stops_nothing(cli):
     assert "0 imported, 3 duplicate, 1 rejected" in cli("enqueue", "--from", "feeds.csv").stdout
 
 
+@pytest.mark.slow
 def test_every_operator_command_on_each_store(any_cli, server):
     cli, gone, fine = any_cli, server.url("/gone"), server.url("/fine")
     server.routes["gone"] = 404

@@ -21,6 +21,7 @@ CALL_TESTS = (
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, server):
     """`console` blocks run, and print at least the lines shown. `sh` blocks are not run."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -6,9 +6,12 @@ import signal
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 from processes import finish, until
 
 from retryledger import Ledger
+
+pytestmark = pytest.mark.slow
 
 INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"
 QUICK = "[policy]\nbase_delay = 0.02\n"

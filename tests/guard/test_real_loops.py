@@ -177,6 +177,7 @@ def test_no_body_or_credential_is_stored(ledger, server, clock, tmp_path):
         assert secret not in stored
 
 
+@pytest.mark.slow
 def test_four_processes_send_at_most_14(any_cli, server):
     server.routes["v1"] = 500
     finish(any_cli.spawn([sys.executable, PROGRAMS / "four_processes.py", server.url("/v1")]))
@@ -187,6 +188,7 @@ def test_four_processes_send_at_most_14(any_cli, server):
         assert audit.refused > 4
 
 
+@pytest.mark.slow
 def test_a_celery_task_that_retries_at_once_is_held_and_then_finishes(cli, server):
     server.routes["v1"] = 500
     worker = cli.spawn([sys.executable, PROGRAMS / "celery_worker.py", server.url("/v1")])

@@ -11,6 +11,8 @@ from web_stores import HOOK, HOSTILE, INCIDENT, LOOPING, MARKUP, PAGE, SECRETS
 from retryledger import Ledger, Select
 from retryledger.web import dashboard
 
+pytestmark = pytest.mark.slow
+
 SECTIONS = ("", "hosts", "kinds", "jobs", "loops", "urls", "circuits")
 
 
