@@ -172,13 +172,17 @@ def test_a_schedules_follow_ups_do_not_add_to_later_periods(server, shape):
     with Live(kinds=kinds) as live:
         if "caller" in shape:
             live.send(server.url("/index"), 0, kind="other")
+            # That starts a second schedule. If both fell due at once, timing would decide
+            # whether their requests for the index are merged.
+            live.clock.advance("1h")
         live.ledger.enqueue(server.url("/feed"), kind="feed")
         periods = []
         for _ in range(4):
             before = len(server.seen)
-            live.ledger.work(drain=True)
+            for _ in range(2):
+                live.run()
+                live.clock.advance("1h")
             periods.append(len(server.seen) - before)
-            live.clock.advance("2h")
     assert 1 < periods[3] <= periods[1]
 
 
