@@ -1,7 +1,7 @@
-"""Reading other systems' logs. `reader.read_logs` is the entry point.
+"""Reading other systems' logs. `reader.read_logs` is the entry point, and each folder is a stage.
 
-A file becomes clean text (`source`) and then lines or records (`shapes`). The rules of the files in
-`formats/` turn those into entries with fields of text (`matcher`), which `entries` gives types.
-Entries that describe one request become one submission (`pairs`, `duplicates`, `calls`), and
-`identity` names its job. A new format needs only a file in `formats/`.
+A *line* is a line of text, and a *record* is a JSON object, a table's row or a line of logfmt.
+An *entry* is what a format's rule makes of either. A *submission* is one request, joined from its
+entries. A *message* is a line or record that no format took. A new format needs only a file in
+`formats/`.
 """

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import polars as pl
 
-from retryledger.adapters.logs.format_file import Role
+from retryledger.adapters.logs.formats.schema import Role
 
 TEXT = pl.col("text")
 PLACE = ("line", "seq", "stamp")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from retryledger.adapters.logs.fields import FIELDS
-from retryledger.adapters.logs.text import known_encoding
+from retryledger.adapters.text import encoding_of
 from retryledger.domain.errors import InvalidInput
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -42,7 +42,7 @@ class ReadOptions:
         if self.year is not None and not 1970 <= self.year <= 2068:
             raise InvalidInput("--year must be from 1970 to 2068")
         if self.encoding is not None:
-            known_encoding(self.encoding)
+            encoding_of(b"", self.encoding)
         if self.date is not None and not 1973 <= self.first_day.year <= 2068:
             raise InvalidInput("--date must be from 1973 to 2068")
         for text in (self.pattern, self.method, self.timezone, *self.key):

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from retryledger.adapters.logs.catalogue import built_in, chosen_formats
-from retryledger.adapters.logs.entries import EntryReader
-from retryledger.adapters.logs.format_file import Format
-from retryledger.adapters.logs.identity import identify
-from retryledger.adapters.logs.json_records import BROKEN
-from retryledger.adapters.logs.line_report import Tally, notes_of
-from retryledger.adapters.logs.matcher import Found, Matcher
+from retryledger.adapters.logs.files.blocks import blocks_of, unrecognised
+from retryledger.adapters.logs.files.json_records import BROKEN
+from retryledger.adapters.logs.files.source import Source, open_source
+from retryledger.adapters.logs.formats.catalogue import built_in, chosen_formats
+from retryledger.adapters.logs.formats.samples import differences
+from retryledger.adapters.logs.formats.schema import Format
+from retryledger.adapters.logs.joining.identity import identify
+from retryledger.adapters.logs.joining.submissions import LogFile, submissions_of
+from retryledger.adapters.logs.matching.matcher import Found, Matcher
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.samples import differences
-from retryledger.adapters.logs.shapes import blocks_of, unrecognised
-from retryledger.adapters.logs.source import Source, StrPath, open_source
-from retryledger.adapters.logs.submissions import LogFile, submissions_of
+from retryledger.adapters.logs.tally import Tally, notes_of
+from retryledger.adapters.logs.values.entries import EntryReader
+from retryledger.adapters.text import StrPath
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from retryledger.adapters.logs.format_names import NAMES
+from retryledger.adapters.logs.formats import NAMES
 from retryledger.cli.options import moment
 
 

@@ -6,7 +6,8 @@ from urllib.parse import quote
 import pytest
 from logs_samples import access_line, access_log, json_lines, read, rows, write
 
-from retryledger.adapters.logs import limits, source
+from retryledger.adapters.logs import limits
+from retryledger.adapters.logs.files import source
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput

@@ -9,7 +9,7 @@ from logs_formats import CADDY, HAR, ISO, RECORD, TRAEFIK
 from logs_samples import access_line, json_lines, write
 
 from retryledger.adapters.files.job_list import Row, read_jobs
-from retryledger.adapters.logs.catalogue import built_in
+from retryledger.adapters.logs.formats.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy

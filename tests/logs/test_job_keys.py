@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from logs_samples import URL, access_line, json_lines, read, rows
 
-from retryledger.adapters.logs.identity import PLAIN_PATH
+from retryledger.adapters.logs.joining.identity import PLAIN_PATH
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.urls import mask, normalise
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from logs_samples import URL, access_line, json_lines, read, rows, write
 
-from retryledger.adapters.logs import source
-from retryledger.adapters.logs.catalogue import built_in
+from retryledger.adapters.logs.files import source
+from retryledger.adapters.logs.formats.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 

@@ -6,9 +6,9 @@ from datetime import datetime
 import pytest
 from logs_samples import ROOT, read, rows, write
 
-from retryledger.adapters.logs.catalogue import built_in
 from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
-from retryledger.adapters.logs.format_file import Format, Rule
+from retryledger.adapters.logs.formats.catalogue import built_in
+from retryledger.adapters.logs.formats.schema import Format, Rule
 from retryledger.domain.errors import InvalidInput
 
 HOW_TO = (ROOT / "docs" / "how-to" / "log-formats.md").read_text()

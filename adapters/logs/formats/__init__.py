@@ -1,1 +1,6 @@
-"""The log formats, one TOML file each. docs/how-to/log-formats.md says how to write one."""
+"""The log formats, each a file of data. Their names are cheap to import, for `--help`."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))

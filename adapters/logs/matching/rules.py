@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import polars as pl
 
 from retryledger.adapters.logs.fields import BLANKS, KEY_PREFIX
-from retryledger.adapters.logs.format_file import (
+from retryledger.adapters.logs.formats.schema import (
     PLACEHOLDER,
     Format,
     Rule,
@@ -13,7 +13,7 @@ from retryledger.adapters.logs.format_file import (
     groups_of,
 )
 from retryledger.adapters.logs.frames import PLACE, ROLE, TEXT, split
-from retryledger.adapters.logs.times import time_within
+from retryledger.adapters.logs.values.times import time_within
 
 VALUE = "."
 """Starts the name of a column that holds a group or a record's value, so that none can clash."""

@@ -11,8 +11,14 @@ from typing import NamedTuple
 
 import polars as pl
 
-from retryledger.adapters.logs.columns import Columns, is_request, rule_for, with_roles
-from retryledger.adapters.logs.format_file import Format, Rule
+from retryledger.adapters.logs.files.json_rows import unbatched, whole_objects
+from retryledger.adapters.logs.files.records import (
+    JsonRecords,
+    LogfmtRecords,
+    Malformed,
+    Records,
+)
+from retryledger.adapters.logs.formats.schema import Format, Rule
 from retryledger.adapters.logs.frames import (
     TEXT,
     column_or_null,
@@ -21,17 +27,9 @@ from retryledger.adapters.logs.frames import (
     split,
     stacked,
 )
-from retryledger.adapters.logs.identity import OWN_KEYS
-from retryledger.adapters.logs.json_rows import unbatched, whole_objects
-from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.records import (
-    JsonRecords,
-    LogfmtRecords,
-    Malformed,
-    Records,
-)
-from retryledger.adapters.logs.rules import (
+from retryledger.adapters.logs.joining.identity import OWN_KEYS
+from retryledger.adapters.logs.matching.columns import Columns, is_request, rule_for, with_roles
+from retryledger.adapters.logs.matching.rules import (
     VALUE,
     entries_of,
     file_values,
@@ -39,8 +37,10 @@ from retryledger.adapters.logs.rules import (
     match_records,
     names_used,
 )
-from retryledger.adapters.logs.times import time_within
-from retryledger.adapters.logs.wrappers import inner_lines
+from retryledger.adapters.logs.matching.wrappers import inner_lines
+from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.logs.tally import Tally
+from retryledger.adapters.logs.values.times import time_within
 
 _WRAPPINGS = 4
 _FEW = 2

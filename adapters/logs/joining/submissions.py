@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from retryledger.adapters.logs.calls import with_calls
-from retryledger.adapters.logs.duplicates import (
+from retryledger.adapters.logs.formats.schema import Format
+from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, split, stacked
+from retryledger.adapters.logs.joining.calls import with_calls
+from retryledger.adapters.logs.joining.duplicates import (
     one_for_each_id,
     without_asides,
     without_echoes,
     without_runs_around,
 )
-from retryledger.adapters.logs.entries import EntryReader
-from retryledger.adapters.logs.format_file import Format
-from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, split, stacked
-from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.pairs import paired
+from retryledger.adapters.logs.joining.pairs import paired
+from retryledger.adapters.logs.tally import Tally
+from retryledger.adapters.logs.values.entries import EntryReader
 from retryledger.domain.text import plural
 from retryledger.projections.loops.frames import FAILED
 

@@ -14,9 +14,9 @@ import polars as pl
 from pydantic_core import from_json
 
 from retryledger.adapters.logs.fields import plain
-from retryledger.adapters.logs.format_file import Shape
+from retryledger.adapters.logs.files.json_records import Record, as_text, inside
+from retryledger.adapters.logs.formats.schema import Shape
 from retryledger.adapters.logs.frames import TEXT, per_value
-from retryledger.adapters.logs.json_records import Record, as_text, inside
 
 Layout = dict[str, bool]
 """The dotted names in one record, and whether each is an object."""

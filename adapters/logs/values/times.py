@@ -5,8 +5,8 @@ from datetime import date
 
 import polars as pl
 
-from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.options import DATE_ORDERS, ReadOptions
+from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import storable
 

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from retryledger.adapters.logs.fields import guess_fields, has_url, names_a_job, plain
-from retryledger.adapters.logs.format_file import Rule
+from retryledger.adapters.logs.files.records import Layout, Records
+from retryledger.adapters.logs.formats.schema import Rule
 from retryledger.adapters.logs.frames import ROLE, column_or_null
-from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.records import Layout, Records
+from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.text import storable
-
-NEEDED = "names a time and a URL or job id; map the columns with --column time=NAME,url=NAME"
 
 _BEGINS = (
     r"(?i)(?-u:\b)(?:start(?:ed|ing)?|begin|incoming|received|sending|request_started)(?-u:\b)"

@@ -10,7 +10,8 @@ import polars as pl
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
-from retryledger.adapters.logs.text import as_utf8, guess_encoding
+from retryledger.adapters.logs.formats import FOLDER
+from retryledger.adapters.text import text_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
@@ -133,8 +134,7 @@ def load_format(path: Path) -> Format:
     """Read a format file, or raise `InvalidInput` with what is wrong in it."""
     try:
         data = path.read_bytes()
-        encoding = "utf-8" if data.isascii() and 0 not in data else guess_encoding(data)
-        text = b"".join(as_utf8([data], encoding)).decode("utf-8-sig")
+        text = data.decode() if path.parent == FOLDER else text_of(data)
         return Format.model_validate({"name": printable(path.stem), **tomllib.loads(text)})
     except OSError as error:
         cause = error.strerror

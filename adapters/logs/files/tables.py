@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from retryledger.adapters.logs import limits
-from retryledger.adapters.logs.csv_rows import Header, read_rows
+from retryledger.adapters.logs.files.csv_rows import Header, read_rows
+from retryledger.adapters.logs.files.records import TableRecords
 from retryledger.adapters.logs.frames import TEXT, split, with_seq
-from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.records import TableRecords
+from retryledger.adapters.logs.tally import Tally
 
 W3C_FIELDS = "#Fields:"
 

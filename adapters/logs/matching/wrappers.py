@@ -2,9 +2,9 @@
 
 import polars as pl
 
+from retryledger.adapters.logs.files.source import COLOUR
 from retryledger.adapters.logs.frames import TEXT, column_or_null, exploded, place_of, split
-from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.source import COLOUR
+from retryledger.adapters.logs.tally import Tally
 
 _DOCKER_PIECE = 16_384
 

@@ -4,7 +4,8 @@ from functools import cache
 from pathlib import Path
 
 from retryledger.adapters.logs.fields import guess_fields
-from retryledger.adapters.logs.format_file import (
+from retryledger.adapters.logs.formats import FOLDER, NAMES
+from retryledger.adapters.logs.formats.schema import (
     PLACEHOLDER,
     Format,
     Rule,
@@ -13,7 +14,6 @@ from retryledger.adapters.logs.format_file import (
     groups_of,
     load_format,
 )
-from retryledger.adapters.logs.format_names import FOLDER, NAMES
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from retryledger.adapters.logs.format_file import Format
+from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import KNOWN, ROLE, column_or_null, in_order, split
-from retryledger.adapters.logs.line_report import Tally
+from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.text import plural
 from retryledger.projections.loops.frames import FAILED, OUTCOME
 

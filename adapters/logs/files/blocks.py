@@ -9,30 +9,30 @@ from itertools import islice
 import polars as pl
 from pydantic_core import from_json
 
-from retryledger.adapters.logs.columns import NEEDED
-from retryledger.adapters.logs.csv_rows import find_header
 from retryledger.adapters.logs.fields import guess_fields, has_url, names_a_job, plain
-from retryledger.adapters.logs.format_file import Format
-from retryledger.adapters.logs.frames import with_seq
-from retryledger.adapters.logs.json_records import (
+from retryledger.adapters.logs.files.csv_rows import find_header
+from retryledger.adapters.logs.files.json_records import (
     entries,
     flattened,
     is_document,
     keyed,
     values_in_document,
 )
-from retryledger.adapters.logs.json_rows import batched_items
-from retryledger.adapters.logs.line_report import Tally
+from retryledger.adapters.logs.files.json_rows import batched_items
+from retryledger.adapters.logs.files.records import Records, json_line
+from retryledger.adapters.logs.files.source import Source
+from retryledger.adapters.logs.files.tables import W3C_FIELDS, csv_blocks, w3c_blocks
+from retryledger.adapters.logs.formats.schema import Format
+from retryledger.adapters.logs.frames import with_seq
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.records import Records, json_line
-from retryledger.adapters.logs.source import Source
-from retryledger.adapters.logs.tables import W3C_FIELDS, csv_blocks, w3c_blocks
+from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import storable
 
 Block = tuple[pl.DataFrame | Records, bytes | None]
 """Lines, with their bytes if those are at hand, or records."""
 
+NEEDED = "names a time and a URL or job id; map the columns with --column time=NAME,url=NAME"
 _ENTRIES = 50_000
 _HAS_W3C_FIELDS = re.compile(rf"^{W3C_FIELDS}", re.MULTILINE)
 # A message may list names too, as SQL does. It has a time before them, or a bracket around them.

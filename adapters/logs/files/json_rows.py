@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import polars as pl
 from pydantic_core import from_json
 
-from retryledger.adapters.logs.format_file import Format
+from retryledger.adapters.logs.files.json_records import Record, items_at, keyed, salvage
+from retryledger.adapters.logs.files.records import JsonRecords, Malformed, json_line
+from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import TEXT, exploded, in_order, split
-from retryledger.adapters.logs.json_records import Record, items_at, keyed, salvage
-from retryledger.adapters.logs.line_report import Tally
-from retryledger.adapters.logs.records import JsonRecords, Malformed, json_line
+from retryledger.adapters.logs.tally import Tally
 
 _WHOLE_OBJECT = TEXT.str.starts_with("{") & TEXT.str.ends_with("}")
 

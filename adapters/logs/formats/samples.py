@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import polars as pl
 
-from retryledger.adapters.logs.format_file import Sample
+from retryledger.adapters.logs.formats.schema import Sample
 from retryledger.domain.time import to_micros
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import polars as pl
 
-from retryledger.adapters.logs.durations import LONGEST, UNITS, seconds
 from retryledger.adapters.logs.fields import KEY_PREFIX
-from retryledger.adapters.logs.format_file import Format
+from retryledger.adapters.logs.files.json_records import inside
+from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import MARKS, column_or_null, per_value, split
-from retryledger.adapters.logs.json_records import inside
 from retryledger.adapters.logs.limits import NAME_BYTES
-from retryledger.adapters.logs.line_report import Tally
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.adapters.logs.replies import with_reply
-from retryledger.adapters.logs.times import TimeReader
+from retryledger.adapters.logs.tally import Tally
+from retryledger.adapters.logs.values.durations import LONGEST, UNITS, seconds
+from retryledger.adapters.logs.values.replies import with_reply
+from retryledger.adapters.logs.values.times import TimeReader
 from retryledger.domain.outcomes import parse_retry_after
 from retryledger.domain.text import storable
 from retryledger.domain.time import from_micros

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from retryledger.adapters.logs.frames import KNOWN, column_or_null, in_order, split, stacked
-from retryledger.adapters.logs.pairs import filled_from
+from retryledger.adapters.logs.joining.pairs import filled_from
 from retryledger.projections.loops.frames import FAILED
 
 _SECOND = 1_000_000

@@ -1,0 +1,1 @@
+"""Stage 3: the text of each entry becomes times, statuses and durations."""
