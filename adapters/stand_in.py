@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import selectors
 import socket
 import threading
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from retryledger.domain.simulation.scenario import Answer, Scenario, Server
 from retryledger.domain.text import storable
 
 _ADDRESS = "127.0.0.1"
-_MOST_IDLE = 4  # threads
+_LOOK_FOR_THE_END = 0.02  # seconds
 _STATUSES = {
     Outcome.OK: 200,
     Outcome.DEGRADED: 200,
@@ -53,6 +54,17 @@ class Arrival(NamedTuple):
     """Counted from 1, if the client says so in a header, as the OpenAI and AWS SDKs do."""
 
 
+class _Caller:
+    """One client's connection."""
+
+    def __init__(self, connection: socket.socket, port: int) -> None:
+        self.connection, self.port = connection, port
+        self.http = h11.Connection(h11.SERVER, max_incomplete_event_size=2**20)
+        self.request: h11.Request | None = None
+        self.body = hashlib.blake2b(digest_size=8)
+        self.unsent = b""
+
+
 class StandIn:
     """Answers every path and method alike. The scenario starts with the first request.
 
@@ -68,147 +80,153 @@ class StandIn:
         self.not_http = 0
         """Connections that sent something other than plain HTTP/1, such as TLS."""
         self._server, self._clock, self._most = Server(scenario), clock, most
-        self._lock = threading.Condition()
-        self._open: set[socket.socket] = set()
+        self._lock = threading.Lock()
         self._closed = False
         self._listener = socket.create_server((_ADDRESS, 0), backlog=1024)
+        self._listener.setblocking(False)
         self.address: tuple[str, int] = self._listener.getsockname()
         self.url = f"http://{_ADDRESS}:{self.address[1]}/"
-        self._idle = 0  # threads that wait for a connection
+        self._sockets = selectors.DefaultSelector()
+        self._sockets.register(self._listener, selectors.EVENT_READ)
+        self._ready = self._sockets.select  # taken now, since a run patches it for the client
+        self._thread = threading.Thread(target=self._serve, name="stand-in", daemon=True)
 
     def __enter__(self) -> Self:
-        self._add_thread()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop_counting()
+        self._closed = True
+        self._thread.join()
         with self._lock:
-            self._closed, idle = True, self._idle
-        for _thread in range(idle):  # closing a listener does not wake a thread that waits on it
-            with suppress(OSError):
-                socket.create_connection(self.address, 1).close()
-        with self._lock:
-            self._lock.wait_for(lambda: not self._idle, 1)
-        self._listener.close()
-        for connection in list(self._open):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            for key in list(self._sockets.get_map().values()):
+                self._sockets.unregister(key.fileobj)
+                (key.data.connection if key.data else self._listener).close()
+            self._sockets.close()
 
     @property
     def full(self) -> bool:
         return len(self.arrivals) > self._most
 
+    @property
+    def connections(self) -> int:
+        return len(self._sockets.get_map() or ()) - 1
+
     def stop_counting(self) -> None:
         with self._lock:
             self._most = -1
 
-    def _add_thread(self) -> None:
-        self._idle += 1
-        threading.Thread(target=self._work, name="stand-in", daemon=True).start()
-
-    def _work(self) -> None:
-        """Serve one connection after another: starting a thread costs more than a request."""
-        while accepted := self._accept():
-            self._serve(*accepted)
-            with self._lock:
-                if self._closed or self._idle >= _MOST_IDLE:
-                    return
-                self._idle += 1
-
-    def _accept(self) -> tuple[socket.socket, int] | None:
-        """The next connection and its port, with another thread left waiting. None once closed."""
-        connection = None
-        while connection is None and not self._closed:
-            try:
-                connection, (_, port) = self._listener.accept()
-            except OSError:  # out of descriptors, or the client gave up first
-                threading.Event().wait(0.01)
+    def catch_up(self) -> None:
+        """Play the answer to all that has arrived. No reply is then still to come."""
         with self._lock:
-            self._idle -= 1
-            if connection and not self._closed:
-                self._open.add(connection)
-                if not self._idle:
-                    self._add_thread()
-                return connection, port
-            self._lock.notify()
-        if connection:
-            connection.close()
-        return None
+            while not self._closed and sum(self._turn(key.data) for key, _ in self._ready(0)):
+                pass
 
-    def _serve(self, connection: socket.socket, port: int) -> None:
+    def _serve(self) -> None:
+        while not self._closed:
+            if self._ready(_LOOK_FOR_THE_END):
+                self.catch_up()
+
+    def _turn(self, caller: _Caller | None) -> bool:
+        """Serve a socket that is ready, and say whether that got anywhere."""
+        if caller is None:
+            return self._accept()
         try:
-            connection.settimeout(None)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            http = h11.Connection(h11.SERVER, max_incomplete_event_size=2**20)
-            while self._exchange(http, connection, port):
-                http.start_next_cycle()
+            stays = self._exchange(caller)
         except h11.RemoteProtocolError:
             self.not_http += 1
-        except (OSError, h11.LocalProtocolError):
-            pass  # the client went away, or asked for something odd, such as a tunnel
-        finally:
-            self.hanging.discard(port)
-            self._open.discard(connection)
-            connection.close()
+            stays = False
+        except (OSError, h11.LocalProtocolError):  # it went away, or asked for a tunnel
+            stays = False
+        if stays:
+            wanted = selectors.EVENT_WRITE if caller.unsent else selectors.EVENT_READ
+            self._sockets.modify(caller.connection, wanted, caller)
+        else:
+            self.hanging.discard(caller.port)
+            self._sockets.unregister(caller.connection)
+            caller.connection.close()
+        return True
 
-    def _exchange(self, http: h11.Connection, connection: socket.socket, port: int) -> bool:
-        """Read one request and play its answer. Says whether the connection stays open."""
-        request, digest = None, hashlib.blake2b(digest_size=8)
-        while not isinstance(event := http.next_event(), h11.EndOfMessage):
-            if isinstance(event, h11.Request):
-                request = event
-            elif isinstance(event, h11.Data):
-                digest.update(event.data)
-            elif event is h11.NEED_DATA:
-                if http.they_are_waiting_for_100_continue:
-                    connection.sendall(
-                        http.send(h11.InformationalResponse(status_code=100, headers=[]))
-                    )
-                http.receive_data(connection.recv(65_536))
-            else:
+    def _accept(self) -> bool:
+        try:
+            connection, (_, port) = self._listener.accept()
+            connection.setblocking(False)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        except OSError:  # out of descriptors, or the client gave up first
+            return False
+        self._sockets.register(connection, selectors.EVENT_READ, _Caller(connection, port))
+        return True
+
+    def _exchange(self, caller: _Caller) -> bool:
+        """Read what has come, and send what is owed. Says whether the connection stays open."""
+        if not caller.unsent:
+            data = caller.connection.recv(65_536)
+            if not data or caller.port in self.hanging:
+                return bool(data)
+            caller.http.receive_data(data)
+            if not self._read(caller):
                 return False
+        if caller.unsent:
+            with suppress(BlockingIOError):
+                caller.unsent = caller.unsent[caller.connection.send(caller.unsent) :]
+        return bool(caller.unsent) or caller.http.our_state is not h11.MUST_CLOSE
+
+    def _read(self, caller: _Caller) -> bool:
+        http = caller.http
+        while isinstance(event := http.next_event(), h11.Event):
+            if isinstance(event, h11.Request):
+                caller.request, caller.body = event, hashlib.blake2b(digest_size=8)
+            elif isinstance(event, h11.Data):
+                caller.body.update(event.data)
+            elif not self._answer(caller):
+                return False
+            elif http.our_state is h11.DONE:
+                http.start_next_cycle()
+        if http.they_are_waiting_for_100_continue:
+            caller.unsent += http.send(h11.InformationalResponse(status_code=100, headers=[]))
+        return True
+
+    def _answer(self, caller: _Caller) -> bool:
+        """False if the answer is to drop the connection."""
+        http, request = caller.http, caller.request
         assert request
-        answer = self._count(request, digest.hexdigest())
+        answer = self._count(request, caller.body.hexdigest())
         play = "hang" if answer is None else _play(answer)
         if play == "hang":
-            self.hanging.add(port)
-            while connection.recv(65_536):
-                pass
+            self.hanging.add(caller.port)
         if answer is None or isinstance(play, str):
-            return False
+            return play == "hang"
         headers, body = _reply(answer, play)
         head = h11.Response(status_code=play, headers=headers, reason=responses.get(play, ""))
-        data = http.send(head)
+        caller.unsent += http.send(head)
         if body and request.method != b"HEAD":
-            data += http.send(h11.Data(body))
-        connection.sendall(data + http.send(h11.EndOfMessage()))
-        return http.our_state is h11.DONE
+            caller.unsent += http.send(h11.Data(body))
+        caller.unsent += http.send(h11.EndOfMessage())
+        return True
 
     def _count(self, request: h11.Request, payload: str) -> Answer | None:
-        path = storable(request.target.decode("latin-1"))
-        with self._lock:
-            if self.full:
-                return None
-            now = self._clock()
-            if self.started is None:
-                self.started = now
-            at = now - self.started
-            answer = self._server.answer(len(self.arrivals), at)
-            play = _play(answer)
-            status = None if isinstance(play, str) else play
-            self.arrivals.append(
-                Arrival(
-                    at=at,
-                    method=request.method.decode(),
-                    path=path,
-                    outcome=answer.reply().outcome,
-                    status=status,
-                    retry_after=status and _retry_after(answer),
-                    payload=payload,
-                    attempt=_attempt(dict(request.headers)),
-                )
+        if self.full:
+            return None
+        now = self._clock()
+        if self.started is None:
+            self.started = now
+        at = now - self.started
+        answer = self._server.answer(len(self.arrivals), at)
+        play = _play(answer)
+        status = None if isinstance(play, str) else play
+        self.arrivals.append(
+            Arrival(
+                at=at,
+                method=request.method.decode(),
+                path=storable(request.target.decode("latin-1")),
+                outcome=answer.reply().outcome,
+                status=status,
+                retry_after=status and _retry_after(answer),
+                payload=payload,
+                attempt=_attempt(dict(request.headers)),
             )
-            return answer
+        )
+        return answer
 
 
 def _play(answer: Answer) -> int | Literal["drop", "hang"]:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from retryledger.domain.simulation.scenario import Scenario
     from retryledger.services.reproduction import Reproduction
 
-_DEFAULT_TIMEOUT = 60.0
+_INCONCLUSIVE = 3  # the exit code
 
 
 def reproduce(
@@ -37,8 +37,8 @@ def reproduce(
         ),
     ] = None,
     timeout: Annotated[
-        str | None, typer.Option(metavar="T", help="Stop the client after this long. Default: 60s.")
-    ] = None,
+        str, typer.Option(metavar="T", help="After this long, stop the client and exit 3.")
+    ] = "60s",
     speed: Annotated[
         float,
         typer.Option(metavar="N", help="Play the scenario N times as fast."),
@@ -60,7 +60,7 @@ def reproduce(
     if not command or not command[0]:
         raise InvalidInput(f"name the client's command: reproduce {scenario} -- python client.py")
     try:
-        limit = _DEFAULT_TIMEOUT if timeout is None else seconds(timeout)
+        limit = seconds(timeout)
     except InvalidInput as error:
         raise InvalidInput(f"--timeout: {error}") from None
     if not limit:
@@ -90,12 +90,13 @@ def reproduce(
     if run.ended == "max":
         warn(f"the client sent more than {plural(run.submissions - 1, 'request')}", "failed")
         raise typer.Exit(1)
-    if run.ended == "timeout" and most is not None:
+    if run.inconclusive:
         unfinished = f"the client had not finished after {spoken(limit)}, and may send more"
-        if timeout is None:  # nobody chose this window, so it must not pass a slow loop
-            warn(f"{unfinished}; say with --timeout how long to measure it", "failed")
-            raise typer.Exit(1)
-        warn(unfinished)
+        untested = "the client met no failure; use a scenario that fails from its start"
+        warn(
+            f"{unfinished}; raise --timeout" if run.ended == "timeout" else untested, "inconclusive"
+        )
+        raise typer.Exit(_INCONCLUSIVE)
 
 
 def _print(run: "Reproduction") -> None:

@@ -19,7 +19,6 @@ from retryledger.services.reproduction import (
 )
 
 _LOOK_EVERY = 0.05
-_QUIET = 2.0  # seconds without a request, after which what the command left behind is ended
 
 
 def reproduce_command(
@@ -40,7 +39,7 @@ def reproduce_command(
         happened = f"ran for {spoken(timeout)}" if code is None else f"exited with {code}"
         raise never_called(stand_in, happened, "send its requests to the URL in $RETRYLEDGER_URL")
     seconds = end - stand_in.started
-    return measure(stand_in.arrivals, ended, seconds, storm=bool(scenario.jobs), result=code)
+    return measure(scenario, stand_in.arrivals, ended, seconds, result=code)
 
 
 def _with_url(word: str, url: str) -> str:
@@ -50,16 +49,13 @@ def _with_url(word: str, url: str) -> str:
 
 
 def _watch(tree: ProcessTree, stand_in: StandIn, deadline: float) -> Ended:
-    seen, active = 0, time.monotonic()
     while True:
-        exited, running, now = tree.exit_code is not None, tree.running(), time.monotonic()
-        if not exited or len(stand_in.arrivals) > seen:
-            seen, active = len(stand_in.arrivals), now
+        # A script may exit, and leave the real client running in the background.
+        exited, running = tree.exit_code is not None, tree.running()
         if stand_in.full:
             return "max"
-        # A script may leave the real client running in the background.
-        if exited and (not running or now - active > _QUIET):
+        if exited and not running:
             return "finished"
-        if now >= deadline:
+        if time.monotonic() >= deadline:
             return "timeout"
         time.sleep(_LOOK_EVERY)

@@ -56,6 +56,8 @@ class Reproduction:
     """The last request got a successful reply. In a storm, every job's did."""
     ended: Ended
     """`finished` if the client ended by itself, or else the limit at which it was stopped."""
+    inconclusive: bool
+    """The client had not finished when the time was up, or it finished before any failure."""
     seconds: float
     """From the first request to the end, on the client's clock."""
     findings: tuple[Finding, ...]
@@ -72,6 +74,14 @@ class Reproduction:
 
     def __repr__(self) -> str:
         return f"<{self.summary}>"
+
+
+class Inconclusive(RetryLedgerError, TimeoutError):
+    """The run cannot tell a loop from a good client. `run` is what it did measure."""
+
+    def __init__(self, run: Reproduction, advice: str) -> None:
+        super().__init__(f"{run.summary}. {advice}")
+        self.run = run
 
 
 def default_limit(scenario: Scenario) -> int:
@@ -101,14 +111,15 @@ def never_called(stand_in: StandIn, what_happened: str, advice: str) -> NeverCal
 
 
 def measure(
+    scenario: Scenario,
     arrivals: Sequence[Arrival],
     ended: Ended,
     seconds: float,
     *,
-    storm: bool = False,
     result: Any = None,
     error: BaseException | None = None,
 ) -> Reproduction:
+    storm = bool(scenario.jobs)
     works: dict[tuple[str, str, str], list[Arrival]] = defaultdict(list)
     for arrival in arrivals:
         works[arrival.method, arrival.path, arrival.payload].append(arrival)
@@ -146,12 +157,18 @@ def measure(
     summary += f"; {_ending(arrivals[-1], ended, seconds, done, len(lasts), several)}"
     if error and ended == "finished" and not storm:
         summary += f", and raised {type(error).__name__}"
+    untested = ended == "finished" and _met_no_failure(scenario, arrivals)
+    if untested:
+        summary += ", before the server first failed"
+    if inconclusive := untested or ended in ("timeout", "duration"):
+        summary = f"inconclusive: {summary}"
     return Reproduction(
         submissions=len(arrivals),
         patterns=patterns,
         summary=summary,
         succeeded=done == len(lasts),
         ended=ended,
+        inconclusive=inconclusive,
         seconds=seconds,
         findings=tuple(findings[pattern] for pattern in patterns),
         estimate=guess,
@@ -159,6 +176,11 @@ def measure(
         result=result,
         error=error,
     )
+
+
+def _met_no_failure(scenario: Scenario, arrivals: Sequence[Arrival]) -> bool:
+    fails = any(each.outcome in FAILURES for each in (*scenario.phases, *scenario.turns))
+    return fails and not any(each.outcome in FAILURES for each in arrivals)
 
 
 def _loop_findings(arrivals: Sequence[Arrival], ended: Ended, gave_up: bool) -> list[Finding]:

@@ -1,8 +1,7 @@
 """For your tests. `reproduce` measures your own client, and `Harness` runs a ledger."""
 
-from retryledger.services.reproduction import NeverCalled, Reproduction
+from retryledger.services.reproduction import Inconclusive, NeverCalled, Reproduction
 from retryledger.testing.client_run import reproduce
-from retryledger.testing.harness import Harness, VirtualClock, run_scenario
-from retryledger.testing.harness import Received as Received
+from retryledger.testing.harness import Harness, VirtualClock
 
-__all__ = ["Harness", "NeverCalled", "Reproduction", "VirtualClock", "reproduce", "run_scenario"]
+__all__ = ["Harness", "Inconclusive", "NeverCalled", "Reproduction", "VirtualClock", "reproduce"]

@@ -1,4 +1,4 @@
-"""Reproducing a scenario against a Python function, with its waits skipped."""
+"""Reproducing a scenario against a Python function, with its sleeps skipped."""
 
 import asyncio
 import builtins
@@ -6,20 +6,22 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from os import PathLike
 from typing import Any
+from unittest.mock import patch
 
 from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.adapters.stand_in import StandIn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.text import storable
-from retryledger.domain.time import DAY, seconds, spoken
+from retryledger.domain.time import DAY, seconds
+from retryledger.projections.loops.verdicts import Pattern
 from retryledger.services.reproduction import (
     Ended,
+    Inconclusive,
     Reproduction,
     default_limit,
     environment,
@@ -27,11 +29,17 @@ from retryledger.services.reproduction import (
     never_called,
 )
 from retryledger.testing.harness import Duration
-from retryledger.testing.timeline import Stopped, Timeline, real_time
+from retryledger.testing.patches import patched
+from retryledger.testing.skipping_clock import Caller, SkippingClock, Stopped
 
-_LOOK_EVERY = 0.001
+_LOOK_EVERY = 0.005
+_AT_REST = 10  # looks in a row at which the process has done no work
 _TO_UNWIND = 1.0  # real seconds that a stopped client gets to run its `finally` blocks
-_PLAINLY_A_RUNAWAY = 1000  # requests
+_ADVICE = {
+    "timeout": "Raise `timeout`, or lower `max`. Only time.sleep and asyncio's waits are skipped",
+    "duration": "Raise `duration`, or give the client a timeout and a cap",
+    "finished": "Use a scenario that fails from its start",
+}
 
 _patching = threading.Lock()  # the patches are the whole process's, so runs take turns
 
@@ -47,7 +55,7 @@ def reproduce(
     """Call `client(url)` against a loopback server that plays the scenario, and count requests.
 
     The client may be sync or async. It runs in a thread of its own, on a clock that skips its
-    sleeps and its timeouts. For a storm it is called once for each job, at that job's time.
+    sleeps. For a storm it is called once for each job, at that job's time.
 
     Args:
         scenario: A file, a `Scenario`, or the name of a ready one, such as "outage".
@@ -59,12 +67,10 @@ def reproduce(
 
     Raises:
         NeverCalled: The client sent no request to the URL.
-        TimeoutError: The client waits in a way that cannot be skipped, or is stuck.
+        Inconclusive: The run ended before it could tell a loop from a good client.
         InvalidInput: The scenario or an argument is not valid.
     """
     import time_machine
-
-    from retryledger.testing.patches import patched
 
     if not isinstance(scenario, Scenario | str | PathLike):
         raise InvalidInput(
@@ -84,20 +90,19 @@ def reproduce(
         return began + DAY + span if stand_in.started is None else stand_in.started + span
 
     with _patching, time_machine.travel(time.time()) as calendar:
-        timeline = Timeline(calendar.shift, horizon)
-        began = timeline.now()
-        with (
-            StandIn(played, timeline.now, most) as stand_in,
-            _variables(environment(stand_in.url, len(played.jobs))),
-            patched(timeline, stand_in),
-        ):
-            calls = _Calls(client, played, stand_in.url)
-            try:
-                ended = _watch(calls, timeline, stand_in, patience)
-            finally:
-                stand_in.stop_counting()
-                end, result, error = timeline.now(), calls.result, calls.error
-                _stop(timeline, calls.thread)
+        clock = SkippingClock(calendar.shift)
+        began = clock.now()
+        with StandIn(played, clock.note_request, most) as stand_in:
+            clock.begin(horizon)
+            variables = environment(stand_in.url, len(played.jobs))
+            with patch.dict(os.environ, variables), patched(clock, stand_in):
+                calls = _Calls(client, played, stand_in.url, clock)
+                try:
+                    ended = _watch(clock, stand_in, patience)
+                finally:
+                    stand_in.stop_counting()
+                    end, result, error = clock.now(), calls.result, calls.error
+                    _stop(clock)
 
     if stand_in.started is None:
         happened = "returned" if ended == "finished" else "was still running"
@@ -109,16 +114,10 @@ def reproduce(
     if ended == "finished":  # the clock may have run on for background threads
         end = calls.returned_at
     took = builtins.max(end - stand_in.started, stand_in.arrivals[-1].at)
-    run = measure(
-        stand_in.arrivals, ended, took, storm=bool(played.jobs), result=result, error=error
-    )
-    # A low count from an unfinished run would pass a test. A high one has shown the loop.
-    if ended == "timeout" and run.submissions < _PLAINLY_A_RUNAWAY:
-        raise TimeoutError(
-            f"the client was still running after {spoken(patience)} of real time, so its count "
-            f"is not complete ({run.summary}). Raise `timeout`, or lower `max`. Waits in a "
-            "subprocess, in C code or under uvloop are not skipped"
-        )
+    run = measure(played, stand_in.arrivals, ended, took, result=result, error=error)
+    # A low count would pass a test, unless it already shows the loop.
+    if run.inconclusive and Pattern.NO_CAP not in run.patterns:
+        raise Inconclusive(run, _ADVICE[ended])
     return run
 
 
@@ -130,19 +129,21 @@ def _span(scenario: Scenario) -> float:
 class _Calls:
     """The calls of the client: one, or one for each job of a storm."""
 
-    def __init__(self, client: Callable[[str], Any], scenario: Scenario, url: str) -> None:
+    def __init__(
+        self, client: Callable[[str], Any], scenario: Scenario, url: str, clock: SkippingClock
+    ) -> None:
         self.result: Any = None
         self.error: BaseException | None = None
-        self._client = client
+        self._client, self._clock = client, clock
         starts = sorted(job.at for job in scenario.jobs)
         self._jobs = [(at - starts[0], f"{url}jobs/{n}") for n, at in enumerate(starts, 1)]
         self._url = url
         self.returned_at = 0.0
-        self.thread = _thread(self._main)
+        self._start(self._run)
 
-    def _main(self) -> None:
-        self._guarded(self._run)
-        self.returned_at = time.monotonic()
+    def _start(self, function: Callable[..., None], *args: Any) -> None:
+        run = copy_context().run
+        Caller(target=lambda: run(self._keep_error, function, *args), daemon=True).start()
 
     def _run(self) -> None:
         if not self._jobs:
@@ -156,22 +157,20 @@ class _Calls:
         result = self._client(url)
         self.result = _run_async(result) if inspect.isawaitable(result) else result
 
-    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
+    def _keep_error(self, function: Callable[..., None], *args: Any) -> None:
         try:
             function(*args)
         except Stopped:
             pass
         except BaseException as error:
             self.error = error
+        self.returned_at = self._clock.now()
 
     def _storm_of_threads(self) -> None:
-        start, threads = time.monotonic(), []
+        start = self._clock.now()
         for at, url in self._jobs:
-            time.sleep(max(0.0, start + at - time.monotonic()))
-            threads.append(_thread(self._guarded, self._call, url))
-            threads[-1].start()
-        for thread in threads:
-            thread.join()
+            self._clock.sleep(start + at - self._clock.now())
+            self._start(self._call, url)
 
     async def _storm_of_tasks(self) -> None:
         async def job(at: float, url: str) -> None:
@@ -184,11 +183,6 @@ class _Calls:
         await asyncio.gather(*(job(at, url) for at, url in self._jobs))
 
 
-def _thread(function: Callable[..., None], *args: Any) -> threading.Thread:
-    run = copy_context().run
-    return threading.Thread(target=lambda: run(function, *args), name="client", daemon=True)
-
-
 def _run_async(work: Awaitable[Any]) -> Any:
     async def main() -> Any:
         return await work
@@ -198,42 +192,36 @@ def _run_async(work: Awaitable[Any]) -> Any:
         return runner.run(main())
 
 
-def _watch(calls: _Calls, timeline: Timeline, stand_in: StandIn, patience: float) -> Ended:
-    deadline = real_time() + patience
-    timeline.adopt(calls.thread)
-    calls.thread.start()
+def _watch(clock: SkippingClock, stand_in: StandIn, patience: float) -> Ended:
+    deadline, at_rest = time.monotonic() + patience, 0
     while True:
-        # A lone thread skips its own waits, and each look here only slows it down.
-        time.sleep(_LOOK_EVERY * (10 if len(timeline.threads) == 1 else 1))
+        used = time.process_time() - time.thread_time()
+        time.sleep(_LOOK_EVERY)
+        working = time.process_time() - time.thread_time() - used > _LOOK_EVERY / 5
+        at_rest = 0 if working else at_rest + 1
+        threads = clock.threads()
         if stand_in.full:
             return "max"
-        returned = not calls.thread.is_alive()
         # A client may return at once, and leave its retries to a timer or a thread.
-        if not timeline.look() and returned:
-            return "max" if stand_in.full else "finished"
-        if timeline.at_horizon:
+        going = clock.will_wake() or any(isinstance(t, Caller | threading.Timer) for t in threads)
+        if not threads or (not going and (at_rest >= _AT_REST or clock.at_horizon)):
+            return "finished"
+        if clock.at_horizon:
             return "duration"
-        if real_time() > deadline:
+        if time.monotonic() > deadline:
             return "timeout"
+        if at_rest >= _AT_REST:  # the threads that do not sleep must be waiting for those that do
+            clock.skip()
+            at_rest = 0
+        else:
+            clock.skip_if_all_sleep()
 
 
-def _stop(timeline: Timeline, caller: threading.Thread) -> None:
-    timeline.stop(caller)
-    deadline = real_time() + _TO_UNWIND
-    while (timeline.look() or caller in timeline.threads) and real_time() < deadline:
-        time.sleep(_LOOK_EVERY)
-    timeline.threads.clear()
-
-
-@contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+def _stop(clock: SkippingClock) -> None:
+    clock.stop()
+    deadline = time.monotonic() + _TO_UNWIND
+    for thread in clock.threads():
+        if isinstance(thread, threading.Timer):
+            thread.cancel()
+        if isinstance(thread, Caller):
+            thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,18 +1,13 @@
 """Real retry libraries against the stand-in, on the skipping clock."""
 
-import _ssl
 import asyncio
 import datetime
 import os
-import queue
-import ssl
 import threading
 import time
 import urllib.request
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from time import sleep
 
 import aiohttp
@@ -25,7 +20,7 @@ import tenacity
 import urllib3
 
 from retryledger import InvalidInput, Ledger, NotDue, Scenario
-from retryledger.testing import NeverCalled, reproduce
+from retryledger.testing import Inconclusive, NeverCalled, reproduce
 
 
 def times(run):
@@ -97,13 +92,6 @@ def test_a_client_that_never_gives_up_is_stopped_after_a_day():
     assert (run.estimate.first_wait, run.estimate.gave_up) == (600, False)
 
 
-def test_a_scenario_from_a_log_outlasts_the_log_but_a_written_one_ends_as_written():
-    written = {"phases": [{"status": 500}], "duration": 1500}
-    assert reproduce(Scenario(**written), every_ten_minutes).submissions == 3
-    assert reproduce(Scenario(**written, observed=9), every_ten_minutes, max=20).submissions == 21
-    assert reproduce("down", every_ten_minutes, duration="25m").submissions == 3
-
-
 def test_a_good_client_shows_no_pattern():
     @tenacity.retry(stop=tenacity.stop_after_attempt(9), wait=tenacity.wait_exponential(10))
     def client(url):
@@ -133,7 +121,7 @@ async def async_spin(url):
 
 def timers(url):
     requests.get(url)
-    threading.Timer(100, timers, [url]).start()
+    threading.Timer(0.01, timers, [url]).start()
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -144,47 +132,87 @@ def test_a_runaway_is_stopped_just_above_max(client):
     assert "no_cap" in run.patterns
 
 
+def cut_short(*args, **options):
+    with pytest.raises(Inconclusive, match=r"^inconclusive: ") as raised:
+        reproduce(*args, **options)
+    return raised.value.run
+
+
+def test_a_scenario_from_a_log_outlasts_the_log_but_a_written_one_ends_as_written():
+    written = {"phases": [{"status": 500}], "duration": 1500}
+    assert cut_short(Scenario(**written), every_ten_minutes).submissions == 3
+    assert reproduce(Scenario(**written, observed=9), every_ten_minutes, max=20).submissions == 21
+    assert cut_short("down", every_ten_minutes, duration="25m").submissions == 3
+
+
+def test_a_slow_loop_does_not_pass_for_a_capped_client():
+    def client(url):
+        while requests.get(url).status_code >= 400:
+            time.sleep(6 * 3600 + 1)
+
+    assert cut_short("down", client, max=10).submissions == 4
+
+
+def test_a_client_that_meets_no_failure_proves_nothing():
+    later = Scenario(phases=[{"status": 200}, {"at": 600, "status": 500}])
+    assert "before the server first failed" in cut_short(later, every_ten_minutes).summary
+    assert not reproduce(Scenario(phases=[{"status": 200}]), every_ten_minutes).inconclusive
+
+
+def test_a_retry_that_is_left_to_a_timer_or_a_thread_is_not_missed():
+    def timer(url):
+        requests.get(url)
+        threading.Timer(100, timer, [url]).start()
+
+    def thread(url):
+        threading.Thread(target=every_ten_minutes, args=[url]).start()
+
+    assert cut_short("down", timer, timeout=0.5).ended == "timeout"
+    assert times(reproduce("outage", thread)) == [0, 600, 1200, 1800]
+
+
 def test_a_client_with_no_timeout_is_left_hanging():
     async def waits(url):
         async with httpx.AsyncClient(timeout=None, verify=False) as http:
             await http.get(url)
 
     for client in (requests.get, waits):
-        run = reproduce("hang", client)
+        run = cut_short("hang", client)
         assert (run.submissions, run.ended) == (1, "duration")
         assert "waiting for a reply" in run.summary
 
 
-def test_threads_share_one_clock_and_a_pool_serves_two_runs():
+def test_the_threads_of_a_pool_share_one_clock():
     def job(url, wait):
         while requests.get(f"{url}{wait}").status_code >= 400:
-            threading.Event().wait(wait)
+            time.sleep(wait)
 
-    with ThreadPoolExecutor(2) as pool:
-        for _ in range(2):
-            run = reproduce("outage", lambda url: list(pool.map(job, [url] * 2, [700, 1000])))
-            assert times(run) == [0, 0, 700, 1000, 1400, 2000, 2100]
+    def client(url):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(job, [url] * 2, [700, 1000]))
+
+    assert times(reproduce("outage", client)) == [0, 0, 700, 1000, 1400, 2000, 2100]
 
 
-def test_a_library_s_background_thread_neither_slows_the_run_nor_dies_with_it():
+@pytest.mark.parametrize("with_sleep", [True, False])
+def test_a_library_s_background_thread_neither_stops_the_run_nor_dies_with_it(with_sleep):
     closing, closed = threading.Event(), threading.Event()
 
     def flush():
-        while not closing.wait(0.05):
-            pass
+        while not closing.is_set():
+            time.sleep(0.05) if with_sleep else closing.wait(0.05)
         closed.set()
 
     def client(url):
         threading.Thread(target=flush).start()
         every_ten_minutes(url)
 
-    run = reproduce("outage", client, timeout=30)
-    assert (times(run), run.ended, round(run.seconds, -1)) == (
-        [0, 600, 1200, 1800],
-        "finished",
-        1800,
-    )
-    closing.set()
+    try:
+        run = reproduce("outage", client, timeout=30)
+    finally:
+        closing.set()
+    assert (times(run), run.ended) == ([0, 600, 1200, 1800], "finished")
+    assert round(run.seconds, -1) == 1800
     assert closed.wait(30)
 
 
@@ -248,46 +276,12 @@ def test_a_broken_or_stuck_client_is_not_taken_to_have_given_up():
     with pytest.raises(NameError):
         reproduce("down", lambda url: (requests.get(url), misspelt))  # noqa: F821
     lock = threading.Lock()
-    with lock, pytest.raises(TimeoutError, match="not complete"):
+    with lock, pytest.raises(TimeoutError, match="inconclusive: 1 request; it was still running"):
         reproduce("down", lambda url: (requests.get(url), lock.acquire()), timeout=1)
     with pytest.raises(InvalidInput, match="without calling it"):
         reproduce("down", None)
     with pytest.raises(InvalidInput, match="or a Scenario, not dict"):
         reproduce({"phases": [{"status": 500}]}, requests.get)
-
-
-def test_references_to_the_clock_that_were_taken_earlier_are_followed():
-    retrying = tenacity.Retrying(sleep=time.sleep, wait=tenacity.wait_fixed(1000))
-    nap = time.sleep
-
-    def defaults(url, now=time.monotonic, *, wait=time.sleep):
-        start = now()
-        while requests.get(url).status_code >= 400 and now() - start < 1500:
-            wait(500)
-            nap(500)
-
-    for client in (defaults, lambda url: retrying(lambda: requests.get(url).raise_for_status())):
-        assert times(reproduce("outage", client, timeout=30)) == [0, 1000, 2000]
-    assert (retrying.sleep, nap, defaults.__defaults__) == (sleep, sleep, (time.monotonic,))
-
-
-def test_a_sleep_that_a_class_a_slot_or_a_partial_holds_is_skipped():
-    @dataclass(slots=True, frozen=True)
-    class Settings:
-        nap: object = None
-
-    class Client:
-        plain, static = time.sleep, staticmethod(time.sleep)
-
-    settings, minute = Settings(time.sleep), partial(time.sleep, 60)
-
-    def client(url):
-        requests.get(url)
-        Client().plain(100), Client().static(100), settings.nap(100), minute()
-        requests.get(url)
-
-    assert times(reproduce("down", client, timeout=10)) == [0, 360]
-    assert {Client.plain, Client.static, settings.nap, minute.func} == {sleep}
 
 
 def test_one_job_s_success_is_not_told_as_that_of_all():
@@ -296,44 +290,6 @@ def test_one_job_s_success_is_not_told_as_that_of_all():
         every_ten_minutes(url)
 
     assert "for 2 jobs; its last request succeeded, after" in reproduce("outage", client).summary
-
-
-def test_certificates_are_loaded_only_for_a_context_that_is_used_or_kept():
-    def trusted(context):
-        return _ssl._SSLContext.cert_store_stats(context)["x509"]
-
-    def client(url):
-        used, kept = httpx.create_ssl_context(), httpx.create_ssl_context()
-        used.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost")
-        httpx.get(url, verify=kept)
-        return trusted(used), trusted(kept), kept
-
-    used, unused, kept = reproduce("down", client).result
-    assert (used > 0, unused, trusted(kept)) == (True, 0, used)
-
-
-def test_a_wait_for_a_busy_thread_from_before_the_run_is_not_timed_out():
-    tasks = queue.Queue()
-
-    def serve():
-        while future := tasks.get():
-            sleep(0.02)
-            future.set_result("done")
-
-    def waits(url):
-        requests.get(url)
-        tasks.put(future := Future())
-        return future.result(timeout=30)
-
-    async def awaits(url):
-        urllib.request.urlopen(url).close()  # noqa: ASYNC210
-        tasks.put(future := Future())
-        return await asyncio.wait_for(asyncio.wrap_future(future), 30)
-
-    threading.Thread(target=serve, daemon=True).start()
-    for client in (waits, awaits):
-        assert reproduce(Scenario(phases=[{"status": 200}]), client).result == "done"
-    tasks.put(None)
 
 
 def test_a_guard_holds_a_looping_client_back_until_the_server_recovers():

@@ -62,6 +62,15 @@ def test_a_hanging_client_is_ended_at_the_timeout():
     assert (found.submissions, found.ended, found.result) == (1, "timeout", None)
 
 
+@pytest.mark.parametrize("ending", ["", "&"], ids=["foreground", "background"])
+def test_a_loop_that_is_slower_than_the_timeout_is_inconclusive(cli, ending):
+    script = f"(while :; do {GET}; sleep 60; done) {ending}"
+    done = cli(
+        "reproduce", "down", "--max", 5, "--timeout", "3s", "--", "sh", "-c", script, expect=3
+    )
+    assert done.stdout.startswith("inconclusive: 1 request; it was still running")
+
+
 def test_the_url_is_put_in_arguments_but_not_in_scripts():
     script = 'url=$1; curl -s --noproxy "*" "${url}" "$2" "${3#--base=}"'
     found = run("down", "sh", "-c", script, "sh", "{url}/v1/a", "{url}b?c=1", "--base={url}")

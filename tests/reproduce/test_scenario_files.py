@@ -5,7 +5,6 @@ import pytest
 from retryledger import InvalidInput, Policy, Scenario, simulate
 from retryledger.adapters.files.scenario_json import load_scenario, write_scenario
 from retryledger.domain.simulation.ready_scenarios import READY
-from retryledger.testing import run_scenario
 
 FAILS = {"outcome": "http_5xx"}
 
@@ -56,7 +55,7 @@ def test_a_run_of_millions_is_refused_once_its_pace_is_known(monkeypatch):
 def test_a_ready_scenario_can_be_saved_and_simulated(tmp_path, name):
     write_scenario(load_scenario(name), tmp_path / "s.json")
     assert load_scenario(tmp_path / "s.json") == READY[name]
-    assert run_scenario(name).submissions >= 3
+    assert simulate(load_scenario(name)).submissions >= 3
 
 
 def test_a_file_wins_over_a_ready_name_and_a_wrong_name_lists_them(tmp_path, monkeypatch):

@@ -83,4 +83,11 @@ def test_a_client_that_waits_to_send_its_body_is_told_to_continue():
 def test_a_busy_machine_s_delays_are_not_taken_for_a_backoff():
     times = accumulate([0.001 * 1.4**n for n in range(11)], initial=0)
     arrivals = [Arrival(at, "GET", "/", "http_5xx", 500, None, "", None) for at in times]
-    assert measure(arrivals, "finished", 1).patterns == ("no_backoff",)
+    assert measure(Scenario(phases=[{"status": 500}]), arrivals, "finished", 1).patterns == (
+        "no_backoff",
+    )
+
+
+def test_a_reply_larger_than_a_socket_s_buffer_arrives_whole():
+    with serving(phases=[{"status": 500, "body": "x" * 20_000_000}]) as server:
+        assert len(requests.get(server.url).content) == 20_000_000
