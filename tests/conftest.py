@@ -18,6 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # boto3 must call nothing but loopback
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Searching for the policy that sends least while giving up nothing that really succeeded."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -105,12 +106,14 @@ def recommend(
     *,
     quota: Rate | None = None,
     outlast: float | None = None,
+    longest_wait: float = math.inf,
     thorough: bool = False,
 ) -> Advice | None:
     """None if the log has no loop or storm that a policy can be run against.
 
     `quota` holds for each job. `outlast` is an outage to survive, if longer than the log calls
-    for. `thorough` adds alternatives and simulates more jobs; the policy that it finds is the same.
+    for. `longest_wait` is what the client's library can keep, and only a quota overrides it.
+    `thorough` adds alternatives and simulates more jobs; the policy that it finds is the same.
     """
     if outlast is not None and outlast > LONGEST_OUTAGE:
         raise InvalidInput("the outage to outlast must be at most 365 days")
@@ -127,7 +130,7 @@ def recommend(
         for finding in loop.findings
     )
     measured = sample(jobs, _THOROUGH_JOBS if thorough else _BRIEF_JOBS)
-    space = Space(outage, outlast, quota, other_settings(jobs, quota, repeats))
+    space = Space(outage, outlast, quota, other_settings(jobs, quota, repeats), longest_wait)
 
     # Repeated successes cost the same under every schedule of retries, and are slow to simulate.
     trial = [each for each in sample(jobs, _SEARCH_JOBS) if not each[0].scenario.demands]

@@ -13,7 +13,15 @@ from retryledger.projections.recommendation.search import Advice
 
 _TIMES = ("base_delay", "max_delay", "change_interval", "retry_after_min", "deferral_limit")
 _CIRCUIT_FAILURES = 20
-_CELERY_VISIBILITY_TIMEOUT = 3600
+_URLLIB3_REDIRECTS = 3  # that it follows by default
+_COSTS_AN_ATTEMPT = "A Retry-After that costs no attempt. It is obeyed, but uses one up."
+_IMPORTS = """import time
+from contextlib import suppress
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime"""
+
+LONGEST_WAITS = {"celery": 1200.0}
+"""With default settings, SQS and RabbitMQ deliver a task again if it is held for 30 minutes."""
 
 
 @dataclass(frozen=True)
@@ -49,36 +57,64 @@ def _toml(advice: Advice, policy: Policy) -> tuple[str, list[str]]:
     return "\n".join(lines), []
 
 
+def _reads_retry_after(policy: Policy) -> str:
+    return f"""
+def _seconds(retry_after):
+    \"\"\"Retry-After may hold seconds, a Unix time, an HTTP date or an ISO 8601 time.\"\"\"
+    for read in (float, parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError):
+            asked = read(retry_after.strip())
+            if isinstance(asked, datetime):
+                asked = asked.replace(tzinfo=asked.tzinfo or timezone.utc).timestamp()
+            wait = asked - time.time() if asked > 1e8 else asked
+            return min(max(0, wait), {round(policy.retry_after_max)})
+    return 0
+""".strip()
+
+
 def _tenacity(advice: Advice, policy: Policy) -> tuple[str, list[str]]:
     first, longest = round(policy.base_delay), round(policy.max_delay)
-    most = round(policy.retry_after_max)
     code = f"""
 import random
+import re
+{_IMPORTS}
 
 import tenacity
+
+# Errors with no reply are retried if they are of these sorts. Add any of your own.
+_PASSING = "Connect|Timeout|Network|ProtocolError|URLError|MaxRetry|Chunked|Payload|IncompleteRead"
 
 
 def _reply(error):
     \"\"\"The status and headers in an error from httpx, requests, aiohttp, urllib or an SDK.\"\"\"
-    reply = getattr(error, "response", error)
-    status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
-    return status, getattr(reply, "headers", None) or {{}}
+    reply = getattr(error, "response", None)
+    if isinstance(reply, dict):  # boto3, whose services may throttle with status 400
+        about, code = reply.get("ResponseMetadata", {{}}), str(reply.get("Error", {{}}).get("Code"))
+        throttled = re.search("Throttl|ThroughputExceeded|RequestLimitExceeded|TooManyReq", code)
+        return 429 if throttled else about.get("HTTPStatusCode"), about.get("HTTPHeaders", {{}})
+    reply = error if reply is None else reply
+    statuses = (getattr(reply, name, None) for name in ("status_code", "http_status", "status"))
+    return next(filter(None, statuses), None), getattr(reply, "headers", None) or {{}}
+
+
+{_reads_retry_after(policy)}
 
 
 def _worth_retrying(error):
-    status, _ = _reply(error)
-    final = status in range(400, 500) and status not in {tuple(_client_statuses(policy))}
-    return isinstance(error, Exception) and not final
+    if status := _reply(error)[0]:
+        return status in {tuple(_client_statuses(policy))} or status in range(500, 600)
+    return any(re.search(_PASSING, sort.__name__) for sort in type(error).__mro__)
 
 
 def _wait(state):
     backoff = tenacity.wait_exponential(multiplier={first}, max={longest})(state)
-    asked = str(_reply(state.outcome.exception())[1].get("Retry-After", ""))
-    told = min(float(asked), {most}) if asked.replace(".", "", 1).isdecimal() else 0
-    return max(backoff, told) * random.uniform(1, {1 + policy.jitter:g})
+    _, headers = _reply(state.outcome.exception())
+    asked = _seconds(headers.get("Retry-After") or headers.get("retry-after") or "")
+    return max(backoff, asked) * random.uniform(1, {1 + policy.jitter:g})
 
 
 # Put @retry_policy on a sync or async function that raises when its request fails.
+# Turn off the retries of any SDK that it calls, or the two will multiply.
 retry_policy = tenacity.retry(
     stop=tenacity.stop_after_attempt({policy.max_attempts}),
     wait=_wait,
@@ -86,42 +122,49 @@ retry_policy = tenacity.retry(
     reraise=True,
 )
 """
-    return code, [
-        "Retry-After as a date. A number of seconds is obeyed, but uses up an attempt.",
-        "Waits that survive a restart: the count is kept in memory.",
-    ]
+    return code, [_COSTS_AN_ATTEMPT, "Waits that survive a restart: the count is kept in memory."]
 
 
 def _urllib3(advice: Advice, policy: Policy) -> tuple[str, list[str]]:
     assert policy.max_attempts
+    retries = policy.max_attempts - 1
     code = f"""
+{_IMPORTS}
+
 import urllib3
 
 
+{_reads_retry_after(policy)}
+
+
 class _Retry(urllib3.Retry):
-    \"\"\"A plain Retry makes its first retry at once, and lets Retry-After shorten a wait.\"\"\"
+    \"\"\"No setting delays the first retry, or accepts a Retry-After such as 1.5.\"\"\"
 
     def get_backoff_time(self):
-        return max(super().get_backoff_time(), self.backoff_factor)
+        failed = self.history and not self.history[-1].redirect_location
+        return max(super().get_backoff_time(), self.backoff_factor if failed else 0)
 
-    def get_retry_after(self, response):
-        return max(super().get_retry_after(response) or 0, self.get_backoff_time())
+    def parse_retry_after(self, retry_after):
+        return max(_seconds(retry_after), self.get_backoff_time())
 
 
 # For urllib3 2: urllib3.PoolManager(retries=retry_policy)
 # For requests: session.mount("https://", HTTPAdapter(max_retries=retry_policy))
 retry_policy = _Retry(
-    total={policy.max_attempts - 1},
+    total={max(retries, _URLLIB3_REDIRECTS)},  # a PoolManager's redirects count too
+    connect={retries},
+    read={retries},
+    status={retries},
+    other=0,  # such as a bad certificate
     backoff_factor={round(policy.base_delay)},
     backoff_max={round(policy.max_delay)},
     backoff_jitter={policy.base_delay * policy.jitter:g},
     status_forcelist=[{", ".join(map(str, _client_statuses(policy)))}, *range(500, 600)],
     allowed_methods=None,  # POST too, so the server must be able to take one twice
-    respect_retry_after_header=True,
 )
 """
     return code, [
-        "A Retry-After that costs no attempt. It is obeyed, but uses one up.",
+        _COSTS_AN_ATTEMPT,
         "A failure that comes with status 200.",
         "Waits that survive a restart: the calling thread sleeps through them.",
     ]
@@ -146,10 +189,17 @@ retry_policy = {{
         "Jitter that only adds. Celery's can cut any wait to 0, so it is off, and jobs that "
         "fail together retry together.",
     ]
-    if policy.max_delay >= _CELERY_VISIBILITY_TIMEOUT:
+    longest = LONGEST_WAITS["celery"]
+    brokers = "visibility_timeout on SQS or Redis, or consumer_timeout on RabbitMQ"
+    if policy.max_delay > longest:  # a quota calls for it
         limits.append(
-            f"On Redis or SQS, a wait beyond the broker's visibility_timeout: the task would be "
-            f"delivered twice. Set that above {spoken(policy.max_delay)}."
+            f"These waits with a broker's defaults, under which the task would run twice. First "
+            f"set {brokers}, above {spoken(policy.max_delay)}."
+        )
+    elif policy.max_delay == longest:
+        limits.append(
+            f"Waits much above {spoken(longest)}, so none is longer. A task that waits past "
+            f"{brokers}, runs twice."
         )
     return code, limits
 

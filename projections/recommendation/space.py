@@ -36,7 +36,12 @@ class Space:
     """The policies worth trying."""
 
     def __init__(
-        self, outage: float | None, outlast: float | None, quota: Rate | None, other: Settings
+        self,
+        outage: float | None,
+        outlast: float | None,
+        quota: Rate | None,
+        other: Settings,
+        longest_wait: float,
     ) -> None:
         self._quota, self._other = quota, other
         if outage is None:  # nothing shows how long to wait, so stay near the default policy
@@ -48,6 +53,7 @@ class Space:
         if outlast:
             self.cover = max(self.cover, outlast)
             self._longest = max(self._longest, outlast / HEADROOM)
+        self._longest, self._limit = min(self._longest, longest_wait), longest_wait
 
     def schedules(self) -> list[Settings]:
         firsts = [time for time in _ROUND_TIMES if time <= self._first]
@@ -79,7 +85,7 @@ class Space:
         yield "fewer", fewer
         yield "quicker", quicker
         longer = min(4 * self.cover, max(self.cover, LONGEST_OUTAGE))
-        yield "patient", self._covering(first, _round_down(4 * ceiling), longer)
+        yield "patient", self._covering(first, _round_down(min(4 * ceiling, self._limit)), longer)
 
     def within_quota(self, settings: Settings) -> bool:
         if self._quota is None:

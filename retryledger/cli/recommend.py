@@ -1,5 +1,6 @@
 """`retryledger recommend`."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -66,7 +67,7 @@ def recommend(
     from retryledger.domain.quotas import Rate
     from retryledger.domain.time import seconds
     from retryledger.projections.recommendation import search
-    from retryledger.projections.recommendation.snippets import TARGETS, snippet
+    from retryledger.projections.recommendation.snippets import LONGEST_WAITS, TARGETS, snippet
     from retryledger.services.log_replay import investigate
 
     target = target if target is None else target.strip().lower()
@@ -99,7 +100,10 @@ def recommend(
             logs, options, Policy(), thresholds, since=start, until=end, advance=advance
         )
     analysis = found.analysis
-    advice = search.recommend(analysis, quota=rate, outlast=span, thorough=True)
+    longest = LONGEST_WAITS.get(target or "", math.inf)
+    advice = search.recommend(
+        analysis, quota=rate, outlast=span, longest_wait=longest, thorough=True
+    )
     if advice is None:
         _refuse_if_unclear(analysis)
         nothing = "the log shows no loop and no storm, so there is nothing to recommend"
