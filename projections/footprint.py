@@ -7,13 +7,13 @@ from itertools import islice
 from retryledger.domain.events import Event
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
-from retryledger.projections import read_models
-from retryledger.projections.projector import Changes, Row
-from retryledger.projections.read_models import Table
+from retryledger.projections import read_models, traffic
+from retryledger.projections.projector import Changes
+from retryledger.projections.tables import Row, Table
 
 # Every row of these belongs to the stream that the first column of its key names.
-OF_ONE_STREAM = [t for t in read_models.ALL if t.key.split(", ")[0] in ("id", "job_id")]
-_TOTALS = [t for t in read_models.ALL if t not in OF_ONE_STREAM and "+" in t.spec]
+OF_ONE_STREAM = [t for t in read_models.ALL if t.stream_column]
+_TOTALS = [t for t in read_models.ALL if t.sums and not t.stream_column]
 _EVENTS_AT_ONCE = 200
 
 
@@ -40,13 +40,13 @@ class Footprint:
             yield table, [(*fixed, *(-n for n in added)) for fixed, added in sums.items()]
 
     def url_keys(self) -> list[str]:
-        return [key for key, *_ in self._sums[read_models.URL_COUNTS]]
+        return [key for key, *_ in self._sums[traffic.URL_COUNTS]]
 
     def lasting_counters(self) -> Counter[tuple[str, str, str]]:
         """The counters that stay for the metrics' sake: those of things that happened."""
         lasting: Counter[tuple[str, str, str]] = Counter()
         for (metric, kind, label), (value,) in self._sums[read_models.COUNTERS].items():
-            if metric == "submissions" and label != read_models.PURGED:
+            if metric == "submissions" and label != traffic.PURGED:
                 # Audits read `submissions`, and must count only what the store can still show.
                 lasting["purged_submissions", kind, label] += value
             elif metric not in ("submissions", "jobs", "urls"):
@@ -58,7 +58,7 @@ class Footprint:
         for table, rows in changes.rows():
             if (sums := self._sums.get(table)) is None:
                 continue
-            split = len(table.types) - table.spec.count("+")  # the sums are the last columns
+            split = len(table.types) - len(table.sums)
             for row in rows:
                 before = sums.get(row[:split], [0] * (len(row) - split))
                 sums[row[:split]] = [a + b for a, b in zip(before, row[split:], strict=True)]

@@ -14,9 +14,13 @@ def _to_format_2(session: Session) -> None:
     session.upgrade_events_table()
 
 
+def _to_format_3(session: Session) -> None:
+    pass
+
+
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in
 # the one transaction that also records the new format. Missing tables are created afterwards.
-MIGRATIONS: list[Callable[[Session], None]] = [_to_format_2]
+MIGRATIONS: list[Callable[[Session], None]] = [_to_format_2, _to_format_3]
 
 
 def current_format() -> int:

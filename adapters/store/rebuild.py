@@ -18,11 +18,9 @@ from retryledger.domain.errors import IllegalMove
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
 from retryledger.projections import read_models
-from retryledger.projections.footprint import OF_ONE_STREAM
 from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
 from retryledger.projections.read_models import Table
 
-_SCRATCH = "rl_check_"
 _PAGE = 250
 _BATCH_BYTES = 2 * 2**20
 
@@ -53,14 +51,14 @@ def rebuild(session: Session, *, recreate: bool = False) -> int:
     """Replace the projections, and return how many events there are."""
     session.execute("SAVEPOINT rebuild")
     _empty(session, recreate)
-    count, damaged = _project(session, PREFIX)
+    count, damaged = _project(session)
     if damaged:
         # The old snapshots are now all that is known of these jobs, so fetch them and start over.
         session.execute("ROLLBACK TO SAVEPOINT rebuild")
         saved = _save(session, list(damaged))
         _empty(session, recreate)
-        _project(session, PREFIX)
-        _put_back(session, list(damaged), saved, PREFIX)
+        _project(session)
+        _put_back(session, list(damaged), saved)
     session.execute("RELEASE SAVEPOINT rebuild")
     for id, cause in damaged.items():
         log("warning", "store", "rebuild", job=id, decision="damaged", reason=cause)
@@ -72,43 +70,46 @@ def verify(session: Session) -> dict[str, int]:
 
 
 def examine(session: Session) -> Findings:
-    for table in read_models.ALL:
-        session.create(table, _SCRATCH, temporary=True)
-    _, causes = _project(session, _SCRATCH)
-    _put_back(session, list(causes), _save(session, list(causes)), _SCRATCH)
-    found = Findings({}, [Damage(id, "event", cause) for id, cause in causes.items()])
+    """Rebuild into temporary tables, which hide the real ones of the same names, and compare."""
     present = session.tables()
     for table in read_models.ALL:
-        rows = _differing(table, exists=PREFIX + table.name in present)
+        session.create(table, temporary=True)
+    _, causes = _project(session)
+    _put_back(session, list(causes), _save(session, list(causes)))
+    found = Findings({}, [Damage(id, "event", cause) for id, cause in causes.items()])
+    for table in read_models.ALL:
+        exists = PREFIX + table.name in present
+        rows = _differing(table, session.schema if exists else None)
         if wrong := session.value(f"SELECT count(*) FROM ({rows}) d"):
             found.differences[table.name] = wrong
-            if "snapshot" in table.types and PREFIX + table.name in present:
+            if "snapshot" in table.types and exists:
                 cause = f"its row in {table.name} is not what its events give"
                 found.damaged.extend(
                     Damage(id, "snapshot", cause) for (id,) in session.execute(rows)
                 )
-        session.execute(f"DROP TABLE {_SCRATCH}{table.name}")
+        session.execute(f"DROP TABLE {PREFIX}{table.name}")
     if f"{PREFIX}jobs" in present:
         found.damaged.extend(damaged_blobs(session))
     return found
 
 
-def _differing(table: Table, *, exists: bool) -> str:
+def _differing(table: Table, schema: str | None) -> str:
     """The query for the keys of the rows that a rebuild would change."""
     # A purge may leave or delete a total that it has brought to zero. Either means the same.
-    totals = [f"{name} <> 0" for name, kind in table.types.items() if kind.endswith("+")]
-    matters = " OR ".join(totals) if totals and table not in OF_ONE_STREAM else "1 = 1"
+    totals = [f"{name} <> 0" for name in table.sums if not table.stream_column]
+    matters = " OR ".join(totals) or "1 = 1"
     if table == read_models.LANES:
         matters = "send_at IS NOT NULL"
-    ours, theirs = (
-        f"SELECT {table.columns} FROM {prefix}{table.name} WHERE {matters}"
-        for prefix in (PREFIX, _SCRATCH)
+    columns = ", ".join(f'"{name}"' for name in table.types if name not in table.unverified)
+    stored, rebuilt = (
+        f"SELECT {columns} FROM {where}{PREFIX}{table.name} WHERE {matters}"
+        for where in (f"{schema}.", "")
     )
-    if not exists:
-        return theirs
+    if schema is None:
+        return rebuilt
     return (
-        f"SELECT {table.key} FROM ({ours} EXCEPT {theirs}) a "
-        f"UNION SELECT {table.key} FROM ({theirs} EXCEPT {ours}) b"
+        f"SELECT {table.key} FROM ({stored} EXCEPT {rebuilt}) a "
+        f"UNION SELECT {table.key} FROM ({rebuilt} EXCEPT {stored}) b"
     )
 
 
@@ -128,7 +129,7 @@ def _empty(session: Session, recreate: bool) -> None:
         views.create(session)
 
 
-def _project(session: Session, prefix: str) -> tuple[int, dict[str, str]]:
+def _project(session: Session) -> tuple[int, dict[str, str]]:
     """Returns the number of events, and what is first wrong with each stream that is damaged."""
     count = size = 0
     batch = []
@@ -138,17 +139,17 @@ def _project(session: Session, prefix: str) -> tuple[int, dict[str, str]]:
         count += 1
         size += len(stored.state) if isinstance(stored.state, bytes) else 0
         if size >= _BATCH_BYTES:
-            _project_batch(session, batch, prefix, damaged)
+            _project_batch(session, batch, damaged)
             batch, size = [], 0
-    _project_batch(session, batch, prefix, damaged)
+    _project_batch(session, batch, damaged)
     return count, damaged
 
 
 def _project_batch(
-    session: Session, batch: Sequence[Notification], prefix: str, damaged: dict[str, str]
+    session: Session, batch: Sequence[Notification], damaged: dict[str, str]
 ) -> None:
     known = {str(stored.originator_id) for stored in batch if stored.originator_version > 1}
-    jobs, runs = _snapshots(session, list(known), prefix)
+    jobs, runs = _snapshots(session, list(known))
     changes = Changes()
     for stored in batch:
         id = str(stored.originator_id)
@@ -158,10 +159,10 @@ def _project_batch(
             damaged.setdefault(id, error.cause)
         except IllegalMove as error:
             damaged.setdefault(id, f"event {stored.originator_version} does not fit: {error}")
-    write_changes(session, changes, prefix)
+    write_changes(session, changes)
 
 
-def _snapshots(session: Session, ids: list[str], prefix: str) -> Saved:
+def _snapshots(session: Session, ids: list[str], prefix: str = PREFIX) -> Saved:
     jobs = load(session, JOB_SNAPSHOT, f"{prefix}jobs", ids)
     runs = load(session, RUN_SNAPSHOT, f"{prefix}handler_runs", ids)
     return _sound(jobs), _sound(runs)
@@ -175,7 +176,7 @@ def _save(session: Session, ids: list[str]) -> Saved:
     """The snapshots that can stand in for these damaged streams."""
     if not {f"{PREFIX}jobs", f"{PREFIX}handler_runs"} <= session.tables():
         return {}, {}
-    jobs, runs = _snapshots(session, ids, PREFIX)
+    jobs, runs = _snapshots(session, ids, f"{session.schema}.{PREFIX}")
     latest = salvage.versions(session, ids)
     return (
         {id: job for id, job in jobs.items() if job.version == latest[id]},
@@ -183,10 +184,10 @@ def _save(session: Session, ids: list[str]) -> Saved:
     )
 
 
-def _put_back(session: Session, ids: list[str], saved: Saved, prefix: str) -> None:
+def _put_back(session: Session, ids: list[str], saved: Saved) -> None:
     """Replace the rows of damaged streams, which the events have left at some earlier state."""
     jobs, runs = saved
-    earlier, _ = _snapshots(session, ids, prefix)
+    earlier, _ = _snapshots(session, ids)
     changes = Changes()
     for id, version in salvage.versions(session, ids).items():
         if job := jobs.get(id) or salvage.job_from_events(session, id):
@@ -194,5 +195,5 @@ def _put_back(session: Session, ids: list[str], saved: Saved, prefix: str) -> No
         elif run := runs.get(id) or salvage.run_from_events(session, id):
             changes.runs[id] = run
         else:  # so that the next import appends after the damaged event
-            session.execute(f"UPDATE {prefix}observed SET version = ? WHERE id = ?", version, id)
-    write_changes(session, changes, prefix)
+            session.execute("UPDATE rl_observed SET version = ? WHERE id = ?", version, id)
+    write_changes(session, changes)

@@ -38,7 +38,7 @@ class Transaction:
         self.now = now
         self.trust_snapshots = True
         """False after a version conflict, which a snapshot that lags its events would cause."""
-        self._writing = writing
+        self.writing = writing
         self.journal: list[Appended] = []
         """The job events of this transaction, in order."""
         self.last_stored: Entry | None = None
@@ -47,8 +47,23 @@ class Transaction:
         self._stored: list[Entry] = []
         self._blobs: dict[tuple[str, str], Row] = {}
         self._changes = Changes()
+        self._at_commit: list[tuple[str, tuple[Any, ...]]] = []
+        self.busy: set[str] = set()
 
-    def jobs(self, ids: Collection[str]) -> dict[str, Job]:
+    def lock(self, space: str, names: Iterable[str]) -> None:
+        """Wait for these names, and hold them until the commit."""
+
+    def try_lock(self, space: str, names: Iterable[str]) -> set[str]:
+        """Hold those of the names that are free, and return them."""
+        return set(names)
+
+    def at_commit(self, sql: str, *params: Any) -> None:
+        self._at_commit.append((sql, params))
+
+    def expect(self, count: int, sql: str, *params: Any) -> None:
+        """Run the transaction again if, at its commit, the query gives another count."""
+
+    def jobs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, Job]:
         """Those of the jobs that exist, as this transaction has left them so far."""
         if wanted := {id for id in ids if id not in self._jobs}:
             for id, job in self._load(JOB_SNAPSHOT, "rl_jobs", wanted).items():
@@ -64,7 +79,7 @@ class Transaction:
         if self.trust_snapshots:
             self._jobs = jobs | self._jobs
 
-    def runs(self, ids: Collection[str]) -> dict[str, HandlerRun]:
+    def runs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, HandlerRun]:
         if wanted := {id for id in ids if id not in self._runs}:
             for id, run in self._load(RUN_SNAPSHOT, "rl_handler_runs", wanted).items():
                 if found := run or self._mend_run(id):
@@ -137,6 +152,9 @@ class Transaction:
             if len(row[-1]) > _LARGE_BLOB:
                 self.session.upsert(BLOBS, [row])
         self._blobs = {}
+        while self._at_commit:
+            sql, params = self._at_commit.pop(0)
+            self.session.execute(sql, *params)
 
     def _write_events_and_small_blobs(self) -> None:
         for start in range(0, len(self._stored), PAGE):
@@ -155,7 +173,7 @@ class Transaction:
 
     def _mend_job(self, id: str) -> Job | None:
         job = salvage.job_from_events(self.session, id)
-        if not self._writing:
+        if not self.writing:
             return job
         rows = self.session.execute("SELECT kind, host, state FROM rl_jobs WHERE id = ?", id)
         if job is None and not rows:
@@ -173,7 +191,7 @@ class Transaction:
 
     def _mend_run(self, id: str) -> HandlerRun | None:
         run = salvage.run_from_events(self.session, id)
-        if self._writing:
+        if self.writing:
             if run:
                 self._changes.runs[id] = run
             else:

@@ -97,7 +97,7 @@ def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, tab
 def test_a_crash_between_events_and_projections_stores_neither(harness, monkeypatch):
     h = harness()
     with monkeypatch.context() as patch:
-        patch.setattr(Changes, "job_rows", lambda _: 1 / 0)
+        patch.setattr(Changes, "statements", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             h.ledger.enqueue(A)
     assert h.ledger.rebuild() == 0

@@ -40,6 +40,9 @@ CONFLICT = Diagnosis(
 class Session(ABC):
     DIALECT: ClassVar[str]
     TYPES: ClassVar[dict[str, str]]
+    SKIP_LOCKED: ClassVar[str] = ""
+    """Ends a SELECT, to lock its rows and leave out those that another writer has."""
+    schema = "main"
     POSITION: ClassVar[str]
     """The column of rl_events that numbers all events in the order of their commits."""
 
@@ -142,11 +145,20 @@ class Session(ABC):
         rows = self.execute(sql, *params)
         return rows[0][0] if rows else None
 
-    def create(self, table: Table, prefix: str = PREFIX, *, temporary: bool = False) -> None:
-        name = prefix + table.name
-        columns = ", ".join(f"{n} {self.TYPES[t.rstrip('+')]}" for n, t in table.types.items())
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
+        """Send the statement with the next one. Call the result for its rows."""
+        rows = self.execute(sql, *params)
+        return lambda: rows
+
+    def create(self, table: Table, *, temporary: bool = False) -> None:
+        name, key = PREFIX + table.name, f"PRIMARY KEY ({table.key})"
+        columns = ", ".join(f'"{n}" {self.TYPES[t]}' for n, t in table.types.items())
+        if table.serial:
+            key = f"{table.serial} {self.TYPES['serial']}, UNIQUE ({table.key})"
+            if self.DIALECT == "postgres":
+                key = key.replace("UNIQUE", "PRIMARY KEY")
         self.execute(
-            f"CREATE {'TEMPORARY ' * temporary}TABLE {name} ({columns}, PRIMARY KEY ({table.key}))"
+            f"CREATE {'TEMPORARY ' * temporary}TABLE {name} ({columns}, {key})"
             + self.table_options(table)
         )
         for number, index in enumerate(table.indexes, 1):
@@ -184,8 +196,8 @@ class Backend(Protocol):
 def on_conflict(table: Table) -> str:
     keys = table.key.split(", ")
     updates = (
-        f"{name} = {f't.{name} + ' if kind.endswith('+') else ''}excluded.{name}"
-        for name, kind in table.types.items()
-        if name not in (*keys, *table.fixed)
+        f'"{name}" = {f"t.{name} + " if name in table.sums else ""}excluded."{name}"'
+        for name in table.types
+        if name not in keys
     )
     return f"ON CONFLICT ({table.key}) DO UPDATE SET {', '.join(updates)}"

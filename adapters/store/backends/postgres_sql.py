@@ -78,4 +78,4 @@ def _upsert(table: Table, prefix: str) -> str:
         types = (casts[kind.rstrip("+")] for kind in table.types.values())
         columns = ", ".join(f"(r->>{index}){to}" for index, to in enumerate(types))
         source = f"SELECT {columns} FROM jsonb_array_elements(%s::jsonb) r"
-    return f"INSERT INTO {prefix}{table.name} AS t {source} {on_conflict(table)}"
+    return f"INSERT INTO {prefix}{table.name} AS t ({table.columns}) {source} {on_conflict(table)}"

@@ -62,7 +62,13 @@ class _SharedConnection(SQLiteDatastore):
 
 class SQLiteSession(Session):
     DIALECT = "sqlite"
-    TYPES: ClassVar = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
+    TYPES: ClassVar = {
+        "text": "TEXT",
+        "int": "INTEGER",
+        "real": "REAL",
+        "blob": "BLOB",
+        "serial": "INTEGER PRIMARY KEY",
+    }
     POSITION = "rowid"
 
     _open = False
@@ -171,8 +177,7 @@ class SQLiteSession(Session):
                 self._connection.execute(_upsert(table, prefix, size), values)
 
     def table_options(self, table: Table) -> str:
-        wide = "snapshot" in table.types or "blob" in table.types.values()
-        return "" if wide else " WITHOUT ROWID"
+        return "" if table.wide or table.serial else " WITHOUT ROWID"
 
     def tables(self) -> set[str]:
         rows = self.execute("SELECT tbl_name FROM sqlite_master")
@@ -310,4 +315,7 @@ def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
 def _upsert(table: Table, prefix: str, size: int) -> str:
     values = ",".join([f"({','.join('?' * len(table.types))})"] * size)
     # An error ends the whole transaction, so OR FAIL spares SQLite a journal for each statement.
-    return f"INSERT OR FAIL INTO {prefix}{table.name} AS t VALUES {values} {on_conflict(table)}"
+    return (
+        f"INSERT OR FAIL INTO {prefix}{table.name} AS t ({table.columns}) "
+        f"VALUES {values} {on_conflict(table)}"
+    )
