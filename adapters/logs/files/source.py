@@ -14,7 +14,7 @@ from itertools import chain
 from typing import IO, Any
 
 from retryledger.adapters.logs import limits
-from retryledger.adapters.text import UTF_8, StrPath, decoded, encoding_of
+from retryledger.adapters.text import UTF_8, StrPath, decoder, encoding_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
@@ -53,7 +53,9 @@ class Source:
         if not encoding and chosen != UTF_8:
             self.doubt = f"the text is not UTF-8 and was read as {chosen} (see --encoding)"
         self._encoding = chosen
-        chunks = _without_padding(text.encode() for text in decoded(chain([first], chunks), chosen))
+        chunks = _without_padding(
+            text.encode() for text in map(decoder(chosen).decode, chain([first], chunks))
+        )
         first = next(chunks, b"")
         self._chunks = chain([first], chunks)
         self._bare_returns = _ENDS_IN_RETURN.match(first[:_HEAD_BYTES]) is not None
