@@ -23,6 +23,8 @@ class Payload:
     """In place of the kind's."""
     headers: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The job's own, by lower-case name. They go on top of the kind's."""
+    tracing: Mapping[str, str] = field(default_factory=dict, hash=False, compare=False)
+    """The caller's trace headers, which are sent but do not make it another request."""
 
     @property
     def ref(self) -> str:
@@ -42,6 +44,8 @@ class Payload:
         }
         if self.method or self.headers:
             head |= {"method": self.method, "headers": self.headers}
+        if self.tracing:
+            head["tracing"] = self.tracing
         return _joined(head, self.body or b"")
 
     @classmethod
@@ -53,6 +57,7 @@ class Payload:
             head["content_type"],
             head.get("method"),
             head.get("headers", {}),
+            head.get("tracing", {}),
         )
 
 

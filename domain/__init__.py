@@ -6,12 +6,13 @@ like, under a unique (job id, version), and `fold` them to get the job back.
 
 from retryledger.domain.codec import dump_event, load_event
 from retryledger.domain.commands.control import cancel, hit, pause, resume
-from retryledger.domain.commands.enqueue import create, job_id, request
+from retryledger.domain.commands.enqueue import create, request
 from retryledger.domain.commands.send import advance, claim, record
 from retryledger.domain.commands.step import Step
 from retryledger.domain.descriptions import explain
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import fold
+from retryledger.domain.identity import job_id
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy

@@ -50,8 +50,8 @@ def _state(job: Job, now: datetime) -> str:
         return f"Scheduled for {_when(job.start_at, now)}"
     if job.due_at <= now and job.guarded:
         return "The guard will let its caller's next try go; no worker sends it"
-    if job.due_at <= now:
-        return f"Due since {_when(job.due_at, now)}; waiting for a worker or a host limit"
+    if job.is_due(now):
+        return f"Due since {_when(min(job.due_at, now), now)}; waiting for a worker or a host limit"
     lead = {"circuit": "Its circuit is open", None: "Backing off"}.get(job.hold, "Deferred")
     return f"{lead} until {_when(job.due_at, now)}: {job.reason}"
 
@@ -68,6 +68,10 @@ def describe(event: ev.Event) -> str:
     return "; ".join(filter(None, (details, f"by {by}"))) if by else details
 
 
+def _place(event: ev.Created | ev.Placed) -> tuple[tuple[str, object], ...]:
+    return ("priority", event.priority), ("ordering key", event.ordering_key)
+
+
 def _details(event: ev.Event) -> str:
     def wait(until: datetime) -> str:
         return spoken(max(0.0, (until - event.at).total_seconds()))
@@ -76,11 +80,21 @@ def _details(event: ev.Event) -> str:
         case ev.Succeeded():
             return str(event.reply)
         case ev.Created():
-            named = (("kind", event.kind), ("key", event.key), ("tag", event.tag))
+            named = (("kind", event.kind), ("key", event.key), ("tag", event.tag), *_place(event))
             origin = "; it follows up a recurring job, so it does not recur" * event.from_schedule
             return ", ".join(f"{name} {value}" for name, value in named if value) + origin
         case ev.Scheduled():
             return f"not before {wait(event.start_at)} from now" if event.start_at else "no delay"
+        case ev.Placed():
+            return ", ".join(
+                f"{name} {value}" for name, value in _place(event) if value is not None
+            )
+        case ev.Refused():
+            return "it is still being asked for"
+        case ev.Rewound():
+            return "the clock had been ahead, so its times were moved back"
+        case ev.Reclaimed():
+            return "polling goes on" if event.poll_deadline else "its reply came after all"
         case ev.Tagged():
             return f"tag {event.tag}"
         case ev.Requeued():

@@ -47,6 +47,14 @@ class Created(Event):
     """Its owner's own client sends it, under a guard. No worker ever does."""
     from_schedule: bool = False
     """It follows up a recurring job, directly or not, so it gets no schedule of its own."""
+    once: bool = False
+    """It stands for one happening, so asking for it again does not change its idempotency key."""
+    priority: int = 0
+    ordering_key: str | None = None
+    trace: str | None = None
+    """The W3C `traceparent` of whoever asked, here and in the other events that have it."""
+    site: str | None = None
+    """The `file.py:line` that made a guarded call, here and in the other events that have it."""
 
 
 class Requeued(Event):
@@ -60,6 +68,7 @@ class Requeued(Event):
     forced: bool = False
     by: Words | None = None
     """Who or what gave an operator's command, here and in the other events that have it."""
+    trace: str | None = None
 
 
 class Changed(Event):
@@ -70,6 +79,27 @@ class Changed(Event):
     payload: str | None = None
     url: str | None = None
     depth: int = 0
+    trace: str | None = None
+
+
+class Placed(Event):
+    """The job was asked for again with another priority or ordering key."""
+
+    type: Literal["placed"] = "placed"
+    priority: int = 0
+    ordering_key: str | None = None
+
+
+class Refused(Event):
+    """Someone is still asking for a job that may not run. It is noted at most once a day."""
+
+    type: Literal["refused"] = "refused"
+
+
+class Rewound(Event):
+    """The clock had been ahead and was put right, so the job's times move back with it."""
+
+    type: Literal["rewound"] = "rewound"
 
 
 class Scheduled(Event):
@@ -108,6 +138,16 @@ class Claimed(Event):
     max_attempts: int | None = None
     endpoint: str | None = None
     """Where the request goes, masked, if its kind sends it somewhere other than its URL."""
+    site: str | None = None
+
+
+class Reclaimed(Event):
+    """The job takes up its lapsed claim again, instead of making a new submission."""
+
+    type: Literal["reclaimed"] = "reclaimed"
+    poll_deadline: datetime | None = None
+    """Set when polling is resumed. Otherwise the claim's reply has come after all."""
+    by: Words | None = None
 
 
 class Accepted(Event):
@@ -226,6 +266,7 @@ class Joined(Event):
     type: Literal["joined"] = "joined"
     method: str | None = None
     budget: int | None = None
+    site: str | None = None
 
 
 class Reported(Event):
@@ -245,6 +286,7 @@ class Reported(Event):
     due_at: datetime | None = None
     not_before: datetime | None = None
     budget: int | None = None
+    site: str | None = None
 
 
 class Abandoned(Event):
@@ -314,6 +356,8 @@ class Sighting(BaseModel):
     work: str | None = None
     attempt: int | None = None
     wait: float | None = None
+    user: str | None = None
+    site: str | None = None
 
 
 class Refusals(BaseModel):
@@ -327,6 +371,7 @@ class Refusals(BaseModel):
     count: int
     enforced: bool = True
     """False if the guard only observed: the calls went, and are among the sightings too."""
+    site: str | None = None
 
 
 class Observed(Event):
@@ -369,6 +414,11 @@ class DayPurged(Event):
     url: str
     tag: str | None = None
     outcomes: tuple[tuple[str, int], ...]
+    polls: int = 0
+    redirects: int = 0
+    marks: str = ""
+    """Short checksums of the imported requests among them, so that importing their log again
+    adds nothing."""
 
 
 class Purged(Event):

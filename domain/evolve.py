@@ -12,7 +12,7 @@ from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.job import Claim, Episode, EpisodeEnding, Job
 from retryledger.domain.machine import move
-from retryledger.domain.outcomes import SUCCESSES, Reply
+from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.states import FINISHED, State
 
 if TYPE_CHECKING:  # type checkers know `replace`, and check each field's name and type
@@ -63,7 +63,13 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
     if job:
         state = move(job, event)
         changed = RULES[type(event)](job, event)
-        return altered(changed, state=state, version=event.version, updated_at=event.at)
+        return altered(
+            changed,
+            state=state,
+            version=event.version,
+            updated_at=max(changed.updated_at, event.at),
+            waits=job.waits if changed.due_at == job.due_at else changed.due_at > event.at,
+        )
     if not isinstance(event, ev.Created):
         raise IllegalMove(f"a job cannot begin with {event.type}")
     return Job(
@@ -73,7 +79,12 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
         key=event.key,
         tag=event.tag,
         guarded=event.guarded,
+        site=event.site,
         salt=event.salt,
+        once=event.once,
+        priority=event.priority,
+        ordering_key=event.ordering_key,
+        trace=event.trace,
         payload=event.payload,
         depth=event.depth,
         from_schedule=event.from_schedule,
@@ -107,7 +118,8 @@ def _requeued(job: Job, event: ev.Requeued) -> Job:
         url=event.url or job.url,
         depth=event.depth,
         from_schedule=job.from_schedule and (event.depth > 0 or event.trigger != "change"),
-        generation=job.generation + 1,
+        trace=event.trace,
+        generation=job.generation + (not job.once),
         episode=_ended(job.episode, event.at, "requeued"),
         failures=0,
         unsent=0,
@@ -130,7 +142,44 @@ def _changed(job: Job, event: ev.Changed) -> Job:
         url=event.url or job.url,
         depth=event.depth,
         from_schedule=job.from_schedule and event.depth > 0,
+        trace=event.trace,
         generation=job.generation + (event.payload != job.payload),
+    )
+
+
+@_on(ev.Placed)
+def _placed(job: Job, event: ev.Placed) -> Job:
+    return altered(job, priority=event.priority, ordering_key=event.ordering_key)
+
+
+@_on(ev.Refused)
+def _refused(job: Job, event: ev.Refused) -> Job:
+    return altered(job, refused_at=event.at)
+
+
+@_on(ev.Rewound)
+def _rewound(job: Job, event: ev.Rewound) -> Job:
+    """Each wait keeps the length that it had left. A time that the caller named stays."""
+
+    def back(moment: datetime) -> datetime:
+        return min(moment, max(event.at, moment - (job.updated_at - event.at)))
+
+    claim = job.claim and altered(
+        job.claim,
+        due_at=back(job.claim.due_at),
+        poll_deadline=job.claim.poll_deadline and back(job.claim.poll_deadline),
+    )
+    return altered(
+        job,
+        claim=claim,
+        updated_at=event.at,
+        requeued_at=back(job.requeued_at),
+        due_at=back(job.due_at),
+        recent=tuple(map(back, job.recent)),
+        not_before=job.not_before and back(job.not_before),
+        put_off_since=job.put_off_since and back(job.put_off_since),
+        follow_up_at=job.follow_up_at and back(job.follow_up_at),
+        recur_at=job.recur_at and back(job.recur_at),
     )
 
 
@@ -173,7 +222,10 @@ def _claimed(job: Job, event: ev.Claimed) -> Job:
             payload=job.payload,
             method=event.method,
             forced=event.forced,
+            site=event.site,
         ),
+        lapsed=None,
+        site=event.site or job.site,
         episode=episode,
         submissions=job.submissions + 1,
         recent=tuple(sorted((*job.recent, event.at))[-max(_RECENT, event.budget or 0) :]),
@@ -186,6 +238,26 @@ def _claimed(job: Job, event: ev.Claimed) -> Job:
         forced=False,
         not_before=None,
         start_at=None,
+    )
+
+
+@_on(ev.Reclaimed)
+def _reclaimed(job: Job, event: ev.Reclaimed) -> Job:
+    claim = job.lapsed
+    assert claim  # the machine asks for it
+    if event.poll_deadline:
+        claim = altered(claim, token=None, due_at=event.at, poll_deadline=event.poll_deadline)
+    # An expiry was counted as a failure, and turns out not to have been one.
+    miscounted = job.failures > 0 and claim.poll_deadline is None
+    failures = job.failures - miscounted
+    return altered(
+        _released(job),
+        claim=claim,
+        episode=job.episode and altered(job.episode, ended_at=None, ending=None, failures=failures),
+        failures=failures,
+        lifetime=job.lifetime - miscounted,
+        due_at=min(job.due_at, event.at),
+        reason="",
     )
 
 
@@ -293,14 +365,14 @@ def _unchanged(job: Job, event: ev.Event) -> Job:
 
 @_on(ev.Joined)
 def _joined(job: Job, event: ev.Joined) -> Job:
-    return _sent(job, event.at, event.budget)
+    return altered(_sent(job, event.at, event.budget), site=event.site or job.site)
 
 
 @_on(ev.Reported)
 def _reported(job: Job, event: ev.Reported) -> Job:
     if event.joined is None and not event.late:
         job = _sent(job, event.sent_at, event.budget)
-    job = altered(job, last_reply=event.reply)
+    job = altered(job, last_reply=event.reply, site=event.site or job.site)
     if event.reply.outcome in SUCCESSES:
         job = altered(job, failures=0, not_before=None, due_at=min(job.due_at, event.at))
         if job.claim or job.paused:
@@ -378,7 +450,7 @@ def _hit(job: Job, event: ev.Hit) -> Job:
 
 @_on(ev.Forgotten)
 def _forgotten(job: Job, event: ev.Forgotten) -> Job:
-    return altered(job, payload=None, result=None)
+    return altered(job, payload=None, result=None, lapsed=None)
 
 
 # What several rules have in common
@@ -394,6 +466,7 @@ def _settled(job: Job, reply: Reply, reason: str) -> Job:
     return altered(
         job,
         claim=None,
+        lapsed=job.claim if _leaves_open(job, reply) else None,
         last_reply=reply,
         reason=reason,
         follow_up_carried=False,
@@ -401,6 +474,15 @@ def _settled(job: Job, reply: Reply, reason: str) -> Job:
         put_off=0,
         put_off_since=None,
     )
+
+
+def _leaves_open(job: Job, reply: Reply) -> bool:
+    """Whether the server may have done the work, or be doing it, although the claim has ended."""
+    if job.guarded or reply.outcome in SUCCESSES or reply.outcome == Outcome.REMOTE_FAILED:
+        return False
+    if _claim_of(job).poll_deadline is None:
+        return reply.outcome == Outcome.CLAIM_EXPIRED
+    return reply.status not in (None, 404, 410)
 
 
 def _counted(job: Job) -> Job:
@@ -411,7 +493,7 @@ def _counted(job: Job) -> Job:
 
 
 def _released(job: Job) -> Job:
-    return altered(job, hold=None, recur_at=None, pausing=False, paused_from=None)
+    return altered(job, lapsed=None, hold=None, recur_at=None, pausing=False, paused_from=None)
 
 
 def _without_follow_up(job: Job) -> Job:

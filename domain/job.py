@@ -41,6 +41,7 @@ class Claim:
     """Set once the server has accepted the job."""
     ticket: str | None = None
     """A reference to what the server's acceptance said to poll."""
+    site: str | None = None
     polls: int = 0
     redirects: int = 0
 
@@ -67,13 +68,25 @@ class Job:
     tag: str | None = None
     guarded: bool = False
     """Its owner's own client sends it, under a guard. No worker ever does."""
+    site: str | None = None
+    """The `file.py:line` of the latest guarded call."""
     salt: str | None = None
+    once: bool = False
+    priority: int = 0
+    """Among jobs that are due, a higher one goes first."""
+    ordering_key: str | None = None
+    """Jobs that share one go one at a time, in the order in which they were asked for."""
+    trace: str | None = None
+    """The W3C `traceparent` of the latest request for it."""
     state: State
     version: int
     updated_at: datetime
+    """The latest time that any of its events has, unless the clock was put back since."""
     requeued_at: datetime
     due_at: datetime
     """The latest due time chosen. See `run_at` for what comes next."""
+    waits: bool = False
+    """Whether `due_at` lay ahead when it was chosen."""
     start_at: datetime | None = None
     """The caller asked that the next request not leave before this."""
     hold: Hold | None = None
@@ -92,6 +105,9 @@ class Job:
     would add more runs for ever."""
 
     claim: Claim | None = None
+    lapsed: Claim | None = None
+    """The latest claim, if it ended with the server's verdict unknown: it expired, or a poll was
+    turned away. Until the job is sent again, it can be taken up where it stopped."""
     episode: Episode | None = None
     submissions: int = 0
     failures: int = 0
@@ -123,6 +139,8 @@ class Job:
     pausing: bool = False
     paused_from: State | None = None
     hits: int = 0
+    refused_at: datetime | None = None
+    """When a request for it was last refused, to within a day."""
 
     @property
     def paused(self) -> bool:
@@ -149,6 +167,15 @@ class Job:
         if self.state not in WAITING or self.paused:
             return None
         return max(self.due_at, self.start_at) if self.start_at else self.due_at
+
+    @property
+    def waits_until(self) -> datetime | None:
+        """`send_at`, or None if the job was asked to go at once, whatever the clock then said."""
+        return self.send_at if self.waits or self.start_at or self.claim else None
+
+    def is_due(self, now: datetime) -> bool:
+        """Whether a submission or a poll may leave."""
+        return self.send_at is not None and (self.waits_until or now) <= now
 
     @property
     def tend_at(self) -> datetime | None:

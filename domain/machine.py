@@ -61,6 +61,10 @@ def not_accepted(job: Job, event: ev.Event) -> bool:
     return not accepted(job, event)
 
 
+def has_lapsed_claim(job: Job, event: ev.Event) -> bool:
+    return job.lapsed is not None
+
+
 def has_reply(job: Job, event: ev.Deferred) -> bool:
     return event.reply is not None
 
@@ -125,6 +129,7 @@ _IDLE = WAITING | FINISHED
 _TABLE: list[Any] = [
     # Sending
     _row(ev.Claimed, WAITING, State.SUBMITTING, not_paused),
+    _row(ev.Reclaimed, WAITING | {State.FAILED}, State.SUBMITTING, has_lapsed_claim),
     _row(ev.Accepted, _SUBMITTING, None, awaits_reply, not_accepted),
     _row(ev.PollStarted, _SUBMITTING, None, between_polls),
     _row(ev.Polled, _SUBMITTING, None, awaits_reply, accepted),
@@ -145,6 +150,9 @@ _TABLE: list[Any] = [
     _row(ev.Requeued, FINISHED, State.QUEUED, asked_or_not_cancelled),
     _row(ev.Changed, State, None),
     _row(ev.Scheduled, State, None),
+    _row(ev.Placed, State, None),
+    _row(ev.Refused, State, None),
+    _row(ev.Rewound, State, None),
     _row(ev.FollowUpPostponed, FINISHED, None),
     _row(ev.Rescheduled, FINISHED, None),
     # An operator's commands

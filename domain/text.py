@@ -2,7 +2,7 @@
 
 import re
 
-from retryledger.domain.urls import mask_text
+from retryledger.domain.masking import mask_text
 
 # Control codes, bidirectional overrides, line separators and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

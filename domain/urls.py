@@ -32,6 +32,20 @@ _SECRET_PARTS = re.compile(
 _URL_IN_TEXT = re.compile(r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]+")
 
 
+ID_SEGMENT = (
+    r"(?:[0-9]+|[^/]*[-_:=,~][0-9]+|[^/]*[0-9]{3}[^/]*"  # 42, order-7, INV2024x
+    r"|[0-9a-fA-F-]{8,}"  # a hash or a UUID
+    r"|(?:[^v/][^/]*|v[^0-9/][^/]*)?[0-9][A-Za-z]+[0-9][^/]*"  # cus_9s6XKz, and not v1beta1
+    r"|[^/]{15,}[0-9][^/]*|[^/]{7,}[0-9][^/]{7,}|[^/]*[0-9][^/]{15,}"  # long, with a digit
+    r"|[^/]{200,}|[^/]*(?:@|%40|\*\*\*)[^/]*)"  # an e-mail address, or a masked secret
+    r"(?:\.[a-z]{2,5})?"
+)
+"""One whole segment of a path that names a thing, not a kind of thing. Polars can run it too."""
+ID = "{id}"
+_is_id = re.compile(ID_SEGMENT).fullmatch
+_LONGEST_WORD = 200  # as in the pattern, which Python would be slow to run on more
+
+
 def digest(*parts: str | bytes, length: int = 32) -> str:
     """A stable name for these values. Lengths are hashed too, so ("ab", "c") != ("a", "bc")."""
     found = hashlib.sha256()
@@ -63,6 +77,15 @@ def normalise(
         query = "&".join(kept) or None
     tail = "" if query is None or drop_query else f"?{_encode(query)}"
     return origin + _encode(path) + tail
+
+
+def route(url: str) -> str:
+    """A normalised URL or path with its ids folded, and no login or query: `/orders/{id}`."""
+    scheme, authority, path, _ = _split(url)
+    first, *segments = path.split("/")
+    folded = (ID if len(part) >= _LONGEST_WORD or _is_id(part) else part for part in segments)
+    origin = scheme and f"{scheme}://{authority.rpartition('@')[2]}"
+    return origin + "/".join((first, *folded))
 
 
 def _origin(scheme: str, authority: str) -> str:

@@ -60,7 +60,7 @@ def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
         headers["content-type"] = content_type
     if kind.headers:
         headers |= _headers(kind, values)
-    headers |= payload.headers
+    headers |= {**payload.tracing, **payload.headers}
     return Outgoing(method_of(kind, payload), _target(kind, payload, values), headers, content)
 
 

@@ -60,11 +60,14 @@ def spared_in_bulk(action: Action, job: Job, state: str | None, *, revive: bool)
     return f"it has already {own_state}; name it, or select that state"
 
 
-def pause_for_tag(step: Step, now: datetime) -> Step:
-    """A request's step, followed by the pause that the job's tag is under."""
-    paused = pause(step.job, now, by="the pause of its tag")
-    reason = f"{step.reason}; its tag is paused"
+def pause_for(step: Step, now: datetime, what: str = "tag") -> Step:
+    """A request's step, followed by the pause that the job's tag or host is under."""
+    paused = pause(step.job, now, by=f"the pause of its {what}")
+    reason = f"{step.reason}; its {what} is paused"
     return Step(paused.job, step.events + paused.events, step.status, reason)
+
+
+pause_for_tag = pause_for
 
 
 def reject(job: Job, now: datetime, reason: str) -> Step:

@@ -1,15 +1,16 @@
 """Asking for a job: for the first time, and again by change, auto, explicit or schedule."""
 
-from collections.abc import Mapping
 from datetime import datetime
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.evolve import evolve
+from retryledger.domain.identity import DEFAULT_KIND as DEFAULT_KIND
+from retryledger.domain.identity import job_id as job_id
 from retryledger.domain.job import Job
+from retryledger.domain.masking import UNKEYED, mask, mask_text
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import (
     auto_allowed_at,
@@ -19,10 +20,9 @@ from retryledger.domain.retry_rules import (
 )
 from retryledger.domain.states import FINISHED, State
 from retryledger.domain.text import printable
-from retryledger.domain.time import after, utc
-from retryledger.domain.urls import digest, mask, mask_text, normalise
+from retryledger.domain.time import DAY, after, utc
+from retryledger.domain.urls import digest, normalise
 
-DEFAULT_KIND = "default"
 Trigger = Literal["change", "auto", "explicit"]
 
 
@@ -32,23 +32,7 @@ class Content(NamedTuple):
     payload: str | None
     url: str | None
     depth: int
-
-
-def job_id(
-    url: str,
-    *,
-    kind: str = DEFAULT_KIND,
-    key: str | None = None,
-    body: bytes = b"",
-    method: str | None = None,
-    headers: Mapping[str, str] | None = None,
-    tag: str | None = None,
-) -> str:
-    """The identity of a job: its kind and key, or else its kind, its tag and all that it sends."""
-    if key is not None:
-        return digest("key", kind, key)
-    more = [method or "", tag or "", *chain.from_iterable(sorted((headers or {}).items()))]
-    return digest("url", kind, normalise(url), body, *(more if any(more) else ()))
+    trace: str | None = None
 
 
 def create(
@@ -66,19 +50,30 @@ def create(
     start_at: datetime | None = None,
     guarded: bool = False,
     from_schedule: bool = False,
+    once: bool = False,
+    priority: int = 0,
+    ordering_key: str | None = None,
+    trace: str | None = None,
+    site: str | None = None,
+    secret: bytes | None = UNKEYED,
 ) -> Step:
     """A new job, due now or at `start_at`.
 
     `payload` is a reference to what it sends, which is kept elsewhere. Give a random `salt` if
-    another job may ever have this id, so that their idempotency keys differ.
+    another job may ever have this id, so that their idempotency keys differ. A job that is made
+    `once` gets its salt from the ledger's `secret` instead, and so has the same idempotency key
+    even if it is purged and made again.
     """
+    id = id or job_id(url, kind=kind, key=key)
+    if once:
+        salt = digest(secret or b"", id, length=12)
     event = ev.Created(
         version=1,
         at=utc(now),
-        job_id=id or job_id(url, kind=kind, key=key),
+        job_id=id,
         kind=kind,
-        url=shown_url(url),
-        key=None if key is None else shown_key(key),
+        url=shown_url(url, secret),
+        key=None if key is None else shown_key(key, secret),
         payload=payload,
         depth=depth,
         configured=configured,
@@ -86,18 +81,24 @@ def create(
         salt=salt,
         guarded=guarded,
         from_schedule=from_schedule,
+        once=once,
+        priority=priority,
+        ordering_key=ordering_key,
+        trace=trace,
+        site=site,
     )
     draft = Draft(evolve(None, event), now)
     _start_at(draft, start_at)
     return Step(draft.job, (event, *draft.events), "queued", "a new job")
 
 
-def shown_url(url: str) -> str:
-    return printable(mask(normalise(url)))
+def shown_url(url: str, secret: bytes | None = UNKEYED) -> str:
+    """A URL as events hold it. `secret` is the ledger's own: see `mask`."""
+    return printable(mask(normalise(url), secret))
 
 
-def shown_key(key: str) -> str:
-    return printable(mask_text(key))
+def shown_key(key: str, secret: bytes | None = UNKEYED) -> str:
+    return printable(mask_text(key, secret))
 
 
 def request(
@@ -113,17 +114,27 @@ def request(
     tag: str | None = None,
     start_at: datetime | None = None,
     by: str | None = None,
+    if_new: bool = False,
+    priority: int | None = None,
+    ordering_key: str | None = None,
+    trace: str | None = None,
+    secret: bytes | None = UNKEYED,
 ) -> Step:
-    """Ask for an existing job again. With no `payload`, `url` or `tag` it keeps those it has.
+    """Ask for an existing job again. It keeps whatever the request leaves out.
 
     The newest request that is taken decides the time: `start_at`, or else as soon as it may go.
     """
     check_trigger(trigger, force)
     draft = Draft(job, now)
+    if if_new:
+        if job.cancelled:
+            _note_refusal(draft)
+        return draft.done("skipped", "the job already exists")
+    draft.rewind()
     if tag not in (None, job.tag) and not draft.offer(ev.Tagged, tag=tag):
         return draft.done("refused", "the job with this key has another tag")
-    moved = shown_url(url) if url else None
-    content = Content(payload or job.payload, None if moved == job.url else moved, depth)
+    moved = shown_url(url, secret) if url else None
+    content = Content(payload or job.payload, None if moved == job.url else moved, depth, trace)
     if trigger == "auto":
         step = _auto(draft, policy, content)
     elif trigger == "change":
@@ -133,7 +144,22 @@ def request(
     # An `auto` request that finds the job waiting must not change when it goes.
     if step.status == "queued" or (trigger != "auto" and step.status != "skipped"):
         _start_at(draft, start_at)
+    if step.status != "refused":
+        _place(draft, job.priority if priority is None else priority, ordering_key)
     return draft.done(step.status, step.reason)
+
+
+def _place(draft: Draft, priority: int, ordering_key: str | None) -> None:
+    ordering_key = ordering_key or draft.job.ordering_key
+    if (priority, ordering_key) != (draft.job.priority, draft.job.ordering_key):
+        draft.add(ev.Placed, priority=priority, ordering_key=ordering_key)
+
+
+def _note_refusal(draft: Draft) -> None:
+    """A purge spares a job that is still asked for, since a new one would run at once."""
+    noted = draft.job.refused_at
+    if noted is None or draft.now >= after(noted, DAY):
+        draft.add(ev.Refused)
 
 
 def _start_at(draft: Draft, start_at: datetime | None) -> None:
@@ -145,6 +171,11 @@ def _start_at(draft: Draft, start_at: datetime | None) -> None:
 
 def _explicit(draft: Draft, policy: Policy, content: Content, force: bool, by: str | None) -> Step:
     job = draft.job
+    # To submit again what the server has accepted would have the work done twice.
+    accepted = job.lapsed and job.lapsed.poll_deadline and job.lapsed.payload == content.payload
+    if accepted and not force:
+        draft.add(ev.Reclaimed, poll_deadline=after(draft.now, policy.poll_deadline), by=by)
+        return draft.done("queued", "the server has accepted it, so polling goes on")
     if _may_requeue(draft, "explicit"):
         # Asking again must not send a job that is already due to the back of the line.
         due_at = min(job.due_at, draft.now) if job.state == State.QUEUED else draft.now
@@ -228,6 +259,8 @@ def _change(draft: Draft, policy: Policy, content: Content) -> Step:
 
 def _auto(draft: Draft, policy: Policy, content: Content) -> Step:
     job = draft.job
+    if job.cancelled:
+        _note_refusal(draft)
     if job.paused or job.cancelled:
         return draft.done("refused", f"it is {'paused' if job.paused else 'cancelled'}")
     if job.state not in FINISHED:
@@ -236,6 +269,7 @@ def _auto(draft: Draft, policy: Policy, content: Content) -> Step:
         return draft.done("merged", f"it is already {job.state}")
     allowed_at = auto_allowed_at(job, policy)
     if allowed_at is None or draft.now < allowed_at:
+        _note_refusal(draft)
         return draft.done("refused", f"its lifetime count of {job.lifetime} is past the limit")
     due_at = after(draft.now, jittered(policy.backoff(job.lifetime + 1), job, policy))
     requeue(draft, policy, "auto", due_at, content)

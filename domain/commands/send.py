@@ -18,6 +18,8 @@ from retryledger.domain.retry_rules import (
 from retryledger.domain.states import FINISHED
 from retryledger.domain.time import after, spoken, to_micros
 
+_TAKEN = SUCCESSES | {Outcome.PENDING}
+
 
 def advance(job: Job, now: datetime, policy: Policy) -> Step:
     """Do what time alone has made due: expire a claim, fire a follow-up or a recurrence."""
@@ -42,7 +44,7 @@ def claim(
     draft = Draft(job, now)
     _advance(draft, policy)
     job, now = draft.job, draft.now
-    if job.send_at is None or now < job.send_at:
+    if not job.is_due(now):
         return draft.done("skipped", "it is not due")
     token = f"{job.version + 1}-{to_micros(now):x}"
     expires_at = after(now, policy.claim_timeout)
@@ -64,8 +66,16 @@ def claim(
 
 
 def record(job: Job, token: str, reply: Reply, now: datetime, policy: Policy) -> Step:
-    """Record the reply to the request that was made under `token`."""
+    """Record the reply to the request that was made under `token`.
+
+    A success still counts after its claim has expired, unless the job has been sent again.
+    """
     draft = Draft(job, now)
+    if job.lapsed and job.lapsed.token == token and reply.outcome in _TAKEN:
+        draft.add(ev.Reclaimed)
+        if job.paused:
+            draft.add(ev.PauseRequested)
+        job = draft.job
     if job.claim is None or job.claim.token != token:
         draft.add(ev.LateReply, token=token, reply=reply)
         return draft.done("ignored", "its claim had already ended")
@@ -74,6 +84,7 @@ def record(job: Job, token: str, reply: Reply, now: datetime, policy: Policy) ->
 
 
 def _advance(draft: Draft, policy: Policy) -> Status:
+    draft.rewind()
     job = draft.job
     if job.claim:
         if job.claim.token is None or draft.now < job.claim.due_at:
@@ -82,7 +93,7 @@ def _advance(draft: Draft, policy: Policy) -> Status:
         reply = Reply(outcome=lost, detail="the worker did not report in time")
         return _record(draft, job.claim, reply, policy)
     if job.follow_up and (due_at := change_due_at(draft, policy)):
-        requeue(draft, policy, "change", due_at, Content(job.payload, None, job.depth))
+        requeue(draft, policy, "change", due_at, Content(job.payload, None, job.depth, job.trace))
         return "queued"
     if job.state not in FINISHED:
         return "skipped"

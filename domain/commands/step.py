@@ -9,7 +9,7 @@ from retryledger.domain.events import Event
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Job
 from retryledger.domain.machine import state_after
-from retryledger.domain.time import utc
+from retryledger.domain.time import after, utc
 
 Status = Literal[
     # asking for a job
@@ -34,6 +34,8 @@ Status = Literal[
     "skipped",
 ]
 
+# More than the clocks of machines differ by when they are right.
+CLOCK_SLACK = 60.0
 
 _STATUSES: dict[type[Event], Status] = {
     ev.Requeued: "queued",
@@ -90,6 +92,11 @@ class Draft:
         event = self._next(event_type, fields)
         self.job = evolve(self.job, event)
         self.events.append(event)
+
+    def rewind(self) -> None:
+        """Move the job's times back, if they were written by a clock that was ahead."""
+        if self.job.updated_at > self.now and self.job.updated_at > after(self.now, CLOCK_SLACK):
+            self.add(ev.Rewound)
 
     def done(self, status: Status, reason: str = "") -> Step:
         return Step(self.job, tuple(self.events), status, reason)

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Policy
 from retryledger.domain import Reply, create, dump_event, parse_retry_after
+from retryledger.domain.masking import mask
 from retryledger.domain.time import seconds
-from retryledger.domain.urls import host_matches, mask, normalise
+from retryledger.domain.urls import host_matches, normalise
 
 NOW = datetime(1994, 11, 6, 8, 0, 0, tzinfo=UTC)
 

@@ -1,0 +1,68 @@
+"""What makes two requests the same one."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import chain
+
+from retryledger.domain.urls import digest, normalise
+
+DEFAULT_KIND = "default"
+
+_TRACE = (
+    "traceparent|tracestate|baggage|correlation-context|b3|x-b3-.*|uber-trace-id|uberctx-.*"
+    "|x-amzn-trace-id|x-cloud-trace-context|grpc-trace-bin|sentry-trace|x-datadog-.*|newrelic"
+    "|x-newrelic-.*|elastic-apm-traceparent|ot-tracer-.*|ot-baggage-.*|x-instana-.|sw8(-.*)?"
+)
+_OF_ONE_TRY = (
+    "date|.*-date|(.*-)?timestamp|(.*-)?nonce|(.*-)?signature(-input|-256)?|dpop"
+    "|(.*-)?(request|correlation|invocation)-?id|(.*-)?idempotency-(key|token)"
+    "|amz-sdk-.*|x-stainless-(retry-count|read-timeout|timeout)|x-goog-api-client"
+    "|(.*-)?(retry|retries|attempts?)(-count|-num|-number|-attempt|-reason)?|grpc-timeout"
+)
+
+
+@lru_cache(maxsize=512)
+def is_trace_header(name: str) -> bool:
+    """Whether the header, named in lower case, only says which trace a request belongs to."""
+    return re.fullmatch(_TRACE, name) is not None
+
+
+@lru_cache(maxsize=512)
+def changes_each_try(name: str) -> bool:
+    """Whether a client gives the header, named in lower case, a new value when it tries again."""
+    return is_trace_header(name) or re.fullmatch(_OF_ONE_TRY, name) is not None
+
+
+def split_trace(headers: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The headers that are part of the request, and those that only trace it."""
+    own: dict[str, str] = {}
+    tracing: dict[str, str] = {}
+    for name, value in headers.items():
+        (tracing if is_trace_header(name.lower()) else own)[name] = value
+    return own, tracing
+
+
+def usual_method(has_body: bool) -> str:
+    return "POST" if has_body else "GET"
+
+
+def job_id(
+    url: str,
+    *,
+    kind: str = DEFAULT_KIND,
+    key: str | None = None,
+    body: bytes = b"",
+    method: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    tag: str | None = None,
+) -> str:
+    """The identity of a job: its kind and key, or else its kind, its tag and all that it sends.
+
+    Give a `method` only if it is not the one that the request would have anyway.
+    """
+    if key is not None:
+        return digest("key", kind, key)
+    named = sorted(split_trace(headers)[0].items()) if headers else ()
+    more = [method or "", tag or "", *chain.from_iterable(named)]
+    return digest("url", kind, normalise(url), body, *(more if any(more) else ()))
