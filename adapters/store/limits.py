@@ -1,0 +1,141 @@
+"""The table of limits: where each host, URL and endpoint stands, and who has the runner lease."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from retryledger.adapters.logger import log
+from retryledger.adapters.store.backends.base import Session
+from retryledger.domain.hosts import NO_LIMITS
+from retryledger.domain.limits import Limit, Scope, Standing, of_host
+from retryledger.domain.time import from_micros, to_micros
+from retryledger.projections.tables import Table, url_key
+
+LIMITS = Table(
+    "limits",
+    """
+    id text,
+    scope text,
+    kind text,
+    name text,          -- only for showing
+    shut_until bigint,  -- the end of an open circuit or of a server's hold
+    idle_at bigint,     -- when the row can go
+    snapshot text
+    """,
+    key="id",
+    indexes=("(idle_at)", "(shut_until) WHERE shut_until IS NOT NULL"),
+    wide=True,
+)
+LEASE = "lease"
+_STANDING = TypeAdapter(Standing)
+
+
+class Shut(NamedTuple):
+    """An open circuit, or a server's request to stay away."""
+
+    scope: Scope
+    kind: str | None
+    name: str
+    until: datetime
+    failures: int
+    circuit: bool
+
+
+def load(session: Session, ids: Collection[str]) -> dict[str, Standing]:
+    """Those of the limits that have a row. One that is damaged starts afresh."""
+    found = {}
+    sql = "SELECT id, name, snapshot FROM rl_limits WHERE id = ANY(?)"
+    for id, name, snapshot in session.execute(sql, list(ids)) if ids else ():
+        try:
+            found[id] = _STANDING.validate_json(snapshot)
+        except ValidationError:
+            reason = "its stored state is damaged, so its limits start afresh"
+            log("warning", "host", "limits", decision="reset", reason=reason, host=name)
+    return found
+
+
+def save(session: Session, changed: Iterable[tuple[Limit, Standing]]) -> None:
+    rows = []
+    for limit, standing in changed:
+        shut_until = to_micros(max(standing.held_until, standing.open_until)) or None
+        name = None if limit.scope == "url" else url_key(limit.name)
+        idle_at = to_micros(standing.idle_at(limit.rules))
+        snapshot = _STANDING.dump_json(standing, exclude_defaults=True).decode()
+        rows.append((limit.id, limit.scope, limit.kind, name, shut_until, idle_at, snapshot))
+    session.upsert(LIMITS, rows)
+
+
+def shut(session: Session, now: datetime) -> list[Shut]:
+    """It needs no configuration, so it is right in a process that lacks the workers'."""
+    sql = (
+        "SELECT id, scope, kind, name, shut_until FROM rl_limits "
+        "WHERE shut_until > ? AND name IS NOT NULL ORDER BY name"
+    )
+    rows = session.execute(sql, to_micros(now))
+    standings = load(session, [row[0] for row in rows])
+    return [
+        Shut(scope, kind, name, from_micros(until), it.failures, it.open_until > now)
+        for id, scope, kind, name, until in rows
+        if (it := standings.get(id))
+    ]
+
+
+def endpoints(session: Session, kind: str, endpoint: str) -> list[str]:
+    """The ids of an endpoint's circuits, of which each method has its own."""
+    sql = "SELECT id FROM rl_limits WHERE shut_until IS NOT NULL AND kind = ? AND name = ?"
+    return [id for (id,) in session.execute(sql, kind, url_key(endpoint))]
+
+
+def forget_idle(session: Session, now: datetime) -> None:
+    """A wildcard makes a row for every host that is sent to, and most are soon of no use."""
+    session.execute("DELETE FROM rl_limits WHERE idle_at <= ?", to_micros(now))
+
+
+def forget(session: Session, now: datetime, hosts: Collection[str] = ()) -> None:
+    """After a purge. A limit that still runs on one of these hosts goes on without its name."""
+    forget_idle(session, now)
+    sql = "UPDATE rl_limits SET name = NULL WHERE scope = 'host' AND name = ANY(?)"
+    session.execute(sql, [name for host in hosts for name in (host, host.rpartition(":")[0])])
+
+
+def submissions_to(
+    session: Session, urls: Collection[str], since: int, until: int
+) -> list[tuple[str, str, int]]:
+    """The kind, URL and time of each submission by the jobs that have these URLs, oldest first."""
+    return session.execute(
+        "SELECT s.kind, s.url, s.at FROM rl_jobs j CROSS JOIN rl_submissions s "
+        "WHERE j.url_key = ANY(?) AND s.job_id = j.id AND s.at + 0 > ? AND s.at + 0 <= ? "
+        "ORDER BY s.at + 0",
+        *([url_key(url) for url in urls], since, until),
+    )
+
+
+def lease_is_taken(session: Session, token: str, now: int, expires_at: int) -> bool:
+    """By another. One that would outlast two fresh ones was dated by a clock that was wrong."""
+    sql = "SELECT 1 FROM rl_limits WHERE id = ? AND snapshot <> ? AND idle_at BETWEEN ? AND ?"
+    return bool(session.value(sql, LEASE, token, now + 1, 2 * expires_at - now))
+
+
+def hold_lease(session: Session, token: str, expires_at: int) -> None:
+    session.upsert(LIMITS, [(LEASE, LEASE, None, None, None, expires_at, token)])
+
+
+def release_lease(session: Session, token: str) -> None:
+    session.execute("DELETE FROM rl_limits WHERE id = ? AND snapshot = ?", LEASE, token)
+
+
+def carry_over(session: Session) -> None:
+    """Move in what formats 1 and 2 kept in several tables, so that an upgrade lifts no limit."""
+    old = session.tables()
+    if "rl_gates" in old:
+        for name, snapshot in session.execute("SELECT name, snapshot FROM rl_gates"):
+            with suppress(ValidationError):
+                save(session, [(of_host(name, NO_LIMITS), _STANDING.validate_json(snapshot))])
+    if "rl_url_budgets" in old:
+        session.execute(
+            "INSERT INTO rl_limits (id, scope, idle_at, snapshot) "
+            "SELECT name, 'url', idle_at, snapshot FROM rl_url_budgets"
+        )
