@@ -59,6 +59,10 @@ class Submission(NamedTuple):
     """As logged, counted from 1."""
     wait: float | None = None
     """Seconds that the client said it would wait after this one."""
+    user: str | None = None
+    """The authenticated user that a server's log names."""
+    site: str | None = None
+    """The `file.py:line` of the program's own code that made a guarded call."""
 
 
 def is_url(name: str) -> bool:

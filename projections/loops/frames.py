@@ -30,6 +30,8 @@ SCHEMA = pl.Schema(
         "work": pl.Categorical(),
         "attempt": pl.Int32(),
         "wait": pl.Float64(),
+        "user": pl.Categorical(),
+        "site": pl.Categorical(),
     }
 )
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
