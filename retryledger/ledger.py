@@ -16,8 +16,9 @@ from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
-from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
+from retryledger.domain.commands.enqueue import Trigger
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
 from retryledger.guarding.attempts import Attempt
@@ -43,7 +44,7 @@ from retryledger.services.erasure import Erased
 from retryledger.services.event_feed import FeedEvent
 from retryledger.services.exchanges import Exchange
 from retryledger.services.history import History
-from retryledger.services.lookup import Select, Target, Targets
+from retryledger.services.lookup import UNSET, Select, Target, Targets, Unset
 from retryledger.services.purge import PurgeReport
 from retryledger.worker import event_loop
 
@@ -63,6 +64,10 @@ def as_config(given: Config | str | PathLike[str] | None) -> Config:
     if isinstance(given, Config):
         return given
     return Config() if given is None else load_config(given)
+
+
+def _age(older_than: Duration | Unset) -> float | None:
+    return None if older_than is UNSET else seconds(older_than)
 
 
 class Ledger:
@@ -121,6 +126,8 @@ class Ledger:
         delay: Duration | None = None,
         at: datetime | None = None,
         tag: str | None = None,
+        priority: int | None = None,
+        ordering_key: str | None = None,
         trigger: Trigger = "change",
         force: bool = False,
         if_new: bool = False,
@@ -132,6 +139,8 @@ class Ledger:
         key: the job's identity within its kind, in place of all that it sends.
         delay, at: do not send it for this long, or before this time.
         tag: a label to select it by, such as its customer.
+        priority: among jobs that are due, a higher one goes first.
+        ordering_key: jobs with the same one go one at a time, in the order enqueued.
         force: let an explicit request pass the budget and a Retry-After.
         if_new: leave the job alone if it exists.
         connection: store it in the transaction of this connection, so that it commits or rolls
@@ -150,6 +159,8 @@ class Ledger:
             delay=delay,
             at=at,
             tag=tag,
+            priority=priority,
+            ordering_key=ordering_key,
             trigger=trigger,
             force=force,
             if_new=if_new,
@@ -197,7 +208,8 @@ class Ledger:
 
     def hit(self, target: Target) -> Job:
         """Record a use of the job's result."""
-        return self._store.write(lambda t: t.append(control.hit(self._one(t, target), t.now)).job)
+        [select] = lookup.to_change([target])
+        return self._store.write(lambda t: t.append(control.hit(self._one(t, select), t.now)).job)
 
     # Guarding
 
@@ -314,8 +326,8 @@ class Ledger:
     ) -> list[Receipt]:
         """Reset each job and make it due now. One that is `submitting` is skipped.
 
-        A selection leaves out succeeded jobs unless it asks for that state, and cancelled jobs
-        unless `cancelled` is set.
+        A selection leaves succeeded, cancelled and delayed jobs alone. To take those too, select
+        that state, or set `cancelled` or `force`.
         """
         return operate(self._context(), "retry", targets, force=force, cancelled=cancelled)
 
@@ -324,7 +336,7 @@ class Ledger:
         return operate(self._context(), "cancel", targets)
 
     def pause(self, targets: Targets) -> list[Receipt]:
-        """Hold each job until it is resumed. `Select(tag=...)` holds the tag's later jobs too."""
+        """Hold each job until it is resumed. A whole tag or host holds its later jobs too."""
         return operate(self._context(), "pause", targets)
 
     def resume(self, targets: Targets) -> list[Receipt]:
@@ -336,8 +348,8 @@ class Ledger:
     def prune(
         self,
         *,
-        older_than: Duration | None = None,
-        keep: int | None = None,
+        older_than: Duration | Unset = UNSET,
+        keep: int | Unset = UNSET,
         finished: bool = False,
         dry_run: bool = False,
     ) -> Erased:
@@ -347,17 +359,15 @@ class Ledger:
         finished: also erase all that a finished job has, if it has had no event, not even a hit,
             for `older_than`.
         """
-        age = None if older_than is None else seconds(older_than)
-        erased = erasure.prune(self._store, erasure.Rule(age, keep, finished), dry_run=dry_run)
-        if erased.jobs and not dry_run:
-            self._store.scrub()
-        return erased
+        lookup.refuse_none(older_than=older_than, keep=keep)
+        rule = erasure.Rule(_age(older_than), None if keep is UNSET else keep, finished)
+        return erasure.prune(self._store, rule, dry_run=dry_run)
 
     def purge(
         self,
-        targets: Targets | None = None,
+        targets: Targets = _EVERY_JOB,
         *,
-        older_than: Duration | None = None,
+        older_than: Duration | Unset = UNSET,
         dry_run: bool = False,
     ) -> PurgeReport:
         """Delete jobs and imported history whole, events included.
@@ -365,15 +375,13 @@ class Ledger:
         With `older_than`, only finished jobs go, and their daily counts stay for audits. Without
         it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
         """
+        lookup.refuse_none(older_than=older_than)
         self._guards.flush()
-        return purge.purge(self._context(), targets, older_than, dry_run=dry_run)
+        return purge.purge(self._context(), targets, _age(older_than), dry_run=dry_run)
 
-    def forget(self, target: Target) -> Erased:
-        """Erase one job's payloads and results, cancelling it if it still had work to do."""
-        inbox.catch_up(self._store, self.config, every_kind=True)
-        erased = self._store.write(lambda t: erasure.forget(t, self._one(t, target)))
-        self._store.scrub()
-        return erased
+    def forget(self, targets: Targets) -> Erased:
+        """Erase each named job's payloads and results, cancelling it if it still had work to do."""
+        return erasure.forget(self._context(), targets)
 
     def verify(self) -> dict[str, int]:
         """Count what is wrong, which is nothing if the result is empty.
@@ -385,7 +393,7 @@ class Ledger:
 
     def rebuild(self) -> int:
         """Rebuild the projections from the events, and return how many events there are."""
-        return self._store.write(lambda t: rebuild.rebuild(t.session))
+        return self._store.write(lambda t: rebuild.rebuild(t.session), exclusive=True)
 
     def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
@@ -394,8 +402,8 @@ class Ledger:
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:
         """Fill this ledger, which must be empty, from an export: all of it or none."""
-        backup.check_export(Path(path))  # or a repeated line would pass for a version conflict
-        return self._store.write(lambda t: backup.import_ledger(t.session, Path(path)))
+        backup.check_export(Path(path))
+        return transfer.restore(self._context(), Path(path))
 
     def _context(self) -> Context:
         return Context(self._store, self.config, self._client)

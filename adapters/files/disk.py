@@ -1,16 +1,19 @@
 """Reading small text files however an editor saved them, and writing files whole."""
 
-import codecs
 import os
+import re
+import sqlite3
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from retryledger.adapters.text import text_of
 from retryledger.domain.errors import InvalidInput
 
 _LARGEST = 256 * 2**20
+_OWNER_ONLY = 0o600
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
@@ -22,13 +25,7 @@ def read_text(path: Path) -> str:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _LARGEST:
         raise InvalidInput(f"{path} is larger than {_LARGEST // 2**20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text_of(data).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -39,23 +36,24 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
-    """Write beside `path` and rename, so that a failure leaves what was there."""
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file for its owner alone. It is renamed into place, so a failure changes nothing."""
+    refuse_database(path)
     if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
         with path.open("wb") as file:
             yield file
         return
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    mode = 0o600 if private else 0o666
     try:
-        nameless = _open_nameless(path.parent, mode)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-        with open(os.open(draft, flags, mode) if nameless is None else nameless, "wb") as file:
+        nameless = _open_nameless(path.parent)
+        draft.unlink(missing_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        descriptor = os.open(draft, flags, _OWNER_ONLY) if nameless is None else nameless
+        with open(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
             if nameless is not None:
-                draft.unlink(missing_ok=True)
                 # Giving src_dir_fd makes Python call linkat, which follows the link.
                 os.link(f"{_DESCRIPTORS}/{nameless}", draft, src_dir_fd=nameless)
         draft.replace(path)
@@ -66,9 +64,29 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
-def _open_nameless(folder: Path, mode: int) -> int | None:
+def refuse_database(path: Path) -> None:
+    """Raise if a file written there would take the place of a SQLite database, or of its log."""
+    real = path.resolve()
+    main = real.with_name(re.sub(r"-(wal|shm|journal)$", "", real.name) or real.name)
+    if any(map(_is_database, {real, main})):
+        raise InvalidInput(f"{path} belongs to a ledger or another database; write to another file")
+
+
+def _is_database(path: Path) -> bool:
+    """SQLite is asked, since closing a file of our own would drop this process's locks on it."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
+            connection.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode != sqlite3.SQLITE_NOTADB
+    return True
+
+
+def _open_nameless(folder: Path) -> int | None:
     """On Linux, a file that has no name until it is whole, so that not even a kill leaves it."""
     if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
         with suppress(OSError):  # not every file system has them
-            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode)
+            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, _OWNER_ONLY)
     return None

@@ -1,170 +1,301 @@
 """Lists of jobs to enqueue: one URL a line, CSV, JSON Lines or OPML."""
 
+import csv
 import json
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, NamedTuple, NoReturn
 
+from retryledger.adapters.files.header_lines import headers_of
 from retryledger.adapters.files.opml import read_opml
-from retryledger.adapters.logs.csv_rows import find_header, read_table
-from retryledger.adapters.logs.fields import plain
-from retryledger.adapters.logs.json_records import (
-    Numbered,
-    Record,
-    as_text,
-    entries,
-    is_document,
-    values_in_document,
-)
-from retryledger.adapters.logs.source import Source, StrPath, open_source
+from retryledger.adapters.text import StrPath, name_of, open_text
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import printable
+from retryledger.domain.time import read_moment
 
-_COLUMNS = {
+# Other names that a field goes by in people's files, best first.
+_ALSO = {
     "url": (
-        *("url", "feedurl", "xmlurl", "webhookurl", "targeturl", "pageurl", "uri", "urls"),
+        *("feedurl", "xmlurl", "webhookurl", "targeturl", "pageurl", "uri", "urls"),
         *("link", "endpoint", "feed", "address"),
     ),
-    "kind": ("kind", "jobkind"),
-    "key": ("key", "jobkey"),
-    "body": ("body", "data", "payload"),
+    "kind": ("jobkind",),
+    "key": ("jobkey",),
+    "body": ("data", "payload"),
+    "headers": ("header",),
 }
+_TITLE_LINES = 50
+_LONGEST_CELL = 64 * 2**20
+_DELIMITERS = "\t,;|"  # a single column falls to the first, and a URL may hold any but a tab
 _XML = re.compile(r"\s*<[?!A-Za-z]")
-_JSON_LINE = re.compile(r'^\s*\{\s*"', re.MULTILINE)
+# An array, or an object that is indented over several lines.
+_JSON_DOCUMENT = re.compile(r'\s*(\[\s*["{\]]|\{\s*$|\{.*[\[{]\s*$)', re.MULTILINE)
+_JSON_LINE = re.compile(r'\s*\{\s*"')
+_NOT_BLANK = re.compile(r"[^\s,]")
 _CELL_BREAK = re.compile(r'\t|[,;]\s|"[,;]|[,;]"|[,;]https?://')
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0)?")
+_YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0")
+
+Note = Callable[[str], object]
+Record = dict[str, Any]
+Numbered = Iterator[tuple[int, Record | str]]
+"""Each line's number, with its record or why it is unreadable."""
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     line: int
-    url: str
-    kind: str | None = None
-    key: str | None = None
-    body: bytes | None = None
+    fields: dict[str, Any]
+    """Arguments of `enqueue`. Those that the row leaves blank are not among them."""
 
 
-@dataclass(frozen=True)
-class Rejected:
+class Rejected(NamedTuple):
     line: int
     reason: str
 
 
 def read_jobs(
-    path: StrPath, encoding: str | None = None, note: Callable[[str], object] = lambda _: None
+    path: StrPath, encoding: str | None = None, note: Note = lambda _: None
 ) -> Iterator[Row | Rejected]:
-    """Each job in a file, or in standard input for `-`. URLs are not checked here.
+    """Each job in a file, or in standard input for `-`. Values are read here, but not checked.
 
     A bad row is a `Rejected`. A file that cannot be read at all raises `InvalidInput`.
-    `note` is told at the end if the encoding had to be guessed.
+    `note` is told at the end of any fields that mean nothing here.
     """
-    with open_source(path, encoding=encoding) as source:
-        if source.empty:
-            raise InvalidInput(f"{source.name} is empty")
-        for row in _read(source):
-            if isinstance(row, Row) and row.url[:5].lower() == "feed:":
-                row = replace(row, url=_without_feed_scheme(row.url))
-            yield row
-        if source.doubt:
-            note(source.doubt)
+    unknown: dict[str, None] = {}
+    with open_text(path, encoding) as lines:
+        records, typed = _read(lines, name_of(path))
+        for line, found in records:
+            yield (
+                Rejected(line, found)
+                if isinstance(found, str)
+                else _row(line, found, typed, unknown)
+            )
+    if unknown:
+        names = ", ".join(repr(printable(name[:40])) for name in islice(unknown, 20))
+        note(f"{name_of(path)}: ignored {names}; a row takes {', '.join(_READERS)}")
 
 
-def _read(source: Source) -> Iterator[Row | Rejected]:
-    if _XML.match(source.head):
-        return _opml(source)
-    if is_document(source.head) or re.match(r'\s*\[\s*"', source.head):
-        return _rows(_json_document(source))
-    if header := find_header(source.head, _is_header):
-        return _rows(read_table(source.lines(), header))
-    if any(map(_JSON_LINE.match, islice(source.head.split("\n"), 50))):
-        return _rows(_json_lines(source))
-    return _url_list(source)
+def _read(lines: Iterator[str], name: str) -> tuple[Numbered, bool]:
+    """The records, and whether their values have types, as in JSON, or are all text."""
+    numbered = enumerate(lines, 1)
+    head = list(islice((pair for pair in numbered if pair[1].strip()), 1))
+    if not head:
+        raise InvalidInput(f"{name} is empty")
+    head += islice(numbered, _TITLE_LINES)
+    start, whole = "".join(line for _, line in head), chain(head, numbered)
+    blank = "\n" * (head[0][0] - 1)
+    if _XML.match(start):
+        return read_opml(blank + start + "".join(lines), name), False
+    if _JSON_DOCUMENT.match(start):
+        return _json_document(blank + start + "".join(lines), name), True
+    for index, (number, line) in enumerate(head):
+        if header := _header(line):
+            rest = (line for _, line in islice(whole, index + 1, None))
+            return _table(rest, number, *header), False
+    if any(_JSON_LINE.match(line) for _, line in head):
+        return _json_lines(whole), True
+    return _url_list(whole), False
 
 
-def _is_header(names: list[str]) -> bool:
+def _header(line: str) -> tuple[list[str], str] | None:
+    """The names and the delimiter, if one of the names is that of a URL."""
     # A row of data may well have a cell that says "feed", but it also has a URL.
-    data = any("://" in name or name.startswith(("#", "{")) for name in names)
-    return not data and any(plain(name) in _COLUMNS["url"] for name in names)
-
-
-def _rows(records: Numbered) -> Iterator[Row | Rejected]:
-    for line, record in records:
-        if isinstance(record, str):
-            yield Rejected(line, record)
-        elif record is not None:
-            yield _row(line, record)
-
-
-def _row(line: int, record: Record) -> Row | Rejected:
-    named = {plain(name): value for name, value in record.items()}
-    url, kind, key, body = (
-        next((named[name] for name in names if name in named), None) for names in _COLUMNS.values()
+    if "://" in line or line.lstrip().startswith(("#", "{")) or len(line) > csv.field_size_limit():
+        return None
+    readings = (
+        ([cell.strip() for cell in cells], each)
+        for each in _DELIMITERS
+        for cells in csv.reader([line], delimiter=each, skipinitialspace=True)
     )
-    if any(isinstance(value, dict | list) for value in (url, kind, key)):
-        return Rejected(line, "url, kind and key must be text")
-    if not (url := as_text(url)):
-        return Rejected(line, "it has no URL")
-    if body is not None and not isinstance(body, str):
+    fitting = [reading for reading in readings if _names_a_url(reading[0])]
+    return max(fitting, key=lambda reading: len(reading[0]), default=None)
+
+
+def _names_a_url(names: Iterable[str]) -> bool:
+    return "url" in _fields_of(tuple(names)).values()
+
+
+def _table(lines: Iterator[str], above: int, names: list[str], delimiter: str) -> Numbered:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    # A second column of one name gets a name of its own, so that it is reported.
+    columns = [
+        f"{name} (column {n + 1})" if name in names[:n] else name for n, name in enumerate(names)
+    ]
+    while True:
+        number = above + reader.line_num + 1
         try:
-            body = json.dumps(body, separators=(",", ":"), allow_nan=False)
-        except ValueError:
-            return Rejected(line, "its body is not valid JSON: it holds NaN or Infinity")
-    try:
-        # "null" or "NA" is a blank in a log, but may be someone's key.
-        kind, key = (None if each is None else str(each).strip() or None for each in (kind, key))
-        return Row(line, url, kind, key, body.encode() if body else None)
-    except UnicodeEncodeError:
-        return Rejected(line, "its body is not valid Unicode")
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            last = above + reader.line_num
+            lost = f", so nothing was read up to line {last}" if last > number else ""
+            yield number, f"a quote is out of place or never closed{lost}"
+            continue
+        if any(map(str.strip, cells[len(names) :])):
+            yield number, f"it has {len(cells)} cells, but the header has {len(names)}"
+        elif any(map(str.strip, cells)) and cells != names:  # joined files repeat their header
+            yield number, dict(zip(columns, cells, strict=False))
 
 
-def _json_lines(source: Source) -> Numbered:
-    for number, line in enumerate(source.lines(), 1):
-        if line.strip() and not line.lstrip().startswith("#"):
-            yield number, _json_object(line)
+def _json_lines(lines: Iterable[tuple[int, str]]) -> Numbered:
+    for number, line in lines:
+        if (text := line.strip()) and not text.startswith("#"):
+            try:
+                yield from _json_records(_json(text.removesuffix(",")), number)
+            except ValueError as error:
+                yield number, str(error)
 
 
-def _json_object(line: str) -> Record | str:
-    """The record, or why the line is none. Unlike a log's line, a damaged job is not salvaged."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
-    try:
-        value = json.loads(line.strip().removesuffix(","), parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return "it is not valid JSON"
-    return value if isinstance(value, dict) else "it is not a JSON object"
-
-
-def _json_document(source: Source) -> Numbered:
-    items: list[object] = []
-    for value in values_in_document(source.text(), source.name):
-        if isinstance(value, dict) and not _is_header(list(value)):
-            value = entries(value) or value
+def _json_document(text: str, name: str) -> Numbered:
+    """One value, or several as `jq` writes them. An item's place stands for its line."""
+    items, at = [], 0
+    while start := _NOT_BLANK.search(text, at):
+        try:
+            value, at = _JSON.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"{name} is not valid JSON, or is cut short: {error}") from None
         items += value if isinstance(value, list) else [value]
     for number, item in enumerate(items, 1):
-        record = {"url": item} if isinstance(item, str) else item
-        yield number, record if isinstance(record, dict) else "it is not a JSON object"
+        yield from _json_records({"url": item} if isinstance(item, str) else item, number)
 
 
-def _url_list(source: Source) -> Iterator[Row | Rejected]:
-    for number, line in enumerate(source.lines(), 1):
+def _json_records(value: object, number: int) -> Numbered:
+    if not isinstance(value, dict):
+        yield number, "it is not a JSON object"
+    elif not _names_a_url(value) and (listed := _exported(value)):
+        for place, item in enumerate(listed, number):
+            yield from _json_records(item, place)
+    else:
+        yield number, value
+
+
+def _exported(value: object) -> list[Any]:
+    """The longest list of objects in an export, such as `{"data": [...]}`."""
+    if isinstance(value, dict):
+        return max(map(_exported, value.values()), key=len, default=[])
+    return value if isinstance(value, list) and any(isinstance(v, dict) for v in value) else []
+
+
+def _url_list(lines: Iterable[tuple[int, str]]) -> Numbered:
+    for number, line in lines:
         text = line.strip()
         if not text.strip(',;\t"') or text.startswith("#"):
             continue
-        if re.fullmatch(r'"[^"]*"', text):  # a spreadsheet quotes a URL that has a comma
-            yield Row(number, text[1:-1].strip())
+        if text[0] == text[-1] == '"' and text.count('"') == 2:  # a spreadsheet's quotes
+            yield number, {"url": text[1:-1]}
         elif _CELL_BREAK.search(text.partition("?")[0]) or "\t" in text:
-            yield Rejected(number, "it has several cells, but no header names the url column")
+            yield number, "it has several cells, but no header names the url column"
         else:
-            yield Row(number, text)
+            yield number, {"url": text}
 
 
-def _opml(source: Source) -> Iterator[Row | Rejected]:
-    for line, url, problem in read_opml(source.text(), source.name):
-        yield Row(line, url) if url else Rejected(line, problem)
+# From a record to the arguments of `enqueue`
 
 
-def _without_feed_scheme(url: str) -> str:
+def _row(line: int, record: Record, typed: bool, unknown: dict[str, None]) -> Row | Rejected:
+    fields, meanings = {}, _fields_of(tuple(record))
+    for name, value in record.items():
+        if value is None or (isinstance(value, str) and not value.strip()):
+            continue
+        if (field := meanings.get(name)) is None:
+            unknown[name] = None
+        else:
+            try:
+                fields[field] = value if typed and field == "json" else _READERS[field](value)
+            except (InvalidInput, ValueError) as error:
+                return Rejected(line, f"its {field} cannot be used: {error}")
+    return Row(line, fields) if "url" in fields else Rejected(line, "it has no URL")
+
+
+@lru_cache(maxsize=256)
+def _fields_of(names: tuple[str, ...]) -> dict[str, str]:
+    """Which field each name stands for. Case, spaces and underscores make no difference."""
+    spelt = {_plain(name): name for name in reversed(names)}
+    found = {}
+    for field in _READERS:
+        if known := [each for each in (_plain(field), *_ALSO.get(field, ())) if each in spelt]:
+            found[spelt[known[0]]] = field
+    return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict | list):
+        raise ValueError("it must be text")
+    return str(value).strip()
+
+
+def _url(value: object) -> str:
     """Feed readers write `feed://host/` for HTTP, and `feed:https://host/` for any scheme."""
+    url = _text(value)
+    if url[:5].lower() != "feed:":
+        return url
     return re.sub(r"(?i)^feed:(?://)?(https?://)?", lambda found: found[1] or "http://", url)
+
+
+def _body(value: object) -> bytes:
+    if not isinstance(value, str):
+        value = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    try:
+        return value.encode()
+    except UnicodeEncodeError:
+        raise ValueError("it is not valid Unicode") from None
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"JSON has no {constant}")
+
+
+_JSON = json.JSONDecoder(parse_constant=_refuse)
+
+
+def _json(text: str) -> Any:
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError):
+        raise ValueError("it is not valid JSON") from None
+
+
+def _headers(value: object) -> object:
+    if isinstance(value, str):
+        value = _json(value) if value.lstrip().startswith("{") else value.strip().splitlines()
+    return headers_of([str(line) for line in value]) if isinstance(value, list) else value
+
+
+def _whole_number(value: object) -> int:
+    if not (found := _WHOLE_NUMBER.fullmatch(_text(value))):
+        raise ValueError("it must be a whole number")
+    return int(found[1])
+
+
+def _yes_or_no(value: object) -> bool:
+    if (word := _text(value).lower()) not in _YES + _NO:
+        raise ValueError("it must be true or false")
+    return word in _YES
+
+
+_READERS: dict[str, Callable[[Any], object]] = {
+    "url": _url,
+    "kind": _text,
+    "key": _text,
+    "body": _body,
+    "json": _json,
+    "content_type": _text,
+    "headers": _headers,
+    "method": _text,
+    "delay": _text,
+    "at": lambda value: read_moment(_text(value), None),
+    "tag": _text,
+    "priority": _whole_number,
+    "ordering_key": _text,
+    "trigger": lambda value: _text(value).lower(),
+    "force": _yes_or_no,
+    "if_new": _yes_or_no,
+}

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from html.parser import HTMLParser
-from typing import NamedTuple
 
 from retryledger.domain.errors import InvalidInput
 
@@ -18,19 +17,18 @@ _PIECE = re.compile(
 )
 _FEED_TYPES = ("rss", "atom")
 _LINK_TYPES = ("link", "include", "source")  # these lead to pages or to other lists
+# What OPML itself says of a feed. Any other attribute is offered as a field of the job.
+_DESCRIPTIVE = frozenset({
+    *("text", "title", "type", "xmlurl", "htmlurl", "url", "description", "language", "version"),
+    *("category", "created", "iscomment", "isbreakpoint"),
+})  # fmt: skip
 
 
-class Outline(NamedTuple):
-    line: int
-    url: str | None
-    problem: str = ""
-    """Why there is no URL."""
+def read_opml(text: str, name: str) -> Iterator[tuple[int, dict[str, str] | str]]:
+    """Each feed's line, with its fields or why it has none.
 
-
-def read_opml(text: str, name: str) -> Iterator[Outline]:
-    """Real exports are often not well-formed XML, so a forgiving parser reads them.
-
-    It is given one outline at a time, so that an open quote or tag in one cannot swallow the rest.
+    Real exports are often not well-formed XML, so a forgiving parser reads them. It is given
+    one outline at a time, so that an open quote or tag in one cannot swallow the rest.
     """
     if "<!ENTITY" in text:
         raise InvalidInput(f"{name} declares XML entities, which are not read")
@@ -46,27 +44,25 @@ def read_opml(text: str, name: str) -> Iterator[Outline]:
             line += text.count("\n", counted_to, piece.start())
             counted_to, values = piece.start(), _Attributes(tag).values
             commented.append(values.get("iscomment", "").lower() == "true")
-            if not any(commented) and (outline := _outline(line, tag, values)):
-                yield outline
+            if not any(commented) and (outline := _outline(tag, values)):
+                yield line, outline
             if tag.rstrip().endswith("/>"):
                 commented.pop()
     if not re.search("(?i)</opml", text):
-        yield Outline(
-            text.rstrip().count("\n") + 1, None, "the file is cut short: it has no </opml>"
-        )
+        yield text.rstrip().count("\n") + 1, "the file is cut short: it has no </opml>"
 
 
-def _outline(line: int, tag: str, values: dict[str, str]) -> Outline | None:
+def _outline(tag: str, values: dict[str, str]) -> dict[str, str] | str | None:
     """None for a folder, or anything else that is not meant to be a feed."""
     kind = values.get("type", "").lower()
     if kind == "source":
         return None
     if url := values.get("xmlurl") or (kind not in _LINK_TYPES and values.get("url")):
-        return Outline(line, url)
+        return {"url": url} | {name: values[name] for name in values if name not in _DESCRIPTIVE}
     if "xmlurl" in tag.lower() or kind in _FEED_TYPES:
-        return Outline(line, None, "the outline has no xmlUrl that can be read")
+        return "the outline has no xmlUrl that can be read"
     if "htmlurl" in values and kind not in _LINK_TYPES:
-        return Outline(line, None, "the outline has no xmlUrl")
+        return "the outline has no xmlUrl"
     return None
 
 

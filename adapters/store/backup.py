@@ -1,4 +1,4 @@
-"""A whole ledger as JSON Lines: a header, events, blobs, paused tags and a closing checksum."""
+"""A whole ledger as JSON Lines: a header, events, blobs, pauses and a closing checksum."""
 
 import base64
 import hashlib
@@ -12,17 +12,18 @@ from pydantic_core import from_json, to_json
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.rebuild import rebuild, stored_events
-from retryledger.adapters.store.tables import BLOBS, HELD_TAGS
+from retryledger.adapters.store.tables import BLOBS, PAUSES
 from retryledger.domain.errors import InvalidInput
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import Table
+from retryledger.projections.tables import Row, Table
 
-FORMAT = 2
+FORMAT = 3
 
 _BATCH_BYTES = 2 * 2**20
+_LONGEST_HEADER = 4096
 _LONGEST_LINE = 2**30
-_EVENT_COLUMNS = "originator_id:text originator_version:int topic:text state:blob"
+_EVENT_COLUMNS = "originator_id text, originator_version bigint, topic text, state bytea"
 
 Source = Path | IO[bytes]
 """An open file has to be one that can be read again."""
@@ -34,8 +35,9 @@ class Transferred:
     blobs: int
 
 
-class _HeldTag(NamedTuple):
-    tag: str
+class _Pause(NamedTuple):
+    field: str
+    value: str
     at: int
 
 
@@ -48,7 +50,7 @@ class _Event(NamedTuple):
     """0 if it follows on from the one before."""
 
 
-_Record = _Event | _HeldTag | Row | int
+_Record = _Event | _Pause | Row | int
 """A plain row is a blob, and a number is the last position that the ledger gave out."""
 
 
@@ -74,8 +76,8 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
         text = base64.b64encode(as_bytes(data)).decode()
         write(to_json({"id": job_id, "ref": ref, "role": role, "at": at, "base64": text}))
         blobs += 1
-    for tag, at in session.stream("SELECT tag, at FROM rl_held_tags ORDER BY tag"):
-        write(to_json({"paused_tag": tag, "at": at}))
+    for field, value, at in session.stream("SELECT field, value, at FROM rl_pauses ORDER BY 1, 2"):
+        write(to_json({f"paused_{field}": value, "at": at}))
     write(to_json({"events": events, "blobs": blobs, "sha256": checksum.hexdigest()}))
     return Transferred(events, blobs)
 
@@ -99,7 +101,7 @@ def import_ledger(session: Session, source: Source) -> Transferred:
     """
     if session.recorder.max_notification_id():
         raise InvalidInput("the ledger already holds events; import into a new one")
-    table = Table("events", f"{_EVENT_COLUMNS} {session.POSITION}:int", key=session.POSITION)
+    table = Table("events", f"{_EVENT_COLUMNS}, {session.POSITION} bigint", key=session.POSITION)
     used = session.last_position()
     rows: defaultdict[Table, list[Row]] = defaultdict(list)
     size = blobs = position = 0
@@ -110,8 +112,8 @@ def import_ledger(session: Session, source: Source) -> Transferred:
             size += len(record.state)
         elif isinstance(record, int):
             position = max(position, record)
-        elif isinstance(record, _HeldTag):
-            session.upsert(HELD_TAGS, [record])
+        elif isinstance(record, _Pause):
+            session.upsert(PAUSES, [record])
         else:
             rows[BLOBS].append(record)
             size, blobs = size + len(record[-1]) + 200, blobs + 1
@@ -146,7 +148,9 @@ def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
         return InvalidInput(f"{name} {why}; nothing was imported")
 
     # The checksum leaves out line ends and blank lines, which a copy may well have changed.
-    raw = iter(lambda: file.readline(_LONGEST_LINE), b"")
+    # Any file may be given by mistake, so little is read until its header has been seen.
+    raw = iter(lambda: file.readline(_LONGEST_LINE if first else _LONGEST_HEADER), b"")
+    first = b""
     stripped = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in raw)
     lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
     _, first = next(lines, (0, b""))
@@ -190,7 +194,8 @@ def _record(found: dict[str, Any]) -> _Record:
         return _Event(str(found["id"]), int(version), str(found["topic"]), state, position)
     if "last_position" in found:
         return int(found["last_position"])
-    if "paused_tag" in found:
-        return _HeldTag(str(found["paused_tag"]), int(found["at"]))
+    for field in pauses.FIELDS:
+        if f"paused_{field}" in found:
+            return _Pause(field, str(found[f"paused_{field}"]), int(found["at"]))
     data = base64.b64decode(found["base64"], validate=True)
     return str(found["id"]), str(found["ref"]), str(found["role"]), int(found["at"]), data

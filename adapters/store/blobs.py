@@ -39,10 +39,6 @@ def blob_list(session: Session, job_ids: Sequence[str]) -> list[BlobInfo]:
     return [BlobInfo(*row) for row in rows]
 
 
-def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
-    session.execute("DELETE FROM rl_blobs WHERE job_id = ? AND ref = ANY(?)", job_id, refs)
-
-
 def refs_awaited_by_handlers(
     session: Session, job_ids: Sequence[str]
 ) -> dict[str, set[str | None]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,15 +13,18 @@ from retryledger.cli.options import (
     ActiveUntil,
     ConfigFile,
     Db,
-    Host,
+    Hosts,
     Json,
-    Key,
-    Kind,
-    State,
-    Tag,
+    Keys,
+    Kinds,
+    States,
+    Tags,
+    Urls,
 )
 
-Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
+if TYPE_CHECKING:
+    from retryledger.services.enqueue import Receipt
+
 All = Annotated[
     bool, typer.Option("--all", help="Act on every match, or with no filter on every job.")
 ]
@@ -32,15 +35,16 @@ _LINES_SHOWN = 20
 def retry(
     urls: Urls = None,
     every: All = False,
-    state: State = None,
-    host: Host = None,
-    kind: Kind = None,
-    key: Key = None,
-    tag: Tag = None,
+    state: States = None,
+    host: Hosts = None,
+    kind: Kinds = None,
+    key: Keys = None,
+    tag: Tags = None,
     since: ActiveSince = None,
     until: ActiveUntil = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Send once in spite of the budget and any Retry-After.")
+        bool,
+        typer.Option("--force", help="Send once in spite of the budget, a Retry-After or a delay."),
     ] = False,
     cancelled: Annotated[
         bool, typer.Option("--cancelled", help="Revive the cancelled jobs in the selection too.")
@@ -51,8 +55,8 @@ def retry(
 ) -> None:
     """Reset jobs and make them due now.
 
-    Filters and --all spare succeeded jobs unless you give --state succeeded, and cancelled jobs
-    unless you give --cancelled.
+    Filters and --all leave succeeded, cancelled and delayed jobs alone. To take those too, give
+    --state succeeded, --cancelled or --force.
     """
     filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
     _operate(
@@ -73,11 +77,11 @@ def _command(name: str, help: str) -> Callable[..., None]:
     def command(
         urls: Urls = None,
         every: All = False,
-        state: State = None,
-        host: Host = None,
-        kind: Kind = None,
-        key: Key = None,
-        tag: Tag = None,
+        state: States = None,
+        host: Hosts = None,
+        kind: Kinds = None,
+        key: Keys = None,
+        tag: Tags = None,
         since: ActiveSince = None,
         until: ActiveUntil = None,
         db: Db = DEFAULT_DB,
@@ -92,7 +96,9 @@ def _command(name: str, help: str) -> Callable[..., None]:
 
 
 cancel = _command("cancel", "End jobs as failed, and drop their follow-ups and schedules.")
-pause = _command("pause", "Hold jobs until they are resumed. --tag alone holds later jobs too.")
+pause = _command(
+    "pause", "Hold jobs until they are resumed. --tag or --host alone holds later jobs too."
+)
 resume = _command("resume", "Put paused jobs back as they were.")
 
 _DONE = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
@@ -109,34 +115,38 @@ def _operate(
     json: bool,
     **options: Any,
 ) -> None:
-    from retryledger.cli.inputs import existing, moment
+    from retryledger.cli.inputs import existing, moment, selection
     from retryledger.cli.output import print_json, say
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import iso
-    from retryledger.services.lookup import Select, Target
+    from retryledger.services.control import lasts, stays_held
 
-    filters |= {"since": moment(period[0]), "until": moment(period[1])}
-    if not (urls or every or any(filters.values())):
+    targets = selection(urls, every, **filters, since=moment(period[0]), until=moment(period[1]))
+    if not (every or targets[0].given):
         raise InvalidInput("name the jobs, or give --all or a filter such as --state or --tag")
     with existing(db, config) as ledger:
-        targets: list[Target] = [] if urls else [Select(**filters)]
-        for url in urls or ():
-            select = Select(url=url, **filters)
-            # One URL can have many jobs, such as webhooks; it takes --all to mean them all.
-            targets.append(select if every else ledger.job(select))
         receipts = getattr(ledger, name)(targets, **options)
-    skipped = [receipt for receipt in receipts if receipt.status == "skipped"]
-    done = [receipt for receipt in receipts if receipt.status != "skipped"]
+    groups: dict[str, list[Receipt]] = {_DONE[name]: [], "held": [], "skipped": []}
+    for receipt in receipts:
+        held = name == "retry" and stays_held(receipt)
+        label = "skipped" if receipt.status == "skipped" else "held" if held else _DONE[name]
+        groups[label].append(receipt)
+    if name != "retry":
+        del groups["held"]
+    counts = {label: len(group) for label, group in groups.items()}
     if json:
         jobs = [job_json(r.job) | {"status": r.status, "reason": r.reason} for r in receipts]
-        print_json({_DONE[name]: len(done), "skipped": len(skipped), "jobs": jobs})
+        print_json(counts | {"jobs": jobs})
         return
-    for label, group in ((_DONE[name], done), ("skipped", skipped)):
+    for label, group in groups.items():
         for receipt in group[:_LINES_SHOWN]:
-            job = receipt.job
             note = "" if receipt.reason == label else f": {receipt.reason}"
-            when = f"; runs at {iso(job.run_at, 'seconds')}" if job.run_at and group is done else ""
-            say(f"{label} {job.url}{note}{when}")
-    say(f"{len(done):,} {_DONE[name]}, {len(skipped):,} skipped", "bold")
-    if name == "pause" and targets == [Select(tag=filters["tag"])] and filters["tag"]:
-        say("Later jobs with this tag will be paused too, until the tag is resumed.")
+            run_at = label != "skipped" and receipt.run_at
+            when = f"; runs at {iso(run_at, 'seconds')}" if run_at else ""
+            say(f"{label} {receipt.job.url}{note}{when}")
+    say(", ".join(f"{n:,} {label}" for label, n in counts.items() if n or label != "held"), "bold")
+    if counts.get("held"):
+        say("Give --force to send the held jobs now.")
+    if name == "pause" and lasts(targets[0]):
+        for field in targets[0].given:
+            say(f"Later jobs with this {field} will be paused too, until the {field} is resumed.")

@@ -1,6 +1,7 @@
 """`enqueue` and `check`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from retryledger.adapters.config.settings import Config
     from retryledger.adapters.files.spool import Spool
     from retryledger.services.bulk_enqueue import Problem, Sheet
-    from retryledger.services.enqueue import Request
+    from retryledger.services.job_requests import Checked
 
 Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", show_default=False)]
 
@@ -52,16 +53,25 @@ def enqueue(
         str | None, typer.Option(metavar="TIME", help="Do not send before this time, in ISO 8601.")
     ] = None,
     tag: Tag = None,
+    priority: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Among jobs that are due, a higher one goes first."),
+    ] = None,
+    ordering_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Jobs with the same one go one at a time, in order."),
+    ] = None,
     file: FromFile = None,
     encoding: Encoding = None,
     trigger: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="NAME",
             help="Why an existing job is asked for again: change (its content changed), auto (your "
-            "code found its result missing or bad) or explicit (an operator wants it sent).",
+            "code found its result missing or bad) or explicit (an operator wants it sent). "
+            "Default: change.",
         ),
-    ] = "change",
+    ] = None,
     force: Annotated[
         bool,
         typer.Option(
@@ -76,42 +86,41 @@ def enqueue(
     """Store jobs for a worker to send."""
     from collections import Counter
     from itertools import tee
-    from typing import cast
 
     from retryledger.adapters.config.settings import load_config
+    from retryledger.adapters.files.header_lines import headers_of
     from retryledger.adapters.files.spool import Spool
     from retryledger.cli.inputs import moment
     from retryledger.cli.output import print_long_json, say
-    from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import iso
     from retryledger.ledger import Ledger
-    from retryledger.services.bulk_enqueue import Problem
+    from retryledger.services.bulk_enqueue import Problem, Sheet
     from retryledger.services.context import context_of
-    from retryledger.services.enqueue import Request, enqueue_checked
+    from retryledger.services.enqueue import enqueue_checked
 
     if key is not None and (file or len(urls or ()) > 1):
         raise InvalidInput("a key names one job, so --key goes with one URL")
-    settings = load_config(config)
-    defaults = Request(
-        "",
-        kind=kind or DEFAULT_KIND,
-        key=key,
-        body=data,
-        content_type=content_type,
-        headers=_headers(header or []),
-        method=method,
-        delay=delay,
-        at=moment(at, ages=False),
-        tag=tag,
-        trigger=cast(Trigger, trigger),
-        force=force,
-        if_new=if_new,
-    )
-    sheet = _gather(urls, file, encoding, defaults, settings)
+    settings, sheet = load_config(config), Sheet()
+    options = {
+        "kind": kind,
+        "key": key,
+        "body": data,
+        "content_type": content_type,
+        "headers": header and headers_of(header),
+        "method": method,
+        "delay": delay,
+        "at": moment(at, ages=False),
+        "tag": tag,
+        "priority": priority,
+        "ordering_key": ordering_key,
+        "trigger": trigger,
+        "force": force or None,
+        "if_new": if_new or None,
+    }
+    rows, storing = tee(_gather(sheet, urls, file, encoding, options, settings))
     statuses: Counter[str] = Counter()
     jobs: Spool[dict[str, object]] = Spool()
-    rows, storing = tee(sheet.requests)
     with Ledger(db, config=settings) as ledger:
         store = context_of(ledger).store
         receipts = enqueue_checked(store, settings, (checked for _, checked in storing))
@@ -135,6 +144,7 @@ def enqueue(
                 "merged": merged,
                 "rejected": rejected,
                 "throttled": statuses["throttled"],
+                "notes": sheet.notes,
             },
             {"duplicates": sheet.duplicates, "rejections": sheet.rejected, "jobs": jobs},
         )
@@ -161,25 +171,23 @@ def check(
     from retryledger.adapters.logger import logger
     from retryledger.cli import url_check
     from retryledger.cli.output import print_json, print_table, say
-    from retryledger.domain.commands.enqueue import DEFAULT_KIND
     from retryledger.domain.time import seconds
-    from retryledger.services.enqueue import Request
+    from retryledger.services.bulk_enqueue import Sheet
 
-    settings = load_config(config)
-    sheet = _gather(urls, file, encoding, Request("", kind=kind or DEFAULT_KIND), settings)
+    settings, sheet = load_config(config), Sheet()
+    rows = _gather(sheet, urls, file, encoding, {"kind": kind}, settings)
     logger.disabled = True  # the report says all that the worker's log would
-    found = url_check.check(
-        [checked.request for _, checked in sheet.requests], settings, seconds(timeout), concurrency
-    )
+    requests = [checked.request for _, checked in rows]
+    found = url_check.check(requests, settings, seconds(timeout), concurrency)
     healthy = sum(health.healthy for health in found)
     if json:
         counts = {"healthy": healthy, "unhealthy": len(found) - healthy}
         print_json(counts | {"results": found, "rejections": list(sheet.rejected)})
     else:
-        rows = (
+        table = (
             (h.outcome, h.status, round((h.duration or 0) * 1000), h.url, h.detail) for h in found
         )
-        print_table(("outcome", "status", "ms", "url", ""), rows)
+        print_table(("outcome", "status", "ms", "url", ""), table)
         _list_problems("rejected", sheet.rejected, None)
         say(f"{healthy:,} of {len(found):,} healthy", "bold")
     if healthy < len(found) or sheet.rejected:
@@ -187,47 +195,37 @@ def check(
 
 
 def _gather(
+    sheet: "Sheet",
     urls: list[str] | None,
     file: str | None,
     encoding: str | None,
-    defaults: "Request",
+    options: dict[str, Any],
     config: "Config",
-) -> "Sheet":
+) -> "Iterator[tuple[int | None, Checked]]":
     """A bad URL among the arguments stops the command; a bad row in a file is only reported."""
-    from dataclasses import replace
+    from itertools import chain
 
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.services import job_requests
-    from retryledger.services.bulk_enqueue import Sheet
 
     if not urls and not file:
         raise InvalidInput("give at least one URL, or --from FILE")
-    sheet = Sheet()
-    for url in urls or ():
-        sheet.requests.append((None, job_requests.check(replace(defaults, url=url), config)))
+    defaults = {name: value for name, value in options.items() if value is not None}
+    typed = [
+        (None, job_requests.check(job_requests.Request(url, **defaults), config))
+        for url in urls or ()
+    ]
     if file:
-        sheet.read(file, defaults, config, encoding)
+        sheet.read(file, encoding)
     for note in sheet.notes:
         warn(note)
-    if not sheet.requests:
-        first = next(iter(sheet.rejected), None)
-        why = f"; line {first.line}: {first.reason}" if first else ""
+    rows: Iterator[tuple[int | None, Checked]] = chain(typed, sheet.requests(defaults, config))
+    if (first := next(rows, None)) is None:
+        worst = min(sheet.rejected, key=lambda problem: problem.line or 0, default=None)
+        why = f"; line {worst.line}: {worst.reason}" if worst else ""
         raise InvalidInput(f"{file} holds no usable job{why}")
-    return sheet
-
-
-def _headers(given: list[str]) -> dict[str, str]:
-    from retryledger.domain.errors import InvalidInput
-
-    headers: dict[str, str] = {}
-    for text in given:
-        name, colon, value = text.partition(":")
-        if not colon:
-            raise InvalidInput('write a --header as "Name: value"')
-        name = name.strip().lower()
-        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
-    return headers
+    return chain([first], rows)
 
 
 def _list_problems(label: str, problems: "Spool[Problem]", most: int | None) -> None:

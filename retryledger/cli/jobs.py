@@ -12,12 +12,13 @@ from retryledger.cli.options import (
     ActiveUntil,
     ConfigFile,
     Db,
-    Host,
+    Hosts,
     Json,
     Key,
     Kind,
-    State,
-    Tag,
+    Kinds,
+    States,
+    Tags,
     Target,
 )
 
@@ -51,10 +52,10 @@ def job_json(job: "Job") -> dict[str, object]:
 
 
 def jobs(
-    state: State = None,
-    kind: Kind = None,
-    host: Host = None,
-    tag: Tag = None,
+    state: States = None,
+    kind: Kinds = None,
+    host: Hosts = None,
+    tag: Tags = None,
     since: ActiveSince = None,
     until: ActiveUntil = None,
     limit: Annotated[
@@ -69,23 +70,16 @@ def jobs(
     """List jobs, and count them by state."""
     from dataclasses import replace
 
-    from retryledger.cli.inputs import existing, moment
+    from retryledger.cli.inputs import existing, moment, selection
     from retryledger.cli.output import print_json, print_table, say
-    from retryledger.services.lookup import Select
 
     limit = (sys.maxsize if json else 100) if limit is None else limit
-    select = Select(
-        state=state and state.lower(),
-        kind=kind,
-        host=host,
-        tag=tag,
-        since=moment(since),
-        until=moment(until),
-    )
+    filters = {"state": state, "kind": kind, "host": host, "tag": tag}
+    [select] = selection(None, True, **filters, since=moment(since), until=moment(until))
     with existing(db, config) as ledger:
         found = ledger.jobs(select, limit=limit, offset=offset)
         counts = ledger.counts(replace(select, state=None))
-    total = counts[select.state] if select.state else sum(counts.values())
+    total = sum(counts[name] for name in set(select.values("state") or counts))
     if json:
         print_json({"counts": counts, "total": total, "jobs": [job_json(job) for job in found]})
         return
@@ -190,8 +184,8 @@ def result(
     from retryledger.cli.inputs import existing, target
     from retryledger.cli.output import print_json, say, write
     from retryledger.domain.errors import NotFound
+    from retryledger.domain.masking import mask, mask_text
     from retryledger.domain.text import plural
-    from retryledger.domain.urls import mask, mask_text
 
     with existing(db, config) as ledger:
         job = ledger.job(target(url, kind, key))
@@ -227,7 +221,7 @@ def _print_sent(exchange: "Exchange", as_json: bool) -> None:
 
     from retryledger.cli.output import print_json, say
     from retryledger.domain.errors import NotFound
-    from retryledger.domain.urls import mask_header
+    from retryledger.domain.masking import mask_header
 
     if exchange.headers is None:
         raise NotFound("what that submission sent is not stored, or was erased")

@@ -1,4 +1,4 @@
-"""`prune`, `forget`, `verify`, `rebuild`, `export` and `import`."""
+"""`verify`, `rebuild`, `export` and `import`."""
 
 import shutil
 import signal
@@ -12,12 +12,13 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
-from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, Key, Kind, Target
+from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
+from retryledger.cli.purge import forget as forget
+from retryledger.cli.purge import prune as prune
 
 if TYPE_CHECKING:
     from retryledger.adapters.store.backup import Transferred
     from retryledger.adapters.store.salvage import Damage
-    from retryledger.services.erasure import Erased
 
 _MOST_SHOWN = 20
 
@@ -25,53 +26,6 @@ ExportFile = Annotated[
     Path,
     typer.Argument(metavar="FILE", help="A JSON Lines file, or - for standard input or output."),
 ]
-
-
-def prune(
-    older_than: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="Erase only what is older than this, such as 30d."),
-    ] = None,
-    keep: Annotated[
-        int | None,
-        typer.Option(
-            min=0, metavar="N", help="Keep each job's N newest payloads and N newest results."
-        ),
-    ] = None,
-    finished: Annotated[
-        bool,
-        typer.Option(
-            "--finished",
-            help="Also erase the last payload and result of a finished job that has been idle for "
-            "--older-than.",
-        ),
-    ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, but remove nothing.")] = False,
-    db: Db = DEFAULT_DB,
-    config: ConfigFile = None,
-    json: Json = False,
-) -> None:
-    """Erase old payloads and results that no job uses."""
-    from retryledger.cli.inputs import existing
-
-    with existing(db, config) as ledger:
-        erased = ledger.prune(older_than=older_than, keep=keep, finished=finished, dry_run=dry_run)
-    _report_erased(erased, dry_run, json)
-
-
-def forget(
-    url: Target,
-    kind: Kind = None,
-    key: Key = None,
-    db: Db = DEFAULT_DB,
-    config: ConfigFile = None,
-    json: Json = False,
-) -> None:
-    """Erase one job's payloads and results, cancelling it if need be."""
-    from retryledger.cli.inputs import existing, target
-
-    with existing(db, config) as ledger:
-        _report_erased(ledger.forget(target(url, kind, key)), False, json)
 
 
 def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
@@ -141,7 +95,7 @@ def export(
         raise InvalidInput("the export and --json cannot both go to standard output")
     with _tidy_on_sigterm(), existing(db, config) as ledger:
         if piped:
-            transfer.export_to_stream(context_of(ledger), sys.stdout.buffer)
+            transfer.stream(context_of(ledger), sys.stdout.buffer)
         else:
             _report_moved("Exported", ledger.export(file), json)
 
@@ -151,14 +105,15 @@ def restore(
 ) -> None:
     """Fill a new ledger from an export: all of it, or none."""
     from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.store.backup import check_export, import_ledger
+    from retryledger.adapters.store.backup import check_export
     from retryledger.ledger import Ledger
+    from retryledger.services import transfer
     from retryledger.services.context import context_of
 
     with _rereadable(file) as source:
         check_export(source)  # so that a bad file does not even create the ledger
         with Ledger(db, config=load_config(config)) as ledger:
-            moved = context_of(ledger).store.write(lambda t: import_ledger(t.session, source))
+            moved = transfer.restore(context_of(ledger), source)
     _report_moved("Imported", moved, json)
 
 
@@ -184,18 +139,6 @@ def _tidy_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _report_erased(erased: "Erased", dry_run: bool, json: bool) -> None:
-    from retryledger.cli.output import report
-    from retryledger.domain.text import plural
-
-    text = (
-        f"{'Would erase' if dry_run else 'Erased'} {plural(erased.payloads, 'payload')} and "
-        f"{plural(erased.results, 'result')} of {plural(erased.jobs, 'job')}: "
-        f"{plural(erased.bytes, 'byte')}."
-    )
-    report(vars(erased) | {"dry_run": dry_run}, text, json)
 
 
 def _report_moved(verb: str, moved: "Transferred", json: bool) -> None:

@@ -4,6 +4,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    """A command that refuses a second value for an option that takes one, rather than drop it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            takes_one = not (option.multiple or getattr(option, "is_flag", False))
+            if takes_one and given.count(option) > 1:
+                ctx.fail(f"{option.opts[0]} takes one value, and was given more than once")
+        return super().parse_args(ctx, args)
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Db = Annotated[
@@ -35,13 +49,28 @@ Key = Annotated[
     str | None, typer.Option(metavar="KEY", help="The key that names the job within its kind.")
 ]
 Tag = Annotated[str | None, typer.Option(metavar="TAG", help="The job's tag, such as a customer.")]
-State = Annotated[
-    str | None,
-    typer.Option(metavar="STATE", help="queued, submitting, deferred, succeeded or failed."),
-]
 Host = Annotated[
     str | None, typer.Option(metavar="HOST", help="The URL's host. No port means every port.")
 ]
+
+
+def _any_of(flag: str, help: str) -> Any:
+    return typer.Option(
+        flag, metavar=flag[2:].upper(), help=f"{help} Repeat it for any of several."
+    )
+
+
+Kinds = Annotated[list[str] | None, _any_of("--kind", "Only this kind.")]
+Keys = Annotated[list[str] | None, _any_of("--key", "Only the job with this key.")]
+Tags = Annotated[list[str] | None, _any_of("--tag", "Only this tag.")]
+States = Annotated[
+    list[str] | None, _any_of("--state", "Only queued, submitting, deferred, succeeded or failed.")
+]
+Hosts = Annotated[
+    list[str] | None, _any_of("--host", "Only this host, on any port if none is given.")
+]
+Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, but remove nothing.")]
 Target = Annotated[str, typer.Argument(metavar="URL", help="A job's URL, or its id.")]
 FromFile = Annotated[
     str | None,

@@ -1,23 +1,26 @@
 """An operator's commands, on jobs that are named or selected."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import guard_state
-from retryledger.adapters.store.queries import tags
+from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain import operating
 from retryledger.domain.commands import control, guard
 from retryledger.domain.commands.control import Action
 from retryledger.domain.commands.enqueue import request
 from retryledger.domain.commands.step import Step
 from retryledger.domain.job import Job
+from retryledger.domain.states import State
 from retryledger.services import inbox, lookup
 from retryledger.services.context import Context
 from retryledger.services.intake import PER_COMMIT, Receipt
 from retryledger.services.job_requests import check_tag
-from retryledger.services.lookup import Select, Target, Targets
+from retryledger.services.lookup import One, Select, Targets
 
 
 def operate(
@@ -31,34 +34,37 @@ def operate(
 ) -> list[Receipt]:
     """Give the command to each job, in few commits. `force` and `cancelled` are for `retry`."""
     store, config = context.store, context.config
-    given = [targets] if isinstance(targets, Job | str | Select) else list(targets)
+    selections = lookup.to_change(targets)
     inbox.catch_up(store, config, every_kind=True)
-    # First, so that a job which arrives meanwhile is either caught by the tag or selected below.
-    if action in ("pause", "resume") and any(map(_is_a_whole_tag_or_everything, given)):
-        store.write(partial(_mark_tags, action=action, targets=given))
-    wanted = store.read(lambda transaction: lookup.many(transaction, config, given))
+    # First, so that a job which arrives meanwhile is either caught by the pause or selected below.
+    if action in ("pause", "resume") and (lasting := list(filter(lasts, selections))):
+        store.write(partial(_mark, action=action, selections=lasting))
+    chosen = store.read(lambda transaction: lookup.many(transaction, config, selections))
+    return _carry_out(context, action, chosen, by, force, cancelled)
 
-    def step(job: Job, transaction: Transaction) -> Step:
-        select, now = wanted[job.id], transaction.now
-        taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
-        is_guarded_retry = action == "retry" and job.guarded
-        lifted = is_guarded_retry and guard_state.close_circuits(transaction.session, job, now)
-        if lifted and taken.status == "skipped":
-            return Step(taken.job, taken.events, "applied", "the circuit of its endpoint is closed")
-        return taken
 
-    def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
-        return [
-            Receipt.of(transaction.append(step(job, transaction)))
-            for job in transaction.jobs(ids).values()
-            # It may have moved on since it was selected for its state.
-            if (select := wanted[job.id]) is None or select.state in (None, job.state)
-        ]
+def operate_on(
+    context: Context,
+    action: Action,
+    seen: Mapping[str, str],
+    *,
+    by: str | None = None,
+    force: bool = False,
+) -> list[Receipt]:
+    """Give the command to the jobs that someone confirmed, by id with the state that they saw."""
+    named = {state: One(state=state) for state in set(seen.values())}
+    chosen = {id: named[state] for id, state in seen.items()}
+    return _carry_out(context, action, chosen, by, force, False)
 
-    ids, receipts = list(wanted), []
-    for start in range(0, len(ids), PER_COMMIT):
-        receipts += store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
-    return receipts
+
+def lasts(select: Select) -> bool:
+    """Whether pausing or resuming this selection also applies to jobs that come later."""
+    return not isinstance(select, One) and tuple(select.given) in ((), ("tag",), ("host",))
+
+
+def stays_held(receipt: Receipt) -> bool:
+    """Whether a job that was retried has still to wait, for the reason in its receipt."""
+    return receipt.status != "skipped" and receipt.job.state == State.DEFERRED
 
 
 def step_of(
@@ -73,33 +79,74 @@ def step_of(
     cancelled: bool = False,
 ) -> Step:
     """What the command does to one job, which `select` matched or which was named."""
-    if select and select.is_bulk:
-        state = select.state and str(select.state)
-        if reason := control.spared_in_bulk(action, job, state, revive=cancelled):
-            return Step(job, (), "skipped", reason)
-    if action == "retry":
-        return _retry(job, now, config, force, by)
-    return control.COMMANDS[action](job, now, by=by)
-
-
-def _retry(job: Job, now: datetime, config: Config, force: bool, by: str | None) -> Step:
+    states = (select and select.values("state")) or ()
+    reason = operating.moved_on(action, job, states) if states else None
+    if not reason and select and select.is_bulk:
+        reason = operating.spared_in_bulk(action, job, now, states, revive=cancelled, force=force)
+    if reason:
+        return Step(job, (), "skipped", reason)
+    if action != "retry":
+        return control.COMMANDS[action](job, now, by=by)
     if job.guarded:
         return guard.lift(job, now, force=force, by=by)
     if job.payload is None:
         return Step(job, (), "skipped", "its payload was erased; enqueue it again")
-    policy = config.policy_for(job.kind)
-    return request(job, now, policy, trigger="explicit", force=force, by=by)
+    return request(job, now, config.policy_for(job.kind), trigger="explicit", force=force, by=by)
 
 
-def _is_a_whole_tag_or_everything(target: Target) -> bool:
-    return isinstance(target, Select) and target == Select(tag=target.tag)
+def _carry_out(
+    context: Context,
+    action: Action,
+    chosen: Mapping[str, Select],
+    by: str | None,
+    force: bool,
+    cancelled: bool,
+) -> list[Receipt]:
+    config = context.config
+
+    def step(job: Job, transaction: Transaction, paused: pauses.Pauses) -> Step:
+        select, now = chosen[job.id], transaction.now
+        taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
+        if action in ("retry", "resume") and select.is_bulk and taken.events and not force:
+            # A sweep that does not mention a paused tag or host must not send its jobs.
+            what = paused.holding(job, config.kind(job.kind).endpoint)
+            if what and what not in select.given:
+                return _still_paused(taken, job, what, action, now)
+        is_guarded_retry = action == "retry" and job.guarded
+        lifted = is_guarded_retry and guard_state.close_circuits(transaction.session, job, now)
+        if lifted and taken.status == "skipped":
+            return replace(taken, status="applied", reason="the circuit of its endpoint is closed")
+        return taken
+
+    def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
+        jobs = transaction.jobs(ids).values()
+        paused = pauses.read(transaction.session)
+        return [Receipt.of(transaction.append(step(job, transaction, paused))) for job in jobs]
+
+    ids, receipts = list(chosen), []
+    for start in range(0, len(ids), PER_COMMIT):
+        receipts += context.store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
+    return receipts
 
 
-def _mark_tags(transaction: Transaction, action: Action, targets: Iterable[Target]) -> None:
-    for target in filter(_is_a_whole_tag_or_everything, targets):
-        assert isinstance(target, Select)
-        if action == "resume":
-            tags.release(transaction.session, target.tag)
-        elif target.tag is not None:
-            check_tag(target.tag)
-            tags.hold(transaction.session, target.tag, transaction.now)
+def _still_paused(step: Step, before: Job, what: str, action: Action, now: datetime) -> Step:
+    if action == "resume":
+        return Step(before, (), "skipped", f"its {what} is paused; resume that, or name the job")
+    return control.pause_for(step, now, what)
+
+
+def _mark(transaction: Transaction, action: Action, selections: list[Select]) -> None:
+    session = transaction.session
+    for select in selections:
+        tags, hosts = select.values("tag") or (), select.values("host") or ()
+        if action == "pause":
+            for tag in tags:
+                check_tag(tag)
+            pauses.hold(session, "tag", tags, transaction.now)
+            pauses.hold(session, "host", map(lookup.host_name, hosts), transaction.now)
+            continue
+        paused = pauses.read(session)
+        if "host" not in select.given:
+            pauses.release(session, "tag", tags if select.given else paused.tags)
+        if "tag" not in select.given:
+            pauses.release(session, "host", (h for h in paused.hosts if lookup.is_at(select, h)))

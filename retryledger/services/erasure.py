@@ -1,34 +1,43 @@
-"""Erasing payloads and results. Events stay, so every audit keeps its counts."""
+"""Erasing payloads and results, and the last step of every erasure, a purge included."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import datetime
 from functools import partial
 from itertools import groupby
+from typing import Self
 
-from retryledger.adapters.store import blobs
+from retryledger.adapters.logger import log
+from retryledger.adapters.store import blobs, erasing
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
-from retryledger.domain.errors import InvalidInput
+from retryledger.domain.errors import InvalidInput, StoreError
 from retryledger.domain.job import Job
 from retryledger.domain.time import after, to_micros
+from retryledger.services import inbox, lookup
+from retryledger.services.context import Context
+from retryledger.services.lookup import Targets
 
 _JOBS_PER_COMMIT = 500
+_CHECKPOINT_TRIES = 5
 
 
 @dataclass(frozen=True)
-class Erased:
+class Tally:
+    """Counts that add up, field by field."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Erased(Tally):
     payloads: int = 0
     results: int = 0
     bytes: int = 0
     jobs: int = 0
     """How many jobs lost something."""
-
-    def __add__(self, other: "Erased") -> "Erased":
-        return Erased(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,11 @@ def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
     while True:
         ids, erased = (store.read if dry_run else store.write)(partial(page, after_id=last))
         if not ids:
-            return total
+            break
         total, last = total + erased, ids[-1]
+    if not dry_run:
+        leave_no_copies(store)
+    return total
 
 
 def prune_jobs(
@@ -82,23 +94,61 @@ def prune_jobs(
             for blob in list(newest_first)[0 if released else rule.keep :]
             if blob.ref not in used and (cutoff is None or blob.at <= to_micros(cutoff))
         ]
-        total += _tally(doomed)
-        if doomed and not dry_run:
-            blobs.delete_blobs(session, id, [blob.ref for blob in doomed])
-            if released:
-                transaction.append(control.forget(job, transaction.now))
+        if doomed:
+            total += _tally(doomed) if dry_run else _erase(transaction, job, doomed, released)
     return total
 
 
-def forget(transaction: Transaction, job: Job) -> Erased:
-    found = blobs.blob_list(transaction.session, [job.id])
-    blobs.delete_blobs(transaction.session, job.id, [blob.ref for blob in found])
-    transaction.append(control.forget(job, transaction.now))
-    return _tally(found)
+def forget(context: Context, targets: Targets) -> Erased:
+    """Each target has to name one job."""
+
+    def erase(transaction: Transaction) -> Erased:
+        total = Erased()
+        for select in selections:
+            job = lookup.one(transaction, context.config, select)
+            total += _erase(transaction, job, blobs.blob_list(transaction.session, [job.id]), True)
+        return total
+
+    selections = lookup.to_change(targets)
+    inbox.catch_up(context.store, context.config, every_kind=True)
+    erased = context.store.write(erase)
+    leave_no_copies(context.store)
+    return erased
+
+
+def leave_no_copies(store: Store) -> None:
+    """Clear SQLite's files of what has been deleted, now or by a call that was interrupted."""
+
+    def rewrite(transaction: Transaction, table: str) -> None:
+        erasing.rewrite(transaction.session, table)
+
+    if not store.backend.path:
+        return
+    try:
+        for table in store.read(lambda transaction: erasing.stale_tables(transaction.session)):
+            store.write(partial(rewrite, table=table))
+    except StoreError as error:
+        done = "the rows are deleted, but the file may hold pieces of them until you repeat this"
+        raise type(error)(f"{done}: {error}") from None
+    if not any(store.scrub() is not False for _ in range(_CHECKPOINT_TRIES)):
+        reason = (
+            "a transaction is open, so deleted rows stay in the -wal file until you repeat this"
+        )
+        log("warning", "store", "erase", decision="incomplete", reason=reason)
+
+
+def _erase(
+    transaction: Transaction, job: Job, doomed: Sequence[blobs.BlobInfo], everything: bool
+) -> Erased:
+    erasing.delete_blobs(transaction.session, job.id, [blob.ref for blob in doomed])
+    if everything:
+        transaction.append(control.forget(job, transaction.now))
+    return _tally(doomed)
 
 
 def _in_use(job: Job) -> set[str | None]:
-    claimed = {job.claim.payload, job.claim.ticket} if job.claim else set()
+    claims = filter(None, (job.claim, job.lapsed))
+    claimed = (ref for claim in claims for ref in (claim.payload, claim.ticket))
     return {job.payload, job.result, *claimed}
 
 

@@ -27,7 +27,7 @@ from retryledger.projections.episodes import fold_episodes, observed_episodes
 from retryledger.projections.health import limited_under
 from retryledger.services import lookup
 from retryledger.services.host_limits import HostLimiter
-from retryledger.services.lookup import Select, Target
+from retryledger.services.lookup import Target
 
 _MOST_OTHERS = 20
 
@@ -151,14 +151,14 @@ def _own(
 def _sightings(
     transaction: Transaction, target: Target, as_of: datetime | None
 ) -> Sightings | None:
-    select = Select(url=target) if isinstance(target, str) else target
-    if not isinstance(select, Select) or select.url is None or select.key is not None:
+    select = lookup.as_select(target)
+    urls, kinds = select.values("url") or (), select.values("kind") or ()
+    if len(urls) != 1 or select.values("key") is not None or isinstance(target, Job):
         return None
-    kind = select.kind and printable(select.kind)
+    name = lookup.whole_id(transaction, urls[0]) if lookup.is_id(urls[0]) else urls[0]
+    kind = printable(kinds[0]) if len(kinds) == 1 else None
     upto = None if as_of is None else to_micros(as_of)
-    return find_sightings(
-        transaction.session, printable(select.url), shown_url(select.url), kind, upto
-    )
+    return find_sightings(transaction.session, printable(name), shown_url(name), kind, upto)
 
 
 def _handled(

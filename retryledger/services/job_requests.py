@@ -13,8 +13,10 @@ from retryledger.adapters.config.kinds import TOKEN
 from retryledger.adapters.config.settings import Config, kind_name
 from retryledger.adapters.http.address_guard import Guard, parse_url
 from retryledger.adapters.payloads import Payload
-from retryledger.domain.commands.enqueue import DEFAULT_KIND, Trigger, check_trigger, job_id
+from retryledger.adapters.tracing import current_trace
+from retryledger.domain.commands.enqueue import Trigger, check_trigger
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.identity import DEFAULT_KIND, job_id, split_trace
 from retryledger.domain.text import printable
 from retryledger.domain.time import Duration, after, seconds, utc
 
@@ -22,6 +24,7 @@ _TOKEN = re.compile(TOKEN)
 # The transport works these out from the request. A wrong one would corrupt the connection.
 _FRAMING = ("connection", "content-length", "transfer-encoding", "upgrade")
 _LONGEST_TAG = 200
+_HIGHEST_PRIORITY = 2**31 - 1
 _LAST_YEAR = 2200
 
 
@@ -41,6 +44,8 @@ class Request:
     delay: Duration | None = None
     at: datetime | None = None
     tag: str | None = None
+    priority: int | None = None
+    ordering_key: str | None = field(default=None, repr=False)
     trigger: Trigger = "change"
     force: bool = False
     if_new: bool = False
@@ -61,6 +66,9 @@ class Checked(NamedTuple):
     salt: str
     """For the job's idempotency keys, should it be a new job."""
     from_schedule: bool = False
+    once: bool = False
+    """Its key is to be delivered once, so it always gets the same idempotency key."""
+    trace: str | None = None
 
     def start_at(self, now: datetime) -> datetime | None:
         delay = self.request.delay
@@ -76,6 +84,7 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
         raise InvalidInput("a key must be text, and not blank")
     if request.tag is not None:
         check_tag(request.tag)
+    _check_order(request)
     _check_time(request)
     kind = config.kind(name)
     url = request.url.strip() if isinstance(request.url, str) else request.url
@@ -102,14 +111,29 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
         tag=request.tag,
     )
     if_new = request.if_new or kind.once
-    salt = secrets.token_hex(6)
-    return Checked(request, id, subject, payload, depth, name in config.kinds, if_new, salt)
+    salt, configured = secrets.token_hex(6), name in config.kinds
+    return Checked(
+        *(request, id, subject, payload, depth, configured, if_new, salt),
+        once=kind.once and request.key is not None,
+        trace=current_trace(payload.tracing),
+    )
 
 
 def check_tag(tag: object) -> None:
     fits = isinstance(tag, str) and tag.strip() and len(tag) <= _LONGEST_TAG
     if not fits or printable(str(tag)) != tag:
         raise InvalidInput(f"a tag must be 1 to {_LONGEST_TAG} characters of printable text")
+
+
+def _check_order(request: Request) -> None:
+    priority = 0 if request.priority is None else request.priority
+    if type(priority) is not int or abs(priority) > _HIGHEST_PRIORITY:
+        raise InvalidInput(
+            f"a priority must be a whole number from -{_HIGHEST_PRIORITY} to {_HIGHEST_PRIORITY}"
+        )
+    key = request.ordering_key
+    if key is not None and not (isinstance(key, str) and key.strip()):
+        raise InvalidInput("an ordering key must be text, and not blank")
 
 
 def _check_time(request: Request) -> None:
@@ -149,7 +173,8 @@ def _payload(request: Request, url: str) -> Payload:
         raise InvalidInput(f"the body cannot be encoded: {error}") from None
     if body and content_type is None and is_json(body):
         content_type = "application/json"
-    return Payload(url, body, content_type, method=method and method.upper(), headers=headers)
+    own, tracing = split_trace(headers)
+    return Payload(url, body, content_type, method and method.upper(), own, tracing)
 
 
 def _headers(given: Mapping[str, str] | None) -> dict[str, str]:

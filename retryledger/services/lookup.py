@@ -1,90 +1,248 @@
-"""From what a user typed to the jobs they meant."""
+"""The one way to select jobs, for the library, the commands and the dashboard."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from datetime import datetime
+from enum import Enum
+from typing import Any, Self
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import jobs
+from retryledger.adapters.store.queries import health, jobs
+from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import DEFAULT_KIND, job_id, shown_key, shown_url
+from retryledger.domain.commands.enqueue import shown_key, shown_url
 from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.guard import keyed_id
+from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros, utc
-from retryledger.projections.read_models import url_key
+from retryledger.domain.urls import host_matches, host_of
+from retryledger.projections.tables import url_key
+
+
+class Unset(Enum):
+    """The default of a filter. It is not None, since None is what a failed look-up gives."""
+
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNSET = Unset.UNSET
+Texts = str | Iterable[str] | Unset | None
+_TEXT_FILTERS = ("url", "key", "kind", "state", "host", "tag")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Select:
-    """Every job that matches all the fields given. `Select()` is every job."""
+    """Every job that matches all the filters given. `Select()` is every job.
 
-    url: str | None = field(default=None, repr=False)
-    """A job's URL, or its id."""
-    key: str | None = None
-    kind: str | None = None
-    state: State | str | None = None
-    host: str | None = None
-    """The host of the job's URL. With no port it matches every port."""
-    tag: str | None = None
-    since: datetime | None = None
+    A list means any of its values. A filter given as None is left out when jobs are read, and
+    refused by any call that changes them.
+    """
+
+    url: Texts = field(default=UNSET, repr=False)
+    """A job's URL, its id, or the first eight or more characters of its id."""
+    key: Texts = UNSET
+    kind: Texts = UNSET
+    state: Texts = UNSET
+    host: Texts = UNSET
+    """The host of the job's URL or of its kind's endpoint. With no port it matches every port."""
+    tag: Texts = UNSET
+    since: datetime | Unset | None = UNSET
     """The job's latest event, such as its failure, was at this time or after it."""
-    until: datetime | None = None
+    until: datetime | Unset | None = UNSET
     """The job's latest event was before this time."""
 
     def __post_init__(self) -> None:
-        if self.state is not None and self.state not in list(State):
-            raise InvalidInput(f"no state is called {self.state!r}; choose from {', '.join(State)}")
-        for name in ("url", "key", "kind", "host", "tag"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise InvalidInput(f"`{name}` must be text, not {type(value).__name__}")
-        for moment in (self.since, self.until):
-            if not isinstance(moment, datetime | None):
-                raise InvalidInput("`since` and `until` must be datetimes with a time zone")
-            _micros(moment)
-        if self.since and self.until and self.until < self.since:
+        for name in _TEXT_FILTERS:
+            if not isinstance(value := getattr(self, name), str | Unset | None):
+                object.__setattr__(self, name, _texts(name, value))
+        for state in self.values("state") or ():
+            if state not in list(State):
+                raise InvalidInput(f"no state is called {state!r}; choose from {', '.join(State)}")
+        if not all(isinstance(at, datetime | Unset | None) for at in (self.since, self.until)):
+            raise InvalidInput("`since` and `until` must be datetimes with a time zone")
+        since, until = self.period
+        if since and until and until < since:
             raise InvalidInput("`until` is earlier than `since`")
+
+    @classmethod
+    def of(cls, **filters: Any) -> Self:
+        """From options or a form, where None or an empty list is a filter that was not given."""
+        return cls(**{name: value for name, value in filters.items() if value not in (None, [])})
+
+    def values(self, name: str) -> tuple[str, ...] | None:
+        """What a text filter allows, or None if it allows anything."""
+        value = getattr(self, name)
+        return None if isinstance(value, Unset | None) else _texts(name, value)
+
+    @property
+    def period(self) -> tuple[datetime | None, datetime | None]:
+        since, until = (
+            utc(at) if isinstance(at, datetime) else None for at in (self.since, self.until)
+        )
+        return since, until
+
+    @property
+    def given(self) -> dict[str, Any]:
+        named = ((each.name, getattr(self, each.name)) for each in fields(self))
+        return {name: value for name, value in named if value is not UNSET}
 
     @property
     def is_bulk(self) -> bool:
         """A key or an id names its job. Any other selection may sweep up many."""
-        return self.key is None and not is_id(self.url or "")
+        urls = self.values("url")
+        return self.values("key") is None and not (urls and all(map(is_id, urls)))
 
 
-# A job, its id, its URL, or a selection that matches just one.
+class One(Select):
+    """A selection that names a job, and so is refused if it matches several."""
+
+    @property
+    def is_bulk(self) -> bool:
+        return False
+
+
+# A job, its id, its URL, or a selection.
 Target = Job | str | Select
 Targets = Target | Iterable[Target]
 
 
-def where(transaction: Transaction, config: Config, select: Select) -> jobs.Where:
-    urls = ids = None
-    if select.key is not None:
-        kinds = [select.kind] if select.kind else jobs.kind_names(transaction.session)
-        ids = [job_id("", kind=kind, key=select.key) for kind in kinds or [DEFAULT_KIND]]
-        ids += [keyed_id(kind, select.key) for kind in kinds]
-    if select.url is not None and is_id(select.url):
-        ids = [select.url] if ids is None or select.url in ids else []
-    elif select.url is not None:
-        urls = [url_key(url) for url in spellings(config, select.url, select.kind)]
-    state, kind = select.state and str(select.state), select.kind and printable(select.kind)
-    return jobs.job_filter(
-        transaction.session,
-        state,
-        kind,
-        select.host,
-        ("url_key = ANY(?)", urls),
-        ("id = ANY(?)", ids),
-        ("tag = ?", select.tag and printable(select.tag)),
-        ("updated_at >= ?", _micros(select.since)),
-        ("updated_at < ?", _micros(select.until)),
+def any_of(name: str, value: Texts) -> tuple[str, ...] | None:
+    """A filter's values, or None if it was not given. An unset variable in a script is refused."""
+    found = None if isinstance(value, Unset | None) else _texts(name, value)
+    if not all(text.strip() for text in found or ()):
+        raise InvalidInput(f"the filter `{name}` must be text, and cannot be empty")
+    return found
+
+
+def _texts(name: str, value: object) -> tuple[str, ...]:
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    values = tuple(value) if several else (value,)  # type: ignore[arg-type, var-annotated]
+    for each in values:
+        if not isinstance(each, str):
+            raise InvalidInput(f"the filter `{name}` must be text, not {type(each).__name__}")
+    return tuple(map(str, values))
+
+
+def refuse_none(**filters: object) -> None:
+    for name, value in filters.items():
+        if value is None:
+            raise InvalidInput(
+                f"`{name}` is None, which would select more than was meant; "
+                "give it a value, or leave it out"
+            )
+
+
+def to_change(targets: Targets) -> list[Select]:
+    """The targets of a call that changes jobs, each as a selection that says what it means."""
+    several = isinstance(targets, Iterable) and not isinstance(targets, str)
+    selections = [as_select(each) for each in (targets if several else [targets])]  # type: ignore[union-attr, list-item]
+    for select in selections:
+        refuse_none(**select.given)
+        for name in _TEXT_FILTERS:
+            any_of(name, select.values(name))
+    return selections
+
+
+def as_select(target: Target) -> Select:
+    if isinstance(target, Job | str):
+        return One(url=target.id if isinstance(target, Job) else target)
+    if not isinstance(target, Select):
+        raise InvalidInput("name a job by its id or URL, or select jobs with Select")
+    return target
+
+
+def where(transaction: Transaction, config: Config, select: Select) -> Where:
+    since, until = select.period
+    tags = stored(select.values("tag"))
+    indexed = Where(
+        _named(transaction, config, select),
+        ("id = ANY(?)", _ids_of_keys(transaction, select)),
+        jobs.among("tag", tags),
+        ("updated_at >= ?", since and to_micros(since)),
+        ("updated_at < ?", until and to_micros(until)),
+    )
+    # `|| ''` keeps a planner without statistics from preferring these to a narrower index.
+    weak = " || ''" if str(indexed) else ""
+    return Where(
+        jobs.among(f"state{weak}", select.values("state")),
+        jobs.among(f"kind{weak}", stored(select.values("kind"))),
+        _on_hosts(transaction, config, select),
+        indexed.condition,
     )
 
 
-def _micros(moment: datetime | None) -> int | None:
-    return None if moment is None else to_micros(utc(moment))
+def stored(texts: Iterable[str] | None) -> list[str] | None:
+    """Tags or kinds, spelt as the store has them."""
+    return None if texts is None else [printable(text) for text in texts]
+
+
+def _named(transaction: Transaction, config: Config, select: Select) -> Condition:
+    if select.values("url") is None:
+        return "", None
+    ids, urls = ids_and_urls(transaction, config, select)
+    return jobs.either(("id = ANY(?)", ids), ("url_key = ANY(?)", [url_key(url) for url in urls]))
+
+
+def ids_and_urls(
+    transaction: Transaction, config: Config, select: Select
+) -> tuple[list[str], list[str]]:
+    """The `url` filter, as whole ids and as the URLs that the store would have."""
+    names, kinds = select.values("url") or (), select.values("kind") or [None]
+    urls = {
+        url
+        for name in names
+        if not is_id(name)
+        for kind in kinds
+        for url in spellings(config, name, kind)
+    }
+    return [whole_id(transaction, name) for name in names if is_id(name)], sorted(urls)
+
+
+def _ids_of_keys(transaction: Transaction, select: Select) -> list[str] | None:
+    if (keys := select.values("key")) is None:
+        return None
+    kinds = select.values("kind") or jobs.kind_names(transaction.session)
+    return [
+        id
+        for kind in kinds
+        for key in keys
+        for id in (job_id("", kind=kind, key=key), keyed_id(kind, key))
+    ]
+
+
+def _on_hosts(transaction: Transaction, config: Config, select: Select) -> Condition:
+    if select.values("host") is None:
+        return "", None
+    hosts = [host for host in jobs.hosts(transaction.session) if is_at(select, host)]
+    kinds = [kind for kind, host in endpoints(transaction, config) if is_at(select, host)]
+    return jobs.either(("host = ANY(?)", hosts), ("kind = ANY(?)", kinds))
+
+
+def is_at(select: Select, host: str) -> bool:
+    names = select.values("host")
+    return names is None or any(host_matches(host_name(name), host) for name in names)
+
+
+def host_name(text: str) -> str:
+    """A host as it is stored, from its name or from a pasted URL."""
+    return printable(host_of(text) if "://" in text else text.strip().lower())
+
+
+def endpoints(transaction: Transaction, config: Config) -> Iterator[tuple[str, str]]:
+    """The kinds that send to an endpoint, with its host. The store knows those that we do not."""
+    for name, kind in config.kinds.items():
+        if kind.endpoint:
+            yield name, host_of(kind.endpoint, with_default_port=True)
+    for name, host in health.endpoints(transaction.session):
+        if name not in config.kinds:
+            yield name, host
 
 
 def spellings(config: Config, url: str, kind: str | None) -> list[str]:
@@ -94,42 +252,45 @@ def spellings(config: Config, url: str, kind: str | None) -> list[str]:
 
 
 def is_id(text: str) -> bool:
-    return re.fullmatch(r"[0-9a-f]{32}", text) is not None
+    """Whether it is an id, or as much of one as a list shows."""
+    return re.fullmatch(r"[0-9a-f]{8,32}", text) is not None
+
+
+def whole_id(transaction: Transaction, start: str) -> str:
+    """The id that begins so. If there is none, `start` is returned, and matches nothing."""
+    found = jobs.ids_starting(transaction.session, start, 3) if len(start) < 32 else []
+    if len(found) > 1:
+        raise InvalidInput(f"several ids begin with {start}, such as {' and '.join(found[:2])}")
+    return found[0] if found else start
 
 
 def matches(transaction: Transaction, config: Config, target: Target, limit: int) -> list[Job]:
     """The jobs that a target could mean, the most recently active first."""
-    if isinstance(target, str) and not is_id(target):
-        target = Select(url=target)
-    if isinstance(target, Select):
-        return jobs.latest_jobs(transaction.session, where(transaction, config, target), limit)
-    job = transaction.job(target.id if isinstance(target, Job) else target)
-    return [job] if job else []
+    select = as_select(target)
+    ids = jobs.latest_ids(transaction.session, where(transaction, config, select), limit)
+    return list(transaction.jobs(ids).values())
 
 
 def one(transaction: Transaction, config: Config, target: Target) -> Job:
-    found = matches(transaction, config, target, 4)
+    found = matches(transaction, config, target, 3)
     if not found:
         raise missing(target)
     if len(found) > 1:
-        some = ", ".join(f"{job.id} ({job.kind})" for job in found[:3])
-        raise InvalidInput(
-            f"several jobs match {_shown(target)}; name one by its id, such as {some}"
-        )
+        raise ambiguous(target, [f"{job.id} ({job.kind})" for job in found])
     return found[0]
 
 
 def many(
-    transaction: Transaction, config: Config, targets: Iterable[Target]
-) -> dict[str, Select | None]:
-    """The ids of the jobs meant, each with its selection, or None if it was named."""
-    found: dict[str, Select | None] = {}
-    for target in targets:
-        if isinstance(target, Select):
-            ids = jobs.job_ids(transaction.session, where(transaction, config, target))
-            found.update((id, target) for id in ids if id not in found)
+    transaction: Transaction, config: Config, selections: Iterable[Select]
+) -> dict[str, Select]:
+    """The ids of the jobs meant, each with the selection that found it."""
+    found: dict[str, Select] = {}
+    for select in selections:
+        if isinstance(select, One):
+            found[one(transaction, config, select).id] = select
         else:
-            found[one(transaction, config, target).id] = None
+            ids = jobs.job_ids(transaction.session, where(transaction, config, select))
+            found.update((id, select) for id in ids if id not in found)
     return found
 
 
@@ -137,10 +298,18 @@ def missing(target: Target) -> NotFound:
     return NotFound(f"no job matches {_shown(target)}")
 
 
+def ambiguous(target: Target, some: list[str]) -> InvalidInput:
+    return InvalidInput(
+        f"several jobs match {_shown(target)}; name one by its id, such as {', '.join(some[:3])}"
+    )
+
+
 def _shown(target: Target) -> str:
-    if isinstance(target, Job):
-        return target.id
-    if isinstance(target, str):
-        return shown_url(target)
-    given = {name: value for name, value in vars(target).items() if value is not None}
-    return ", ".join(f"{name} {shown_key(str(value))}" for name, value in given.items()) or "that"
+    select = as_select(target)
+    urls = [url if is_id(url) else shown_url(url) for url in select.values("url") or ()]
+    others = [
+        f"{name} {shown_key(' or '.join(value) if isinstance(value, tuple) else str(value))}"
+        for name, value in select.given.items()
+        if name != "url" and value is not None
+    ]
+    return ", ".join(urls + others) or "that"

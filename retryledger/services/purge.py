@@ -1,42 +1,37 @@
 """Deleting whole histories, in commits so small that workers go on between them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cache, partial
 from typing import NamedTuple
 
-from retryledger.adapters.store import purge as streams
-from retryledger.adapters.store import salvage
-from retryledger.adapters.store.queries.jobs import kind_names
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store import erasing, salvage
+from retryledger.adapters.store.queries import pauses, purgeable
+from retryledger.adapters.store.queries.jobs import Where, among, either, kind_names
 from retryledger.adapters.store.rebuild import rebuild
-from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import job_id
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.events import DayPurged, Purged
 from retryledger.domain.handler_run import published_key
+from retryledger.domain.identity import job_id
 from retryledger.domain.job import Job
 from retryledger.domain.retention import is_live, outlives_its_age
-from retryledger.domain.time import Duration, from_micros, seconds
-from retryledger.domain.urls import digest
+from retryledger.domain.time import after
+from retryledger.domain.urls import host_of
 from retryledger.projections.footprint import Footprint
-from retryledger.services import inbox
+from retryledger.projections.tables import url_key
+from retryledger.services import daily_counts, erasure, inbox, lookup
 from retryledger.services.context import Context
-from retryledger.services.lookup import Select, Targets
-from retryledger.services.purge_selection import Selection, select_for
-from retryledger.services.purge_sweep import Traces, sweep
+from retryledger.services.lookup import One, Select, Targets
 
 _STREAMS_PER_COMMIT = 200
 _REQUESTS_PER_COMMIT = 5000
 _MOST_PASSES = 10  # or a caller that went on enqueueing would keep a purge from ending
-_METRICS = digest("purged")
-
-Day = tuple[str, str, str | None, int]  # kind, URL, tag and start
 
 
 @dataclass(frozen=True)
-class PurgeReport:
+class PurgeReport(erasure.Tally):
     """What a purge deleted, or in a dry run would delete."""
 
     jobs: int = 0
@@ -48,15 +43,24 @@ class PurgeReport:
     spared: int = 0
     """Jobs that were selected, but that are live or still count against a limit."""
 
-    def __add__(self, other: "PurgeReport") -> "PurgeReport":
-        names = [field.name for field in fields(self)]
-        return PurgeReport(*(getattr(self, name) + getattr(other, name) for name in names))
 
+@dataclass
+class _Found:
+    """The streams of events that one selection may mean."""
 
-class _Batch(NamedTuple):
+    select: Select
+    """An age is part of its `until`."""
+    at_once: bool
+    """It names a subject (a tag, key, URL or id), so live jobs go too and no counts remain."""
     jobs: Sequence[str] = ()
-    observed: Sequence[str] = ()
+    observed: dict[str, int] = field(default_factory=dict)
+    """Streams of imported or guarded requests, each with how many it holds."""
     days: Sequence[str] = ()
+    """The subject's daily counts from earlier purges."""
+
+    def covers(self, last_active: datetime) -> bool:
+        since, until = self.select.period
+        return (since is None or since <= last_active) and (until is None or last_active < until)
 
 
 class _Doomed(NamedTuple):
@@ -67,120 +71,176 @@ class _Doomed(NamedTuple):
     report: PurgeReport
 
 
-def purge(
-    context: Context, targets: Targets | None, older_than: Duration | None, *, dry_run: bool
-) -> PurgeReport:
+def purge(context: Context, targets: Targets, age: float | None, *, dry_run: bool) -> PurgeReport:
     store, config = context.store, context.config
-    age = None if older_than is None else seconds(older_than)
-    if targets is None:
-        targets = Select()
-    given = [targets] if isinstance(targets, Job | str | Select) else list(targets)
-    if not all(isinstance(target, Job | str | Select) for target in given):
-        raise InvalidInput("name a job by its id or URL, or select jobs with Select")
+    selections = lookup.to_change(targets)
+    if age is None and not all(select.given for select in selections):
+        raise InvalidInput("say what to purge: give an age, a tag or some jobs")
     inbox.catch_up(store, config, every_kind=True)
-    selections = store.read(lambda t: select_for(t, config, given, age))
-    report, traces = PurgeReport(), Traces()
-    for selection in selections:
-        for batch in _batches(selection) if dry_run else _until_none_is_left(context, selection):
-            done, footprint = _purge_batch(store, selection, batch, dry_run)
-            report += done
-            if selection.at_once:
-                traces.add(footprint)
+    report = PurgeReport()
+    everything = store.read(partial(_find_all, config=config, selections=selections, age=age))
+    for found in everything:
+        for batch in _batches(found) if dry_run else _until_none_is_left(context, found):
+            report += _purge_batch(context, batch, dry_run)
     if not dry_run:
-        subjects = [selection.select for selection in selections if selection.at_once]
-        sweep(context, subjects, traces)
-        if subjects and report.events:
-            store.erase_leftovers()
-        else:
-            store.scrub()
+        subjects = [found.select for found in everything if found.at_once]
+        store.write(partial(_sweep, config=config, subjects=subjects), exclusive=True)
+        erasure.leave_no_copies(store)
     return report
 
 
-def _until_none_is_left(context: Context, selection: Selection) -> Iterator[_Batch]:
+# Finding
+
+
+def _find_all(
+    transaction: Transaction, config: Config, selections: list[Select], age: float | None
+) -> list[_Found]:
+    moved = cache(partial(purgeable.moved_jobs, transaction.session))
+    return [_find(transaction, config, select, age, moved) for select in selections]
+
+
+def _find(
+    transaction: Transaction,
+    config: Config,
+    asked: Select,
+    age: float | None,
+    moved: Callable[[], dict[str, set[str]]],
+) -> _Found:
+    def job_ids(select: Select) -> list[str]:
+        return purgeable.job_ids(transaction.session, lookup.where(transaction, config, select))
+
+    if isinstance(asked, One) and len(lookup.matches(transaction, config, asked, 2)) > 1:
+        lookup.one(transaction, config, asked)  # it says that the name is ambiguous, and how
+    found = _Found(asked, at_once=age is None and bool({"url", "key", "tag"} & set(asked.given)))
+    if age is not None:
+        since, until = asked.period
+        # A microsecond more, so that an age of 0 takes what has only just finished.
+        until = min(filter(None, (until, after(transaction.now, 1e-6 - age))))
+        found.select = replace(asked, until=max(until, since or until))
+    ids, urls = lookup.ids_and_urls(transaction, config, asked)
+    found.jobs = job_ids(found.select)
+    if found.at_once and urls:
+        # A job with a key can move to another URL, but its history still names this one.
+        once_there = {id for url in urls for id in moved().get(url, ())} - set(found.jobs)
+        found.jobs += job_ids(replace(asked, url=once_there))
+    if not {"key", "state"} & set(asked.given):
+        _add_recorded(transaction, found, ids, urls)
+    if isinstance(asked, One) and age is None:
+        if not (found.jobs or found.observed or found.days):
+            raise lookup.missing(asked)
+        if len(found.jobs) > 1:
+            some = ", ".join(found.jobs[:3])
+            raise InvalidInput(f"several jobs have had that URL; name one by id, such as {some}")
+    return found
+
+
+def _add_recorded(transaction: Transaction, found: _Found, ids: list[str], urls: list[str]) -> None:
+    """The requests that have no job, and the counts that earlier purges left."""
+    session, select = transaction.session, found.select
+    by_name = "url" in select.given
+    kinds = among("kind", lookup.stored(select.values("kind")))
+
+    def is_on_host(url: str) -> bool:
+        return lookup.is_at(select, host_of(url, with_default_port=True))
+
+    if "tag" not in select.given:
+        named = either(("id = ANY(?)", ids), ("url_key = ANY(?)", list(map(url_key, urls))))
+        for id, url, size in purgeable.observed(session, Where(kinds, *[named] * by_name)):
+            if is_on_host(url):
+                found.observed[id] = found.observed.get(id, 0) + size
+    if found.at_once:
+        tagged = among("tag", lookup.stored(select.values("tag")))
+        days = purgeable.days(
+            session, Where(kinds, tagged, among("url", urls if by_name else None))
+        )
+        found.days = [id for id, url, day in days if found.covers(day) and is_on_host(url)]
+
+
+def _until_none_is_left(context: Context, found: _Found) -> Iterator[_Found]:
     """While a tag is being purged, the handlers of its jobs may still add follow-ups to it."""
-    yield from _batches(selection)
-    if selection.at_once and selection.select.tag is not None:
-        look = partial(select_for, config=context.config, targets=[selection.select], age=None)
-        for _ in range(_MOST_PASSES):
-            [left] = context.store.read(look)
-            if not left.jobs:
-                return
-            yield from _batches(Selection(left.select, left.at_once, left.until, left.jobs))
+    yield from _batches(found)
+    select = Select(**found.select.given)
+    for _ in range(_MOST_PASSES if found.at_once and "tag" in select.given else 0):
+        if not (left := context.store.read(lambda t: lookup.many(t, context.config, [select]))):
+            return
+        yield from _batches(_Found(select, at_once=True, jobs=list(left)))
 
 
-def _batches(selection: Selection) -> Iterator[_Batch]:
-    step = _STREAMS_PER_COMMIT
-    yield from (
-        _Batch(jobs=selection.jobs[n : n + step]) for n in range(0, len(selection.jobs), step)
-    )
-    together: list[str] = []
-    size = 0
-    for id, requests in selection.observed.items():
-        if together and (len(together) == step or size + requests > _REQUESTS_PER_COMMIT):
-            yield _Batch(observed=together)
-            together, size = [], 0
-        together.append(id)
-        size += requests
+def _batches(found: _Found) -> Iterator[_Found]:
+    part, step = partial(_Found, found.select, found.at_once), _STREAMS_PER_COMMIT
+    yield from (part(jobs=found.jobs[n : n + step]) for n in range(0, len(found.jobs), step))
+    together: dict[str, int] = {}
+    for id, requests in found.observed.items():
+        full = len(together) == step or sum(together.values()) + requests > _REQUESTS_PER_COMMIT
+        if together and full:
+            yield part(observed=together)
+            together = {}
+        together[id] = requests
     if together:
-        yield _Batch(observed=together)
-    yield from (
-        _Batch(days=selection.days[n : n + step]) for n in range(0, len(selection.days), step)
-    )
+        yield part(observed=together)
+    yield from (part(days=found.days[n : n + step]) for n in range(0, len(found.days), step))
 
 
-def _purge_batch(
-    store: Store, selection: Selection, batch: _Batch, dry_run: bool
-) -> tuple[PurgeReport, Footprint]:
-    """The events are read first, so that the lock is held only to delete."""
+# Deleting
+
+
+def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> PurgeReport:
+    """The events are read first, so that other writers are held up only while rows are deleted."""
+    judge = partial(_judge, config=context.config, batch=batch)
 
     def weigh(transaction: Transaction) -> tuple[_Doomed, Footprint, bool]:
-        doomed = _judge(transaction, selection, batch)
-        return doomed, *salvage.footprint_of(
-            transaction.session, () if dry_run else doomed.versions
-        )
+        doomed = judge(transaction)
+        ids = () if dry_run else doomed.versions
+        return doomed, *salvage.footprint_of(transaction.session, ids)
 
-    def delete(transaction: Transaction) -> tuple[PurgeReport, Footprint]:
-        unchanged = _judge(transaction, selection, batch) == weighed[0]
+    def delete(transaction: Transaction) -> PurgeReport:
+        session, unchanged = transaction.session, judge(transaction) == weighed[0]
         doomed, footprint, exact = weighed if unchanged else weigh(transaction)
         if ids := list(doomed.versions):
-            counts = [] if selection.at_once else streams.daily_counts(transaction.session, ids)
-            streams.delete_streams(transaction.session, ids, footprint)
-            _leave_counts(transaction, counts, footprint)
+            days = {} if batch.at_once else daily_counts.of_streams(session, ids, doomed.jobs)
+            erasing.delete_streams(session, ids, footprint)
+            daily_counts.leave(transaction, days, footprint)
             if not exact:  # what a damaged event added to the totals cannot be subtracted
                 transaction.flush()
-                rebuild(transaction.session)
-        return doomed.report, footprint
+                rebuild(session)
+        return doomed.report
 
-    weighed = store.read(weigh)
+    weighed = context.store.read(weigh)
     if dry_run or not weighed[0].versions:
-        return weighed[0].report, weighed[1]
-    return store.write(delete)
+        return weighed[0].report
+    return context.store.write(delete, exclusive=True)
 
 
-def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Doomed:
+def _judge(transaction: Transaction, config: Config, batch: _Found) -> _Doomed:
     """Each stream is looked at again, since it may have moved on since it was selected."""
-    session, now, state = transaction.session, transaction.now, selection.select.state
+    session, now, select = transaction.session, transaction.now, batch.select
     jobs = [
         job
         for job in transaction.jobs(batch.jobs).values()
-        if selection.covers(job.updated_at) and state in (None, job.state)
+        if batch.covers(job.updated_at) and job.state in (select.values("state") or [job.state])
     ]
-    if selection.at_once and selection.select.tag is None:  # they have their job's tag
+    if batch.at_once and "tag" not in select.given:  # they have their job's tag
         jobs += _published(transaction, jobs)
     selected = len(jobs)
-    runs = streams.handler_runs(session, [job.id for job in jobs])
-    if not selection.at_once:
+    runs = purgeable.handler_runs(session, [job.id for job in jobs])
+    if not batch.at_once:
         awaited = {owner for _, owner, due_at in runs if due_at is not None}
-        jobs = [job for job in jobs if job.id not in awaited and not outlives_its_age(job, now)]
+        cutoff = select.period[1] or now
+        jobs = [
+            job
+            for job in jobs
+            if job.id not in awaited
+            and not outlives_its_age(job, now, cutoff, config.policy_for(job.kind))
+        ]
     job_ids = {job.id for job in jobs}
-    last = streams.last_seen(session, list(batch.observed))
-    observed = [id for id in batch.observed if id not in last or selection.covers(last[id])]
+    last = purgeable.last_seen(session, list(batch.observed))
+    observed = [id for id in batch.observed if id not in last or batch.covers(last[id])]
     run_ids = [id for id, owner, _ in runs if owner in job_ids]
     versions = salvage.versions(session, [*job_ids, *run_ids, *observed, *batch.days])
     report = PurgeReport(
         jobs=len(jobs),
         cancelled=sum(is_live(job, now) for job in jobs),
-        imported=sum(selection.observed[id] for id in observed if id in versions),
+        imported=sum(batch.observed[id] for id in observed if id in versions),
         events=sum(1 if id in batch.days else version for id, version in versions.items()),
         spared=selected - len(jobs),
     )
@@ -190,42 +250,18 @@ def _judge(transaction: Transaction, selection: Selection, batch: _Batch) -> _Do
 def _published(transaction: Transaction, jobs: list[Job]) -> list[Job]:
     """The jobs that `publish` made for these. Their bodies name the job and its URL."""
     session, ids = transaction.session, {job.id for job in jobs}
-    keys = [published_key(run) for run, _, _ in streams.handler_runs(session, list(ids))]
+    keys = [published_key(run) for run, _, _ in purgeable.handler_runs(session, list(ids))]
     kinds = kind_names(session) if keys else []
     wanted = {job_id("", kind=kind, key=key) for kind in kinds for key in keys}
     return list(transaction.jobs(wanted - ids).values())
 
 
-def _leave_counts(
-    transaction: Transaction,
-    counts: Sequence[tuple[str, str, str | None, int, str, int]],
-    gone: Footprint,
-) -> None:
-    """Add to the events that stand for purged histories, by replacing them."""
-    session, now = transaction.session, transaction.now
-    days: defaultdict[Day, Counter[str]] = defaultdict(Counter)
-    for kind, url, tag, day, outcome, count in counts:
-        days[kind, url, tag, day][outcome] += count
-    ids = {day: digest("day", day[0], day[1], day[2] or "", str(day[3])) for day in days}
-    versions = salvage.versions(session, [_METRICS, *ids.values()])
-    earlier = {id: event for id in versions for event in salvage.sound_events(session, id)}
-    replaced = Footprint(earlier.items())
-    streams.delete_streams(session, list(versions), replaced)
-
-    for (kind, url, tag, day), id in ids.items():
-        outcomes, before = days[kind, url, tag, day], earlier.get(id)
-        outcomes.update(dict(before.outcomes) if isinstance(before, DayPurged) else {})
-        event = DayPurged(
-            version=versions.get(id, 0) + 1,
-            at=now,
-            day=from_micros(day),
-            kind=kind,
-            url=url,
-            tag=tag,
-            outcomes=tuple(sorted(outcomes.items())),
-        )
-        transaction.observe(id, event)
-    lasting = gone.lasting_counters() + replaced.lasting_counters()
-    counters = tuple(sorted((*name, value) for name, value in lasting.items()))
-    version = versions.get(_METRICS, 0) + 1
-    transaction.observe(_METRICS, Purged(version=version, at=now, counters=counters))
+def _sweep(transaction: Transaction, config: Config, subjects: Sequence[Select]) -> None:
+    """Delete the rows that belong to no history, but name a host or a tag that is gone."""
+    session = transaction.session
+    for select in subjects:
+        if set(select.given) == {"tag"}:
+            pauses.release(session, "tag", select.values("tag") or ())
+    session.execute(
+        "DELETE FROM rl_lanes WHERE (kind, host) NOT IN (SELECT kind, host FROM rl_jobs)"
+    )

@@ -1,4 +1,4 @@
-"""Exporting a ledger, to a file or to a stream."""
+"""Exporting a ledger and importing one, by way of a file or a stream."""
 
 import shutil
 import tempfile
@@ -6,45 +6,39 @@ from pathlib import Path
 from typing import IO
 
 from retryledger.adapters.files.disk import replacing
-from retryledger.adapters.store.backup import Transferred, export_ledger
+from retryledger.adapters.store.backup import Source, Transferred, export_ledger, import_ledger
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.errors import InvalidInput
 from retryledger.services import inbox
 from retryledger.services.context import Context
 
 
 def export(context: Context, path: Path) -> Transferred:
-    ours = context.store.backend.path
-    if ours and str(path.resolve()) in (f"{ours}{suffix}" for suffix in ("", "-wal", "-shm")):
-        raise InvalidInput(f"{path} is the ledger itself; export to another file")
-    if path.exists() and not path.is_file():  # a pipe or a device
-        with replacing(path) as stream:
-            return export_to_stream(context, stream)
-
-    def write(transaction: Transaction) -> Transferred:
-        with replacing(path, private=True) as file:
-            return export_ledger(transaction.session, file)
-
-    _empty_inbox(context)
-    return context.store.read(write)
+    with replacing(path) as file:
+        return (
+            _write(context, file) if path.is_file() or not path.exists() else stream(context, file)
+        )
 
 
-def export_to_stream(context: Context, stream: IO[bytes]) -> Transferred:
-    """By way of a file with no name, since a transaction may have to start over."""
-
-    def write(transaction: Transaction) -> Transferred:
-        spool.seek(0)
-        spool.truncate()
-        return export_ledger(transaction.session, spool)
-
-    _empty_inbox(context)
+def stream(context: Context, out: IO[bytes]) -> Transferred:
+    """Export to a pipe, by way of a file with no name, since a transaction may start over."""
     with tempfile.TemporaryFile() as spool:
-        moved = context.store.read(write)
+        moved = _write(context, spool)
         spool.seek(0)
-        shutil.copyfileobj(spool, stream)
+        shutil.copyfileobj(spool, out)
     return moved
 
 
-def _empty_inbox(context: Context) -> None:
-    """An export has no place for requests that are not yet events."""
+def restore(context: Context, checked: Source) -> Transferred:
+    """Call `check_export` first, or a repeated line would pass for a conflict between writers."""
+    return context.store.write(lambda t: import_ledger(t.session, checked), exclusive=True)
+
+
+def _write(context: Context, file: IO[bytes]) -> Transferred:
+    def write(transaction: Transaction) -> Transferred:
+        file.seek(0)
+        file.truncate()
+        return export_ledger(transaction.session, file)
+
+    # An export has no place for requests that are not yet events.
     inbox.catch_up(context.store, context.config, every_kind=True)
+    return context.store.read(write)

@@ -2,9 +2,8 @@ import io
 import sys
 
 import pytest
-from logs_samples import write
 
-from retryledger.adapters.files.job_list import Rejected, Row, read_jobs
+from retryledger.adapters.files.job_list import Rejected, read_jobs
 from retryledger.domain.errors import InvalidInput
 
 A, B = "https://a.example/é?x=1,2", "https://b.example/?a=1&b=2"
@@ -22,14 +21,20 @@ LISTS = {
 
 
 def jobs(tmp_path, content):
-    return list(read_jobs(write(tmp_path, content)))
+    path = tmp_path / "jobs"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_jobs(path))
+
+
+def row_of(line, url):
+    return line, {"url": url}
 
 
 @pytest.mark.parametrize("text", LISTS.values(), ids=LISTS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_every_kind_of_list_gives_the_same_jobs(tmp_path, text, encoding):
     found = jobs(tmp_path, text.replace("\n", "\r\n").encode(encoding))
-    assert [row.url for row in found] == [A, B]
+    assert [row.fields["url"] for row in found] == [A, B]
 
 
 @pytest.mark.parametrize(
@@ -41,14 +46,18 @@ def test_every_kind_of_list_gives_the_same_jobs(tmp_path, text, encoding):
 )
 def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
     (row,) = jobs(tmp_path, text)
-    assert (row.url, row.kind, row.key, row.body) == (B, "hook", "NA", b'{"a":1}')
+    assert row.fields == {"url": B, "kind": "hook", "key": "NA", "body": b'{"a":1}'}
 
 
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
         (f"url,kind\n,feed\n{B},\n", "no URL"),
-        (f'url,kind\n"{B},feed\n{B},\n', "quote"),
+        (f'url,kind\n"{B}"x,feed\n{B},\n', "quote"),
+        (f"url,priority\n{B},high\n{B},\n", "priority cannot be used: it must be a whole number"),
+        (f"url,at\n{B},1/2/2030\n{B},\n", "is not a time"),
+        (f"url,json\n{B},{{a}}\n{B},\n", "not valid JSON"),
+        (f"url,if new\n{B},perhaps\n{B},\n", "true or false"),
         (f"url,kind\n{B},a,b\n{B},\n", "3 cells"),
         (f'\n{{"url": \n{{"url": "{B}"}}\n', "not valid JSON"),
         (f'\n[1]\n{{"url": "{B}"}}\n', "not a JSON object"),
@@ -69,7 +78,7 @@ def test_a_bad_row_is_rejected_with_its_line_and_stops_nothing(tmp_path, text, r
     assert isinstance(bad, Rejected)
     assert bad.line == 2
     assert reason in bad.reason
-    assert good == Row(3, B)
+    assert good == row_of(3, B)
 
 
 @pytest.mark.parametrize(
@@ -100,42 +109,56 @@ def test_an_untidy_opml_export_gives_its_feeds_and_nothing_else(tmp_path):
         </body></opml>""",
     )
     assert found == [
-        Row(2, "https://a.example/1?x=1&region=eu&copy=2"),
-        Row(3, "http://a.example/2"),
-        Row(4, "https://a.example/3"),
-        Row(9, "https://a.example/4"),
+        row_of(2, "https://a.example/1?x=1&region=eu&copy=2"),
+        row_of(3, "http://a.example/2"),
+        row_of(4, "https://a.example/3"),
+        row_of(9, "https://a.example/4"),
     ]
 
 
 @pytest.mark.parametrize(
     ("entry", "first"),
     [
-        ('<outline text="<a href="/x">y</a> <script>" xmlUrl="https://a.example/"/>', [Row]),
-        ('<outline xmlUrl="https://a.example//>', [Rejected]),
+        ('<outline text="<a href="/x">y</a> <script>" xmlUrl="https://a.example/"/>', [False]),
+        ('<outline xmlUrl="https://a.example//>', [True]),
         ('<outline isComment="true" text="a "b" > c"/>', []),
         ("<![odd[ x", []),
     ],
 )
 def test_a_broken_opml_entry_costs_at_most_itself(tmp_path, entry, first):
     *before, last = jobs(tmp_path, f'<opml><body>{entry}\n<outline xmlUrl="{B}"/></body></opml>')
-    assert ([type(row) for row in before], last) == (first, Row(2, B))
+    assert ([isinstance(row, Rejected) for row in before], last) == (first, row_of(2, B))
 
 
 def test_an_opml_file_that_is_cut_short_says_so(tmp_path):
     good, *_, bad = jobs(tmp_path, f'<opml><outline xmlUrl="{B}"/>\n<outline xmlUrl="https://c')
-    assert good == Row(1, B)
+    assert good == row_of(1, B)
     assert "cut short" in bad.reason
 
 
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(B.encode())))
-    assert list(read_jobs("-")) == [Row(1, B)]
+    assert list(read_jobs("-")) == [row_of(1, B)]
 
 
-def test_a_guessed_encoding_is_named_and_can_be_given(tmp_path):
-    path, url, notes = tmp_path / "jobs.txt", "https://a.example/\u043d\u043e\u0432\u043e\u0435", []
+def test_an_encoding_can_be_given(tmp_path):
+    path, url = tmp_path / "jobs.txt", "https://a.example/\u043d\u043e\u0432\u043e\u0435"
     path.write_bytes(url.encode("cp1251"))
-    list(read_jobs(path, note=notes.append))
-    assert ["--encoding" in note for note in notes] == [True]
-    assert list(read_jobs(path, "cp1251", notes.append)) == [Row(1, url)]
-    assert len(notes) == 1
+    assert list(read_jobs(path, "cp1251")) == [row_of(1, url)]
+
+
+def test_an_open_quote_says_which_lines_it_cost(tmp_path):
+    (bad,) = jobs(tmp_path, f'url,kind\n"{B},feed\n{B},\n{B},\n')
+    assert bad == (2, "a quote is out of place or never closed, so nothing was read up to line 4")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'{{"data": {{"items": [{{"url": "{A}"}}, {{"url": "{B}"}}]}}}}',
+        f'{{\n  "feeds": [\n    {{"url": "{A}"}},\n    {{"url": "{B}"}}\n  ]\n}}\n',
+        f'{{\n  "url": "{A}"\n}}\n{{\n  "url": "{B}"\n}}\n',
+    ],
+)
+def test_json_as_exports_and_jq_write_it(tmp_path, text):
+    assert [row.fields["url"] for row in jobs(tmp_path, text)] == [A, B]

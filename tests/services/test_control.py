@@ -1,11 +1,14 @@
 """Selecting jobs, and what an operator's command does to a selection."""
 
 from datetime import timedelta
+from itertools import count
 
 import httpx
 import pytest
 
-from retryledger import InvalidInput, Kind, Select
+from retryledger import InvalidInput, Kind, Ledger, NotFound, Request, Select
+from retryledger.domain import job_id
+from retryledger.services import control
 
 URL, OTHER = "https://api.example/hook", "https://other.example/hook"
 
@@ -96,3 +99,115 @@ def test_a_paused_tag_holds_later_jobs_until_it_is_resumed(harness):
     h.ledger.enqueue(URL, body="free", tag="ann")
     h.run()
     assert bodies(h) == ["after", "before", "done", "done", "free", "other", "rebuilt"]
+
+
+@pytest.mark.parametrize("name", ["url", "key", "kind", "state", "host", "tag", "since", "until"])
+def test_a_filter_given_as_none_is_refused_by_every_call_that_changes_jobs(name):
+    with Ledger(":memory:") as ledger:
+        job = ledger.enqueue(URL, tag="ann").job
+        select = Select(**{"url": URL, name: None})
+        for call in ("retry", "cancel", "pause", "resume", "purge", "forget", "hit"):
+            with pytest.raises(InvalidInput, match=f"`{name}` is None"):
+                getattr(ledger, call)(select)
+        assert ledger.jobs(select) == [job]
+
+
+def test_so_are_a_blank_filter_and_a_limit_given_as_none():
+    with Ledger(":memory:") as ledger:
+        job = ledger.enqueue(URL, tag="ann").job
+        for call, cause in [
+            (lambda: ledger.purge(Select(tag="ann"), older_than=None), "`older_than` is None"),
+            (lambda: ledger.prune(older_than=None, keep=0), "`older_than` is None"),
+            (lambda: ledger.cancel([job, None]), "name a job"),
+            (lambda: ledger.cancel(Select(tag=["ann", None])), "must be text"),
+            (lambda: ledger.cancel(Select(host=" ")), "cannot be empty"),
+        ]:
+            with pytest.raises(InvalidInput, match=cause):
+                call()
+        for name in ("url", "key", "kind", "state", "host", "tag"):
+            assert ledger.cancel(Select(**{name: []})) == []
+            assert ledger.purge(Select(**{name: []})).jobs == 0
+        assert ledger.jobs() == [job]
+
+
+def test_a_list_means_any_of_its_values(harness):
+    ledger = harness().ledger
+    jobs = [
+        ledger.enqueue(f"https://{name}.example/", key=name, kind=name, tag=name).job
+        for name in "abc"
+    ]
+    for filters in (
+        {"url": [jobs[0].id, jobs[1].url]},
+        {"host": ["A.example", "https://b.example/x"]},
+        *({name: iter("ab")} for name in ("key", "kind", "tag")),
+        {"tag": {"a", "b"}, "state": ["queued", "failed"]},
+    ):
+        assert sorted(job.key for job in ledger.jobs(Select(**filters))) == ["a", "b"]
+
+
+def test_a_short_id_finds_its_job(harness):
+    ledger = harness().ledger
+    job = ledger.enqueue(URL).job
+    assert ledger.job(job.id[:8]) == ledger.history(job.id[:12]).job == job
+    with pytest.raises(NotFound):
+        ledger.job("0" * 8)
+    assert ledger.cancel(job.id[:8])[0].status == "applied"
+    assert ledger.purge(job.id[:8]).jobs == 1
+
+
+def test_a_short_id_that_two_jobs_share_is_refused():
+    ids = {}
+    for number in count():
+        id = job_id("", key=str(number))
+        if (earlier := ids.setdefault(id[:8], number)) != number:
+            break
+    with Ledger(":memory:") as ledger:
+        ledger.enqueue_many(Request(URL, key=str(each)) for each in (earlier, number))
+        with pytest.raises(InvalidInput, match="several ids begin with"):
+            ledger.cancel(Select(url=id[:8]))
+
+
+@pytest.mark.parametrize("action", ["pause", "cancel"])
+def test_a_job_is_stopped_whichever_live_state_it_was_seen_in(harness, action):
+    h = harness({OTHER: [200], URL: [500]})
+    live, done = (h.ledger.enqueue(url).job for url in (URL, OTHER))
+    h.run()
+    seen = {live.id: "submitting", done.id: "submitting"}
+    receipts = control.operate_on(h.ledger._context(), action, seen)
+    assert [receipt.status for receipt in receipts] == ["applied", "skipped"]
+    h.run("1d")
+    assert len(h.requests) == 2
+
+
+def test_a_paused_host_holds_later_jobs_until_it_is_resumed(harness):
+    h = harness(kinds={"relayed": Kind(endpoint="https://api.example/relay")})
+    h.ledger.enqueue(URL, body="before")
+    h.ledger.enqueue(OTHER, kind="relayed", body="relayed before")
+    assert len(h.ledger.pause(Select(host="api.example"))) == 2
+    assert "its host is paused" in h.ledger.enqueue(URL, body="after", tag="ann").reason
+    h.ledger.enqueue(OTHER, kind="relayed", body="relayed after")
+    h.ledger.enqueue(OTHER, body="elsewhere")
+    (resumed,) = h.ledger.resume(Select(tag="ann"))
+    (retried,) = h.ledger.retry(Select(tag="ann"))
+    assert (resumed.status, control.stays_held(retried)) == ("skipped", True)
+    h.run("1h")
+    assert bodies(h) == ["elsewhere"]
+    h.ledger.resume(Select(host="api.example"))
+    h.ledger.enqueue(URL, body="free")
+    h.run()
+    assert len(h.requests) == 6
+
+
+def test_a_bulk_retry_sends_no_job_before_its_time_and_says_what_stays_held(harness):
+    h = harness([404], policy={"budget": 1})
+    spent = h.ledger.enqueue(URL, body="spent").job
+    h.run()
+    delayed = h.ledger.enqueue(URL, body="delayed", delay="3d")
+    receipts = {receipt.job.id: receipt for receipt in h.ledger.retry(Select(url=URL))}
+    assert control.stays_held(receipts[spent.id])
+    assert "budget" in receipts[spent.id].reason
+    kept = receipts[delayed.job.id]
+    assert (kept.status, kept.run_at) == ("skipped", delayed.run_at)
+    assert not any(map(control.stays_held, h.ledger.retry(Select(url=URL), force=True)))
+    h.run()
+    assert bodies(h) == ["delayed", "spent", "spent"]

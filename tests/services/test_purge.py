@@ -12,9 +12,10 @@ from processes import until
 from prometheus_client import generate_latest
 
 from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Request, Select, Worker
-from retryledger.adapters.store import purge_leftovers
+from retryledger.adapters.store import erasing
 from retryledger.handlers import publish
 from retryledger.metrics import collector
+from retryledger.services import erasure
 from retryledger.services import purge as purging
 
 URL = "https://api.example/hook"
@@ -201,28 +202,94 @@ def test_a_url_takes_its_guarded_calls_and_their_circuit(harness):
     assert "zebra" not in everything(ledger)
 
 
-def test_sqlite_keeps_no_copy_from_a_page_that_was_split(tmp_path, caplog):
-    path, names = tmp_path / "ledger.db", random.Random(1).choices(["zebra", "horse"], k=1200)
-    with Ledger(path) as ledger:
+def two_customers(ledger):
+    """Enough rows, of enough sizes, for SQLite to split pages and leave copies behind."""
+    names = random.Random(1).choices(["zebra", "horse"], k=1200)
+    for start in range(0, len(names), 100):
         ledger.enqueue_many(
-            Request(f"https://{name}.example/{n}", tag=name, body=name * (n % 90))
-            for n, name in enumerate(names)
+            Request(f"https://{name}.example/{n}", tag=name, body=name.upper() * (1 + n % 90))
+            for n, name in enumerate(names[start : start + 100], start)
         )
-        ledger.purge(Select(tag="zebra"))
-    assert (b"zebra" in path.read_bytes(), caplog.text) == (False, "")
 
 
-def test_what_sqlite_may_still_hold_is_reported(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(purge_leftovers, "_CHECKPOINT_TRIES", 1)
-    with closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
-        shop.execute("CREATE TABLE orders (id)")
+def on_disk(folder):
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("how", ["purge", "forget", "prune", "age"])
+def test_every_eraser_leaves_no_copy_in_a_shared_file_and_renumbers_no_row(tmp_path, how):
+    with closing(sqlite3.connect(tmp_path / "shop.db", isolation_level=None)) as shop:
+        shop.executescript("CREATE TABLE orders (x); INSERT INTO orders (rowid) VALUES (7), (90)")
         with Ledger(f"{tmp_path}/shop.db?shared=true") as ledger:
-            ledger.enqueue(THEIRS, tag="zebra")
-            shop.execute("BEGIN")
-            shop.execute("SELECT * FROM orders")
+            two_customers(ledger)
+            theirs = [receipt.job for receipt in ledger.cancel(Select(tag="zebra"))]
+            kept = ledger.jobs(Select(tag="horse"), limit=9999)
+            {
+                "purge": lambda: ledger.purge(Select(tag="zebra")),
+                "forget": lambda: ledger.forget(theirs),
+                "prune": lambda: ledger.prune(older_than=0, finished=True),
+                "age": lambda: ledger.purge(older_than=0),
+            }[how]()
+            assert (ledger.jobs(Select(tag="horse"), limit=9999), ledger.verify()) == (kept, {})
+            left = on_disk(tmp_path)
+        assert shop.execute("SELECT rowid FROM orders").fetchall() == [(7,), (90,)]
+    assert (b"ZEBRA" in left, b"zebra" in left) == (False, how in ("forget", "prune"))
+
+
+def test_a_purge_that_was_interrupted_is_finished_by_the_next(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with Ledger(tmp_path / "ledger.db") as ledger:
+        two_customers(ledger)
+        monkeypatch.setattr(erasing, "rewrite", interrupt)
+        with pytest.raises(KeyboardInterrupt):
             ledger.purge(Select(tag="zebra"))
-    assert "the file is shared" in caplog.text
-    assert "remain in the -wal file" in caplog.text
+        monkeypatch.undo()
+    assert b"zebra" in on_disk(tmp_path).lower()
+    with Ledger(tmp_path / "ledger.db") as ledger:
+        assert ledger.purge(Select(tag="zebra")).jobs == 0
+        assert b"zebra" not in on_disk(tmp_path).lower()
+
+
+def test_what_an_open_transaction_keeps_in_the_log_is_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(erasure, "_CHECKPOINT_TRIES", 1)
+    with Ledger(tmp_path / "ledger.db") as ledger:
+        ledger.enqueue(THEIRS, tag="zebra")
+        with closing(sqlite3.connect(tmp_path / "ledger.db")) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT * FROM rl_view_jobs").fetchall()
+            ledger.purge(Select(tag="zebra"))
+    assert "stay in the -wal file" in caplog.text
+
+
+@pytest.mark.parametrize("asking", [{"trigger": "auto"}, {"if_new": True}])
+def test_by_age_a_cancel_stays_for_as_long_as_the_job_is_asked_for(harness, asking):
+    h = harness()
+    h.ledger.cancel([h.ledger.enqueue(url).job for url in (URL, THEIRS)])
+    for _ in range(9):
+        h.run("11h")
+        h.ledger.enqueue(URL, **asking)
+        h.ledger.purge(older_than="12h")
+    assert ([job.url for job in h.ledger.jobs()], h.requests) == ([URL], [])
+    h.run("2d")
+    assert h.ledger.purge(older_than="12h").jobs == 1
+
+
+def test_by_age_guarded_calls_keep_their_counts_and_lose_their_urls(harness):
+    h = harness()
+    answer = httpx.MockTransport(lambda request: httpx.Response(int(request.url.params["status"])))
+    client = h.ledger.guard(httpx.Client(transport=answer))
+    for status in (200, 200, 404, 500):
+        client.get(f"https://api.example/users/zebra@mail.example?status={status}")
+    before = h.ledger.audit(by="host,outcome").top
+    h.run("3d")
+    h.ledger.purge(older_than="1d")
+    assert "zebra" not in everything(h.ledger)
+    counted = h.ledger.audit(by="host,outcome").top
+    assert [(g.host, g.outcome, g.submissions) for g in counted] == [
+        (g.host, g.outcome, g.submissions) for g in before
+    ]
 
 
 def test_a_job_that_is_made_again_has_new_idempotency_keys_and_positions(harness):
@@ -240,7 +307,7 @@ def test_a_name_must_be_one_job_and_something_must_be_asked_for(harness):
     ledger = harness().ledger
     first, second = (ledger.enqueue(URL, body=body).job for body in "ab")
     for targets, error, cause in [
-        (None, InvalidInput, "say what to purge"),
+        (None, InvalidInput, "name a job"),
         (Select(), InvalidInput, "say what to purge"),
         (URL, InvalidInput, "several jobs match"),
         ([first, f"{URL}/typo"], NotFound, "no job matches"),

@@ -1,6 +1,6 @@
 """Reading jobs, with their counters, episodes, handler runs and submissions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from retryledger.adapters.store.backends.base import Session
@@ -10,8 +10,8 @@ from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_matches
-from retryledger.projections.read_models import DETAILS
 from retryledger.projections.submission import Submission
+from retryledger.projections.traffic import DETAILS
 
 ALL = 2**62
 """More rows than any table has. A LIMIT or OFFSET past 64 bits is an error in both databases."""
@@ -38,6 +38,21 @@ class Where:
         return f"WHERE {self._sql}" if self._sql else ""
 
 
+def among(column: str, values: Sequence[str] | None) -> Condition:
+    """The column has one of the values. One value is compared plainly, which plans better."""
+    if values is not None and len(values) == 1:
+        return f"{column} = ?", values[0]
+    return f"{column} = ANY(?)", None if values is None else list(values)
+
+
+def either(*conditions: tuple[str, list[str]]) -> Condition:
+    """Any of the conditions, each on a list. With only empty lists, no row meets it."""
+    given = [(sql, values) for sql, values in conditions if values]
+    if not given:
+        return NO_ROW
+    return f"({' OR '.join(sql for sql, _ in given)})", tuple(values for _, values in given)
+
+
 def between(since: int | None, until: int | None, *more: Condition) -> Where:
     return Where(("at >= ?", since), ("at < ?", until), *more)
 
@@ -55,6 +70,11 @@ def state_counts(session: Session, where: Where | None = None) -> dict[str, int]
     for _, state, count in counters(session, "jobs"):
         counts[state] += count
     return counts
+
+
+def hosts(session: Session) -> list[str]:
+    """Each `host:port` that has a job."""
+    return [host for (host,) in session.execute("SELECT DISTINCT host FROM rl_lanes")]
 
 
 def job_filter(
@@ -88,9 +108,18 @@ def job_ids(session: Session, where: Where) -> list[str]:
     return [id for (id,) in session.execute(f"SELECT id FROM rl_jobs {where}", *where.params)]
 
 
-def latest_jobs(session: Session, where: Where, limit: int) -> list[Job]:
-    sql = f"SELECT id, snapshot FROM rl_jobs {where} ORDER BY updated_at + 0 DESC, id LIMIT ?"
-    return jobs_of(session, session.execute(sql, *where.params, limit))
+def latest_ids(session: Session, where: Where, limit: int) -> list[str]:
+    sql = f"SELECT id FROM rl_jobs {where} ORDER BY updated_at + 0 DESC, id LIMIT ?"
+    return [id for (id,) in session.execute(sql, *where.params, limit)]
+
+
+def ids_starting(session: Session, start: str, limit: int) -> list[str]:
+    """Those of jobs, and of the recorded requests that lists show beside them."""
+    rows = session.execute(
+        "SELECT DISTINCT originator_id FROM rl_events WHERE originator_id BETWEEN ? AND ? LIMIT ?",
+        *(start.ljust(32, "0"), start.ljust(32, "f"), limit),
+    )
+    return [id for (id,) in rows]
 
 
 def kind_names(session: Session) -> list[str]:
@@ -130,5 +159,6 @@ def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
 
 
 def submissions(session: Session, where: Where) -> Iterator[Submission]:
-    sql = f"SELECT at, job_id, {', '.join(DETAILS)} FROM rl_submissions {where}"
+    details = ", ".join(f'"{name}"' for name in DETAILS)
+    sql = f"SELECT at, job_id, {details} FROM rl_submissions {where}"
     return map(Submission._make, session.stream(f"{sql} ORDER BY job_id, at, seq", *where.params))

@@ -1,0 +1,71 @@
+"""The one eraser: it deletes rows, and then the copies of them that SQLite keeps in its files."""
+
+from collections.abc import Iterable
+
+from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.snapshots import write_changes
+from retryledger.adapters.store.tables import META
+from retryledger.projections import read_models
+from retryledger.projections.footprint import OF_ONE_STREAM, Footprint
+from retryledger.projections.projector import Changes
+
+_STALE = "stale:"
+
+
+def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
+    session.execute("DELETE FROM rl_blobs WHERE job_id = ? AND ref = ANY(?)", job_id, refs)
+    _note_stale(session, ["rl_blobs", "rl_inbox"])  # a payload may have come through the inbox
+
+
+def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> None:
+    """Delete these streams of events, with all that was projected from them."""
+    session.execute("DELETE FROM rl_events WHERE originator_id = ANY(?)", ids)
+    session.execute("DELETE FROM rl_blobs WHERE job_id = ANY(?)", ids)
+    for table in OF_ONE_STREAM:
+        owner = table.key.split(", ")[0]
+        session.execute(f"DELETE FROM {PREFIX}{table.name} WHERE {owner} = ANY(?)", ids)
+    urls = footprint.url_keys()
+    counted = "SELECT count(*) FROM rl_url_counts WHERE url_key = ANY(?) AND submissions > 0"
+    before = session.value(counted, urls)
+    session.upsert_all(footprint.negated())
+    session.upsert(read_models.COUNTERS, [("urls", "", "", session.value(counted, urls) - before)])
+    # Emptied rows would still name a URL or a host.
+    session.execute("DELETE FROM rl_url_counts WHERE url_key = ANY(?) AND submissions = 0", urls)
+    session.execute("DELETE FROM rl_kinds WHERE jobs = 0")
+    due_times = Changes()
+    due_times.lanes = footprint.lanes
+    write_changes(session, due_times)
+    note_all_stale(session)
+
+
+def note_all_stale(session: Session) -> None:
+    if session.DIALECT == "sqlite":
+        sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB ?"
+        _note_stale(session, (name for (name,) in session.execute(sql, f"{PREFIX}*")))
+
+
+def _note_stale(session: Session, tables: Iterable[str]) -> None:
+    """In the commit that deletes, so that the next erasure finishes one that was interrupted."""
+    if session.DIALECT == "sqlite":
+        session.upsert(META, [(_STALE + name, 1) for name in tables if name != "rl_meta"])
+
+
+def stale_tables(session: Session) -> list[str]:
+    """Those whose pages may still hold pieces of deleted rows."""
+    rows = session.execute("SELECT name FROM rl_meta WHERE name LIKE ?", f"{_STALE}%")
+    return [name.removeprefix(_STALE) for (name,) in rows]
+
+
+def rewrite(session: Session, table: str) -> None:
+    """Move a SQLite table and its indexes to clean pages.
+
+    secure_delete zeroes a row where it lies, but not where it lay before its page was split.
+    Emptying a table zeroes all its pages. VACUUM would do too, but it holds the lock for the whole
+    file at once, and may renumber the rows of an application that shares it.
+    """
+    if table in session.tables():
+        session.execute(f"CREATE TEMP TABLE rl_kept AS SELECT * FROM main.{table}")
+        session.execute(f"DELETE FROM main.{table}")
+        session.execute(f"INSERT INTO main.{table} SELECT * FROM temp.rl_kept")
+        session.execute("DROP TABLE temp.rl_kept")
+    session.execute("DELETE FROM rl_meta WHERE name = ?", _STALE + table)

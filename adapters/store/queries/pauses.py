@@ -1,0 +1,43 @@
+"""The tags and hosts that are paused. A job that is asked for under one is paused at once."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal
+
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.tables import PAUSES
+from retryledger.domain.job import Job
+from retryledger.domain.time import to_micros
+from retryledger.domain.urls import host_matches, host_of
+
+Field = Literal["tag", "host"]
+FIELDS: tuple[Field, ...] = ("tag", "host")
+
+
+class Pauses:
+    def __init__(self, rows: Iterable[tuple[str, str]]) -> None:
+        """Each row is a field and its value."""
+        given = sorted(rows)
+        self.tags = dict.fromkeys(value for field, value in given if field == "tag").keys()
+        self.hosts = [value for field, value in given if field == "host"]
+
+    def holding(self, job: Job, endpoint: str | None = None) -> Field | None:
+        """What of the job's is paused, if anything. `endpoint` is the URL of its kind's."""
+        if job.tag in self.tags:
+            return "tag"
+        return "host" if self.on_host(job.url) or (endpoint and self.on_host(endpoint)) else None
+
+    def on_host(self, url: str) -> bool:
+        return any(host_matches(name, host_of(url, with_default_port=True)) for name in self.hosts)
+
+
+def read(session: Session) -> Pauses:
+    return Pauses(session.execute("SELECT field, value FROM rl_pauses"))
+
+
+def hold(session: Session, field: Field, values: Iterable[str], now: datetime) -> None:
+    session.upsert(PAUSES, [(field, value, to_micros(now)) for value in set(values)])
+
+
+def release(session: Session, field: Field, values: Iterable[str]) -> None:
+    session.execute("DELETE FROM rl_pauses WHERE field = ? AND value = ANY(?)", field, list(values))

@@ -1,0 +1,82 @@
+"""Finding the streams of events that a purge may mean, and what they counted."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from retryledger.adapters.store import salvage
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.queries.jobs import Where
+from retryledger.domain.events import Changed, Created, Requeued
+from retryledger.domain.time import from_micros
+
+
+class Sent(NamedTuple):
+    """A submission, as much of it as a day's counts keep."""
+
+    stream: str
+    at: int
+    kind: str
+    url: str
+    method: str | None
+    client: str | None
+    outcome: str
+    imported: int
+    polls: int | None
+    redirects: int | None
+
+
+def job_ids(session: Session, where: Where) -> list[str]:
+    """By URL, so that one commit rewrites the daily counts of few URLs."""
+    sql = f"SELECT id FROM rl_jobs {where} ORDER BY url_key || ''"
+    return [id for (id,) in session.execute(sql, *where.params)]
+
+
+def moved_jobs(session: Session) -> dict[str, set[str]]:
+    """The jobs that have moved, by each URL that they have had. This scans all the events."""
+    moves = session.stream(
+        "SELECT originator_id, state FROM rl_events "
+        "WHERE substr(topic, 1, 8) IN ('requeued', 'changed.')"
+    )
+    found: dict[str, set[str]] = {}
+    for id in {id for id, data in moves if b'"url":' in as_bytes(data)}:
+        for event in salvage.sound_events(session, id):
+            if isinstance(event, Created | Requeued | Changed) and event.url:
+                found.setdefault(event.url, set()).add(id)
+    return found
+
+
+def observed(session: Session, where: Where) -> list[tuple[str, str, int]]:
+    """The streams of imported or guarded requests, with each URL and its number of requests."""
+    sql = f"SELECT id, url_key, sightings FROM rl_observed {where} ORDER BY url_key, id"
+    return session.execute(sql, *where.params)
+
+
+def last_seen(session: Session, ids: list[str]) -> dict[str, datetime]:
+    """For each such stream, the time of its latest request or refusal."""
+    rows = session.execute(
+        "SELECT id, max(at) FROM ("
+        "  SELECT job_id AS id, at FROM rl_submissions WHERE job_id = ANY(?)"
+        "  UNION ALL SELECT id, at FROM rl_refusals WHERE id = ANY(?)"
+        ") seen GROUP BY id",
+        *(ids, ids),
+    )
+    return {id: from_micros(at) for id, at in rows}
+
+
+def days(session: Session, where: Where) -> list[tuple[str, str, datetime]]:
+    """The streams of daily counts, each with its URL and day."""
+    rows = session.execute(f"SELECT DISTINCT id, url, day FROM rl_daily {where}", *where.params)
+    return [(id, url, from_micros(day)) for id, url, day in rows]
+
+
+def handler_runs(session: Session, job_ids: list[str]) -> list[tuple[str, str, int | None]]:
+    """The id, job and due time of each."""
+    sql = "SELECT id, job_id, due_at FROM rl_handler_runs WHERE job_id = ANY(?)"
+    return session.execute(sql, job_ids)
+
+
+def sent(session: Session, ids: list[str]) -> Iterator[Sent]:
+    sql = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions WHERE job_id = ANY(?)"
+    return map(Sent._make, session.stream(sql, ids))
