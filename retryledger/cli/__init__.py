@@ -21,6 +21,7 @@ from retryledger.cli import (
     serve,
     work,
 )
+from retryledger.cli.options import Command
 
 app = typer.Typer(
     add_completion=False,
@@ -67,14 +68,14 @@ for command in (
     control.pause,
     control.resume,
     purge.purge,
-    maintenance.prune,
-    maintenance.forget,
+    purge.prune,
+    purge.forget,
     maintenance.verify,
     maintenance.rebuild,
     maintenance.export,
 ):
-    app.command()(command)
-app.command("import")(maintenance.restore)
+    app.command(cls=Command)(command)
+app.command("import", cls=Command)(maintenance.restore)
 
 
 def main() -> None:
