@@ -5,7 +5,7 @@ The same two functions decide in the store and, while that is down, in memory.
 
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from retryledger.domain.commands import guard as commands
 from retryledger.domain.commands.enqueue import create
@@ -18,6 +18,11 @@ from retryledger.domain.policy import Policy
 from retryledger.domain.states import FINISHED
 from retryledger.domain.time import after
 from retryledger.domain.urls import digest
+
+GUARD_KIND = "guard"
+Mode = Literal["off", "observe", "enforce"]
+MODES: tuple[Mode, ...] = ("off", "observe", "enforce")
+"""From the one that does least."""
 
 
 class Subject(NamedTuple):

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.tables import GUARD_LIMITS
+from retryledger.adapters.store.tables import GUARD_LIMITS, META
+from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_url
+from retryledger.domain.guard import MODES, Mode
 from retryledger.domain.guard_limits import CLOSED, Circuit, Traffic
 from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
@@ -38,6 +40,23 @@ class OpenCircuit(NamedTuple):
     """The endpoint's URL, masked."""
     due_at: datetime
     failures: int
+
+
+def mode(session: Session) -> Mode:
+    """What an operator has set for every guard on the ledger."""
+    number = session.value("SELECT value FROM rl_meta WHERE name = 'guard_mode'")
+    return dict(enumerate(MODES)).get(number, "enforce")
+
+
+def set_mode(session: Session, mode: Mode) -> None:
+    session.upsert(META, [("guard_mode", MODES.index(mode))])
+
+
+def jobs_at(transaction: Transaction, site: str) -> list[str]:
+    """The unfinished guarded jobs of a `file.py:line`. The file's folders may be left out."""
+    ids = [id for (id,) in transaction.session.execute(f"SELECT id FROM rl_jobs WHERE {_OPEN}")]
+    jobs = transaction.jobs(ids).values()
+    return [job.id for job in jobs if f"/{job.site}".endswith(f"/{site}")]
 
 
 def job_news(session: Session, since: int | None, limit: int) -> list[tuple[str, bool]]:
