@@ -12,7 +12,8 @@ _NAMES = {
     "time": "startedat starttime startutc timestamp time ts datetime timeiso8601 timelocal "
     "timeutc timestamputc datetimeutc eventtime requestedat submittedat sentat attemptedat "
     "createdat loggedat occurredat asctime logtime edgestarttimestamp msec epoch unixtime "
-    "timestampms timems created at when t date",
+    "timestampms timems realtimetimestamp timegenerated requesttimeepoch recordtimerepr tdate "
+    "instantepochsecond timemillis created at when t date",
     "date": "date day",
     "url": "url urlfull fullurl requesturl requesturi urloriginal originalurl uri targeturl "
     "feedurl pageurl joburl webhookurl requestpath urlpath path endpoint clientrequesturi "
@@ -30,6 +31,7 @@ _NAMES = {
     "requestheadersxforwardedfor xff",
     "client": "client clientip remoteaddr remoteip remoteaddress clientaddress clientaddr "
     "clienthost sourceip srcip reqremoteaddress ip ipaddress clientid",
+    "user": "remoteuser authuser authenticateduser clientusername user username userid enduserid",
     "kind": "kind jobkind jobtype jobclass class",
     "id": "jobid jid job taskid jobkey id",
     # The Elastic Common Schema counts in nanoseconds.
@@ -53,7 +55,8 @@ _NAMES = {
     "reqheadersxstainlessretrycount requestresendcount",
     "wait": "retryin retrydelayseconds waitseconds backoffseconds",
     "request_id": "requestid reqid xrequestid httpxrequestid correlationid traceid",
-    "message": "log message msg textpayload logmessage line event content",
+    "message": "log message msg textpayload logmessage line event content renderedmessage "
+    "m mt text",
 }
 FIELDS = tuple(_NAMES)
 RULE_FIELDS = ("cause", "duration_text", "end_time", "facet", "job", "pair", "partial", "text")

@@ -11,6 +11,8 @@ from retryledger.adapters.text import encoding_of
 from retryledger.domain.errors import InvalidInput
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
+OWN_KEYS = ("url", "id", "kind", "method", "client", "user", "payload", "work")
+"""What `--key` can name in any format. Other names are looked up in the record."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class ReadOptions:
     fold_slash: bool = False
     date: str | None = None
     encoding: str | None = None
+    true_times: bool = False
+    """Refuse a time that could mean two things, because it will be stored or compared."""
 
     def __post_init__(self) -> None:
         if self.pattern is not None and (self.format or self.columns):
@@ -50,6 +54,10 @@ class ReadOptions:
                 pl.Series([text], dtype=pl.String)
             except UnicodeError:
                 raise InvalidInput(f"{text!r} is not valid text") from None
+
+    @property
+    def names_a_format(self) -> bool:
+        return self.format is not None or self.pattern is not None
 
     @property
     def first_day(self) -> datetime.date:

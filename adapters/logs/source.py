@@ -1,3 +1,3 @@
-"""Moved to `files/`."""
+"""Moved."""
 
-from retryledger.adapters.logs.files.source import *  # noqa: F403
+from retryledger.adapters.text import StrPath as StrPath

@@ -97,6 +97,7 @@ def replay(
         ignore_params=reading.listed(ignore_param),
         ignore_query=ignore_query,
         fold_slash=fold_slash,
+        true_times=(db, since, until) != (None, None, None),
     )
     thresholds = findings.thresholds_from(
         loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients

@@ -6,8 +6,8 @@ from urllib.parse import quote
 import pytest
 from logs_samples import access_line, access_log, json_lines, read, rows, write
 
+from retryledger.adapters import text as decoding
 from retryledger.adapters.logs import limits
-from retryledger.adapters.logs.files import source
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput
@@ -70,7 +70,7 @@ def test_a_table_may_have_a_title_blank_rows_and_any_usual_delimiter(tmp_path, d
 def test_where_blocks_fall_makes_no_difference(tmp_path, monkeypatch, size):
     text = "x^ starting up\n" * 40 + access_log(30, path="/café")
     expected = rows(tmp_path, text)
-    monkeypatch.setattr(source, "BLOCK_BYTES", size)
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
     assert [row.line for row in expected] == list(range(41, 71))
     assert rows(tmp_path, text) == rows(tmp_path, text.encode("utf-16")) == expected
 
@@ -159,15 +159,17 @@ def test_a_line_past_the_limit_is_refused(tmp_path):
         read(tmp_path, access_log(1) + "a" * (limits.LINE_BYTES + 1) + "\n")
 
 
-@pytest.mark.parametrize("start", ["", CLEAN["json"]], ids=["document", "lines"])
-def test_nesting_past_the_limit_is_refused(tmp_path, start):
-    with pytest.raises(InvalidInput, match="nests deeper"):
-        read(tmp_path, start + '{"a":' * 100_000)
+def test_json_that_nests_without_end_is_refused_as_a_document_and_reported_as_a_line(tmp_path):
+    deep = '{"a":' * 100_000
+    with pytest.raises(InvalidInput, match="nests too deeply"):
+        read(tmp_path, deep)
+    log = read(tmp_path, CLEAN["json"] + deep)
+    assert (log.frame.height, log.unreadable) == (3, 1)
 
 
 def test_a_decompression_bomb_is_refused(tmp_path):
     with pytest.raises(InvalidInput, match="decompresses past the limit"):
-        read(tmp_path, gzip.compress(bytes(2 * limits.EXPANSION_GRACE)))
+        read(tmp_path, gzip.compress(bytes(2 * decoding.EXPANSION_GRACE)))
 
 
 def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch):

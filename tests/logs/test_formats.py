@@ -127,7 +127,8 @@ def test_rapidload_submissions_are_inferred_and_the_report_says_so(tmp_path):
     log = read(
         tmp_path,
         f"{entry('requeue-> cpcss job processing failed in queue (attempt 2)')},\n"
-        f"{entry('giving up-> unexpected response from api')}{entry('submit failed, requeued')},\n"
+        f"{entry('giving up-> unexpected response from api')},\n"
+        f"{entry('submit failed, requeued')},\n"
         f"{entry('requeue-> uucss requeue due to warnings')},\n"
         f"{entry('requeue-> uucss requeue manually')},\n"
         '{"log":"requeue-> unexp',
@@ -135,11 +136,11 @@ def test_rapidload_submissions_are_inferred_and_the_report_says_so(tmp_path):
     assert [(row.line, row.kind, row.outcome) for row in rows_of(log.frame)] == [
         (1, "cpcss", "remote_failed"),
         (2, "default", "unexpected"),
-        (2, "default", "unexpected"),
-        (3, "uucss", "degraded"),
+        (3, "default", "unexpected"),
+        (4, "uucss", "degraded"),
     ]
     assert "inferred" in log.warnings[0]
-    assert "line 5" in log.warnings[1]
+    assert "line 6" in log.warnings[1]
 
 
 def test_source_monitor_rows_go_by_source_and_error_class(tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 from logs_samples import URL, access_line, json_lines, read, rows, write
 
-from retryledger.adapters.logs.files import source
+from retryledger.adapters import text as decoding
 from retryledger.adapters.logs.formats.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
@@ -115,7 +115,7 @@ def test_a_cause_and_a_referer_are_masked_and_printable(tmp_path):
 def test_a_request_may_span_blocks(tmp_path, monkeypatch, name):
     text = next(each for each in built_in() if each.name == name).sample[0].text
     whole = rows(tmp_path, text)
-    monkeypatch.setattr(source, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", 200)
     assert rows(tmp_path, text) == whole
 
 

@@ -88,5 +88,5 @@ def test_a_refusal_shows_a_line_without_its_secret_and_how_to_describe_it(tmp_pa
     with pytest.raises(
         InvalidInput, match=r"Line 2 is: `2025.*order 17.*--pattern.*--format"
     ) as it:
-        read(tmp_path, f"starting\n{LOG}")
+        read(tmp_path, f"starting\n{LOG}", format="celery")
     assert "hunter2" not in str(it.value)

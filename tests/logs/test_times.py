@@ -79,9 +79,9 @@ def test_the_hour_that_repeats_in_autumn_gets_a_warning(tmp_path):
         (["45730.5417"], "spreadsheet"),
     ],
 )
-def test_an_ambiguous_time_gets_a_message_and_never_a_guess(tmp_path, texts, advice):
+def test_an_ambiguous_time_gets_a_message_where_times_must_be_true(tmp_path, texts, advice):
     with pytest.raises(InvalidInput, match=f"line 2.*{advice}"):
-        times(tmp_path, *texts)
+        times(tmp_path, *texts, true_times=True)
 
 
 def test_one_plain_date_settles_the_order_for_the_file(tmp_path):

@@ -3,10 +3,8 @@
 A sample shows which names the records have. Polars then decodes only those that a format wants.
 """
 
-import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,9 +12,10 @@ import polars as pl
 from pydantic_core import from_json
 
 from retryledger.adapters.logs.fields import plain
-from retryledger.adapters.logs.files.json_records import Record, as_text, inside
-from retryledger.adapters.logs.formats.schema import Shape
-from retryledger.adapters.logs.frames import TEXT, per_value
+from retryledger.adapters.logs.files.json_values import as_text, batched_items, inside, json_line
+from retryledger.adapters.logs.formats.schema import Format, Shape
+from retryledger.adapters.logs.frames import TEXT, exploded, per_value, split
+from retryledger.adapters.logs.tally import Tally
 
 Layout = dict[str, bool]
 """The dotted names in one record, and whether each is an object."""
@@ -156,10 +155,7 @@ class JsonRecords(Records):
     def _distinct_records(self) -> Iterator[Any]:
         flat: set[tuple[str, ...]] = set()
         for text in self._sample():
-            try:
-                record = from_json(text)
-            except ValueError:
-                raise Malformed from None
+            record = _parsed(text)
             if type(record) is dict and dict not in map(type, record.values()):
                 if tuple(record) in flat:
                     continue
@@ -206,14 +202,34 @@ class JsonRecords(Records):
         return columns
 
 
-def json_line(record: Record) -> str:
-    """A record as text that Polars accepts, whatever Python's more lenient parser let through."""
+def whole_objects(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows whose text is one JSON object, perhaps before a comma, and the other rows."""
+    text = TEXT.str.strip_chars_end(" \t,'")
+    whole = text.str.ends_with("}") & text.str.json_path_match("$.*").is_not_null()
+    sound, others = split(rows, whole)
+    return sound.with_columns(text), others
+
+
+def unbatched(records: JsonRecords, formats: Sequence[Format], tally: Tally) -> JsonRecords:
+    """A record for each item of those that are batches, such as OTLP's."""
+    paths = [path for each in formats for path in each.each]
+    starts = (".".join(path.split(".")[:cut]) for path in paths for cut in (1, 2))
+    if not any(layout.get(name) is False for name in starts for layout in records.layouts):
+        return records
+    texts = [
+        [json_line(item) for item in batched_items(_parsed(text), formats)] or [text]
+        for text in records.rows["text"]
+    ]
+    rows = exploded(records.rows, pl.Series(texts, dtype=pl.List(pl.String)))
+    tally.lines += rows.height - records.rows.height
+    return JsonRecords(rows)
+
+
+def _parsed(text: str) -> Any:
     try:
-        text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+        return from_json(text)
     except ValueError:
-        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
-        text = json.dumps(finite, ensure_ascii=False)
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+        raise Malformed from None
 
 
 def _text_inside(path: str, text: str) -> str | None:

@@ -33,8 +33,11 @@ def chosen_formats(options: ReadOptions) -> list[Format]:
     if options.pattern is not None:
         return [_from_pattern(options.pattern), *wrappers]
     if name is None:
+        # The user's names for the columns must not be overruled by a format that knows the records.
         return [
-            each for each in built_in() if each.by_name or each in wrappers or not options.columns
+            each
+            for each in built_in()
+            if not options.columns or each.by_name or each in wrappers or not each.record_rules
         ]
     named = [each for each in built_in() if name.lower() in (each.name, *each.aliases)]
     if named and all(map(_only_wraps, named)):
@@ -58,7 +61,8 @@ def _from_file(path: Path) -> Format:
 
     if not format.rules:
         raise refuse("it has no [[rule]]")
-    patterns = {key: getattr(format, key) for key in ("hint", "resembles", "worker", "file_name")}
+    keys = ("hint", "resembles", "owns", "worker", "file_name")
+    patterns = {key: getattr(format, key) for key in keys}
     for number, rule in enumerate(format.rules, 1):
         patterns[f"the pattern of rule {number}"] = rule.pattern
         patterns |= {f"where.{name} of rule {number}": text for name, text in rule.where.items()}

@@ -65,6 +65,7 @@ class Format(_Table):
     rank: int = 50
     hint: str | None = None
     resembles: str | None = None
+    owns: str | None = None
     parts: dict[str, str] = {}
     reads: list[Shape] = ["json"]
     where: dict[str, str] = {}

@@ -46,6 +46,7 @@ class _Try:
     outcome: str
     retry: bool | None
     logger: str
+    line: int
     is_echo: bool = False
 
 
@@ -65,7 +66,8 @@ def with_calls(rows: pl.DataFrame, first_waits: Mapping[str, float]) -> pl.DataF
     rows = rows.with_columns(column_or_null(rows, name, dtype) for name, dtype in _TYPES.items())
     at = column_or_null(rows, "ended", pl.Int64).fill_null(pl.col("at"))
     tries = [
-        _Try(*row) for row in rows.select(*_TYPES, at, "outcome", "retry", "logger").iter_rows()
+        _Try(*row)
+        for row in rows.select(*_TYPES, at, "outcome", "retry", "logger", "line").iter_rows()
     ]
     _attach(tries, first_waits)
     _chain([each for each in tries if not each.is_echo], f"{rows['file'][0]}.")
@@ -134,11 +136,11 @@ def _attempt_by_wait(wait: float, first_wait: float) -> int | None:
 def _chain(tries: list[_Try], prefix: str) -> None:
     retried = {each.url for each in tries if each.wait is not None or each.attempt is not None}
     waiting: dict[str | None, list[_Due]] = {url: [] for url in retried}
-    for number, each in enumerate(tries):
+    for each in tries:
         if each.url not in retried or each.work is not None:
             continue
         due = _take(waiting[each.url], each)
-        each.work = due.work if due else f"{CALL}{prefix}{number}"
+        each.work = due.work if due else f"{CALL}{prefix}{each.line}"
         each.attempt = each.attempt or (due.attempt + 1 if due else 1)
         if each.wait is not None:
             at = (each.at or 0) + round(each.wait * SECOND)

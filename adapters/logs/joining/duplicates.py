@@ -14,8 +14,27 @@ from retryledger.projections.loops.frames import FAILED
 
 _SECOND = 1_000_000
 _MOMENT = _SECOND // 4
+_ZONE_STEP = 900 * _SECOND
 _OWN = ("line", "seq", "logger", "source", "file", "sort", "row", "path", "moment", "loose")
 _REPLY = ("outcome", "status", "duration", "retry_after")
+
+
+def on_one_clock(entries: dict[str, pl.DataFrame], zoneless: set[str]) -> dict[str, pl.DataFrame]:
+    """Give times that have no zone the one that their neighbours in the file show them to be in."""
+    zoned = [
+        rows.select("seq", true="at") for name, rows in entries.items() if name not in zoneless
+    ]
+    if not zoned or not zoneless & entries.keys():
+        return entries
+    clock = in_order(zoned).drop_nulls()
+    moved = dict(entries)
+    for name in zoneless & entries.keys():
+        near = entries[name].select("seq", "at").join_asof(clock, on="seq", strategy="nearest")
+        ahead = near.select((pl.col("at") - pl.col("true")).median()).item() or 0
+        zone = round(ahead / _ZONE_STEP) * _ZONE_STEP
+        if 0 < abs(zone) <= 56 * _ZONE_STEP and abs(ahead - zone) < 30 * _SECOND:
+            moved[name] = entries[name].with_columns(pl.col("at") - zone)
+    return moved
 
 
 def one_for_each_id(rows: pl.DataFrame) -> pl.DataFrame:

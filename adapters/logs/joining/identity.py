@@ -11,49 +11,69 @@ from urllib.parse import quote
 import polars as pl
 
 from retryledger.adapters.logs.fields import KEY_PREFIX
-from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.logs.options import OWN_KEYS, ReadOptions
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.masking import MASK, mask, mask_text
 from retryledger.domain.text import printable, storable
-from retryledger.domain.urls import mask, mask_text, normalise
+from retryledger.domain.urls import normalise
 from retryledger.projections.loops.frames import SCHEMA
 from retryledger.projections.submission import DEFAULT_KIND
 
-OWN_KEYS = ("url", "id", "kind", "method", "client", "payload", "work")
-"""What `--key` can name in any format. Other names are looked up in the record."""
-
 # Text that tidying would not change, which is most of it, never leaves Polars.
 PLAIN_PATH = r"^(?:/[A-Za-z0-9._~-]+)+$"
-_PLAIN_NAME = r"^[A-Za-z0-9._:+-]*$"
-_PLAIN_REMARK = r"^[ -.0-<>?A-~]{0,200}$"
+_PLAIN_NAME = r"^[0-9A-Fa-f.:-]*$"
 _TASK_NAME = r"^[A-Za-z_][A-Za-z0-9_.:\\<>#@ -]*$"
 _PLAIN_CLIENT = r"^[0-9.]*$"
 _ADDRESS = re.compile(r"\[([0-9A-Fa-f:.]+)\](?::[0-9]+)?|([0-9]{1,3}(?:\.[0-9]{1,3}){3}):[0-9]+")
 
 
-def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, dict[str, str]]:
+class Masks:
+    """Hides the secrets in URLs, and keeps apart those that differ only in a secret.
+
+    They are numbered, which tells nothing of the secret. With a `key`, they get a keyed digest
+    instead, which stays the same from one part of a log to the next.
+    """
+
+    def __init__(self, key: bytes | None) -> None:
+        self._key = key
+        self._alike: dict[str, dict[str, int]] = {}
+        self.unmasked: dict[str, str] = {}
+
+    def __call__(self, url: str) -> str:
+        masked = mask(url, self._key)
+        if masked == url:
+            return printable(url)
+        if self._key is None:
+            numbers = self._alike.setdefault(masked, {})
+            if (number := numbers.setdefault(url, len(numbers) + 1)) > 1:
+                masked = masked.replace(MASK, f"{MASK}{number}")
+        self.unmasked[printable(masked)] = url
+        return printable(masked)
+
+
+def identify(
+    rows: pl.DataFrame, options: ReadOptions, key: bytes | None = None
+) -> tuple[pl.DataFrame, dict[str, str]]:
     """The finished frame, and the full URL behind each one that was masked."""
-    unmasked: dict[str, str] = {}
+    masks = Masks(key)
 
     def safe_url(logged: str) -> str:
         if re.match(_TASK_NAME, logged):
-            return printable(logged)
+            return _safe(logged)
         url = normalise(
             logged,
             drop_query=options.ignore_query,
             drop_params=options.ignore_params,
             fold_slash=options.fold_slash,
         )
-        masked = mask(url)
-        if masked != url:
-            unmasked[printable(masked)] = url
-        return printable(masked)
+        return masks(url)
 
     tidiers: dict[str, tuple[str, Callable[[str], str]]] = {
         "url": (PLAIN_PATH, safe_url),
         "method": ("^[A-Z]*$", _safe_method),
         "client": (_PLAIN_CLIENT, _safe_client),
-        **dict.fromkeys(("id", "job", "kind", "work"), (_PLAIN_NAME, _safe)),
-        **dict.fromkeys(("agent", "referer", "cause"), (_PLAIN_REMARK, _safe_remark)),
+        **dict.fromkeys(("id", "job", "kind", "user", "work"), (_PLAIN_NAME, _safe)),
+        **dict.fromkeys(("agent", "referer", "cause"), ("^$", _safe_remark)),
     }
     rows = rows.with_columns(
         _tidied(rows[name], *tidier) for name, tidier in tidiers.items() if name in rows.columns
@@ -62,7 +82,7 @@ def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, di
     if options.method:
         rows = _filled(rows, "method", pl.lit(_safe_method(options.method), pl.Categorical))
     if options.key:
-        rows = rows.with_columns(job=_key(rows, options))
+        rows = rows.with_columns(job=_key(rows, options, masks))
     # A key, or an id that stands in for the URL, says which rows are the same piece of work.
     if "job" in rows.columns:
         rows = _filled(rows, "work", pl.col("job"))
@@ -71,7 +91,7 @@ def identify(rows: pl.DataFrame, options: ReadOptions) -> tuple[pl.DataFrame, di
         rows = _filled(rows, "url", pl.col("id"))
     rows = _filled(rows, "job", pl.col("url"))
     absent = (pl.lit(None, SCHEMA[name]).alias(name) for name in SCHEMA if name not in rows.columns)
-    return rows.with_columns(absent).select(SCHEMA.names()), unmasked
+    return rows.with_columns(absent).select(SCHEMA.names()), masks.unmasked
 
 
 def _filled(rows: pl.DataFrame, name: str, default: pl.Expr) -> pl.DataFrame:
@@ -79,7 +99,7 @@ def _filled(rows: pl.DataFrame, name: str, default: pl.Expr) -> pl.DataFrame:
     return rows.with_columns(filled.alias(name))
 
 
-def _key(rows: pl.DataFrame, options: ReadOptions) -> pl.Expr:
+def _key(rows: pl.DataFrame, options: ReadOptions, masks: Masks) -> pl.Expr:
     parts = []
     for name in options.key:
         column = name if name in OWN_KEYS else KEY_PREFIX + name
@@ -89,7 +109,7 @@ def _key(rows: pl.DataFrame, options: ReadOptions) -> pl.Expr:
             raise InvalidInput(f"--key {name}: no submission in the log has this field")
         values = rows[column]
         if name not in OWN_KEYS:
-            values = _tidied(values, "^$", partial(_safe_field, name))
+            values = _tidied(values, "^$", partial(_safe_field, masks, name))
         parts.append(pl.lit(values).cast(pl.String))
     key = pl.concat_str(parts, separator=" ", ignore_nulls=True)
     # Rows with no part of the key fall back on their URL instead of merging into one job.
@@ -97,7 +117,7 @@ def _key(rows: pl.DataFrame, options: ReadOptions) -> pl.Expr:
 
 
 def _tidied(values: pl.Series, plain: str, tidy: Callable[[str], str]) -> pl.Series:
-    distinct = values.drop_nulls().unique()
+    distinct = values.drop_nulls().unique(maintain_order=True)
     doubtful = distinct.filter(~distinct.cast(pl.String).str.contains(plain))
     tidy_ones = pl.Series([tidy(value) for value in doubtful.to_list()], dtype=pl.Categorical)
     changed = doubtful != tidy_ones
@@ -118,9 +138,9 @@ def _safe_method(method: str) -> str:
     return _safe(method).upper()
 
 
-def _safe_field(name: str, value: str) -> str:
+def _safe_field(masks: Masks, name: str, value: str) -> str:
     # Spelled as a query parameter, a field such as `api_key` is masked by the usual rule.
-    return printable(mask(f"?{quote(name)}={quote(value, safe='')}")[1:])
+    return masks(f"?{quote(name)}={quote(value, safe='')}")[1:]
 
 
 def _safe_client(client: str) -> str:

@@ -118,6 +118,8 @@ def _with_ends(format: Format, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame
     joined = joined.select(*dict.fromkeys([*fields, "duration"]), "ended").hstack(
         starts.drop(fields)
     )
+    if format.loose:
+        joined = joined.with_columns(end_line=rows["line"].gather(links["index"]))
     if format.sort == "server" and links.filter(pl.col("apart") > 1, pl.col("pair") == 0).height:
         tally.note("some requests overlap and no tag tells them apart, so may swap their statuses")
     alone = pl.repeat(True, rows.height, eager=True).scatter(links["start"], False)

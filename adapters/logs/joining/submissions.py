@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from retryledger.adapters.logs.formats.schema import Format
-from retryledger.adapters.logs.frames import MARKS, column_or_null, in_order, split, stacked
+from retryledger.adapters.logs.frames import KNOWN, MARKS, column_or_null, in_order, split, stacked
 from retryledger.adapters.logs.joining.calls import with_calls
 from retryledger.adapters.logs.joining.duplicates import (
+    on_one_clock,
     one_for_each_id,
     without_asides,
     without_echoes,
@@ -16,7 +17,7 @@ from retryledger.adapters.logs.joining.duplicates import (
 )
 from retryledger.adapters.logs.joining.pairs import paired
 from retryledger.adapters.logs.tally import Tally
-from retryledger.adapters.logs.values.entries import EntryReader
+from retryledger.adapters.logs.values.times import TimeReader
 from retryledger.domain.text import plural
 from retryledger.projections.loops.frames import FAILED
 
@@ -26,22 +27,24 @@ _STRAYS = 1.02  # a few error messages quote a request in any log
 
 @dataclass
 class LogFile:
-    """What has been read from one file."""
+    """The typed entries and messages that have been read from one file."""
 
     index: int
     tally: Tally
-    reader: EntryReader
+    times: TimeReader
+    zoneless: set[str]
+    """The formats whose times are in no known zone."""
     formats: dict[str, Format] = field(default_factory=dict)
     entries: dict[str, list[pl.DataFrame]] = field(default_factory=dict)
     unfit: dict[str, list[pl.Series]] = field(default_factory=dict)
-
-    def add(self, format: Format, raw: pl.DataFrame) -> None:
-        self.formats[format.name] = format
-        self.entries.setdefault(format.name, []).append(self.reader.read(format, raw))
+    messages: list[pl.DataFrame] = field(default_factory=list)
 
 
 def submissions_of(files: Sequence[LogFile]) -> pl.DataFrame | None:
-    """The rows in the order they were read, or None if there are none. No time is given as null."""
+    """The rows in the order they were read, or None if there are none. No time is given as null.
+
+    Each file gives up its `entries`, and those of its `messages` that belong to a format.
+    """
     formats = {name: format for file in files for name, format in file.formats.items()}
     by_file = [_requests(file) for file in files]
     for name in (name for name, format in formats.items() if format.unique_ids):
@@ -60,11 +63,12 @@ def submissions_of(files: Sequence[LogFile]) -> pl.DataFrame | None:
 
 
 def _requests(file: LogFile) -> dict[str, pl.DataFrame]:
-    entries = {name: in_order(file.entries.pop(name)) for name in file.formats}
-    if file.reader.times.has_clocks:
+    entries = {name: in_order(file.entries.pop(name)) for name in list(file.entries)}
+    if file.times.has_clocks:
         times = in_order(rows.select("seq", "at", name=pl.lit(n)) for n, rows in entries.items())
-        times = file.reader.times.with_days(times)
+        times = file.times.with_days(times)
         entries = {n: rows.with_columns(times.filter(name=n)["at"]) for n, rows in entries.items()}
+    entries = on_one_clock(entries, file.zoneless)
     requests = {}
     for name, rows in entries.items():
         if _newest_first(rows):
@@ -88,6 +92,7 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
     requests = {name: rows for name, rows in requests.items() if rows.height}
     requests = _without_chance_matches(file, requests)
     _report_unfit(file, requests)
+    _disown_messages(file, requests)
     sorts: dict[str, list[str]] = {}
     for name in sorted(requests, key=lambda name: file.formats[name].rank):
         if caveat := file.formats[name].caveat:
@@ -118,7 +123,7 @@ def _submissions(file: LogFile, requests: dict[str, pl.DataFrame]) -> pl.DataFra
             f"{plural(untimed, 'submission')} had no time and can only be counted; "
             "finding loops needs times, such as those of `docker logs --timestamps`"
         )
-    rows = rows.drop("seq", "request_id", "facet", "worker", *MARKS, strict=False)
+    rows = rows.drop("seq", "request_id", "end_line", "facet", "worker", *MARKS, strict=False)
     return rows.with_columns(source=pl.lit(file.tally.name, pl.Categorical))
 
 
@@ -151,6 +156,23 @@ def _without_chance_matches(
     if _merged([*strict.values(), *(requests[name] for name in loose)]).height > sure * _STRAYS:
         file.tally.note(f"some skipped lines quote other requests (see --format {loose[0]})")
     return strict
+
+
+def _disown_messages(file: LogFile, requests: dict[str, pl.DataFrame]) -> None:
+    """Drop the messages that a loose format took, and the other lines of a format's program."""
+    for name, rows in requests.items() if file.messages else ():
+        format, messages = file.formats[name], stacked(file.messages)
+        if format.loose:
+            told = rows.filter(KNOWN)
+            lines = pl.concat(
+                [told["line"], told.select(column_or_null(told, "end_line", pl.UInt32)).to_series()]
+            )
+            messages = messages.filter(~pl.col("line").is_in(lines.implode()))
+        if format.owns:
+            messages = messages.filter(
+                ~pl.col("message").str.contains(format.owns).fill_null(False)
+            )
+        file.messages = [messages]
 
 
 def _report_unfit(file: LogFile, requests: dict[str, pl.DataFrame]) -> None:
@@ -221,7 +243,7 @@ def _across_files(rows: pl.DataFrame, files: Sequence[LogFile]) -> pl.DataFrame:
     }
     if len(files) < 2 or len(servers) < 2 or "client" not in rows.columns:
         return rows
-    rows = rows.with_columns(logger=_format_name()).with_row_index("seq")
+    rows = rows.with_columns(logger=_format_name(), seq=pl.int_range(pl.len(), dtype=pl.Int64))
     comparable = pl.all_horizontal(pl.col("at", "client").is_not_null())
     served, others = split(rows, pl.col("logger").is_in(list(servers)) & comparable)
     loggers = sorted(served["logger"].unique(), key=lambda name: (servers[name], name))

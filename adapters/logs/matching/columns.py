@@ -42,12 +42,11 @@ class Columns:
             names.pop("id", None)
         return names
 
-    def messages(self, records: Records) -> Rule | None:
+    def messages(self, records: Records) -> Rule:
         """A rule that unwraps the line of text which each record holds."""
-        names = _merged(g for g in map(self._guess, records.layouts) if "message" in g)
-        if not names:
-            return None
-        return rule_for({"text": names["message"], "time": names.get("time", [])}, role="wrapper")
+        names = _merged(map(self._guess, records.layouts))
+        found = {"text": names.get("message", []), "time": names.get("time", [])}
+        return rule_for(found, role="wrapper")
 
     def explain(self, names: Mapping[str, list[str]], entries: pl.DataFrame) -> None:
         """Say, for the first records of a file, how their columns were taken."""

@@ -6,17 +6,18 @@ any of them, and an application may log for a long time before its first request
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import polars as pl
 
-from retryledger.adapters.logs.files.json_rows import unbatched, whole_objects
 from retryledger.adapters.logs.files.records import (
     JsonRecords,
     LogfmtRecords,
     Malformed,
     Records,
+    unbatched,
+    whole_objects,
 )
 from retryledger.adapters.logs.formats.schema import Format, Rule
 from retryledger.adapters.logs.frames import (
@@ -27,8 +28,8 @@ from retryledger.adapters.logs.frames import (
     split,
     stacked,
 )
-from retryledger.adapters.logs.joining.identity import OWN_KEYS
 from retryledger.adapters.logs.matching.columns import Columns, is_request, rule_for, with_roles
+from retryledger.adapters.logs.matching.messages import messages_of, remark_names, remarks_of
 from retryledger.adapters.logs.matching.rules import (
     VALUE,
     entries_of,
@@ -38,9 +39,9 @@ from retryledger.adapters.logs.matching.rules import (
     names_used,
 )
 from retryledger.adapters.logs.matching.wrappers import inner_lines
-from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.logs.options import OWN_KEYS, ReadOptions
 from retryledger.adapters.logs.tally import Tally
-from retryledger.adapters.logs.values.times import time_within
+from retryledger.adapters.logs.values.spellings import time_within
 
 _WRAPPINGS = 4
 _FEW = 2
@@ -49,8 +50,14 @@ _PART_OF_OBJECT = r'^\s*\{|":[^:]*\}$'
 
 
 class Found(NamedTuple):
-    format: Format
-    entries: pl.DataFrame
+    """What one block holds, all still as text."""
+
+    entries: list[tuple[Format, pl.DataFrame]]
+    messages: pl.DataFrame | None
+    unfit: list[tuple[str, pl.Series]]
+    """Lines that resemble the named format, but fit none of its rules."""
+    broken: list[pl.Series]
+    """Lines of damaged JSON. They matter only in a log of JSON, and not in a log of text."""
 
 
 class Matcher:
@@ -68,13 +75,14 @@ class Matcher:
         self._pieces: dict[int, pl.DataFrame] = {}
         self._found: dict[str, tuple[Format, list[pl.DataFrame]]] = {}
         self._wrapped: list[pl.DataFrame] = []
-        self.unfit: dict[str, list[pl.Series]] = {}
-        """For each format, the lines that resemble it but fit no rule."""
-        self.broken: list[pl.Series] = []
-        """Lines of damaged JSON. They matter only where `holds_json`, and not in a log of text."""
+        self._unfit: list[tuple[str, pl.Series]] = []
+        self._broken: list[pl.Series] = []
+        self._wants_messages = not options.names_a_format
+        self._left: list[pl.DataFrame] = []
+        self._remarks: list[pl.DataFrame] = []
         self.holds_json = False
 
-    def read(self, batch: pl.DataFrame | Records, data: bytes | None = None) -> list[Found]:
+    def read(self, batch: pl.DataFrame | Records, data: bytes | None = None) -> Found:
         """The entries in a block of lines, whose bytes `data` may give, or of records."""
         if isinstance(batch, Records):
             self._records(batch)
@@ -82,11 +90,11 @@ class Matcher:
             self._lines(batch, data)
         return self._unwrapped(last=False)
 
-    def finish(self) -> list[Found]:
+    def finish(self) -> Found:
         """The entries in lines whose last piece never came."""
         return self._unwrapped(last=True)
 
-    def _unwrapped(self, *, last: bool) -> list[Found]:
+    def _unwrapped(self, *, last: bool) -> Found:
         for depth in range(_WRAPPINGS):
             wrapped, self._wrapped = self._wrapped, []
             if depth in self._pieces:
@@ -96,11 +104,14 @@ class Matcher:
                 if waiting.height:
                     self._pieces[depth] = waiting
                 self._lines(lines)
-        found = [
-            Found(format, self._with_worker(in_order(parts)))
-            for format, parts in self._found.values()
+        entries = [
+            (format, self._with_worker(in_order(parts))) for format, parts in self._found.values()
         ]
-        self._found, self._wrapped = {}, []
+        left = [lines for lines in self._left if lines.height and self._wants_messages]
+        messages = messages_of(in_order(left), self._remarks) if left else None
+        found = Found(entries, messages, self._unfit, self._broken)
+        self._found, self._wrapped, self._unfit, self._broken = {}, [], [], []
+        self._left, self._remarks = [], []
         return found
 
     def _with_worker(self, entries: pl.DataFrame) -> pl.DataFrame:
@@ -123,13 +134,16 @@ class Matcher:
             stray = 2 * objects.height < lines.height and any(
                 each.text_rules for each in self._seen.values()
             )
-            self._objects(objects, data if objects.height == lines.height else None, sure=stray)
+            data = data if objects.height == lines.height else None
+            rest = stacked([rest, self._objects(objects, data, sure=stray)])
         quoting, rest = split(rest, TEXT.str.contains(_OPENS_OBJECT))
         if quoting.height:
             rest = stacked([rest, self._quoted_objects(quoting)])
-        if self.holds_json:
-            self.broken.append(rest.filter(TEXT.str.contains(_PART_OF_OBJECT))["line"])
+        if self.holds_json or objects.height:
+            self._broken.append(rest.filter(TEXT.str.contains(_PART_OF_OBJECT))["line"])
         self._note_unfit(self._seen.values(), rest, loose=False)
+        # What a loose format takes may yet turn out to be a message that only quotes a request.
+        self._left.append(rest)
         self._note_unfit(self._loose, self._text(self._loose, rest), loose=True)
 
     def _text(self, formats: Sequence[Format], lines: pl.DataFrame) -> pl.DataFrame:
@@ -167,48 +181,47 @@ class Matcher:
         for format in formats if lines.height else ():
             if format.resembles and format.loose == loose:
                 similar, lines = split(lines, TEXT.str.contains(format.resembles))
-                self.unfit.setdefault(format.name, []).append(similar["line"])
+                self._unfit.append((format.name, similar["line"]))
 
-    def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> None:
-        """Read lines that begin as JSON. Only those that Polars refuses go through Python."""
-        with suppress(Malformed):
-            self._records(unbatched(JsonRecords(rows, data), self._formats, self._tally), sure=sure)
-            return
-        mended, broken = whole_objects(rows, self._tally)
-        self.broken.append(broken)
-        if mended.height:
-            self._records_or_reject(mended, sure=sure)
+    def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> pl.DataFrame:
+        """Read lines that begin as JSON. Returns those that are to be read as text."""
+        try:
+            taken = self._json(rows, data, sure=sure)
+        except Malformed:
+            taken = self._sound_json(rows, sure=sure)
+        return rows.clear() if len(taken) >= rows.height and not sure else _without(rows, taken)
 
     def _quoted_objects(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Read the JSON after a prefix. Returns the lines in which it was no request."""
-        start = TEXT.str.extract(rf"({_OPENS_OBJECT}.*)")
+        """Read the JSON after a prefix. Returns the lines in which it was no record."""
+        start = TEXT.str.extract(rf"{_OPENS_OBJECT}.*\}}", 0)
         inner = rows.with_columns(start, prefix=TEXT.str.replace(rf"{_OPENS_OBJECT}.*", ""))
         stamp = column_or_null(rows, "stamp").fill_null(time_within(inner["prefix"]))
         inner = inner.with_columns(stamp=stamp).drop("prefix")
-        mended, _ = whole_objects(inner.filter(TEXT.str.contains(r'"\s*:')), self._tally)
-        taken = self._records_or_reject(mended, sure=True) if mended.height else mended["line"]
-        return rows.filter(~pl.col("line").is_in(taken.implode()))
+        return _without(rows, self._sound_json(inner, sure=True))
 
-    def _records_or_reject(self, rows: pl.DataFrame, *, sure: bool) -> pl.Series:
-        try:
-            return self._records(
-                unbatched(JsonRecords(rows), self._formats, self._tally), sure=sure
-            )
-        except Malformed:
-            if rows.height == 1:
-                self._tally.reject([(rows["line"][0], "it is JSON that cannot be decoded")])
-                return rows["line"]
-        halves = rows.head(rows.height // 2), rows.slice(rows.height // 2)
-        return pl.concat([self._records_or_reject(half, sure=sure) for half in halves])
+    def _sound_json(self, rows: pl.DataFrame, *, sure: bool) -> pl.Series:
+        sound, _ = whole_objects(rows)
+        with suppress(Malformed):
+            if sound.height:
+                return self._json(sound, None, sure=sure)
+        return sound["line"].clear()
+
+    def _json(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> pl.Series:
+        records = unbatched(JsonRecords(rows, data), self._formats, self._tally)
+        return self._records(records, sure=sure)
 
     def _records(self, records: Records, *, sure: bool = False) -> pl.Series:
-        """Offer records to the formats, then go by their names. Returns the lines taken."""
+        """Offer records to the formats, then go by their names. Returns the lines taken.
+
+        `sure` is for JSON in a log of text, which is a record only if it clearly looks like one.
+        """
         rules = {each.name: self._usable_rules(each, records) for each in self._formats}
         rules = {name: usable for name, usable in rules.items() if usable}
         wrappers = {n: rules.pop(n) for n in list(rules) if rules[n][0].role == "wrapper"}
         names = self._columns.requests(records, sure=sure) if self._by_name else {}
         message = self._columns.messages(records)
-        guessed = [rule_for(names), *([message] if message else [])]
+        remarks = remark_names(records)
+        guessed = [rule_for(names), message, rule_for({"text": [*chain(*remarks.values())]})]
         rows = self._with_values(records, {**rules, **wrappers, "": guessed})
         rest = self._apply(rules, rows)
         if not any(each.exclusive for each in self._seen.values()):
@@ -218,21 +231,48 @@ class Matcher:
                 table = records.shape == "table"
                 rest = self._by_names(names, rest, table=table, sure=sure or beside)
             rest = self._apply(wrappers, rest)
-            if message and rest.height and self._formats:
-                inner = entries_of(self._formats[-1], message, rest, ())
-                if "text" in inner.columns:
-                    self._wrapped.append(inner)
-                    rest = rest.filter(inner["text"].is_null())
+            if rest.height:
+                rest = self._as_lines(records, rest, message, remarks, sure=sure)
         if not sure:
-            self.holds_json |= records.shape == "json" and rest.height < rows.height
-            return rows["line"]
-        return rows["line"].filter(~rows["line"].is_in(rest["line"].implode()))
+            self.holds_json |= records.shape == "json"
+            return rows["line"].unique()
+        return _without(rows, rest["line"])["line"]
 
-    def _holds_lines(
-        self, names: dict[str, list[str]], message: Rule | None, rows: pl.DataFrame
-    ) -> bool:
+    def _as_lines(
+        self,
+        records: Records,
+        rows: pl.DataFrame,
+        message: Rule,
+        remarks: dict[str, list[str]],
+        *,
+        sure: bool,
+    ) -> pl.DataFrame:
+        """Unwrap each record's message, to be read as a line. Returns the records passed over."""
+        inner = entries_of(self._formats[-1], message, rows, ())
+        inner = inner.with_columns(column_or_null(inner, name) for name in ("text", "time"))
+        # A sentence may end in a server's reply, which has a message but no time.
+        wanted = inner["time"].is_not_null() | (not sure)
+        inner, (rows, passed) = inner.filter(wanted), split(rows, wanted)
+        if records.shape == "json" and (inner["text"].has_nulls() or inner["time"].has_nulls()):
+            # With no name that is known for either, they are looked for in the record's text.
+            texts = records.rows.join(inner, "seq", "semi", maintain_order="left")["text"]
+            if len(texts) == inner.height:
+                untimed = inner["time"].is_null().arg_true()
+                times = inner["time"].scatter(untimed, time_within(texts.gather(untimed)))
+                inner = inner.with_columns(times)
+                self._left.append(
+                    place_of(inner)
+                    .with_columns(stamp=times, text=texts)
+                    .filter(inner["text"].is_null())
+                )
+        self._wrapped.append(inner)
+        if any(remarks.values()):
+            self._remarks.append(remarks_of(rows, remarks, VALUE))
+        return passed
+
+    def _holds_lines(self, names: dict[str, list[str]], message: Rule, rows: pl.DataFrame) -> bool:
         """Whether records that barely look like requests hold lines that clearly are."""
-        if message is None or "method" in names or {"url", "status"} <= names.keys():
+        if "method" in names or {"url", "status"} <= names.keys():
             return False
         hints = _hints(self._strict)
         inner = entries_of(self._formats[-1], message, rows, ())
@@ -282,6 +322,10 @@ class Matcher:
                 self._found.setdefault(format.name, (format, []))[1].append(entries)
             if role != "skip":
                 self._seen[format.name] = format
+
+
+def _without(rows: pl.DataFrame, lines: pl.Series) -> pl.DataFrame:
+    return rows.filter(~pl.col("line").is_in(lines.implode()))
 
 
 def _hints(formats: Iterable[Format]) -> str:

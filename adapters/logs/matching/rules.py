@@ -13,7 +13,7 @@ from retryledger.adapters.logs.formats.schema import (
     groups_of,
 )
 from retryledger.adapters.logs.frames import PLACE, ROLE, TEXT, split
-from retryledger.adapters.logs.values.times import time_within
+from retryledger.adapters.logs.values.spellings import time_within
 
 VALUE = "."
 """Starts the name of a column that holds a group or a record's value, so that none can clash."""

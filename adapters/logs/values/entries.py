@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from retryledger.adapters.logs.fields import KEY_PREFIX
-from retryledger.adapters.logs.files.json_records import inside
+from retryledger.adapters.logs.fields import KEY_PREFIX, guess_fields
+from retryledger.adapters.logs.files.json_values import inside
 from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import MARKS, column_or_null, per_value, split
 from retryledger.adapters.logs.limits import NAME_BYTES
@@ -21,7 +21,7 @@ from retryledger.domain.time import from_micros
 from retryledger.domain.urls import digest
 from retryledger.projections.loops.frames import FAILED
 
-_NAMES = ("url", "id", "job", "kind", "method", "client", "work")
+_NAMES = ("url", "id", "job", "kind", "method", "client", "user", "work")
 _REMARKS = ("payload", "agent", "referer", "cause")
 _REMARK_CHARS = 2000
 _KEPT = ("line", "seq", "role", "logger", "worker", "at", "outcome", "status", *MARKS)
@@ -34,14 +34,21 @@ class EntryReader:
     def __init__(self, options: ReadOptions, tally: Tally) -> None:
         self._options, self._tally = options, tally
         self.times = TimeReader(options, tally)
+        self.zoneless: set[str] = set()
+        """The formats whose times are in no known zone."""
         self._carried: dict[tuple[str, str], str | None] = {}
 
     def read(self, format: Format, raw: pl.DataFrame) -> pl.DataFrame:
+        if not format.by_name:
+            raw = self._with_chosen_columns(format, raw)
         raw = _with_whole_url(self._with_carried(format, raw))
         if self._options.url_in:
             raw = self._with_inner_url(raw, self._options.url_in)
         raw = raw.with_columns(time=_time(raw))
+        zoneless = self.times.zoneless
         raw = raw.with_columns(at=self.times.read(raw["time"], raw["line"]))
+        if self.times.zoneless > zoneless:
+            self.zoneless.add(format.name)
         rows = self._readable(format, with_reply(raw, format.outcomes))
         has = set(rows.columns)
         columns: list[pl.Expr | pl.Series] = [pl.col(name) for name in _KEPT if name in has]
@@ -76,6 +83,17 @@ class EntryReader:
         ]
         texts = [*_names(rows), *(name for name in _REMARKS if name in rows.columns)]
         return rows.select(*columns, pl.col(texts).cast(pl.Categorical))
+
+    def _with_chosen_columns(self, format: Format, raw: pl.DataFrame) -> pl.DataFrame:
+        """In a log of text, `--column` names another of the format's fields."""
+        chosen = {}
+        for field, name in self._options.columns.items():
+            source = next(iter(guess_fields([name], {})), name)
+            if source in raw.columns or not name:
+                chosen[field] = column_or_null(raw, source)
+            else:
+                self._tally.warn(f"--column {field}={name}: the {format.name} format has no {name}")
+        return raw.with_columns(**chosen)
 
     def _with_carried(self, format: Format, raw: pl.DataFrame) -> pl.DataFrame:
         """Fill the fields that hold until a later line gives another value."""

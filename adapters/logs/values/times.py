@@ -1,4 +1,4 @@
-"""The usual spellings of time. Where one could mean two things, the user is asked."""
+"""Times as microseconds. What a log leaves open is assumed, and said."""
 
 import re
 from datetime import date
@@ -7,77 +7,16 @@ import polars as pl
 
 from retryledger.adapters.logs.options import DATE_ORDERS, ReadOptions
 from retryledger.adapters.logs.tally import Tally
+from retryledger.adapters.logs.values.spellings import MONTHS, SPELLINGS, ZONE_HOURS, compiled
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import storable
 
-_MONTH_NAMES = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_MONTHS = {name: str(number) for number, name in enumerate(_MONTH_NAMES.split("|"), 1)}
-_ZONE_HOURS = {
-    name: hours
-    for hours, names in {
-        0: "Z UTC GMT WET", 1: "WEST CET", 2: "CEST EET", 3: "EEST MSK", 9: "JST KST", 10: "AEST",
-        11: "AEDT", 12: "NZST", 13: "NZDT", -4: "EDT", -5: "EST", -6: "MDT", -7: "MST PDT",
-        -8: "PST",
-    }.items()
-    for name in names.split()
-}  # fmt: skip
-_SHARED_ZONES = ("CST", "CDT", "IST", "BST", "AST")  # each names several zones
+_MONTHS = {name: str(number) for number, name in enumerate(MONTHS.split("|"), 1)}
 _LATEST = 36_500 * 86_400 * 10**6  # the longest span that a scenario can hold
-
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
-_MONTH = rf"(?P<month>{_MONTH_NAMES})[a-z]*\.?"
-_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
-_THEN = r"(?:T|_|:|,? +(?:at |@ |- )?)"
-_FRACTION = r"(?:[.,:](?P<fraction>\d{1,9}))?"
-_CLOCK = (
-    rf"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d){_FRACTION})?"
-    r"(?:\s?(?P<half>[ap])\.?m\b\.?)?"
-)
-_ZONE = (
-    r"(?: ?(?P<zone>(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?"
-    rf"|{'|'.join([*_ZONE_HOURS, *_SHARED_ZONES])})\b)?"
-)
-_WITH_YEAR = (
-    rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_THEN}{_CLOCK}{_ZONE}",
-    rf"{_WEEKDAY}{_DAY}[-/ ]{_MONTH}[-/ ,]+(?P<year>\d{{4}}|\d\d){_THEN}{_CLOCK}{_ZONE}",
-    rf"{_WEEKDAY}{_MONTH} +{_DAY},? (?P<year>\d{{4}}){_THEN}{_CLOCK}{_ZONE}",
-    rf"{_WEEKDAY}{_MONTH} +{_DAY} {_CLOCK}{_ZONE} (?P<year>(?:19|20)\d\d)\b",
-    rf"(?P<a>\d\d?)[-/.](?P<b>\d\d?)[-/.](?P<c>\d{{4}}|\d\d){_THEN}{_CLOCK}{_ZONE}",
-    r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)[T_ -]?(?P<hour>\d\d):?(?P<minute>\d\d)"
-    rf":?(?P<second>\d\d){_FRACTION}{_ZONE}",
-)
-_SYSLOG = rf"{_WEEKDAY}{_MONTH} +{_DAY} {_CLOCK}{_ZONE}"
-_MONTH_AND_DAY = r"(?P<month>[01]\d)-(?P<day>[0-3]\d) \d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-_NO_YEAR = (_SYSLOG, rf"(?P<month>[01]\d)-(?P<day>[0-3]\d) {_CLOCK}{_ZONE}")
-_NO_DATE = _CLOCK.replace("[:.]", ":")
 _DAY_MICROS = 86_400 * 10**6
 _OUT_OF_ORDER = 600 * 10**6  # lines are logged late by seconds, but hardly by this much
 _PARTS = ("year", "month", "day", "hour", "minute", "second", "fraction", "half", "zone")
 _EPOCH = r"^\d{1,19}(?:[.,]\d+)?(?:[eE]\+?\d\d?)?$"
-
-
-def _compiled(spelling: str) -> str:
-    # Spreadsheets write no-break spaces, and Polars' own \d and \b cover all of Unicode, slowly.
-    return "(?i)" + spelling.replace(" ", r"\p{Zs}").replace(r"\d", "[0-9]").replace(
-        r"\b", r"(?-u:\b)"
-    )
-
-
-_WITHIN = [
-    _compiled(re.sub(r"\(\?P<\w+>", "(?:", spelling))
-    for spelling in (
-        rf"\b({'|'.join(_WITH_YEAR[:-1])})",
-        rf"\b({_SYSLOG})",
-        r"(?:^\[?|\b(?:ts|time)=)(\d{10}(?:\d{3}|\.\d+)?|1\.\d+e\+09)\b",
-        rf"(?:^|[\s\[(|])({_MONTH_AND_DAY})",
-        r"(?:^|[\s\[(|])(\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?: ?[ap]m\b)?)(?:$|[\s\]):|,])",
-    )
-]
-# How most lines begin, which is quick to find. What follows must not be a zone.
-_LEADING = (
-    r"^\[?([0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]{1,9})?"
-    r"(?:Z|[+-][0-9]{2}:?[0-9]{2})?)(?:$|\]|: | (?:$|[\[|a-z0-9]|- |INFO|WARN|ERROR|DEBUG))"
-)
 _USUAL = {
     layout: re.compile(
         rf"{date}\d\d:\d\d:\d\d(?:([.,])(\d{{3}}|\d{{6}}|\d{{9}}))?( ?(?:Z|[+-]\d\d:?\d\d))?", re.A
@@ -90,26 +29,6 @@ _USUAL = {
 }
 
 
-def time_within(lines: pl.Series, before: str | None = None) -> pl.Series:
-    """The first time in each line of text; the one with most of a date, if there are several.
-
-    `before` is a regular expression at which the search stops.
-    """
-    found = lines.str.extract(_LEADING)
-    if before and found.has_nulls():
-        lines = lines.str.head(lines.str.find(before))
-    for spelling in _WITHIN:
-        if not found.has_nulls():
-            break
-        rows = found.is_null().arg_true()
-        # A date in the request's URL is not when it was made.
-        left = lines.gather(rows).str.replace_all(r'(?:https?://|[ "=]/)[^ "]*', " ")
-        if not left.str.contains("[0-9]{2}").any():
-            break
-        found = found.scatter(rows, left.str.extract(spelling))
-    return found
-
-
 class TimeReader:
     """Reads one file's times, and remembers what its earlier ones showed."""
 
@@ -117,11 +36,14 @@ class TimeReader:
         self._options, self._tally = options, tally
         self._zone = options.timezone and _known_zone(options.timezone)
         self._order = options.date_order
+        self._guessed_order: str | None = None
         self._first_month: int | None = None
-        self._spellings = [*_WITH_YEAR, *_NO_YEAR, _NO_DATE]
+        self._spellings = list(SPELLINGS)
         self.dateless = False
         """Whether some times lack a date or a year, and the user gave none."""
         self.has_clocks = False
+        self.zoneless = 0
+        """Goes up whenever times are read whose zone is not known."""
 
     def read(self, texts: pl.Series, lines: pl.Series) -> pl.Series:
         """Microseconds since 1970, or null where a text is not a time.
@@ -138,7 +60,7 @@ class TimeReader:
         for spelling in list(self._spellings):
             if left.is_empty():
                 break
-            whole = _compiled(rf"^{spelling}(?: [A-Z]{{3,5}}| \(.*\)|\[[\w/+-]+\])?$")
+            whole = compiled(rf"^{spelling}(?: [A-Z]{{3,5}}| \(.*\)|\[[\w/+-]+\])?$")
             split = left.with_columns(pl.col("text").str.extract_groups(whole).struct.unnest())
             parts, left = split.drop_nulls("hour"), left.filter(split["hour"].is_null())
             if parts.height:
@@ -226,8 +148,12 @@ class TimeReader:
         time = pl.col("local").dt
         if not self._zone:
             if (named := zoneless.drop_nulls("zone")).height:
-                raise self._ask(named, "names no one zone; pass --timezone, such as Asia/Kolkata")
-            self._tally.note("times have no zone and were read as UTC (see --timezone)")
+                problem = "names no one zone; pass --timezone, such as Asia/Kolkata"
+                assumed = "times name no one zone and were read as UTC (see --timezone)"
+                self._doubt(named, problem, assumed)
+            else:
+                self._tally.note("times have no zone and were read as UTC (see --timezone)")
+            self.zoneless += 1
             return time.epoch("us")
         if (offset := _offset(self._zone)) is not None:
             return time.epoch("us") - offset * 10**6
@@ -255,8 +181,22 @@ class TimeReader:
         )
         fitting = [order for order, read in dates.items() if read.count() == readable]
         if not fitting or any(not dates[order].equals(dates[fitting[0]]) for order in fitting):
+            # A log's lines are close together, so the true order is the one that keeps them so.
+            usual = "mdy" if "/" in parts["text"][0] and len(parts["c"][0]) == 4 else "dmy"
+            usual = self._guessed_order or usual
+            spans = {order: read.cast(pl.Int32).diff().abs().sum() for order, read in dates.items()}
+            order = min(dates, key=lambda o: (-dates[o].count(), spans[o], o != usual))
             choices = " or ".join(fitting or DATE_ORDERS)
-            raise self._ask(parts, f"is ambiguous in day and month; pass --date-order {choices}")
+            problem = f"is ambiguous in day and month; pass --date-order {choices}"
+            assumed = f"dates could be in several orders, and were read as {order}"
+            assumed += " (see --date-order)"
+            self._doubt(
+                parts,
+                problem,
+                assumed,
+            )
+            self._guessed_order = order
+            return named(order)
         if len(fitting) == 1:
             self._order = fitting[0]
             self._tally.note(f"dates were read as {self._order}, the only order that fits them")
@@ -283,6 +223,12 @@ class TimeReader:
             .when(value < 1e17).then(value).otherwise(value / 1e3)
         )  # fmt: skip
         return numbers.select(micros.round().cast(pl.Int64, strict=False)).to_series()
+
+    def _doubt(self, rows: pl.DataFrame, problem: str, assumed: str) -> None:
+        """Loops show in the gaps between times, so a guess will do unless they must be true."""
+        if self._options.true_times:
+            raise self._ask(rows, problem)
+        self._tally.warn(assumed)
 
     def _ask(self, rows: pl.DataFrame, problem: str) -> InvalidInput:
         where = f"{self._tally.name}: line {rows['line'][0]}"
@@ -314,7 +260,7 @@ def _offset(zone: str) -> int | None:
     zone = zone.upper()
     if found := re.fullmatch(r"(?:UTC|GMT)?([+-])([01]?[0-9])(?::?([0-5][0-9]))?", zone):
         return int(f"{found[1]}1") * (int(found[2]) * 3600 + int(found[3] or 0) * 60)
-    return _ZONE_HOURS[zone] * 3600 if zone in _ZONE_HOURS else None
+    return ZONE_HOURS[zone] * 3600 if zone in ZONE_HOURS else None
 
 
 def _known_zone(zone: str) -> str:

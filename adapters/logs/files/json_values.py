@@ -1,31 +1,23 @@
-"""Finding JSON objects in lines and documents, and values inside them."""
+"""JSON documents, and the values inside them."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
 from pydantic_core import from_json
 
-from retryledger.adapters.logs import limits
 from retryledger.adapters.logs.fields import BLANKS, plain
+from retryledger.adapters.logs.formats.schema import Format
 from retryledger.domain.errors import InvalidInput
 
 Record = dict[str, Any]
-Numbered = Iterator[tuple[int, Record | str | None]]
-"""A line's number, with its record, or why it is unreadable, or None if it holds no record."""
 
-# Slower than from_json, but it says where a value ends and allows raw control codes.
-_LENIENT = json.JSONDecoder(strict=False)
-_OBJECT_START = re.compile(r'\{\s*"')
-_TAIL = re.compile(r'":[^:]*+(?<=\})$')  # of an object whose start was cut off
-BROKEN = "it is not valid JSON, or is cut short"
-_RESTARTS = 10
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 _NAMED_VALUE = [{name, "value"} for name in ("name", "key", "field")]
 _BETWEEN = re.compile(r"[\s,]*")
-_ARRAY = re.compile(r"\[\s*+[{\]]")
-_NESTING = re.compile(r'"(?:[^"\\]|\\.)*+"?|([\[{])|([\]}])')
+_ARRAY = re.compile(r"\[\s*+(?:\{\s*+[\"}]|\]\s*+\Z)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -41,36 +33,50 @@ def is_document(head: str) -> bool:
 
 def values_in_document(text: str, name: str) -> list[Any]:
     """The top-level values: usually one, but `jq` writes several."""
-    try:
-        return [from_json(text)]
-    except ValueError:
-        _check_depth(text, name)
     values, at = [], _skip(text, 0)
     while at < len(text):
         try:
-            value, at = _LENIENT.raw_decode(text, at)
+            value, at = _DECODER.raw_decode(text, at)
         except ValueError as error:
             raise InvalidInput(f"{name} is not valid JSON, or is cut short: {error}") from None
+        except RecursionError:
+            raise InvalidInput(f"{name}: its JSON nests too deeply") from None
         values.append(value)
         at = _skip(text, at)
     return values
 
 
-def entries(value: object) -> list[Any] | None:
+def exported(value: object) -> list[Any] | None:
     """The longest list of objects in an export, such as `{"data": [...]}`."""
     if isinstance(value, list):
         return value if any(isinstance(item, dict) for item in value) else None
     if isinstance(value, dict):
-        return max(filter(None, map(entries, value.values())), key=len, default=None)
+        return max(filter(None, map(exported, value.values())), key=len, default=None)
     return None
 
 
-def items_at(value: object, path: str) -> list[Any]:
+def batched_items(value: object, formats: Iterable[Format]) -> list[Record]:
+    """The records inside a value, if some format says where a batch keeps them."""
+    items = (item for each in formats for path in each.each for item in _items_at(value, path))
+    return [
+        keyed(item) if isinstance(item, dict) else {str(n): part for n, part in enumerate(item)}
+        for item in items
+        if isinstance(item, dict | list)
+    ]
+
+
+def json_line(record: Record) -> str:
+    """A record as a line for Polars, which takes no half of a surrogate pair."""
+    text = json.dumps(record, ensure_ascii=False)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _items_at(value: object, path: str) -> list[Any]:
     """The items of the lists at a dotted path, in which lists on the way are passed through."""
     if isinstance(value, list):
-        return [item for each in value for item in items_at(each, path)] if path else value
+        return [item for each in value for item in _items_at(each, path)] if path else value
     step, _, rest = path.partition(".")
-    return items_at(value[step], rest) if isinstance(value, dict) and step in value else []
+    return _items_at(value[step], rest) if isinstance(value, dict) and step in value else []
 
 
 def keyed(value: Any) -> Any:
@@ -135,40 +141,6 @@ def as_text(value: object) -> str | None:
     if isinstance(value, (dict, list)):
         return json.dumps(value, sort_keys=True) if value else None
     return None if value is None else str(value)
-
-
-def salvage(line: str, where: str) -> list[Record | str | None]:
-    """Objects after a container's prefix, before a comma, or run together by unlocked writes."""
-    found: list[Record | str | None] = []
-    start = _OBJECT_START.search(line)
-    if start:
-        _check_depth(line, where)
-    failures = 0
-    while start and failures < _RESTARTS:
-        try:
-            value, end = _LENIENT.raw_decode(line, start.start())
-        except ValueError as error:
-            if not failures:
-                found.append(BROKEN)
-            failures += 1
-            # A write that was cut off may have the next one straight after it.
-            end = max(start.end(), getattr(error, "pos", len(line)) - 2)
-        else:
-            found.append(value)
-        start = _OBJECT_START.search(line, end)
-    if not found and (line.lstrip().startswith("{") or _TAIL.search(line)):
-        return [BROKEN]
-    return found or [None]
-
-
-def _check_depth(text: str, where: str) -> None:
-    if text.count("{") + text.count("[") <= limits.JSON_DEPTH:
-        return
-    depth = 0
-    for token in _NESTING.finditer(text):
-        depth = max(0, depth + bool(token[1]) - bool(token[2]))
-        if depth > limits.JSON_DEPTH:
-            raise InvalidInput(f"{where}: JSON nests deeper than the limit of {limits.JSON_DEPTH}")
 
 
 def _skip(text: str, at: int) -> int:

@@ -1,0 +1,137 @@
+"""The lines and records that no format took, as the messages in which loops are looked for."""
+
+from collections.abc import Iterable
+
+import polars as pl
+
+from retryledger.adapters.logs.fields import plain
+from retryledger.adapters.logs.files.records import Records
+from retryledger.adapters.logs.frames import TEXT, column_or_null, split, stacked
+from retryledger.adapters.logs.values.spellings import ANY_TIME, TIMED_LINE, without_lead
+from retryledger.projections.loops.messages import may_be_trouble
+
+# The names under which a record says more than its message does, without punctuation.
+_LEVELS = "level levelname severity severitytext loglevel lvl l recordlevelname"
+_STACKS = "stack stacktrace excinfo exctext traceback x errstack errorstack errorstacktrace"
+_DETAILS = (
+    "error err exception cause reason errormessage errmessage exceptionmessage errormsg errortype "
+    "errtype errorcode errcode code status statuscode method url uri endpoint attempt retries"
+)
+_PINO_LEVELS = {"20": "DEBUG", "30": "INFO", "40": "WARN", "50": "ERROR", "60": "FATAL"}
+
+_FRAME = (
+    r'(?:^\s*|\s\s|\t)(?:at [\w<$/]|File ".*", line |\.\.\. [0-9]+ )'
+    r"|^\s*(?:from )?\S+\.rb:[0-9]+:in |^#[0-9]+ [/\[{A-Z]"
+)
+_WITH_ITS_MARKS = rf'\[(?:{ANY_TIME})\]|\((?:{ANY_TIME})\)|(?:[a-z]+="?)?(?:{ANY_TIME})"?'
+_INDENTED = r"^(?:\s|$)"
+_SHORT_RUN = 5
+_LONGEST_TRACE = 400
+_KEPT_LINES = 3
+_CHARS = 1000
+_LINE, _TIMED = pl.col("line"), pl.col("timed")
+
+
+def remark_names(records: Records) -> dict[str, list[str]]:
+    """The records' names for their level, their stack trace and the details of a failure."""
+    values = {name for layout in records.layouts for name, nests in layout.items() if not nests}
+    spelled = {plain(name): name for name in reversed(records.names) if name in values}
+    return {
+        role: [spelled[name] for name in names.split() if name in spelled]
+        for role, names in {"level": _LEVELS, "stack": _STACKS, "details": _DETAILS}.items()
+    }
+
+
+def remarks_of(rows: pl.DataFrame, names: dict[str, list[str]], prefix: str) -> pl.DataFrame:
+    """What each record says beside its message. Its values' columns start with `prefix`."""
+    nothing = pl.lit(None, pl.String)
+
+    def values(role: str) -> list[pl.Expr]:
+        columns = (pl.col(prefix + name) for name in names[role])
+        return [pl.when(~each.is_in(["", "{}", "false", "0"])).then(each) for each in columns]
+
+    details = (f"{n}=" + v for n, v in zip(names["details"], values("details"), strict=True))
+    return rows.select(
+        "line",
+        level=pl.coalesce(*values("level"), nothing).replace(_PINO_LEVELS),
+        stack=pl.coalesce(*values("stack"), nothing).str.head(_CHARS),
+        details=pl.concat_str(nothing, *details, separator=" ", ignore_nulls=True),
+    )
+
+
+def messages_of(lines: pl.DataFrame, remarks: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """The messages that may tell of trouble, each with its `time` as text and its continuation.
+
+    The last line that has a time is among them too, with no `message`, to show how far the log got.
+    """
+    rows = lines.with_columns(
+        column_or_null(lines, "stamp"), own=TEXT.str.contains(TIMED_LINE), bad=may_be_trouble(TEXT)
+    )
+    rows = _with_remarks(rows, list(remarks))
+    # Docker gives a time to each line of a traceback, and a record to each line of its message.
+    again = (_LINE.shift() == _LINE) & pl.col("stamp").eq_missing(pl.col("stamp").shift())
+    stamped = pl.col("stamp").is_not_null() & ~again.fill_null(False)
+    rows = rows.with_columns(timed=pl.col("own") | stamped)
+    latest = rows.filter(_TIMED).tail(1)
+    if rows["timed"].all():
+        found = rows.filter("bad").filter(~TEXT.str.contains(_FRAME))
+    else:
+        found = _with_continuations(rows) if rows["bad"].any() else rows.clear()
+    found = stacked([found, latest.with_columns(bad=False)])
+    own_time = pl.when("own").then(without_lead(TEXT.str.extract(ANY_TIME, 0)))
+    said = TEXT.str.replace(_WITH_ITS_MARKS, "").str.strip_chars(" \t-|,")
+    said = pl.when("own").then(said.str.strip_prefix(": ")).otherwise(TEXT.str.strip_chars())
+    said = pl.concat_str(
+        said, column_or_null(found, "details"), separator=" ", ignore_nulls=True
+    ).str.strip_chars()
+    return found.select(
+        "line",
+        "seq",
+        column_or_null(found, "level"),
+        time=pl.when(_TIMED).then(pl.coalesce("stamp", own_time)),
+        message=pl.when("bad").then(said.str.head(_CHARS)),
+        continuation=pl.coalesce(column_or_null(found, n) for n in ("continuation", "stack")),
+    )
+
+
+def _with_remarks(rows: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
+    if not remarks:
+        return rows
+    said = stacked(remarks).unique("line", keep="last")
+    rows = rows.join(said, "line", "left", maintain_order="left")
+    more = (may_be_trouble(pl.col(name)).fill_null(False) for name in ("level", "details", "stack"))
+    # A record with a time of its own may well quote another.
+    own = pl.col("own") & (pl.col("stamp").is_null() | pl.col("level").is_null())
+    return rows.with_columns(own=own, bad=pl.col("bad") | pl.any_horizontal(more))
+
+
+def _with_continuations(rows: pl.DataFrame) -> pl.DataFrame:
+    """Give each timed line the untimed ones after it, where those are few or are a traceback.
+
+    Other untimed lines, such as a program's prints, are messages of their own.
+    """
+    rows = rows.with_columns(frame=TEXT.str.contains(_FRAME), indented=TEXT.str.contains(_INDENTED))
+    rows = rows.with_columns(timed=_TIMED & ~pl.col("frame"))
+    begins = _TIMED | (_LINE.diff() > 1).fill_null(True)
+    rows = rows.with_columns(run=begins.cum_sum(), head=begins & _TIMED)
+    # Python prints the code of each frame under it.
+    code = pl.col("indented") & pl.col("frame").shift(fill_value=False)
+    rows = rows.with_columns(bad=pl.col("bad") & ~pl.col("frame") & ~code, code=code)
+    rows = rows.filter(pl.col("bad").any().over("run"))
+    trace = 3 * (pl.col("indented") | pl.col("frame")).sum() >= pl.len()
+    near = (pl.len() <= _SHORT_RUN + 1) | (pl.int_range(pl.len()) <= 1)
+    # A traceback with no head follows a line that a format took, and is about that request.
+    told = pl.col("frame").any() & trace & (_LINE.first() > 1) & (pl.len() < _LONGEST_TRACE)
+    joined, alone = split(rows, (pl.col("head").first() & (trace | near) | told).over("run"))
+    alone = alone.filter("bad", ~pl.col("indented"))
+    heads, rest = split(joined, pl.col("head"))
+    rest = rest.filter(~pl.col("frame"), ~pl.col("code"), TEXT.str.contains(r"\w"))
+    place = pl.int_range(pl.len())
+    ends = TEXT.filter((place < _KEPT_LINES) | (place >= pl.len().cast(pl.Int64) - _KEPT_LINES))
+    said = rest.group_by("run").agg(
+        continuation=ends.str.strip_chars().str.head(_CHARS // 3), worse=pl.col("bad").any()
+    )
+    heads = heads.join(said, "run", "left").with_columns(
+        pl.col("continuation").list.join("\n"), bad=pl.col("bad") | pl.col("worse").fill_null(False)
+    )
+    return stacked([heads.filter("bad"), alone]).sort("seq")
