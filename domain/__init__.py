@@ -17,9 +17,11 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.rate_limits import parse_retry_after
+from retryledger.domain.replies import Asked, reply_to
 from retryledger.domain.states import State
 
 __all__ = [
+    "Asked",
     "Event",
     "Job",
     "Outcome",
@@ -41,6 +43,7 @@ __all__ = [
     "parse_retry_after",
     "pause",
     "record",
+    "reply_to",
     "request",
     "resume",
 ]

@@ -101,11 +101,12 @@ def _details(event: ev.Event) -> str:
             forced = ", forced" if event.forced else ""
             return f"{event.trigger}{forced}; due in {wait(event.due_at)}"
         case ev.Changed() | ev.FollowUpPostponed():
-            return f"goes with the next claim, or by itself in {wait(event.due_at)}"
+            alone = f", or by itself in {wait(event.due_at)}" if event.due_at else ""
+            return f"goes with the next claim{alone}"
         case ev.Rescheduled():
             return f"recurs in {wait(event.recur_at)}" if event.recur_at else "no longer recurs"
         case ev.Claimed():
-            return ", ".join(filter(None, (event.method, "forced" if event.forced else "")))
+            return ", ".join(filter(None, (event.method, "forced" * event.forced, event.site)))
         case ev.Accepted() | ev.Polled():
             return f"{event.reply}; poll in {wait(event.poll_at)}"
         case ev.RetryScheduled() | ev.Deferred() | ev.Failed():
@@ -139,12 +140,16 @@ def _details(event: ev.Event) -> str:
         case ev.Reported():
             waits = f"waits {wait(event.due_at)}" if event.due_at else ""
             said = event.reply.brief() if event.reason else str(event.reply)
-            return "; ".join(filter(None, (event.method, said, event.reason, waits)))
+            return "; ".join(filter(None, (event.method, said, event.reason, waits, event.site)))
+        case ev.Slowed():
+            where = f" at {event.site}" if event.site else ""
+            return f"{'slowed' if event.enforced else 'would have slowed'} the loop{where}"
         case ev.Abandoned():
             return "its caller stopped trying"
         case ev.Observed() if event.guarded:
             refused = sum(each.count for each in event.refusals if each.enforced)
-            return f"{plural(len(event.sightings), 'request')} passed a guard; {refused} refused"
+            calls = sum(each.calls for each in event.sightings)
+            return f"{plural(calls, 'request')} passed a guard; {refused} refused"
         case ev.Observed():
             return f"{plural(len(event.sightings), 'request')} imported from a log"
         case ev.Retracted():

@@ -31,10 +31,9 @@ class StoreUnavailable(StoreError):
 
 
 class NotDue(RetryLedgerError):
-    """A guard refused a call, and nothing was sent. Try again at `run_at`, or later.
+    """A guard did not send a call. Try again at `run_at`, or later.
 
-    `reason` is backoff, retry_after, budget, paused, circuit, retries or rate. It is no OSError
-    and no client's transport error, since those are what retry layers catch.
+    `reason` is backoff, retry_after, budget, paused, circuit or rate.
     """
 
     def __init__(self, message: str, run_at: datetime, reason: str, job_id: str) -> None:

@@ -12,9 +12,11 @@ from pydantic import BaseModel, ConfigDict
 from retryledger.domain.outcomes import Reply, Words
 from retryledger.domain.states import State
 
-Hold = Literal["retry_after", "budget", "circuit"]
+Hold = Literal["retry_after", "budget", "circuit", "backoff"]
 Ending = Literal["exhausted", "permanent", "put_off"]
-RefusalReason = Literal["backoff", "retry_after", "budget", "paused", "circuit", "retries", "rate"]
+RefusalReason = Literal[
+    "backoff", "retry_after", "budget", "paused", "circuit", "retries", "rate", "slowed"
+]
 HandlerStatus = Literal["applied", "skipped", "failed"]
 
 
@@ -75,7 +77,8 @@ class Changed(Event):
     """A change arrived that cannot be sent yet. It is now the pending follow-up."""
 
     type: Literal["changed"] = "changed"
-    due_at: datetime
+    due_at: datetime | None = None
+    """None if it only goes with the next run that the job's cron brings."""
     payload: str | None = None
     url: str | None = None
     depth: int = 0
@@ -289,6 +292,14 @@ class Reported(Event):
     site: str | None = None
 
 
+class Slowed(Event):
+    """Its caller keeps coming straight back, so the guard spaces out its tries."""
+
+    type: Literal["slowed"] = "slowed"
+    site: str | None = None
+    enforced: bool = True
+
+
 class Abandoned(Event):
     """Its caller has stopped trying, so its episode is over."""
 
@@ -358,6 +369,10 @@ class Sighting(BaseModel):
     wait: float | None = None
     user: str | None = None
     site: str | None = None
+    calls: int = 1
+    """How many like calls it stands for."""
+    span: float | None = None
+    """Seconds from the first of them to the last."""
 
 
 class Refusals(BaseModel):
@@ -371,6 +386,8 @@ class Refusals(BaseModel):
     count: int
     enforced: bool = True
     """False if the guard only observed: the calls went, and are among the sightings too."""
+    succeeded: int = 0
+    """Of calls that an observing guard let go, how many then succeeded."""
     site: str | None = None
 
 

@@ -381,10 +381,17 @@ def _reported(job: Job, event: ev.Reported) -> Job:
         return altered(job, episode=episode, hold=None, reason="")
     return altered(
         _counted(job) if event.counted else job,
+        hold=job.hold if job.paused else None,
         reason=event.reason or job.reason,
         due_at=event.due_at or job.due_at,
         not_before=event.not_before or job.not_before,
     )
+
+
+@_on(ev.Slowed)
+def _slowed(job: Job, event: ev.Slowed) -> Job:
+    reason = "its caller keeps coming straight back after a failure"
+    return altered(job, site=event.site or job.site, reason=reason)
 
 
 @_on(ev.Abandoned)

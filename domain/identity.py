@@ -56,13 +56,20 @@ def job_id(
     method: str | None = None,
     headers: Mapping[str, str] | None = None,
     tag: str | None = None,
+    usual: str | None = None,
+    coalesce: bool = False,
 ) -> str:
     """The identity of a job: its kind and key, or else its kind, its tag and all that it sends.
 
-    Give a `method` only if it is not the one that the request would have anyway.
+    `usual` is the method that the request would have anyway, so naming that changes nothing.
+    With `coalesce`, the body and the headers are left out.
     """
     if key is not None:
         return digest("key", kind, key)
+    if method == usual:
+        method = None
+    if coalesce:
+        body, headers = b"", None
     named = sorted(split_trace(headers)[0].items()) if headers else ()
     more = [method or "", tag or "", *chain.from_iterable(named)]
     return digest("url", kind, normalise(url), body, *(more if any(more) else ()))

@@ -144,6 +144,7 @@ _TABLE: list[Any] = [
     _row(ev.Joined, _SUBMITTING, None, guarded, not_pausing),
     _row(ev.Reported, WAITING, State.SUCCEEDED, guarded, went_well, not_paused),
     _row(ev.Reported, State, None, guarded),
+    _row(ev.Slowed, WAITING | _SUBMITTING, None, guarded),
     _row(ev.Abandoned, WAITING, State.FAILED, guarded, not_paused),
     # Asking again
     _row(ev.Requeued, WAITING, State.QUEUED, asked_for),

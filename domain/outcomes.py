@@ -45,6 +45,8 @@ class Reply(BaseModel):
     retry_after: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     duration: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     redirects: int = 0
+    resends: int = 0
+    """Further requests that an auth flow made, as Digest does after its challenge."""
     detail: Words = ""
     result: str | None = None
     """Where the body is kept: a reference into the embedder's storage."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.outcomes import FAILURES, Outcome
-from retryledger.domain.setting_types import PolicyArguments
 from retryledger.domain.settings import Settings
 from retryledger.domain.time import DAY, Seconds, seconds, spoken
 
@@ -72,6 +72,7 @@ class Policy(Settings):
     retry_statuses: tuple[Status, ...] = (408, 409, 425)
     gone_statuses: tuple[Status, ...] = (410,)
     only_2xx: bool = False
+    public_only: bool = False
     free_resends: int = Field(default=2, ge=0, le=10)
 
     request_timeout: Positive = 360
@@ -93,11 +94,16 @@ class Policy(Settings):
     auto_refresh_after: OptionalTime = DAY
     budget: OptionalCount = 24
     every: OptionalTime = None
+    cron: Annotated[str | None, BeforeValidator(_off)] = None
+    timezone: str = "UTC"
 
     guarded: bool = False
     """It is a policy for guards. Only they use the settings from here to `refusal_pause`."""
     count_successes: bool = False
     healthy_statuses: tuple[Status, ...] = ()
+    slow_after: Count = 18
+    slow_gap: Seconds = 0.25
+    hold_after: Seconds = 60
     abandon_after: Positive = 3600
     endpoint_failures: OptionalCount = 20
     retry_share: OptionalShare = 0.2
@@ -111,9 +117,9 @@ class Policy(Settings):
     handler_delay: Seconds = 10
     handler_timeout: Positive = 300
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # a field holds seconds, where its argument may be text such as "30s"
 
-        def __init__(self, **settings: Unpack[PolicyArguments]) -> None: ...
+        def __init__(self, **settings: Any) -> None: ...
 
     @classmethod
     def of(cls, preset: "str | Policy" = "default", /, **settings: Any) -> "Policy":
@@ -129,6 +135,9 @@ class Policy(Settings):
             merged["name"] = f"{str(base['name']).removesuffix(' (changed)')} (changed)"
         if "delays" not in settings and settings.keys() & {"base_delay", "multiplier", "max_delay"}:
             merged["delays"] = ()  # an inherited list of waits would hide these settings
+        for given, replaced in (("every", "cron"), ("cron", "every")):
+            if settings.get(given) and replaced not in settings:
+                merged[replaced] = None
         if isinstance(settings.get("classes"), Mapping):
             merged["classes"] = _merged_rows(base.get("classes", {}), settings["classes"])
         try:
@@ -149,12 +158,34 @@ class Policy(Settings):
             raise ValueError("each of the `delays` must be longer than the one before it")
         if self.count_successes and not self.budget:
             raise ValueError("count_successes needs a `budget` to count them against")
-        if self.every and self.budget and math.ceil(DAY / self.every) > self.budget:
-            raise ValueError(
-                f"every {spoken(self.every)} needs {math.ceil(DAY / self.every):,} submissions in "
-                f"24 h, but the budget is {self.budget}; raise `budget` or `every`"
-            )
+        self._check_schedule()
         return self
+
+    def _check_schedule(self) -> None:
+        if self.every and self.cron:
+            raise ValueError("give `every` or `cron`, not both")
+        if self.timezone != "UTC" and self.cron is None:
+            raise ValueError("`timezone` is that of a `cron`, and there is none")
+        if calendar := self.calendar:
+            calendar.check()
+            name, shown, runs = "cron", repr(self.cron), calendar.runs_within(DAY)
+        elif self.every:
+            name, shown, runs = "every", spoken(self.every), math.ceil(DAY / self.every)
+        else:
+            return
+        if self.budget and runs > self.budget:
+            raise ValueError(
+                f"{name} {shown} needs {runs:,} submissions in 24 h, but the budget is "
+                f"{self.budget}; raise `budget`, or run it less often"
+            )
+
+    @property
+    def calendar(self) -> Cron | None:
+        return None if self.cron is None else Cron(self.cron, self.timezone)
+
+    @property
+    def recurs(self) -> bool:
+        return bool(self.every or self.cron)
 
     def backoff(self, count: int) -> float:
         """The wait after the count-th failure, before jitter."""
@@ -233,6 +264,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "delays": ("5s", "5m", "30m", "2h", "5h", "10h", "14h", "20h", "24h"),
         "permanent": (),
         "only_2xx": True,
+        "public_only": True,  # customers choose the URLs
         "request_timeout": "20s",
         "claim_timeout": "2m",
     },

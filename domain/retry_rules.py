@@ -8,6 +8,7 @@ from retryledger.domain.events import Ending
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.policy import ClassRule, Policy, grown
+from retryledger.domain.replies import is_lasting_redirect
 from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, MICROSECOND, after, spoken
 
@@ -44,7 +45,7 @@ def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
     # Any other failure takes its usual course, but the next request is never before this.
     least = _spread(_hinted_wait(reply, policy), job, policy)
     redirected = reply.outcome == Outcome.UNEXPECTED and 300 <= (reply.status or 0) < 400
-    if redirected and _is_lasting_redirect(job, reply, policy):
+    if redirected and _ends_at_redirect(job, reply, policy):
         return Decision("permanent", least, reply.detail or "it is redirected")
     if reason := _why_final(reply, policy):
         return Decision("permanent", least, reason)
@@ -62,10 +63,8 @@ def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
     return Decision("exhausted", least, reason)
 
 
-def _is_lasting_redirect(job: Job, reply: Reply, policy: Policy) -> bool:
-    """A permanent redirect would only come again, and a 302 may mean that a POST was accepted."""
-    posted = job.claim is not None and job.claim.method == "POST"
-    lasting = reply.status in (301, 308) or (reply.status == 302 and posted)
+def _ends_at_redirect(job: Job, reply: Reply, policy: Policy) -> bool:
+    lasting = is_lasting_redirect(job.claim.method if job.claim else None, reply.status)
     excepted = reply.status in policy.retry_statuses or reply.outcome in policy.classes
     return lasting and bool(policy.permanent) and policy.server_hints and not excepted
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_validator
 
 from retryledger.adapters.config import placeholders
+from retryledger.adapters.payloads import Payload
+from retryledger.domain.identity import usual_method
 from retryledger.domain.job import Job
 from retryledger.domain.policy import OptionalCount, Policy
 from retryledger.domain.settings import Settings
@@ -18,6 +20,7 @@ LOCATION = "location"
 TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
 """What HTTP allows as a method or a header's name."""
 Hook = str | Callable[..., Any]
+_FOR_GUARDS_TOO = ("policy", "url_budget", "coalesce", "drop_query", "drop_params", "fold_slash")
 
 if TYPE_CHECKING:  # a list or a set may be given, and is kept as a tuple
     Names = Collection[str]
@@ -34,6 +37,7 @@ class Kind(Settings):
         default={}, repr=False
     )
     auth: Any = Field(default=None, repr=False)
+    """An httpx.Auth, a (user, password) pair, or a function of the job that gives one."""
     sign: str | Sequence[str] | Callable[[Job], Any] | None = Field(default=None, repr=False)
     """A Standard Webhooks secret, several during a rotation, or a function that gives them."""
     body: str | Mapping[str, JsonValue] | None = Field(default=None, repr=False)
@@ -43,6 +47,8 @@ class Kind(Settings):
     policy: InstanceOf[Policy] | str | Mapping[str, Any] | None = None
     """A policy, a preset's name, or settings to lay over the configuration's policy."""
     every: Duration | None = None
+    cron: str | None = None
+    timezone: str | None = None
     url_budget: OptionalCount = None
     """The most submissions for one URL in any 24 hours, by all of the kind's jobs together."""
 
@@ -81,6 +87,10 @@ class Kind(Settings):
                 raise ValueError(f"{name} must begin with http:// or https:// and a fixed host")
         if self.poll not in (None, LOCATION) and not self.classify:
             raise ValueError("a `poll` URL needs `classify` to say when a job was accepted")
+        if self.classify_poll and not self.poll:
+            raise ValueError("`classify_poll` needs `poll` to say where to ask")
+        if self.every is not None and self.cron is not None:
+            raise ValueError("give `every` or `cron`, not both")
         for name, value in self.headers.items():
             if not re.fullmatch(r"[\t -~]*", value):
                 raise ValueError(f"the header {name} must be printable ASCII on one line")
@@ -96,6 +106,22 @@ class Kind(Settings):
     def template(self) -> object:
         """The body that the kind itself defines, if it does."""
         return self.form if self.body is None else self.body
+
+    @property
+    def schedule(self) -> dict[str, object]:
+        """The settings that it lays over its policy."""
+        given = {"every": self.every, "cron": self.cron, "timezone": self.timezone}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def for_workers(self) -> str:
+        """The settings that it has and that only a worker uses."""
+        fields = type(self).model_fields.items()
+        changed = (name for name, field in fields if getattr(self, name) != field.default)
+        return ", ".join(f"`{name}`" for name in changed if name not in _FOR_GUARDS_TOO)
+
+    def method_for(self, payload: Payload) -> str:
+        has_body = payload.body is not None or self.template is not None
+        return payload.method or self.method or usual_method(has_body)
 
     def subject(self, url: str) -> str:
         """The URL that identifies the job and that audits count by."""

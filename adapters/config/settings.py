@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
 
+from retryledger.adapters.config.addresses import Addresses
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.files.disk import read_toml
 from retryledger.domain.errors import InvalidInput, invalid
@@ -42,8 +43,8 @@ class Config(Settings):
     policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Policy()
     kinds: Mapping[Annotated[str, AfterValidator(kind_name)], Kind] = {}
     hosts: Mapping[Annotated[str, AfterValidator(host_pattern)], HostLimits] = {}
-    public_only: bool = False
-    """Refuse private and loopback addresses too: for URLs that come from customers."""
+    public_only: bool | None = None
+    """Refuse private and loopback addresses too. If it is not given, each policy decides."""
     allow_link_local: bool = False
     code_dir: Path | None = None
     """Where to look first for "module:name" hooks. A file's own folder, by default."""
@@ -56,7 +57,7 @@ class Config(Settings):
             policy: Policy | str | Mapping[str, Any] = ...,
             kinds: Mapping[str, Kind | Mapping[str, Any]] = ...,
             hosts: Mapping[str, HostLimits | Mapping[str, Any]] = ...,
-            public_only: bool = ...,
+            public_only: bool | None = ...,
             allow_link_local: bool = ...,
             code_dir: str | Path | None = ...,
         ) -> None: ...
@@ -75,8 +76,12 @@ class Config(Settings):
         for name, kind in self.kinds.items():
             try:
                 policy = base if kind.policy is None else as_policy(kind.policy, base)
-                if kind.every is not None:
-                    policy = Policy.of(policy, name=policy.name, every=kind.every)
+                if schedule := kind.schedule:
+                    policy = Policy.of(policy, name=policy.name, **schedule)
+                if policy.guarded and (unused := kind.for_workers()):
+                    raise InvalidInput(
+                        f"a guard's caller sends its requests, so {unused} cannot apply"
+                    )
             except InvalidInput as error:
                 raise ValueError(f"kinds.{name}: {error}") from None
             policies[name] = policy
@@ -88,6 +93,12 @@ class Config(Settings):
     def policy_for(self, kind: str | None = None) -> Policy:
         policies = self._policies
         return policies.get(kind) or policies[None]
+
+    def addresses(self, kind: str | None = None) -> Addresses:
+        public_only = self.public_only
+        if public_only is None:
+            public_only = self.policy_for(kind).public_only
+        return Addresses(public_only, self.allow_link_local)
 
     @cached_property
     def host_table(self) -> HostTable:

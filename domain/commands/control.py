@@ -6,7 +6,7 @@ from typing import Literal
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.job import Job
-from retryledger.domain.states import FINISHED, State
+from retryledger.domain.states import FINISHED
 
 Action = Literal["retry", "cancel", "pause", "resume"]
 
@@ -39,25 +39,6 @@ def resume(job: Job, now: datetime, *, by: str | None = None) -> Step:
 
 
 COMMANDS = {"cancel": cancel, "pause": pause, "resume": resume}
-
-
-def spared_in_bulk(action: Action, job: Job, state: str | None, *, revive: bool) -> str | None:
-    """Why a command given to a whole selection leaves this job alone, if it does.
-
-    Finished work is touched only by someone who selected its `state`, and a cancelled job is
-    retried only by someone who asked to `revive` those too.
-    """
-    if action == "resume":
-        return None
-    if action == "retry" and job.cancelled:
-        return None if revive else "it was cancelled; name it, or ask for cancelled jobs too"
-    own_state = job.paused_from or job.state
-    done = own_state in FINISHED and not (job.follow_up or job.recur_at)
-    if not done or own_state == state or (action == "retry" and own_state == State.FAILED):
-        return None
-    if action == "cancel" and job.paused:
-        return None  # cancelling lifts the pause, and leaves a success as it was
-    return f"it has already {own_state}; name it, or select that state"
 
 
 def pause_for(step: Step, now: datetime, what: str = "tag") -> Step:

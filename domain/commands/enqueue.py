@@ -4,7 +4,9 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from retryledger.domain import events as ev
+from retryledger.domain.commands.schedule import calendar_of, reschedule
 from retryledger.domain.commands.step import Draft, Step
+from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.evolve import evolve
 from retryledger.domain.identity import DEFAULT_KIND as DEFAULT_KIND
@@ -55,9 +57,10 @@ def create(
     ordering_key: str | None = None,
     trace: str | None = None,
     site: str | None = None,
+    policy: Policy | None = None,
     secret: bytes | None = UNKEYED,
 ) -> Step:
-    """A new job, due now or at `start_at`.
+    """A new job, due now or at `start_at`. Under a `policy` with a cron, it waits for the next run.
 
     `payload` is a reference to what it sends, which is kept elsewhere. Give a random `salt` if
     another job may ever have this id, so that their idempotency keys differ. A job that is made
@@ -88,6 +91,8 @@ def create(
         site=site,
     )
     draft = Draft(evolve(None, event), now)
+    if policy and (calendar := calendar_of(draft.job, policy)):
+        start_at = calendar.first_from(max(draft.now, utc(start_at or now)))
     _start_at(draft, start_at)
     return Step(draft.job, (event, *draft.events), "queued", "a new job")
 
@@ -135,7 +140,11 @@ def request(
         return draft.done("refused", "the job with this key has another tag")
     moved = shown_url(url, secret) if url else None
     content = Content(payload or job.payload, None if moved == job.url else moved, depth, trace)
-    if trigger == "auto":
+    calendar = None if trigger == "explicit" else calendar_of(job, policy)
+    if calendar and not (trigger == "auto" and (job.cancelled or job.paused)):
+        step = _for_next_run(draft, policy, content, calendar)
+        start_at = draft.job.start_at
+    elif trigger == "auto":
         step = _auto(draft, policy, content)
     elif trigger == "change":
         step = _change(draft, policy, content)
@@ -255,6 +264,21 @@ def _change(draft: Draft, policy: Policy, content: Content) -> Step:
     if job.state in FINISHED:
         return draft.done("throttled", "it ran recently, so the change has to wait")
     return draft.done("merged", f"it is already {'paused' if job.paused else job.state}")
+
+
+def _for_next_run(draft: Draft, policy: Policy, content: Content, calendar: Cron) -> Step:
+    """Only its cron says when the job runs, so that a program can ask for it at every start."""
+    reschedule(draft, policy)
+    job = draft.job
+    if job.at_rest:  # it was cancelled, or its server had said that it is gone
+        requeue(draft, policy, "change", draft.now, content)
+        _start_at(draft, calendar.first_from(draft.now))
+        return draft.done("queued", "it runs by its cron again")
+    if content.payload != job.payload or content.url:
+        draft.add(ev.Changed, **content._asdict())
+    if job.start_at and not calendar.names(job.start_at):
+        _start_at(draft, calendar.first_from(draft.now))
+    return draft.done("merged", "it runs by its cron")
 
 
 def _auto(draft: Draft, policy: Policy, content: Content) -> Step:

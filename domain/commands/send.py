@@ -4,11 +4,13 @@ from datetime import datetime
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.enqueue import Content, change_due_at, hold, requeue, shown_url
+from retryledger.domain.commands.schedule import recurrence, reschedule
 from retryledger.domain.commands.step import Draft, Status, Step, status_of
 from retryledger.domain.job import Claim, Job
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy, grown
 from retryledger.domain.retry_rules import (
+    Decision,
     decide,
     is_gone,
     keeps_polling,
@@ -98,10 +100,7 @@ def _advance(draft: Draft, policy: Policy) -> Status:
     if job.state not in FINISHED:
         return "skipped"
     _postpone_follow_up(draft, policy)
-    recurs = bool(policy.every and job.recent and not (job.cancelled or job.from_schedule))
-    recurs = recurs and not is_gone(job.last_reply, policy)
-    if recurs != (job.recur_at is not None):
-        draft.add(ev.Rescheduled, recur_at=_recurrence(draft, policy) if recurs else None)
+    reschedule(draft, policy)
     if draft.job.recur_at and draft.now >= draft.job.recur_at:
         requeue(
             draft, policy, "schedule", draft.job.recur_at, Content(job.payload, None, job.depth)
@@ -128,7 +127,15 @@ def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
             return "polling"
         detail = f"no result after polling for {spoken(policy.poll_deadline)}"
         reply = Reply(outcome=Outcome.TIMEOUT, detail=detail)
-    _settle(draft, reply, policy)
+    return settle(draft, reply, policy)
+
+
+def settle(draft: Draft, reply: Reply, policy: Policy, decision: Decision | None = None) -> Status:
+    """End the job's claim with this reply. A guard brings its own `decision` on a failure."""
+    if reply.outcome in SUCCESSES:
+        draft.add(ev.Succeeded, reply=reply, recur_at=recurrence(draft, policy))
+    else:
+        _fail(draft, reply, policy, decision or decide(draft.job, reply, draft.now, policy))
     status = status_of(draft.events[-1])
     _postpone_follow_up(draft, policy)
     if draft.job.pausing:
@@ -143,11 +150,8 @@ def _poll_at(
     return max(min(after(draft.now, wait), deadline), after(draft.now, asked))
 
 
-def _settle(draft: Draft, reply: Reply, policy: Policy) -> None:
-    if reply.outcome in SUCCESSES:
-        draft.add(ev.Succeeded, reply=reply, recur_at=_recurrence(draft, policy))
-        return
-    action, wait, reason = decide(draft.job, reply, draft.now, policy)
+def _fail(draft: Draft, reply: Reply, policy: Policy, decision: Decision) -> None:
+    action, wait, reason = decision
     due_at = after(draft.now, wait)
     # Under the old key, the server would only point again at the work that it has failed.
     new_key = reply.outcome == Outcome.REMOTE_FAILED
@@ -173,15 +177,8 @@ def _settle(draft: Draft, reply: Reply, policy: Policy) -> None:
             reply=reply,
             reason=reason,
             not_before=due_at if wait else None,
-            recur_at=None if is_gone(reply, policy) else _recurrence(draft, policy),
+            recur_at=None if is_gone(reply, policy) else recurrence(draft, policy),
         )
-
-
-def _recurrence(draft: Draft, policy: Policy) -> datetime | None:
-    """Counted from the latest claim, so runs missed during downtime are never made up."""
-    if policy.every is None or draft.job.from_schedule:
-        return None
-    return max(after(draft.job.recent[-1], policy.every), draft.now)
 
 
 def _postpone_follow_up(draft: Draft, policy: Policy) -> None:

@@ -1,5 +1,6 @@
 """A scenario: how a server behaved and when the work was asked for, with no policy in it."""
 
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -9,9 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from retryledger.domain.commands.enqueue import Trigger
+from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
-from retryledger.domain.time import DAY, Seconds
-from retryledger.domain.urls import mask
+from retryledger.domain.policy import Policy
+from retryledger.domain.replies import Asked, reply_to
+from retryledger.domain.time import DAY, EPOCH, Seconds
 
 MOST_SUBMISSIONS = 1_000_000
 """No run of one scenario is longer than this."""
@@ -74,6 +77,17 @@ class Answer(_Part):
             unsent=self.unsent,
         )
 
+    def reply_under(self, policy: Policy, method: str) -> Reply:
+        """What a worker or a guard makes of it. An outcome that the status does not imply stays."""
+        given = self.reply()
+        if not self.status or self.outcome != outcome_of(self.status):
+            return given
+        body = self.body if isinstance(self.body, str) else json.dumps(self.body)
+        asked, sent = Asked(method), body.encode(errors="replace")
+        found = reply_to(self.status, self.headers or {}, EPOCH, policy, asked, sent)
+        stated = given.model_dump(exclude={"outcome"}, exclude_defaults=True)
+        return found.model_copy(update=stated)
+
 
 class Phase(Answer):
     """From `at` seconds until the next phase, every request gets this reply."""
@@ -117,7 +131,9 @@ class Scenario(_Part):
     """
 
     format: Literal[1] = 1
-    url: Annotated[str, AfterValidator(mask)] = "https://job.example/"
+    url: Annotated[str, AfterValidator(lambda url: mask(url))] = "https://job.example/"
+    method: Annotated[str, AfterValidator(str.upper)] = "POST"
+    """What a redirect means depends on it."""
     note: str = ""
     duration: Seconds = DAY
     """Submissions at second `duration` still count."""
@@ -162,6 +178,7 @@ class Scenario(_Part):
         return Scenario(
             url=f"https://job.example/{number}",  # jitter is drawn from the job's identity
             duration=max(0.0, self.duration - job.at),
+            method=self.method,
             jitter=self.jitter,
             phases=tuple(phases),
             successes=successes,

@@ -120,14 +120,14 @@ def peak(times: Sequence[datetime], window: float = DAY) -> int:
 
 
 def next_claim(
-    job: Job, now: datetime, policy: Policy, until: datetime | None = None
+    job: Job, now: datetime, policy: Policy, until: datetime | None = None, method: str = "POST"
 ) -> tuple[Job, datetime]:
     """Let time pass until the job is claimed, comes to rest, or would pass `until`."""
     if policy.guarded:
         return guarded_caller.next_claim(job, now, policy, until)
     while job.claim is None and job.run_at and not (until and max(now, job.run_at) > until):
         now = max(now, job.run_at)
-        job = claim(job, now, policy).job
+        job = claim(job, now, policy, method=method).job
     return job, now
 
 
@@ -159,10 +159,11 @@ class _Run:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self.policy = policy
         self.now = EPOCH
-        self.job = create(scenario.url, EPOCH, guarded=policy.guarded).job
+        self.job = create(scenario.url, EPOCH, guarded=policy.guarded, policy=policy).job
         self.sent: list[tuple[datetime, Outcome]] = []
         self._scenario = scenario
         self._server = Server(scenario)
+        self._replies: dict[int, Reply] = {}
 
     def ask(self, demand: Demand) -> None:
         at = after(EPOCH, demand.at)
@@ -171,13 +172,15 @@ class _Run:
         self.job = _asked_again(self.job, self.now, self.policy, demand.trigger)
 
     def until(self, end: datetime) -> None:
-        server, sent = self._server, self.sent
+        server, sent, method = self._server, self.sent, self._scenario.method
         while server.phases or server.turns_left(len(sent)):
-            self.job, self.now = next_claim(self.job, self.now, self.policy, end)
+            self.job, self.now = next_claim(self.job, self.now, self.policy, end, method)
             if self.job.claim is None:
                 return
             step = server.answer(len(sent), (self.now - EPOCH).total_seconds())
-            reply = step.reply()
+            if id(step) not in self._replies:
+                self._replies[id(step)] = step.reply_under(self.policy, method)
+            reply = self._replies[id(step)]
             self.job = answer(self.job, reply, self.now, self.policy)
             sent.append((self.now, reply.outcome))
             if isinstance(step, Turn):

@@ -20,6 +20,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from retryledger.domain.commands.enqueue import create
+from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, Reply, outcome_of
@@ -69,6 +70,8 @@ def bound(
             )
     if not replies:
         raise InvalidInput("give at least one reply")
+    if policy.calendar:
+        return _by_calendar(policy, policy.calendar, replies)
     if policy.guarded:
         # A guard never limits healthy calls unless it counts them, so a success ends the search.
         triggers = ["change"] if triggers and policy.count_successes else []
@@ -92,6 +95,21 @@ def bound(
         max_submissions=None if endless else simulate(witness, policy).peak,
         witness=witness,
         assumptions=tuple(_assumptions(policy, replies, triggers)),
+    )
+
+
+def _by_calendar(policy: Policy, calendar: Cron, replies: Collection[str]) -> Bound:
+    """No trigger moves such a job, so only its runs add up. One may be left from the day before."""
+    single = Policy.of(policy, name=policy.name, cron=None, timezone="UTC")
+    one = bound(single, replies=replies, triggers=())
+    runs = 1 + calendar.runs_within(DAY if calendar.timezone == "UTC" else DAY + 3600)
+    most = one.max_submissions and runs * one.max_submissions
+    note = f"At most {runs:,} runs of its cron reach into the window. The witness shows one."
+    return Bound(
+        policy.name,
+        most and min(most, policy.budget or most),
+        one.witness,
+        (*one.assumptions, note),
     )
 
 
@@ -136,7 +154,9 @@ class _Graph:
         self._size = size
         self._policy = policy.model_copy(update={"budget": None, "jitter": 0.0})
         self._triggers = triggers
-        self._answers = [(turn, turn.reply()) for turn in _turns(policy, replies)]
+        self._answers = [
+            (turn, turn.reply_under(policy, "POST")) for turn in _turns(policy, replies)
+        ]
         self._nodes: list[_Node] = []
         self._numbers: dict[Hashable, int] = {}
         self.edges: list[list[Edge[_Move]]] = []
@@ -177,7 +197,7 @@ class _Graph:
         """Be late before the 24 h, so that `deferral_limit` runs out after turn `last`."""
         job, now = self._nodes[0].job, self._nodes[0].now
         for turn in turns[: last + 1]:
-            job = answer(job, turn.reply(), now, self._policy)
+            job = answer(job, turn.reply_under(self._policy, "POST"), now, self._policy)
             job, now = next_claim(*follow(job, turn, now, self._policy), self._policy)
         before = turns[opening - 1]
         late = before.late + max(0.0, self._run_left(job, now))
