@@ -1,6 +1,7 @@
-"""What must hold after a chaos run, judged by the server's own count against the stored events."""
+"""What must hold after a fault run, judged by the server's own count against the stored events."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -11,23 +12,30 @@ from retryledger.domain.evolve import evolve
 class Seen(NamedTuple):
     """A request as the server saw it. Each was enqueued with its path as its body."""
 
+    at: float
+    worker: int
     path: str
     key: str
     body: str
-    put_off: bool
+    answer: int | str
 
 
-def judge(run, ledger, asked):
+_LOST_ON_THE_WAY = ("timeout", "connect_error", "network_error")
+
+
+def judge(run, ledger):
     """The run's figures, and under `violations` the cases that fail each check."""
     found = _of_damage(ledger, run.damaged)
     jobs = {urlsplit(job.url).path: job for job in ledger.jobs(limit=10**9)}
     tally = ledger._store.read(lambda transaction: _tally(transaction, jobs.values()))
     orders = ledger._store.read(lambda t: t.session.execute("SELECT path FROM orders"))
-    logs = "".join(path.read_text() for path in run.cli.folder.glob("process-*.log"))
+    logs = (run.folder / "processes.log").read_text()
     found |= _of_jobs(run, jobs, {path for (path,) in orders}, ledger.config.policy_for())
     found |= _of_requests(run, jobs, tally, ledger.config.policy_for())
+    found |= _of_sequence(run, tally["replies"])
     found |= {
-        "an enqueue never returned": run.missing(asked),
+        "a worker hung": run.stalls,
+        "an enqueue never returned": run.missing(),
         "the projections differ from a rebuild": list(ledger.verify()),
         "a worker stopped on an error": [
             line for line in logs.splitlines() if "decision=stopped" in line
@@ -39,10 +47,12 @@ def judge(run, ledger, asked):
         "claims": tally["claims"].total(),
         "requests": sum(not seen.path.startswith("/leaver/") for seen in run.requests),
         "expired_claims": tally["expired"].total(),
+        "successes_taken_after_their_claim_expired": tally["reclaimed"].total(),
         "claims_on_a_closed_connection": tally["stale"].total(),
         "claims_without_a_descriptor": tally["local"].total(),
         "store_retries_logged": logs.count("stage=contention"),
         "of_those_for_a_full_disk": logs.count("disk is full") + logs.count("No space left"),
+        "processes": run.parent.started,
         "faults": dict(run.injected),
         "violations": {name: sorted(cases)[:20] for name, cases in found.items() if cases},
     }
@@ -63,14 +73,24 @@ def _of_damage(ledger, damaged):
 
 
 def _tally(transaction, jobs):
-    """Counts by idempotency key, from the events themselves and not from any projection."""
-    tally = defaultdict(Counter)
+    """Counts by idempotency key, from the events themselves and not from any projection.
+
+    Under "replies" are each path's claims: the time of each, and the outcomes stored for it.
+    """
+    tally = defaultdict(Counter, replies=defaultdict(dict))
     for found in jobs:
-        job = None
+        job, token = None, None
         for event in transaction.events(found.id):
             job = evolve(job, event)
             key, reply = job.idempotency_key, getattr(event, "reply", None)
             tally["claims"][key] += event.type == "claimed"
+            tally["reclaimed"][key] += event.type == "reclaimed"
+            claims = tally["replies"][urlsplit(job.url).path]
+            if event.type == "claimed":
+                token = event.token
+                claims[token] = [event.at.timestamp()]
+            elif reply:
+                claims[getattr(event, "token", token)].append(reply.outcome.value)
             if reply and event.type != "late_reply":
                 used = event.type == "failed" or getattr(event, "counted", False)
                 tally["expired"][key] += reply.outcome == "claim_expired"
@@ -102,7 +122,7 @@ def _of_jobs(run, jobs, orders, policy):
 def _of_requests(run, jobs, tally, policy):
     kept = [seen for seen in run.requests if not seen.path.startswith("/leaver/")]
     by_key, by_path = Counter(seen.key for seen in kept), Counter(seen.path for seen in kept)
-    counted = Counter(seen.key for seen in kept if not seen.put_off)
+    counted = Counter(seen.key for seen in kept if seen.answer != "put off")
     pairs = {(seen.key, seen.path) for seen in run.requests}
     paths_of, keys_of = Counter(key for key, _ in pairs), Counter(path for _, path in pairs)
 
@@ -129,4 +149,45 @@ def _of_requests(run, jobs, tally, policy):
         "a purged job was sent": run.forbidden & keys_of.keys(),
         "a damaged payload was sent": {seen.path for seen in kept if seen.body != seen.path},
         "a lack of descriptors used an attempt": list(+tally["charged"]),
+    }
+
+
+def _of_sequence(run, claims):
+    """The checks on which request came after which."""
+    by_key, lines = defaultdict(list), defaultdict(list)
+    for seen in run.requests:
+        if not seen.path.startswith("/leaver/"):
+            by_key[seen.key].append(seen)
+
+    def was_away(seen, start, end):
+        return any(left <= end and back >= start for left, back in run.away[seen.worker])
+
+    def claim_of(seen):
+        made = (claim for claim in claims[seen.path].values() if claim[0] <= seen.at)
+        return max(made, default=[0])
+
+    def is_excused(first, again):
+        """Its worker died or stalled, or itself reported that the reply never reached it."""
+        lost = any(outcome in _LOST_ON_THE_WAY for outcome in claim_of(first)[1:])
+        # A request that leaves late, from a worker that was frozen, may come after the success.
+        return lost or was_away(first, first.at - 1, again.at) or is_late(again)
+
+    def is_late(seen):
+        return was_away(seen, seen.at - 1, seen.at)
+
+    for seen in run.requests:
+        if seen.path.startswith("/line/") and not is_late(seen):
+            line, _, number = seen.path.rpartition("/")
+            lines[line].append(int(number))
+    return {
+        "a job was delivered twice, though no process died and no reply was lost": [
+            f"{first.path}: worker {first.worker}, then {again.worker} after "
+            f"{again.at - first.at:.1f} s; stored {claim_of(first)[1:]}"
+            for requests in by_key.values()
+            for first, again in pairwise(requests)
+            if first.answer == 200 and not is_excused(first, again)
+        ],
+        "jobs with an ordering key went out of order": [
+            f"{line}: {numbers}" for line, numbers in lines.items() if numbers != sorted(numbers)
+        ],
     }

@@ -1,106 +1,119 @@
-"""The application of a chaos run. It obeys standard input, and prints each path that was stored.
+"""The application of a fault run. It obeys a pipe, and writes down each path that was stored.
 
-A line is a command and its words. A command that has a name ends by printing that.
+A line is a command and its words. A command that has a name ends by writing that down.
 """
 
 import os
 import signal
 import sqlite3
-import sys
 import threading
 import time
 from contextlib import closing
 
 from retryledger import Ledger, Request
 
-DB = os.environ["RETRYLEDGER_DB"]
+HOT_JOBS = 5
 
 
-def say(*words):
-    os.write(1, f"{' '.join(words)}\n".encode())
+def path_of(number):
+    """Every tenth job is enqueued in the application's own transaction, and two are in a line."""
+    if number % 5 == 0:
+        return f"/line/{number // 25}/{number}"
+    return f"/order/{number}" if number % 10 == 3 else f"/job/{number}"
 
 
-def request(path):
-    return Request(base + path, body=path, if_new=True)
+class Application:
+    def __init__(self, base):
+        self.base, self.db = base, os.environ["RETRYLEDGER_DB"]
+        self.ledger = Ledger(config="retryledger.toml")
+        self._acknowledged = os.open("acknowledged", os.O_WRONLY | os.O_APPEND)
 
+    def say(self, *words):
+        os.write(self._acknowledged, f"{' '.join(words)}\n".encode())
 
-def connect():
-    if not DB.startswith("postgres"):
-        return sqlite3.connect(DB, timeout=30)
-    import psycopg
+    def request(self, path):
+        line = path.rpartition("/")[0] if path.startswith("/line/") else None
+        return Request(self.base + path, body=path, if_new=True, ordering_key=line)
 
-    return psycopg.connect(DB)
+    def connect(self):
+        if not self.db.startswith("postgres"):
+            return sqlite3.connect(self.db, timeout=30)
+        import psycopg
 
+        return psycopg.connect(self.db)
 
-def order(connection, path):
-    """Save a row of our own and ask for its job, in one transaction."""
-    connection.execute(f"INSERT INTO orders VALUES ('{path}') ON CONFLICT DO NOTHING")
-    ledger.enqueue_many([request(path)], connection=connection)
+    def order(self, connection, path):
+        """Save a row of our own and ask for its job, in one transaction."""
+        connection.execute(f"INSERT INTO orders VALUES ('{path}') ON CONFLICT DO NOTHING")
+        self.ledger.enqueue_many([self.request(path)], connection=connection)
 
-
-def enqueue(*paths):
-    ledger.enqueue_many(request(path) for path in paths if path.startswith("/job/"))
-    for path in paths:
-        if path.startswith("/order/"):
-            with closing(connect()) as connection:
-                order(connection, path)
+    def enqueue(self, *paths):
+        orders = [path for path in paths if path.startswith("/order/")]
+        self.ledger.enqueue_many(self.request(path) for path in paths if path not in orders)
+        for path in orders:
+            with closing(self.connect()) as connection:
+                self.order(connection, path)
                 connection.commit()
-    say(*paths)
-    # An operator who keeps asking, so that the budget has something to stop.
-    hot = (f"/hot/{number}" for number in range(hot_jobs))
-    ledger.enqueue_many(Request(base + path, body=path, trigger="explicit") for path in hot)
+        self.say(*paths)
+
+    def press(self):
+        """An operator who keeps asking, so that the budget has something to stop."""
+        hot = (f"/hot/{number}" for number in range(HOT_JOBS))
+        self.ledger.enqueue_many(
+            Request(self.base + path, body=path, trigger="explicit") for path in hot
+        )
+
+    def roll_back(self, name):
+        with closing(self.connect()) as connection:
+            self.order(connection, f"/never/{name}")
+            time.sleep(0.1)  # long enough for a worker to see it, if it could
+            connection.rollback()
+        self.say(name)
+
+    def die_mid_transaction(self, name):
+        if (child := os.fork()) == 0:
+            try:
+                connection = self.connect()
+                self.order(connection, f"/never/{name}")
+                time.sleep(0.1)
+            finally:
+                os.kill(os.getpid(), signal.SIGKILL)
+        os.waitpid(child, 0)
+        self.say(name)
+
+    def fork(self, name, whose):
+        """The child enqueues before and after its parent closes, and a thread during the fork."""
+
+        def one(using, part):
+            using.enqueue_many([self.request(path := f"/job/{name}-{part}")])
+            self.say(path)
+
+        thread = threading.Thread(target=lambda: [one(self.ledger, number) for number in range(3)])
+        thread.start()
+        (closed, closing_it), (started, starting) = os.pipe(), os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(closing_it)
+                using = self.ledger if whose == "inherited" else Ledger(config="retryledger.toml")
+                one(using, "before")
+                os.close(starting)
+                os.read(closed, 1)
+                one(using, "after")
+            finally:
+                os._exit(0)
+        os.close(starting)
+        os.read(started, 1)
+        thread.join()
+        self.ledger.close()
+        for descriptor in (closing_it, closed, started):
+            os.close(descriptor)
+        os.waitpid(child, 0)
+        self.say(name)
 
 
-def roll_back(name):
-    with closing(connect()) as connection:
-        order(connection, f"/never/{name}")
-        time.sleep(0.3)  # long enough for a worker to see it, if it could
-        connection.rollback()
-
-
-def die_mid_transaction(name):
-    if (child := os.fork()) == 0:
-        try:
-            connection = connect()
-            order(connection, f"/never/{name}")
-            time.sleep(0.3)
-        finally:
-            os.kill(os.getpid(), signal.SIGKILL)
-    os.waitpid(child, 0)
-
-
-def fork(name, whose):
-    """The child enqueues before and after its parent closes, and a thread does during the fork."""
-
-    def one(using, part):
-        using.enqueue_many([request(path := f"/job/{name}-{part}")])
-        say(path)
-
-    thread = threading.Thread(target=lambda: [one(ledger, number) for number in range(3)])
-    thread.start()
-    (closed, closing_it), (started, starting) = os.pipe(), os.pipe()
-    if (child := os.fork()) == 0:
-        try:
-            os.close(closing_it)
-            using = ledger if whose == "inherited" else Ledger(config="retryledger.toml")
-            one(using, "before")
-            os.close(starting)
-            os.read(closed, 1)
-            one(using, "after")
-        finally:
-            os._exit(0)
-    os.close(starting)
-    os.read(started, 1)
-    thread.join()
-    ledger.close()
-    for descriptor in (closing_it, closed, started):
-        os.close(descriptor)
-    os.waitpid(child, 0)
-
-
-ledger, base, hot_jobs = Ledger(config="retryledger.toml"), sys.argv[1], int(sys.argv[2])
-for line in sys.stdin:
-    command, *words = line.split()
-    globals()[command](*words)
-    if command != "enqueue":
-        say(words[0])
+def serve(base, pipe):
+    application = Application(base)
+    with open(pipe) as commands:
+        for line in commands:
+            command, *words = line.split()
+            getattr(application, command)(*words)

@@ -1,4 +1,4 @@
-"""The faults of a chaos run. Each is injected into real processes."""
+"""The faults of a fault run. Each is injected into real processes, and takes a seeded `chance`."""
 
 import os
 import resource
@@ -10,13 +10,14 @@ from contextlib import closing, contextmanager, suppress
 
 import psycopg
 
-from retryledger import Ledger, Request, Select
+from retryledger import Request, Select, StoreError
 
-CLAIM_TIMEOUT = 2
+CLAIM_TIMEOUT = 1.5
+PAST_A_CLAIM = CLAIM_TIMEOUT + 0.5
 
 
 @contextmanager
-def small_disk(folder, size="400m"):
+def small_disk(folder, size="500m"):
     """Mount a disk that can really fill up, and say whether that was allowed: it takes root."""
     command = ["mount", "-t", "tmpfs", "-o", f"size={size},mode=1777", "tmpfs", folder]
     mounted = os.geteuid() == 0 and subprocess.run(command, check=False).returncode == 0
@@ -27,102 +28,131 @@ def small_disk(folder, size="400m"):
             subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def kill_worker(run):
-    run.chance.choice(run.workers).kill()
+# Workers die, or the store goes away. These take turns, so that no death can excuse a job that
+# is delivered twice after an outage.
 
 
-def kill_enqueuer(run):
-    run.enqueuer.kill()
+def kill_worker(run, chance):
+    run.kill(chance.choice(run.workers))
 
 
-def freeze_worker(run):
-    """Past the claim timeout, and perhaps while it holds the store's lock."""
-    worker = run.chance.choice(run.workers)
-    worker.send_signal(signal.SIGSTOP)
-    time.sleep(CLAIM_TIMEOUT + 0.5)
-    worker.send_signal(signal.SIGCONT)
-
-
-def restart_database(run):
+def restart_database(run, chance):
     """PostgreSQL crashes and recovers. SQLite lives in its processes, so they all die at once."""
     if run.postgres:
-        run.postgres.stop("immediate")
-        run.postgres.start()
+        with run.outage():
+            run.postgres.stop("immediate")
+            run.postgres.start()
     else:
-        for process in (*run.workers, run.enqueuer):
-            process.kill()
+        run.kill(*run.workers, run.enqueuer)
 
 
-def drop_connections(run):
-    """Those to the HTTP server, and those to PostgreSQL."""
-    run.server.drop_connections()
-    if run.postgres:
-        with psycopg.connect(run.postgres.url()) as connection:
-            connection.execute(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                "WHERE application_name = 'retryledger'"
-            )
+def long_outage(run, chance):
+    """Nobody can write for longer than a claim, while workers hold replies."""
+    with run.outage():
+        if run.postgres:
+            connection, lock = psycopg.connect(run.db), "LOCK TABLE rl_events IN EXCLUSIVE MODE"
+        else:
+            connection, lock = sqlite3.connect(run.db, timeout=60), "BEGIN IMMEDIATE"
+        with closing(connection), suppress(psycopg.OperationalError):
+            connection.execute(lock)
+            time.sleep(PAST_A_CLAIM)
 
 
-def hold_lock(run):
-    if run.postgres:
-        connection, lock = psycopg.connect(run.db), "LOCK TABLE rl_events IN EXCLUSIVE MODE"
-    else:
-        connection, lock = sqlite3.connect(run.db, timeout=60), "BEGIN IMMEDIATE"
-    with closing(connection):
-        connection.execute(lock)
-        time.sleep(CLAIM_TIMEOUT + 0.5)
+def silence_proxy(run, chance):
+    """The connections to PostgreSQL stay open, and carry nothing for longer than a claim.
+
+    One time in five they stay so for good, and the workers have to find that out for themselves.
+    """
+    for_good = run.injected["silence_proxy"] % 5 == 0
+    with run.outage():
+        run.proxy.silence()
+        time.sleep(PAST_A_CLAIM)
+        run.proxy.resume(old=not for_good)
+    if for_good:
+        with run.cut_off(*run.workers):
+            run.expect_requests("the workers stayed on a silent connection")
+            run.proxy.cut()
 
 
-def fill_disk(run):
-    if not run.postgres:  # or SQLite would go on reusing the space that its log already has
-        with closing(sqlite3.connect(run.db, timeout=1)) as connection, suppress(sqlite3.Error):
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    filler = run.disk / "filler"
-    with filler.open("wb", buffering=0) as file, suppress(OSError):
-        while True:
-            file.write(bytes(2**20))
-    time.sleep(1.5)
-    filler.unlink()
-    if run.postgres:
-        run.postgres.revive()
+def fill_disk(run, chance):
+    with run.outage():
+        if not run.postgres:  # or SQLite would go on reusing the space that its log already has
+            with closing(sqlite3.connect(run.db, timeout=1)) as connection, suppress(sqlite3.Error):
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        filler = run.disk / "filler"
+        with filler.open("wb", buffering=0) as file, suppress(OSError):
+            while True:
+                file.write(bytes(2**20))
+        time.sleep(0.5)
+        filler.unlink()
+        if run.postgres:
+            run.postgres.revive()
 
 
-def fork_application(run):
-    # Only the last process to close a SQLite file can harm a child, so sometimes let it be that.
-    if not run.postgres and run.injected["fork_application"] % 4 == 0:
-        for worker in run.workers:
-            worker.kill()
-            worker.wait()
-    run.tell("fork", run.chance.choice(["inherited", "own"]))
+def fork_application_alone(run, chance):
+    """Only the last process to close a SQLite file can harm a child, so let the parent be that."""
+    with run.without_workers():
+        fork_application(run, chance)
 
 
-def roll_back_caller(run):
+# A worker stalls
+
+
+def freeze_worker(run, chance):
+    """Past the claim timeout, and perhaps while it holds the store's lock."""
+    worker = chance.choice(run.workers)
+    # On SQLite, the one lock that it may hold stalls every other worker too.
+    with run.cut_off(*([worker] if run.postgres else run.workers)):
+        worker.if_alive(os.kill, signal.SIGSTOP)
+        time.sleep(PAST_A_CLAIM)
+        worker.if_alive(os.kill, signal.SIGCONT)
+
+
+def starve_of_descriptors(run, chance):
+    """A worker can open no file or socket, just as its connections have to be replaced."""
+    worker, usual = chance.choice(run.workers), resource.getrlimit(resource.RLIMIT_NOFILE)
+    worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, (8, usual[1]))
+    drop_connections(run, chance)
+    time.sleep(0.3)
+    worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, usual)
+
+
+# The application
+
+
+def kill_enqueuer(run, chance):
+    run.kill(run.enqueuer)
+
+
+def fork_application(run, chance):
+    run.tell("fork", chance.choice(["inherited", "own"]))
+
+
+def roll_back_caller(run, chance):
     run.tell("roll_back")
 
 
-def kill_caller(run):
+def kill_caller(run, chance):
     run.tell("die_mid_transaction")
 
 
-def starve_of_descriptors(run):
-    """Two workers can open no file or socket, just as their connections have to be replaced."""
-    limits = {}
-    for worker in run.chance.sample(run.workers, 2):
-        with suppress(ProcessLookupError):
-            limits[worker.pid] = resource.prlimit(worker.pid, resource.RLIMIT_NOFILE)
-            resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, (8, limits[worker.pid][1]))
-    drop_connections(run)
-    time.sleep(1)
-    for pid, limit in limits.items():
-        with suppress(ProcessLookupError):
-            resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
+# The network
 
 
-def close_kept_alive(run):
+def drop_connections(run, chance):
+    """Those to the HTTP server, or those to PostgreSQL."""
+    if run.postgres and chance.random() < 0.5:
+        run.proxy.cut()
+    else:
+        run.server.drop_connections()
+
+
+def close_kept_alive(run, chance):
     """For a while the server promises to keep each connection, and closes it after the reply."""
-    run.closing_until = time.monotonic() + 3
+    run.closing_until = time.monotonic() + 0.5
 
+
+# The rows
 
 # For each part of a job: its table, its column, and which of the job's rows.
 _PARTS = {
@@ -132,56 +162,69 @@ _PARTS = {
 }
 
 
-def damage_row(run):
+def damage_row(run, chance):
     """Of a job that is yet to be sent. The damage stays until the run is judged."""
     part = list(_PARTS)[run.injected["damage_row"] % len(_PARTS)]
     table, column, row = _PARTS[part]
     path = f"/job/damaged-{run.injected['damage_row']}"
-    with Ledger(run.db, config=run.cli.folder / "retryledger.toml") as ledger:
-        id = ledger.enqueue(run.server.url(path), body=path, delay=0.5).job.id
-        run.promised.add(path)
-
-        def spoil(transaction):
-            sound = transaction.session.value(f"SELECT {column} FROM {table} WHERE {row}", id)
-            spoilt = sound[:-3]  # for a payload, that only shortens its body
-            update = f"UPDATE {table} SET {column} = ? WHERE {column} = ? AND {row}"
-            transaction.session.execute(update, spoilt, sound, id)
-            return update, sound, spoilt, id
-
-        run.damaged[id, part] = ledger._store.write(spoil)
+    asked = Request(run.server.url(path), body=path, delay=0.5, if_new=True)
+    id = _until_stored(lambda: run.ledger.enqueue_many([asked]))[0].job.id
+    run.promised.add(path)
+    sql = f"SELECT {column} FROM {table} WHERE {row}"
+    sound = _until_stored(lambda: run.store.read(lambda t: t.session.value(sql, id)))
+    spoilt = sound[:-3]  # for a payload, that only shortens its body
+    update = f"UPDATE {table} SET {column} = ? WHERE {column} = ? AND {row}"
+    _until_stored(lambda: run.store.write(lambda t: t.session.execute(update, spoilt, sound, id)))
+    run.damaged[id, part] = update, sound, spoilt, id
 
 
-def purge_customer(run):
+def purge_customer(run, chance):
     """Each time the same keys are used again, so the jobs have the ids of those purged before."""
     number, start = run.injected["purge_customer"], time.monotonic()
     paths = [f"/leaver/{number}/{key}" for key in range(6)]
-    with Ledger(run.db, config=run.cli.folder / "retryledger.toml") as ledger:
-        ledger.enqueue_many(
-            Request(run.server.url(path), key=path[-1], body=path, tag="leaver", delay=delay)
-            for path, delay in zip(paths, [None] * 4 + [3] * 2, strict=True)
-        )
-        time.sleep(run.chance.uniform(0, 0.5))
-        ledger.purge(Select(tag="leaver"))
+    requests = [
+        Request(run.server.url(path), key=path[-1], body=path, tag="leaver", delay=delay, if_new=True)
+        for path, delay in zip(paths, [None] * 4 + [3] * 2, strict=True)
+    ]
+    _until_stored(lambda: run.ledger.enqueue_many(requests))
+    time.sleep(chance.uniform(0, 0.3))
+    _until_stored(lambda: run.ledger.purge(Select(tag="leaver")))
     if time.monotonic() < start + 3:
         run.forbidden.update(paths[4:])
 
 
-# How many of each go into every 40 faults.
-MIX = {
-    kill_worker: 10,
-    kill_enqueuer: 3,
-    freeze_worker: 2,
-    restart_database: 1,
-    drop_connections: 5,
-    hold_lock: 1,
-    fill_disk: 2,
-    fork_application: 3,
-    roll_back_caller: 2,
-    kill_caller: 2,
-    starve_of_descriptors: 2,
-    close_kept_alive: 2,
-    damage_row: 3,
-    purge_customer: 2,
-}
-if not hasattr(resource, "prlimit"):  # only Linux can set another process's limits
-    del MIX[starve_of_descriptors]
+def _until_stored(call):
+    """Another fault may have the store down just now."""
+    for _ in range(100):
+        with suppress(StoreError):
+            return call()
+        time.sleep(0.1)
+    return call()
+
+
+# The groups strike at the same time, each with one fault after another. The numbers are how many
+# of each fault go into every 100.
+GROUPS = (
+    {
+        kill_worker: 22,
+        restart_database: 1,
+        long_outage: 1,
+        silence_proxy: 1,
+        fill_disk: 1,
+        fork_application_alone: 1,
+    },
+    {freeze_worker: 2, starve_of_descriptors: 8},
+    {kill_enqueuer: 9, fork_application: 5, roll_back_caller: 7, kill_caller: 7},
+    {drop_connections: 15, close_kept_alive: 10},
+    {damage_row: 7, purge_customer: 3},
+)
+
+
+def possible(run, *, small_disk):
+    """How many of each fault that this store and this machine allow go into a round."""
+    left_out = {
+        fork_application_alone if run.postgres else silence_proxy,
+        None if small_disk else fill_disk,
+        None if hasattr(resource, "prlimit") else starve_of_descriptors,  # only Linux has it
+    }
+    return {fault: n for group in GROUPS for fault, n in group.items() if fault not in left_out}
