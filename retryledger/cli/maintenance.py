@@ -13,8 +13,6 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
-from retryledger.cli.purge import forget as forget
-from retryledger.cli.purge import prune as prune
 
 if TYPE_CHECKING:
     from retryledger.adapters.store.backup import Transferred

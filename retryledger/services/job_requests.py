@@ -9,14 +9,14 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.addresses import host_in
 from retryledger.adapters.config.kinds import TOKEN
 from retryledger.adapters.config.settings import Config, kind_name
-from retryledger.adapters.http.address_guard import Guard, parse_url
 from retryledger.adapters.payloads import Payload
 from retryledger.adapters.tracing import current_trace
 from retryledger.domain.commands.enqueue import Trigger, check_trigger
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.identity import DEFAULT_KIND, job_id, split_trace
+from retryledger.domain.identity import DEFAULT_KIND, job_id, split_trace, usual_method
 from retryledger.domain.text import printable
 from retryledger.domain.time import Duration, after, seconds, utc
 
@@ -88,9 +88,9 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
     _check_time(request)
     kind = config.kind(name)
     url = request.url.strip() if isinstance(request.url, str) else request.url
-    host = parse_url(url).raw_host.decode()
+    host = host_in(url)
     if kind.endpoint is None:
-        Guard(config.public_only, config.allow_link_local).check(host)
+        config.addresses(name).check(host)
     payload = _payload(request, url)
     if payload.body is not None and kind.template is not None:
         if "body" not in placeholders.fields(kind.template):
@@ -100,14 +100,16 @@ def check(request: Request, config: Config, depth: int = 0) -> Checked:
         if payload.body.decode(errors="replace").encode() != payload.body:
             raise InvalidInput(f"the kind {name} puts the body into text, so it must be UTF-8")
     subject = kind.subject(url)
-    usual = kind.method or ("GET" if payload.body is None and kind.template is None else "POST")
+    has_body = payload.body is not None or kind.template is not None
     id = job_id(
         subject,
         kind=name,
         key=secrets.token_hex(16) if kind.once and request.key is None else request.key,
-        body=b"" if kind.coalesce else payload.body or b"",
-        method=None if payload.method == usual else payload.method,
-        headers=None if kind.coalesce else payload.headers,
+        body=payload.body or b"",
+        method=payload.method,
+        usual=kind.method or usual_method(has_body),
+        headers=payload.headers,
+        coalesce=kind.coalesce,
         tag=request.tag,
     )
     if_new = request.if_new or kind.once

@@ -20,7 +20,7 @@ class Seen(NamedTuple):
     answer: int | str
 
 
-_LOST_ON_THE_WAY = ("timeout", "connect_error", "network_error")
+_LOST_ON_THE_WAY = ("timeout", "connection")
 
 
 def judge(run, ledger):

@@ -64,12 +64,11 @@ def silence_proxy(run, chance):
     One time in five they stay so for good, and the workers have to find that out for themselves.
     """
     for_good = run.injected["silence_proxy"] % 5 == 0
-    with run.outage():
+    with run.cut_off(*run.workers * for_good), run.outage():
         run.proxy.silence()
         time.sleep(PAST_A_CLAIM)
         run.proxy.resume(old=not for_good)
-    if for_good:
-        with run.cut_off(*run.workers):
+        if for_good:
             run.expect_requests("the workers stayed on a silent connection")
             run.proxy.cut()
 
@@ -183,7 +182,9 @@ def purge_customer(run, chance):
     number, start = run.injected["purge_customer"], time.monotonic()
     paths = [f"/leaver/{number}/{key}" for key in range(6)]
     requests = [
-        Request(run.server.url(path), key=path[-1], body=path, tag="leaver", delay=delay, if_new=True)
+        Request(
+            run.server.url(path), key=path[-1], body=path, tag="leaver", delay=delay, if_new=True
+        )
         for path, delay in zip(paths, [None] * 4 + [3] * 2, strict=True)
     ]
     _until_stored(lambda: run.ledger.enqueue_many(requests))
