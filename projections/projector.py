@@ -13,7 +13,7 @@ from retryledger.domain.handler_run import HandlerRun, evolve_run
 from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
-from retryledger.projections import read_models
+from retryledger.projections import queue, read_models
 from retryledger.projections.tables import Row as Row
 from retryledger.projections.tables import Statement, Table, url_key
 
@@ -125,7 +125,7 @@ def _job_row(job: Job) -> Row:
     return (
         *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
         *("paused" if job.paused else job.hold, *due),
-        *(to_micros(job.updated_at), job.tag, int(job.guarded)),
+        *(to_micros(job.updated_at), job.tag, int(job.guarded), job.priority, queue.waits(job)),
         JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
     )
 

@@ -4,6 +4,7 @@ Raise VERSION whenever a table, or the rule that fills it, changes: a store with
 projections rebuilds them when it is opened.
 """
 
+from retryledger.projections import queue
 from retryledger.projections.tables import Projection
 from retryledger.projections.tables import Table as Table
 from retryledger.projections.tables import url_key as url_key
@@ -27,11 +28,15 @@ JOBS = Table(
     updated_at bigint,
     tag text,
     guarded bigint,
+    priority bigint,
+    waits text,      -- for its time or its turn: see queue.py
     snapshot text    -- the folded job, which loads as quickly however long its history is
     """,
     key="id",
     serial="seq",
+    unverified=("waits",),
     indexes=(
+        *queue.JOB_INDEXES,
         "(kind, host, send_at) WHERE send_at IS NOT NULL",
         "(tend_at) WHERE tend_at IS NOT NULL",
         "(state, updated_at DESC)",
@@ -74,7 +79,7 @@ HANDLER_RUNS = Table(
     wide=True,
 )
 
-PROJECTIONS: tuple[type[Projection], ...] = (Traffic,)
+PROJECTIONS: tuple[type[Projection], ...] = (Traffic, queue.Lines)
 
 ALL = (
     *(JOBS, LANES, KINDS, EPISODES, COUNTERS, HANDLER_RUNS),

@@ -1,9 +1,10 @@
-"""A caller's own connection, whichever library made it, reduced to the two calls that we make.
+"""A caller's own connection, whichever library made it, reduced to one call.
 
 Nothing here commits, rolls back or changes a setting, and a driver's errors reach the caller
 unchanged. None of these libraries is imported unless the caller has imported it.
 """
 
+import secrets
 import sqlite3
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -14,7 +15,8 @@ from typing import Any
 
 from retryledger.domain.errors import InvalidInput
 
-Values = Sequence[Mapping[str, object]]
+Values = Mapping[str, object]
+Rows = Sequence[Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -27,36 +29,32 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Caller(Dialect):
-    first_row: Callable[[str], Sequence[Any]]
-    run_each: Callable[[str, Values], object]
+    run: Callable[[str, Values], Rows]
+    """It prepares nothing: a pooler would leave that on a connection which the caller loses."""
 
 
 @dataclass(frozen=True)
 class AsyncCaller(Dialect):
-    first_row: Callable[[str], Awaitable[Sequence[Any]]]
-    run_each: Callable[[str, Values], Awaitable[object]]
+    run: Callable[[str, Values], Awaitable[Rows]]
 
 
 def caller_of(connection: Any) -> Caller:
     if is_async(connection):
         raise InvalidInput("an async connection needs an AsyncLedger, with `enqueue` awaited")
     if isinstance(connection, sqlite3.Connection):
-        return _by_cursors("sqlite", ":{}", partial(_plain_cursor, connection))
+        return Caller("sqlite", ":{}", partial(_on_cursor, partial(_plain_cursor, connection)))
     if _is(connection, "psycopg", "Connection"):
-        return _psycopg_caller(connection)
+        from psycopg import Cursor, rows
+
+        # Our own, since the connection's may want other placeholders or give other rows.
+        cursor = partial(Cursor, connection, row_factory=rows.tuple_row)
+        return Caller("postgresql", "%({})s", partial(_on_cursor, cursor, prepare=False))
     if _is_django(connection):
-        return _by_cursors(connection.vendor, "%({})s", connection.cursor)
+        return Caller(connection.vendor, "%({})s", partial(_on_cursor, connection.cursor))
     if _is(connection, "sqlalchemy.orm", "Session", "scoped_session"):
         connection = connection.connection()
     if _is(connection, "sqlalchemy", "Connection"):
-        from sqlalchemy import text
-
-        return Caller(
-            connection.dialect.name,
-            ":{}",
-            lambda sql: connection.execute(text(sql)).all()[0],
-            lambda sql, values: connection.execute(text(sql), values).close(),
-        )
+        return Caller(connection.dialect.name, ":{}", partial(_on_sqlalchemy, connection))
     raise InvalidInput(
         "`connection` must be a psycopg 3 or sqlite3 connection, a SQLAlchemy connection or "
         f"session, or Django's connection, and this is a {type(connection).__module__}."
@@ -64,58 +62,12 @@ def caller_of(connection: Any) -> Caller:
     )
 
 
-def _psycopg_caller(connection: Any) -> Caller:
-    """The cursor is our own, since the connection's may want other placeholders or give other rows.
-
-    Nothing is prepared, as `executemany` would: behind a pooler, the statement would be left on a
-    server connection that the caller then loses.
-    """
-    from psycopg import Cursor, rows
-
-    cursor = partial(Cursor, connection, row_factory=rows.tuple_row)
-
-    def first_row(sql: str) -> Sequence[Any]:
-        with cursor() as opened:
-            return tuple(opened.execute(sql.encode(), prepare=False).fetchall()[0])
-
-    def run_each(sql: str, values: Values) -> None:
-        with cursor() as opened, connection.pipeline():
-            for row in values:
-                opened.execute(sql.encode(), row, prepare=False)
-
-    return Caller("postgresql", "%({})s", first_row, run_each)
-
-
-def _async_psycopg_caller(connection: Any) -> AsyncCaller:
-    from psycopg import AsyncCursor, rows
-
-    cursor = partial(AsyncCursor, connection, row_factory=rows.tuple_row)
-
-    async def first_row(sql: str) -> Sequence[Any]:
-        async with cursor() as opened:
-            await opened.execute(sql.encode(), prepare=False)
-            return tuple((await opened.fetchall())[0])
-
-    async def run_each(sql: str, values: Values) -> None:
-        async with cursor() as opened, connection.pipeline():
-            for row in values:
-                await opened.execute(sql.encode(), row, prepare=False)
-
-    return AsyncCaller("postgresql", "%({})s", first_row, run_each)
-
-
 async def async_caller_of(connection: Any) -> AsyncCaller:
     if _is(connection, "psycopg", "AsyncConnection"):
-        return _async_psycopg_caller(connection)
+        return AsyncCaller("postgresql", "%({})s", partial(_on_async_psycopg, connection))
     if not _is(connection, "sqlalchemy.ext.asyncio", "AsyncConnection"):
         connection = await connection.connection()
-    inner = caller_of(connection.sync_connection)
-    return AsyncCaller(
-        inner.database,
-        inner.mark,
-        lambda sql: connection.run_sync(lambda _: inner.first_row(sql)),
-        lambda sql, values: connection.run_sync(lambda _: inner.run_each(sql, values)),
-    )
+    return AsyncCaller(connection.dialect.name, ":{}", partial(connection.run_sync, _on_sqlalchemy))
 
 
 def is_async(connection: object) -> bool:
@@ -143,14 +95,24 @@ def _plain_cursor(connection: sqlite3.Connection) -> sqlite3.Cursor:
     return cursor
 
 
-def _by_cursors(database: str, mark: str, cursor: Callable[[], Any]) -> Caller:
-    def first_row(sql: str) -> Sequence[Any]:
-        with closing(cursor()) as opened:
-            opened.execute(sql)
-            return tuple(opened.fetchall()[0])
+def _on_cursor(cursor: Callable[[], Any], sql: str, values: Values, **options: bool) -> Rows:
+    with closing(cursor()) as opened:
+        opened.execute(sql, values or (), **options)
+        return list(opened.fetchall()) if opened.description else []
 
-    def run_each(sql: str, values: Values) -> None:
-        with closing(cursor()) as opened:
-            opened.executemany(sql, values)
 
-    return Caller(database, mark, first_row, run_each)
+async def _on_async_psycopg(connection: Any, sql: str, values: Values) -> Rows:
+    from psycopg import AsyncCursor, rows
+
+    async with AsyncCursor(connection, row_factory=rows.tuple_row) as cursor:
+        await cursor.execute(sql.encode(), values, prepare=False)
+        return await cursor.fetchall() if cursor.description else []
+
+
+def _on_sqlalchemy(connection: Any, sql: str, values: Values) -> Rows:
+    from sqlalchemy import text
+
+    # It has no way to tell psycopg not to prepare a statement that repeats, so none does.
+    once = text(f"{sql} /* {secrets.token_hex(8)} */")
+    result = connection.execute(once, values, execution_options={"compiled_cache": None})
+    return list(result) if result.returns_rows else []

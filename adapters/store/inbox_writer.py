@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from retryledger.adapters.store.backends.base import EVENTS
 from retryledger.adapters.store.inbox import InboxRow
 from retryledger.adapters.store.inbox_callers import Dialect, Values, async_caller_of, caller_of
 from retryledger.adapters.store.store import Clock, Store
@@ -14,6 +13,8 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import from_micros, utc
 
 RowsAt = Callable[[datetime], Sequence[InboxRow]]
+
+_ROWS_AT_ONCE = 50
 
 # A server's start time tells it from every other, even from one restored from its backup. This
 # names no table, since an error would cost the caller its whole transaction.
@@ -29,26 +30,25 @@ _ASK_SQLITE = "PRAGMA database_list"
 class InboxWriter:
     """An insert asks `rows_at` for the rows, giving it the store's time, and returns that time."""
 
-    def __init__(self, store: Store, clock: Clock | None) -> None:
+    def __init__(self, store: Store, clock: Clock | None = None) -> None:
         self._store = store
-        self._clock = clock
         self._server: tuple[str, int] | None = None
 
     def insert(self, connection: object, rows_at: RowsAt, limit: float | None) -> datetime:
         caller = caller_of(connection)
-        now = self._checked_time(caller.first_row(self._question(caller)), limit)
-        if rows := rows_at(now):
-            caller.run_each(*self._statement(caller, rows))
+        now = self._checked_time(caller.run(self._question(caller), {})[0], limit)
+        for statement in self._statements(caller, rows_at(now)):
+            caller.run(*statement)
         return now
 
     async def insert_async(
         self, connection: object, rows_at: RowsAt, limit: float | None
     ) -> datetime:
         caller = await async_caller_of(connection)
-        answer = await caller.first_row(self._question(caller))
+        answer = (await caller.run(self._question(caller), {}))[0]
         now = await asyncio.to_thread(self._checked_time, answer, limit)
-        if rows := rows_at(now):
-            await caller.run_each(*self._statement(caller, rows))
+        for statement in self._statements(caller, rows_at(now)):
+            await caller.run(*statement)
         return now
 
     def _question(self, caller: Dialect) -> str:
@@ -64,7 +64,7 @@ class InboxWriter:
         else:
             self._check_server((answer[0], answer[1]), timeout)
             now = from_micros(answer[2])
-        return utc(self._clock()) if self._clock else now
+        return utc(self._store.clock()) if self._store.clock else now
 
     def _check_file(self, theirs: str) -> None:
         ours = self._store.backend.path
@@ -81,13 +81,18 @@ class InboxWriter:
             server = "the same" if theirs[1] == ours[1] else "another"
             raise self._elsewhere(f"the database {theirs[0]} on {server} server")
 
-    def _statement(self, caller: Dialect, rows: Sequence[InboxRow]) -> tuple[str, Values]:
-        schema, columns = self._store.backend.schema, InboxRow._fields
-        marks = ", ".join(map(caller.mark.format, columns))
-        sql = f'INSERT INTO "{schema or "main"}".rl_inbox ({", ".join(columns)}) VALUES ({marks})'
-        if schema:  # PostgreSQL delivers the notice at the commit, and that wakes the workers
-            sql = f"WITH added AS ({sql}) SELECT pg_notify('{EVENTS}', '')"
-        return sql, [row._asdict() for row in rows]
+    def _statements(
+        self, caller: Dialect, rows: Sequence[InboxRow]
+    ) -> Iterator[tuple[str, Values]]:
+        schema, columns = self._store.backend.schema or "main", InboxRow._fields
+        insert = f'INSERT INTO "{schema}".rl_inbox ({", ".join(columns)}) VALUES '
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            named = [
+                {f"{column}_{number}": value for column, value in row._asdict().items()}
+                for number, row in enumerate(rows[start : start + _ROWS_AT_ONCE])
+            ]
+            marks = (f"({', '.join(map(caller.mark.format, row))})" for row in named)
+            yield insert + ", ".join(marks), {k: v for row in named for k, v in row.items()}
 
     def _elsewhere(self, theirs: str) -> InvalidInput:
         return InvalidInput(

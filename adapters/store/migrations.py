@@ -1,11 +1,14 @@
 """Recognising a ledger, creating one, and bringing an older one up to date."""
 
+import secrets
 from collections.abc import Callable
 from typing import Literal
 
-from retryledger.adapters.store.backends.base import EVENTS, PREFIX, Backend, Session
+from retryledger.adapters.store import limits
+from retryledger.adapters.store.backends.base import PREFIX, Backend, Session
+from retryledger.adapters.store.event_store import EVENTS
 from retryledger.adapters.store.rebuild import rebuild
-from retryledger.adapters.store.tables import META, OWN
+from retryledger.adapters.store.tables import INBOX, META, OWN, PAUSES, secret, set_secret
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
@@ -15,7 +18,17 @@ def _to_format_2(session: Session) -> None:
 
 
 def _to_format_3(session: Session) -> None:
-    pass
+    old = session.tables()
+    session.create(limits.LIMITS)
+    session.create(PAUSES)
+    if "rl_held_tags" in old:
+        session.execute("INSERT INTO rl_pauses SELECT 'tag', tag, at FROM rl_held_tags")
+        session.execute("DROP TABLE rl_held_tags")
+    if "rl_inbox" in old:
+        text = 'text COLLATE "C"' if session.DIALECT == "postgres" else "TEXT"
+        session.execute(f"ALTER TABLE rl_inbox ADD COLUMN line {text}")
+        session.execute(f"CREATE INDEX rl_inbox_3 ON rl_inbox {INBOX.indexes[2]}")
+    limits.carry_over(session)
 
 
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in
@@ -50,7 +63,7 @@ def inspect(session: Session, backend: Backend) -> Literal["empty", "older", "cu
             f"{stored['projections']}; this one reads up to {current_format()} and "
             f"{read_models.VERSION}); upgrade to open it"
         )
-    same = stored == {"format": current_format(), "projections": read_models.VERSION}
+    same = (stored["format"], stored["projections"]) == (current_format(), read_models.VERSION)
     return "current" if same else "older"
 
 
@@ -61,14 +74,18 @@ def set_up(session: Session, backend: Backend) -> None:
         return
     if state == "empty":
         session.create_events_table()
-    else:
+    restore_grants = session.save_grants()
+    if state == "older":
         for migrate in MIGRATIONS[_versions(session)["format"] - 1 :]:
             migrate(session)
     present = session.tables()
     for table in OWN:
         if PREFIX + table.name not in present:
             session.create(table)
+    if not secret(session):
+        set_secret(session, secrets.token_bytes(16))
     rebuild(session, recreate=True)
+    restore_grants()
     session.upsert(META, [("format", current_format()), ("projections", read_models.VERSION)])
 
 

@@ -10,7 +10,7 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.blobs import damaged_blobs
-from retryledger.adapters.store.event_mapper import DamagedEvent, event_of
+from retryledger.adapters.store.event_store import DamagedEvent, event_of
 from retryledger.adapters.store.queries import views
 from retryledger.adapters.store.salvage import Damage
 from retryledger.adapters.store.snapshots import T, load, write_changes

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.event_mapper import DamagedEvent, events_of
+from retryledger.adapters.store.event_store import DamagedEvent, events_of, replay
 from retryledger.domain.codec import TYPES
 from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import IllegalMove
@@ -96,15 +96,19 @@ def _folded(
     session: Session, id: str, fold: Callable[[T | None, Event], T]
 ) -> tuple[T | None, str | None]:
     """The state as far as the events lead, and why they lead no further."""
-    state = None
-    try:
-        for event in events_of(session.events, id):
-            state = fold(state, event)
-    except DamagedEvent as error:
-        return state, error.cause
-    except IllegalMove as error:
-        return state, str(error)
-    return state, None
+
+    def as_far_as_sound(events: Iterator[Event]) -> tuple[T | None, str | None]:
+        state = None
+        try:
+            for event in events:
+                state = fold(state, event)
+        except DamagedEvent as error:
+            return state, error.cause
+        except IllegalMove as error:
+            return state, str(error)
+        return state, None
+
+    return replay(session.events, id, as_far_as_sound) or (None, None)
 
 
 def _nameless(id: str) -> Job:

@@ -1,6 +1,8 @@
-"""A store's sessions: opened when needed, lent to one thread at a time, and kept for reuse."""
+"""A store's sessions: opened when needed, lent to one thread at a time, and kept for reuse.
 
-import math
+psycopg_pool would serve neither SQLite nor a forked child, which loses the threads that fill it.
+"""
+
 import os
 import threading
 import time
@@ -9,12 +11,12 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from retryledger.adapters.store.backends import forks
-from retryledger.adapters.store.backends.base import Backend, Session
+from retryledger.adapters.store.backends.base import NO_LIMIT, Backend, Limit, Session
 from retryledger.domain.errors import StoreError, StoreUnavailable
 
 T = TypeVar("T")
 
-_MOST_IDLE = 4
+_MOST_IDLE = 8
 
 
 class SessionPool:
@@ -26,17 +28,17 @@ class SessionPool:
         forks.watch(self)
 
     def run(
-        self, work: Callable[[Session], T], deadline: float = math.inf, *, prepare: bool = True
+        self, work: Callable[[Session], T], limit: Limit = NO_LIMIT, *, prepare: bool = True
     ) -> T:
         """Lend `work` a session. If a fork closes that, start again with another."""
         if self._backend.in_memory:
-            with self._the_only_session(deadline) as session:
+            with self._the_only_session(limit) as session:
                 return work(session)
         began = time.monotonic()
         while True:
             idle = self._take()
-            session = idle or self._backend.connect(create=False, deadline=deadline)
-            session.limit(deadline)
+            session = idle or self._backend.connect(create=False, deadline=limit.deadline)
+            session.limit = limit
             # Forks wait ever longer for work that they have already cut short, so that it ends.
             session.fork_wait = max(1.0, 2 * (time.monotonic() - began))
             ready = bool(idle) and prepare
@@ -46,7 +48,10 @@ class SessionPool:
                     ready = True
                 result = work(session)
             except BaseException as error:
-                self._give_back(session, usable=session.recover(error) and ready)
+                recovered = session.recover(error)
+                if not recovered and not session.closed_by_fork:
+                    self._close_idle()  # what cut this one off would cost each of them a try
+                self._give_back(session, usable=recovered and ready)
                 if not (session.closed_by_fork and isinstance(error, Exception)):
                     raise
             else:
@@ -55,6 +60,9 @@ class SessionPool:
 
     def close(self) -> None:
         self._memory = None
+        self._close_idle()
+
+    def _close_idle(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -81,8 +89,8 @@ class SessionPool:
             session.close()
 
     @contextmanager
-    def _the_only_session(self, deadline: float) -> Iterator[Session]:
-        lock, wait = self._memory_lock, max(0, deadline - time.monotonic())
+    def _the_only_session(self, limit: Limit) -> Iterator[Session]:
+        lock, wait = self._memory_lock, limit.left()
         if not lock.acquire(timeout=min(wait, threading.TIMEOUT_MAX)):
             raise StoreUnavailable("the in-memory ledger was busy until the time limit")
         try:

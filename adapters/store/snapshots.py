@@ -42,12 +42,19 @@ def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
     return [run for run in runs if run]
 
 
-def write_changes(
-    session: Session, changes: Changes, *, also: Callable[[], None] = lambda: None
-) -> None:
-    """`also` makes other writes, which then share a round trip with these."""
-    with session.unawaited():
-        session.upsert_all(changes.rows())
-        also()
+def write_changes(session: Session, changes: Changes) -> None:
+    """Only for a writer that has the ledger to itself."""
+    write_own(session, changes)()
+
+
+def write_own(session: Session, changes: Changes) -> Callable[[], None]:
+    """Write the rows that belong to one stream each. Call the result for those that are shared."""
+    rows = list(changes.rows())
+    session.upsert_all(write for write in rows if write[0].stream_column)
+
+    def write_shared() -> None:
+        session.upsert_all(write for write in rows if not write[0].stream_column)
         for sql, params in changes.statements():
-            session.execute(sql.replace("{position}", session.POSITION), *params)
+            session.later(sql.replace("{position}", session.POSITION), *params)
+
+    return write_shared

@@ -2,30 +2,38 @@
 
 import errno
 import math
+import random
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, TypeVar
-
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
+from itertools import count
+from typing import Generic, TypeVar
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store import migrations, purge_leftovers
-from retryledger.adapters.store.backends.base import CONFLICT, Backend, Diagnosis, Session
+from retryledger.adapters.store import migrations, tables
+from retryledger.adapters.store.backends.base import (
+    CONFLICT,
+    NO_LIMIT,
+    Backend,
+    Diagnosis,
+    Limit,
+    Mode,
+    Session,
+)
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
-from retryledger.adapters.store.event_mapper import Entry
+from retryledger.adapters.store.event_store import Entry
 from retryledger.adapters.store.session_pool import SessionPool
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
-from retryledger.domain.time import utc
 
 T = TypeVar("T")
 Clock = Callable[[], datetime]
 
 PATIENCE = 30.0
-_WAIT = wait_random_exponential(multiplier=0.01, max=1)
+_QUIET_CONFLICTS = 4
 # libpq's other way to give an address, `host=x dbname=y`, and the like from ADO.NET.
 _KEYWORDS = re.compile(
     r"(^|[\s;])(host|hostaddr|port|dbname|user|service|server|database)\s*=|\bpassword\s*=", re.I
@@ -70,17 +78,15 @@ class Store:
         self.backend = backend_for(db)
         self.listeners: list[Callable[[], None]] = []
         """Called after this process appends events."""
-        self._clock = clock
+        self.secret = b""
+        """The key for the digests in masked URLs."""
+        self.clock = clock
         self._has_written = False
-        deadline = _deadline(timeout)
+        limit = Limit(_deadline(timeout))
         with self._diagnosed():  # not retried: a wrong address should fail at once
-            self._pool = SessionPool(self.backend, create=create, deadline=deadline)
+            self._pool = SessionPool(self.backend, create=create, deadline=limit.deadline)
         try:
-            self._retrying(
-                lambda: self._pool.run(lambda s: self._open(s, create), deadline, prepare=False),
-                PATIENCE,
-                deadline,
-            )
+            self._run(lambda session: self._open(session, create), PATIENCE, limit, prepare=False)
         except BaseException:
             self.close()
             raise
@@ -96,14 +102,12 @@ class Store:
         """Run `work` on one snapshot. It may be run again."""
 
         def attempt(session: Session) -> T:
-            result = work(self._begin(session, write=False))
+            session.begin("read")
+            result = work(Transaction(session, self.clock, self.secret, writing=False))
             session.commit()
             return result
 
-        deadline = _deadline(timeout)
-        return self._retrying(
-            lambda: self._pool.run(attempt, deadline), patience, deadline, give_up
-        )
+        return self._run(attempt, patience, Limit(_deadline(timeout), give_up))
 
     def write(
         self,
@@ -113,81 +117,50 @@ class Store:
         timeout: float | None = None,
         give_up: Callable[[], bool] = lambda: False,
         quiet: Callable[[], None] | None = None,
-        exclusive: bool = False,
+        exclusive: bool = True,
     ) -> T:
         """Run `work` and commit once. It may be run again, so it must change nothing else.
 
-        `quiet` is the caller's own listener, which need not hear of this.
+        An `exclusive` write has the whole ledger to itself. `quiet` is the caller's own listener,
+        which need not hear of this.
         """
-        # A connection can drop after the server has committed. The last event tells if it did.
-        in_doubt: list[tuple[Entry, T]] = []
-        conflicted = False
-
-        def attempt(session: Session) -> T:
-            nonlocal conflicted
-            transaction = self._begin(session, write=True)
-            for last, earlier in in_doubt:
-                if _is_stored(session, last):
-                    session.commit()
-                    return earlier
-            in_doubt.clear()
-            transaction.trust_snapshots = not conflicted
-            try:
-                result = work(transaction)
-                transaction.flush()
-            except Exception as error:
-                conflicted |= self.backend.diagnose(error) == CONFLICT
-                raise
-            if transaction.last_stored:
-                in_doubt.append((transaction.last_stored, result))
-            session.commit()
-            return result
-
-        deadline = _deadline(timeout)
+        write = _Write(self, work, "exclusive" if exclusive else "write")
         try:
-            result = self._retrying(
-                lambda: self._pool.run(attempt, deadline), patience, deadline, give_up
-            )
+            result = self._run(write.attempt, patience, Limit(_deadline(timeout), give_up))
         except StoreError as error:
-            if in_doubt and self.backend.schema:
+            if write.sent and self.backend.schema:
                 raise type(error)(f"{error}; the write may have been stored") from None
             raise
-        if in_doubt:
+        if write.sent:
             self._has_written = True
             for listener in list(self.listeners):
                 if listener is not quiet:
                     listener()
         return result
 
-    def scrub(self) -> None:
+    def scrub(self) -> bool:
+        """Leave as little of deleted rows on disk as we can. False if a reader was in the way."""
         with self._diagnosed():
-            self._pool.run(lambda session: session.scrub())
-
-    def erase_leftovers(self) -> None:
-        """More than `scrub`, and slower: for when one subject's data has to be gone."""
-        if self.backend.path:
-            with self._diagnosed():
-                self._pool.run(purge_leftovers.erase)
+            return self._pool.run(lambda session: session.scrub())
 
     def close(self) -> None:
         self._pool.close()
 
     def _open(self, session: Session, create: bool) -> None:
-        session.begin(write=False)
+        session.begin("read")
         state = migrations.inspect(session, self.backend)
+        if state == "current":
+            self.secret = tables.secret(session)
         session.commit()
         if state == "empty" and not create and not self.backend.in_memory:
             raise StoreError(f"there is no ledger at {self.backend.name}")
         session.prepare()
         if state != "current":
-            session.begin(write=True, locked=state == "older")
-            session.limit(math.inf)  # or a long migration would start again at every opening
+            session.begin("exclusive" if state == "older" else "create")
+            session.limit = NO_LIMIT  # or a long migration would start again at every opening
             migrations.set_up(session, self.backend)
+            self.secret = tables.secret(session)
             session.commit()
-
-    def _begin(self, session: Session, *, write: bool) -> Transaction:
-        now = session.begin(write=write)
-        return Transaction(session, utc(self._clock()) if self._clock else now, writing=write)
 
     @contextmanager
     def _diagnosed(self, *, outlast: bool = False) -> Iterator[None]:
@@ -203,53 +176,74 @@ class Store:
             kind = StoreError if final else StoreUnavailable
             raise kind(f"{self.backend.name}: {found.cause}") from None
 
-    def _retrying(
-        self,
-        attempt: Callable[[], T],
-        patience: float,
-        deadline: float,
-        give_up: Callable[[], bool] = lambda: False,
+    def _run(
+        self, attempt: Callable[[Session], T], patience: float, limit: Limit, prepare: bool = True
     ) -> T:
-        stop_at = deadline if deadline < math.inf else time.monotonic() + patience
-        # A try that has no time left would only hide the cause behind "no answer".
-        margin = 0.1 * min(1, deadline - time.monotonic()) if deadline < math.inf else 0
+        """Try until it succeeds, or fails for good, or the time is up."""
+        if limit.deadline < math.inf:
+            # A try that has no time left would only hide the cause behind "no answer".
+            stop_at = limit.deadline - 0.1 * min(1, limit.left())
+        else:
+            stop_at = time.monotonic() + patience
+        for tries in count(1):
+            try:
+                # A worker that was running sits out a failover, since it may hold replies.
+                with self._diagnosed(outlast=stop_at == math.inf and self._has_written):
+                    return self._pool.run(attempt, limit, prepare=prepare)
+            except StoreUnavailable as error:
+                if time.monotonic() >= stop_at or limit.give_up():
+                    raise
+                _report(str(error), tries)
+            longest = min(1, 0.01 * 2 ** min(tries - 1, 7))
+            time.sleep(min(random.uniform(0, longest), limit.left() / 2))
+        raise AssertionError
 
-        def diagnosed() -> T:
-            # A worker that was running sits out a failover, since it may hold replies.
-            with self._diagnosed(outlast=stop_at == math.inf and self._has_written):
-                return attempt()
 
-        try:  # setting up the retries costs a twentieth of an enqueue, and few calls need them
-            return diagnosed()
-        except StoreUnavailable as error:
-            failures = [error]
+class _Write(Generic[T]):
+    """The tries at one write, of which at most one takes effect."""
 
-        def again() -> T:
-            if failures:
-                raise failures.pop()
-            return diagnosed()
+    def __init__(self, store: Store, work: Callable[[Transaction], T], mode: Mode) -> None:
+        self._store, self._work, self._mode = store, work, mode
+        self._name = secrets.token_hex(8)
+        self._conflicted = False
+        self.sent: tuple[Entry, T] | None = None
+        """The last event and the result of a try that has committed, or may have."""
 
-        def wait(state: RetryCallState) -> float:
-            return min(_WAIT(state), max(0, deadline - time.monotonic()) / 2)
-
-        return Retrying(
-            retry=retry_if_exception_type(StoreUnavailable),
-            wait=wait,
-            stop=lambda _: time.monotonic() >= stop_at - margin or give_up(),
-            before_sleep=_report,
-            reraise=True,
-        )(again)
+    def attempt(self, session: Session) -> T:
+        session.begin(self._mode)
+        transaction = Transaction(session, self._store.clock, self._store.secret, writing=True)
+        # A connection can drop while its commit is on the way. Once that try has let go of this
+        # lock, its last event tells whether it was stored.
+        transaction.lock("write", [self._name])
+        if self.sent and _is_stored(session, self.sent[0]):
+            session.commit()
+            return self.sent[1]
+        self.sent = None
+        transaction.trust_snapshots = not self._conflicted
+        try:
+            result = self._work(transaction)
+            if last := transaction.finish():
+                self.sent = last, result
+            secret = tables.secret(session) if self._mode == "exclusive" else None
+            session.commit()
+        except Exception as error:
+            self._conflicted |= self._store.backend.diagnose(error) == CONFLICT
+            if session.was_refused():
+                self.sent = None
+            raise
+        self._store.secret = secret or self._store.secret  # an import brings its own
+        return result
 
 
 def _deadline(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def _report(state: RetryCallState) -> None:
-    number = state.attempt_number
-    if state.outcome and (number & (number - 1) == 0 or number % 64 == 0):  # ever more rarely
-        reason: Any = state.outcome.exception()
-        log("warning", "store", "contention", decision="retry", reason=str(reason), tries=number)
+def _report(reason: str, tries: int) -> None:
+    if reason.endswith(CONFLICT.cause) and tries < _QUIET_CONFLICTS:
+        return  # it is how parallel writers of one new job settle who was first
+    if tries & (tries - 1) == 0 or tries % 64 == 0:  # ever more rarely
+        log("warning", "store", "contention", decision="retry", reason=reason, tries=tries)
 
 
 def _is_stored(session: Session, entry: Entry) -> bool:

@@ -1,5 +1,7 @@
 """The tables that do not come from events. Changing one needs a step in migrations.MIGRATIONS."""
 
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.limits import LIMITS
 from retryledger.projections.tables import Table
 
 META = Table("meta", "name text, value bigint", key="name")
@@ -12,16 +14,25 @@ URL_BUDGETS = Table(
     "url_budgets", "name:text idle_at:int snapshot:text", "name", ("(idle_at)",), wide=True
 )
 LEASES = Table("leases", "name:text token:text expires_at:int", key="name")
-HELD_TAGS = Table("held_tags", "tag:text at:int", key="tag")
 # The tags and hosts that are paused. A pause is no event, so that a purge leaves no trace of it.
 PAUSES = Table("pauses", "field text, value text, at bigint", key="field, value")
 # Requests from callers' own transactions: see inbox.py.
 INBOX = Table(
     "inbox",
-    "id:text at:int job_id:text kind:text configured:int url:text tag:text request:text "
-    "payload:blob",
+    """
+    id text,
+    at bigint,
+    job_id text,
+    kind text,
+    configured bigint,
+    url text,
+    tag text,
+    request text,
+    payload bytea,
+    line text  -- its ordering key, shortened for the index
+    """,
     key="id",
-    indexes=("(at, id)", "(job_id)"),
+    indexes=("(at, id)", "(job_id)", "(line) WHERE line IS NOT NULL"),
     wide=True,
 )
 # Where guarded endpoints and hosts stand. Guards delete a row once it has been idle for a while.
@@ -33,4 +44,16 @@ GUARD_LIMITS = Table(
     wide=True,
 )
 
-OWN = (META, BLOBS, GATES, LEASES, HELD_TAGS, PAUSES, INBOX, GUARD_LIMITS, URL_BUDGETS)
+OWN = (META, BLOBS, GATES, LEASES, PAUSES, INBOX, GUARD_LIMITS, URL_BUDGETS, LIMITS)
+
+
+def secret(session: Session) -> bytes:
+    """The ledger's own random key for the digests in masked URLs."""
+    rows = session.execute("SELECT value FROM rl_meta WHERE name LIKE 'secret%' ORDER BY name")
+    return b"".join(part.to_bytes(8, signed=True) for (part,) in rows)
+
+
+def set_secret(session: Session, key: bytes) -> None:
+    """Its 16 bytes, in an exclusive write."""
+    parts = (int.from_bytes(key[start : start + 8], signed=True) for start in (0, 8))
+    session.upsert(META, [(f"secret_{number}", part) for number, part in enumerate(parts)])

@@ -1,17 +1,22 @@
-"""One transaction: jobs are loaded, events appended, and everything written together."""
+"""One transaction: jobs are loaded, events appended, and everything written together.
 
-from collections.abc import Collection, Iterable
+A writer locks each job and handler run that it loads. Of two that create the same one, the second
+to commit fails on the version of its event and is run again.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store import salvage
+from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.blobs import as_bytes
-from retryledger.adapters.store.event_mapper import PAGE, Entry, events_of
-from retryledger.adapters.store.snapshots import T, load, write_changes
+from retryledger.adapters.store.event_store import Entry
+from retryledger.adapters.store.snapshots import T, sound, write_own
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step
 from retryledger.domain.events import Event, HandlerScheduled
@@ -19,10 +24,12 @@ from retryledger.domain.evolve import altered
 from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
-from retryledger.domain.time import to_micros
-from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes, Row
+from retryledger.domain.time import to_micros, utc
+from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
+from retryledger.projections.tables import Row
 
-_LARGE_BLOB = 65_536
+R = TypeVar("R")
+
 _STATES = {state.value: state for state in State}
 
 
@@ -33,88 +40,139 @@ class Appended(NamedTuple):
 
 
 class Transaction:
-    def __init__(self, session: Session, now: datetime, *, writing: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        clock: Callable[[], datetime] | None,
+        secret: bytes,
+        *,
+        writing: bool,
+    ) -> None:
         self.session = session
-        self.now = now
+        self.secret = secret
+        self.writing = writing
         self.trust_snapshots = True
         """False after a version conflict, which a snapshot that lags its events would cause."""
-        self.writing = writing
         self.journal: list[Appended] = []
         """The job events of this transaction, in order."""
-        self.last_stored: Entry | None = None
+        self.busy: set[str] = set()
+        """The jobs and runs that were asked for without waiting, and that another writer has."""
+        self._clock = clock
+        self._now: datetime | None = None
         self._jobs: dict[str, Job] = {}
         self._runs: dict[str, HandlerRun] = {}
-        self._stored: list[Entry] = []
         self._blobs: dict[tuple[str, str], Row] = {}
-        self._changes = Changes()
-        self._at_commit: list[tuple[str, tuple[Any, ...]]] = []
-        self.busy: set[str] = set()
+        self._changes: Changes | None = None
+        self._unwritten: list[Entry] = []
+        self._last: Entry | None = None
+        self._shared_writes: list[Callable[[], object]] = []
+        self._at_commit: list[Callable[[], object]] = []
+
+    @property
+    def now(self) -> datetime:
+        """The store's time. It moves on whenever this transaction has waited for a lock."""
+        if self._now is None:
+            stored = self.session.now()
+            self._now = utc(self._clock()) if self._clock else stored
+        return self._now
 
     def lock(self, space: str, names: Iterable[str]) -> None:
-        """Wait for these names, and hold them until the commit."""
+        """Wait for these names, and hold them until the commit. Read what they guard afterwards."""
+        self._lock(space, list(names), wait=True)
 
     def try_lock(self, space: str, names: Iterable[str]) -> set[str]:
         """Hold those of the names that are free, and return them."""
-        return set(names)
+        return self._lock(space, list(names), wait=False)
 
     def at_commit(self, sql: str, *params: Any) -> None:
-        self._at_commit.append((sql, params))
+        """Run a statement after the events are written, while no other writer can commit."""
+        self._at_commit.append(partial(self.session.later, sql, *params))
 
-    def expect(self, count: int, sql: str, *params: Any) -> None:
-        """Run the transaction again if, at its commit, the query gives another count."""
+    def expect(self, number: int, sql: str, *params: Any) -> None:
+        """Run the transaction again if, at its commit, the query gives another number."""
+        if self.session.parallel:  # plain SQL has no better way to raise an error
+            self.at_commit(f"SELECT 1 / (({sql}) = ?)::int", *params, number)
 
     def jobs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, Job]:
         """Those of the jobs that exist, as this transaction has left them so far."""
-        if wanted := {id for id in ids if id not in self._jobs}:
-            for id, job in self._load(JOB_SNAPSHOT, "rl_jobs", wanted).items():
-                if found := job or self._mend_job(id):
-                    self._jobs[id] = found
-        return {id: self._jobs[id] for id in ids if id in self._jobs}
+        return self.jobs_later(ids, wait=wait)()
+
+    def jobs_later(
+        self, ids: Collection[str], *, wait: bool = True
+    ) -> Callable[[], dict[str, Job]]:
+        """Like `jobs`, but the query shares a round trip with the next."""
+        return self._load(self._jobs, JOB_SNAPSHOT, "rl_jobs", self._mend_job, ids, wait)
 
     def job(self, id: str) -> Job | None:
         return self._jobs.get(id) or self.jobs([id]).get(id)
 
     def adopt(self, jobs: dict[str, Job]) -> None:
         """Take jobs that the caller knows to be current, to save loading them."""
-        if self.trust_snapshots:
-            self._jobs = jobs | self._jobs
+        if self.trust_snapshots and not self.session.parallel:
+            self._jobs.update(jobs | self._jobs)
 
     def runs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, HandlerRun]:
-        if wanted := {id for id in ids if id not in self._runs}:
-            for id, run in self._load(RUN_SNAPSHOT, "rl_handler_runs", wanted).items():
-                if found := run or self._mend_run(id):
-                    self._runs[id] = found
-        return {id: self._runs[id] for id in ids if id in self._runs}
+        return self._load(self._runs, RUN_SNAPSHOT, "rl_handler_runs", self._mend_run, ids, wait)()
+
+    def pauses_later(
+        self, tags: Collection[str], jobs: list[str]
+    ) -> Callable[[], list[tuple[str, str]]]:
+        """The field and value of each pause of a host, of these tags, and of these jobs' tags.
+
+        Pausing waits for no writer. One whose pauses have changed by its commit is run again.
+        """
+        hosts = "SELECT field, value, at FROM rl_pauses WHERE field = 'host'"
+        of_tags = "SELECT field, value, at FROM rl_pauses WHERE field = 'tag' AND value"
+        sql = (
+            f"{hosts} UNION {of_tags} = ANY(?) "
+            f"UNION {of_tags} IN (SELECT tag FROM rl_jobs WHERE id = ANY(?))"
+        )
+        rows = self.session.later(sql, list(tags), jobs)
+
+        def found() -> list[tuple[str, str]]:
+            times = f"SELECT coalesce(sum(at), 0) FROM ({sql}) p"
+            self.expect(sum(at for _, _, at in rows()), times, list(tags), jobs)
+            return [(field, value) for field, value, _ in rows()]
+
+        return found
+
+    def replay(self, id: str, fold: Callable[[Iterator[Event]], R]) -> R | None:
+        """What `fold` makes of all a stream's stored events. Raises StoreError on a damaged one."""
+        return event_store.replay(self.session.events, id, fold)
 
     def events(
         self, id: str, *, after: int | None = None, upto: int | None = None
-    ) -> Iterable[Event]:
+    ) -> Iterator[Event]:
         """Raises StoreError on reaching an event that is damaged."""
-        return events_of(self.session.events, id, after, upto)
+        yield from event_store.events_of(self.session.events, id, after, upto)
+        for stream, version, event in self._unwritten:
+            if stream == id and (after or 0) < version and (upto is None or version <= upto):
+                yield event
 
     def append(self, step: Step) -> Step:
-        id, last = step.job.id, step.events[-1] if step.events else None
-        for event in step.events:
-            before = self.job(id) if event.version > 1 else None
-            self._jobs[id] = self._changes.job_event(
-                before, event, step.job if event is last else None
-            )
-            self.journal.append(Appended(before, event, self._jobs[id]))
-            self._store(id, event)
+        if events := step.events:
+            id, last, changes = step.job.id, events[-1], self._changed()
+            before = self.job(id) if events[0].version > 1 else None
+            for event in events:
+                job = changes.job_event(before, event, step.job if event is last else None)
+                self.journal.append(Appended(before, event, job))
+                self._unwritten.append(Entry(id, event.version, event))
+                before = job
+            self._jobs[id] = job
         return step
 
     def schedule(self, event: HandlerScheduled) -> None:
         self.append_to_run(run_id(event), event)
 
     def append_to_run(self, id: str, event: Event) -> HandlerRun:
-        self._runs[id] = self._changes.run_event(self._runs.get(id), event)
-        self._store(id, event)
+        self._runs[id] = self._changed().run_event(self._runs.get(id), event)
+        self._unwritten.append(Entry(id, event.version, event))
         return self._runs[id]
 
     def observe(self, id: str, event: Event) -> None:
         """Append to a stream that is neither a job nor a handler's run."""
-        self._changes.apply(id, event, {}, {})
-        self._store(id, event)
+        self._changed().apply(id, event, {}, {})
+        self._unwritten.append(Entry(id, event.version, event))
 
     def put_blob(self, job_id: str, ref: str, role: str, data: bytes) -> None:
         self._blobs[job_id, ref] = (job_id, ref, role, to_micros(self.now), data)
@@ -124,83 +182,126 @@ class Transaction:
         pairs = {(job_id, ref) for job_id, ref in wanted if ref}
         if not pairs:
             return {}
-        # With one list to probe the key by, the other only filters; `|| ''` keeps it so.
         rows = self.session.execute(
-            "SELECT job_id, ref, data FROM rl_blobs WHERE job_id = ANY(?) AND ref || '' = ANY(?)",
+            "SELECT job_id, ref, data FROM rl_blobs "
+            "WHERE job_id = ANY(?) AND job_id || ref = ANY(?)",
             [job_id for job_id, _ in pairs],
-            list({ref for _, ref in pairs}),
+            [job_id + ref for job_id, ref in pairs],
         )
         found = {(job_id, ref): as_bytes(data) for job_id, ref, data in rows}
-        return found | {pair: self._blobs[pair][-1] for pair in pairs if pair in self._blobs}
+        return found | {pair: self._blobs[pair][-1] for pair in pairs & self._blobs.keys()}
 
     def blob(self, job_id: str, ref: str | None) -> bytes | None:
-        data = self.session.value(
-            "SELECT data FROM rl_blobs WHERE job_id = ? AND ref = ?", job_id, ref
-        )
-        return None if data is None else as_bytes(data)
+        return self.blobs([(job_id, ref)]).get((job_id, ref or ""))
 
     def flush(self) -> None:
-        """Write what is buffered, so that queries see it. The commit comes later."""
-        if self._stored or self._changes.lanes or self._changes.runs:
-            write_changes(self.session, self._changes, also=self._write_events_and_small_blobs)
-            self.last_stored = self._stored[-1] if self._stored else self.last_stored
-            self._stored, self._changes = [], Changes()
-        else:
-            self._write_events_and_small_blobs()
-        # The driver copies all that it has yet to send, so each large blob goes by itself.
-        for row in self._blobs.values():
-            if len(row[-1]) > _LARGE_BLOB:
-                self.session.upsert(BLOBS, [row])
+        """Write the rows of this transaction's own streams, so that its queries see them.
+
+        Beside other writers, events and shared rows such as counters wait for the commit.
+        """
+        # Sorted, so that two writers of the same new jobs do not deadlock.
+        self.session.upsert(BLOBS, [row for _, row in sorted(self._blobs.items())])
         self._blobs = {}
-        while self._at_commit:
-            sql, params = self._at_commit.pop(0)
-            self.session.execute(sql, *params)
+        if self._changes:
+            self._shared_writes.append(write_own(self.session, self._changes))
+            self._changes = None
+        if not self.session.parallel:
+            self._write_shared()
 
-    def _write_events_and_small_blobs(self) -> None:
-        for start in range(0, len(self._stored), PAGE):
-            self.session.events.put(cast(Any, self._stored[start : start + PAGE]))
-        rows = self._blobs.values()
-        self.session.upsert(BLOBS, [row for row in rows if len(row[-1]) <= _LARGE_BLOB])
+    def finish(self) -> Entry | None:
+        """Write all that is left, ready for the commit, and return the last event."""
+        self.flush()
+        self.session.take_turn()
+        self._write_shared()
+        for write in self._at_commit:
+            write()
+        return self._last
 
-    def _load(self, adapter: TypeAdapter[T], table: str, ids: set[str]) -> dict[str, T | None]:
-        """None stands for a snapshot that is damaged."""
-        found = load(self.session, adapter, table, ids)
-        if not self.trust_snapshots:
-            for id, version in salvage.versions(self.session, ids).items():
-                if getattr(found.get(id), "version", None) != version:
-                    found[id] = None
-        return found
+    def _write_shared(self) -> None:
+        if self._unwritten:
+            event_store.append(self.session.events, self._unwritten)
+            self._last, self._unwritten = self._unwritten[-1], []
+        while self._shared_writes:
+            self._shared_writes.pop(0)()
+
+    def _changed(self) -> Changes:
+        if self._changes is None:
+            self._changes = Changes()
+        return self._changes
+
+    def _lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
+        if self.session.parallel and names:
+            self._now = None
+        return self.session.lock(space, names, wait=wait)
+
+    def _load(
+        self,
+        held: dict[str, T],
+        adapter: TypeAdapter[T],
+        table: str,
+        mend: Callable[[str], T | None],
+        ids: Collection[str],
+        wait: bool,
+    ) -> Callable[[], dict[str, T]]:
+        session, wanted = self.session, list({id for id in ids if id not in held})
+        if not wanted:
+            return lambda: {id: held[id] for id in ids}
+        where, lock = f"FROM {table} WHERE id = ANY(?)", ""
+        existing: Callable[[], list[Row]] = list
+        if session.parallel and wait:
+            lock, self._now = f" ORDER BY id{session.FOR_UPDATE}", None
+        elif session.parallel:
+            lock, existing = session.SKIP_LOCKED, session.later(f"SELECT id {where}", wanted)
+        rows = session.later(f"SELECT id, snapshot {where}{lock}", wanted)
+
+        def loaded() -> dict[str, T]:
+            found = {id: sound(adapter, id, data) for id, data in rows() if id not in held}
+            self.busy.update(id for (id,) in existing() if id not in held)
+            self.busy.difference_update(found)
+            if not self.trust_snapshots:
+                found |= dict.fromkeys(self._lagging(table, wanted, found))
+            for id, one in found.items():
+                if one := one or mend(id):
+                    held[id] = one
+            return {id: held[id] for id in ids if id in held}
+
+        return loaded
+
+    def _lagging(self, table: str, ids: list[str], found: dict[str, T | None]) -> list[str]:
+        """Those that have no row, or one of another version than their last event."""
+        rows = self.session.execute(
+            f"SELECT originator_id, max(originator_version), count(id) FROM rl_events "
+            f"LEFT JOIN {table} ON id = originator_id WHERE originator_id = ANY(?) GROUP BY 1",
+            ids,
+        )
+        return [
+            id
+            for id, version, has_row in rows
+            if not has_row or ((one := found.get(id)) and one.version != version)
+        ]
 
     def _mend_job(self, id: str) -> Job | None:
         job = salvage.job_from_events(self.session, id)
-        if not self.writing:
-            return job
-        rows = self.session.execute("SELECT kind, host, state FROM rl_jobs WHERE id = ?", id)
-        if job is None and not rows:
-            return None
-        before = None
-        for kind, host, state in rows:
-            self._changes.lanes.add((kind, host))
-            before = job and altered(job, kind=kind, state=_STATES.get(state, job.state))
-        if job:
-            self._changes.job_replaced(before, job)
-        else:
-            self.session.execute("DELETE FROM rl_jobs WHERE id = ?", id)
-        _report(id, mended=job is not None)
+        if self.writing:
+            state = self.session.value("SELECT state FROM rl_jobs WHERE id = ?", id)
+            if job:
+                counted = altered(job, state=_STATES.get(state, job.state)) if state else None
+                self._changed().job_replaced(counted, job)
+            elif state:
+                self.session.later("DELETE FROM rl_jobs WHERE id = ?", id)
+            if job or state:
+                _report(id, mended=job is not None)
         return job
 
     def _mend_run(self, id: str) -> HandlerRun | None:
         run = salvage.run_from_events(self.session, id)
         if self.writing:
             if run:
-                self._changes.runs[id] = run
+                self._changed().runs[id] = run
             else:
-                self.session.execute("UPDATE rl_handler_runs SET due_at = NULL WHERE id = ?", id)
+                self.session.later("UPDATE rl_handler_runs SET due_at = NULL WHERE id = ?", id)
             _report(run.origin.job_id if run else id, mended=run is not None)
         return run
-
-    def _store(self, id: str, event: Event) -> None:
-        self._stored.append(Entry(id, event.version, event))
 
 
 def _report(job_id: str, *, mended: bool) -> None:

@@ -35,10 +35,15 @@ def enqueue_checked(
     remaining, started = iter(checked), time.monotonic()
     while batch := list(islice(remaining, PER_COMMIT)):
         left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
-        yield from store.write(partial(enqueue, config=config, batch=batch), timeout=left)
+        yield from store.write(
+            partial(enqueue, config=config, batch=batch), timeout=left, exclusive=False
+        )
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:
     # An earlier request that still sat in the inbox would otherwise overwrite a later one.
-    inbox.apply_for(transaction, config, [checked.job_id for checked in batch])
-    return list(map(Intake(transaction, config, batch).take, batch))
+    apply_earlier = inbox.ahead_of(transaction, config, batch)
+    intake = Intake(transaction, config, batch)
+    if apply_earlier():
+        intake = Intake(transaction, config, batch)
+    return list(map(intake.take, batch))

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store.event_mapper import DamagedEvent, event_of
+from retryledger.adapters.store.event_store import DamagedEvent, event_of
 from retryledger.adapters.store.queries import jobs
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction

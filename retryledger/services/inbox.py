@@ -15,13 +15,16 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.payloads import Payload
 from retryledger.adapters.store import inbox
 from retryledger.adapters.store.inbox import InboxRow
+from retryledger.adapters.store.inbox_writer import InboxWriter
 from retryledger.adapters.store.store import PATIENCE, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import Trigger, create, shown_url
 from retryledger.domain.errors import RetryLedgerError, StoreError
+from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import digest
+from retryledger.projections.tables import url_key
 from retryledger.services.intake import PER_COMMIT, Intake, Receipt, new_job
 from retryledger.services.job_requests import Checked, Request
 
@@ -42,20 +45,58 @@ class _Stored(BaseModel):
     trigger: Trigger = "change"
     force: bool = False
     if_new: bool = False
+    once: bool = False
+    priority: int | None = None
+    ordering_key: str | None = None
+    trace: str | None = None
+
+
+class Inbox:
+    """Enqueues through a caller's own connection."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self._store = store
+        self._config = config
+        self._writer = InboxWriter(store)
+
+    def insert(
+        self, batch: Sequence[Checked], connection: object, limit: float | None
+    ) -> list[Receipt]:
+        now = self._writer.insert(connection, partial(self._rows, batch), limit)
+        return self._receipts(batch, now)
+
+    async def insert_async(
+        self, batch: Sequence[Checked], connection: object, limit: float | None
+    ) -> list[Receipt]:
+        now = await self._writer.insert_async(connection, partial(self._rows, batch), limit)
+        return self._receipts(batch, now)
+
+    def _rows(self, batch: Sequence[Checked], now: datetime) -> list[InboxRow]:
+        return [_row(checked, now, self._store.secret) for checked in batch]
+
+    def _receipts(self, batch: Sequence[Checked], now: datetime) -> list[Receipt]:
+        """Each shows its job as it will be if it is new, since nothing has looked for another."""
+        jobs = (new_job(checked, now, self._config, self._store.secret).job for checked in batch)
+        reason = "it takes effect when the transaction commits"
+        return [Receipt(job, "queued", reason, job.run_at) for job in jobs]
 
 
 def rows_for(batch: Sequence[Checked], now: datetime) -> list[InboxRow]:
-    return [_row(checked, now) for checked in batch]
+    return [_row(checked, now, b"") for checked in batch]
 
 
 def receipts_for(batch: Sequence[Checked], now: datetime) -> list[Receipt]:
-    """Each shows its job as it will be if it is new, since nothing has looked for an older one."""
-    jobs = (new_job(checked, now).job for checked in batch)
+    jobs = (new_job(checked, now, Config(), b"").job for checked in batch)
     reason = "it takes effect when the transaction commits"
     return [Receipt(job, "queued", reason, job.run_at) for job in jobs]
 
 
-def _row(checked: Checked, now: datetime) -> InboxRow:
+def _line(checked: Checked) -> str | None:
+    key = checked.request.ordering_key
+    return key and url_key(printable(key))
+
+
+def _row(checked: Checked, now: datetime, secret: bytes) -> InboxRow:
     request = checked.request
     stored = _Stored(
         subject=checked.subject,
@@ -66,6 +107,10 @@ def _row(checked: Checked, now: datetime) -> InboxRow:
         trigger=request.trigger,
         force=request.force,
         if_new=checked.if_new,
+        once=checked.once,
+        priority=request.priority,
+        ordering_key=request.ordering_key,
+        trace=checked.trace,
     )
     return InboxRow(
         # Rows are applied by time and then by id, so one caller's requests keep their order.
@@ -74,10 +119,11 @@ def _row(checked: Checked, now: datetime) -> InboxRow:
         job_id=checked.job_id,
         kind=request.kind,
         configured=int(checked.configured),
-        url=shown_url(checked.subject),
+        url=shown_url(checked.subject, secret),
         tag=request.tag,
         request=stored.model_dump_json(exclude_defaults=True),
         payload=checked.payload.dump(),
+        line=_line(checked),
     )
 
 
@@ -85,15 +131,26 @@ def waiting(transaction: Transaction, config: Config) -> bool:
     return inbox.has_rows(transaction.session, config.kinds)
 
 
-def apply(transaction: Transaction, config: Config, *, every_kind: bool = False) -> int:
-    """Turn the oldest rows into events, and return how many there were."""
-    rows = inbox.oldest(transaction.session, None if every_kind else config.kinds, PER_COMMIT)
-    _apply(transaction, config, rows)
-    return len(rows)
+def apply(
+    transaction: Transaction, config: Config, *, every_kind: bool = False, wait: bool = False
+) -> int:
+    """Turn the oldest rows into events, and return how many it did.
+
+    Without `wait`, it leaves the rows that other writers have, and those that must follow them.
+    """
+    kinds = None if every_kind else config.kinds
+    rows, others = inbox.oldest(transaction.session, kinds, PER_COMMIT, wait=wait)
+    transaction.jobs([row.job_id for row in rows], wait=wait)
+    return _apply(transaction, config, inbox.in_turn(rows, others, transaction.busy))
 
 
-def apply_for(transaction: Transaction, config: Config, job_ids: list[str]) -> None:
-    _apply(transaction, config, inbox.for_jobs(transaction.session, job_ids))
+def ahead_of(
+    transaction: Transaction, config: Config, batch: Sequence[Checked]
+) -> Callable[[], int]:
+    """Call the result to apply the rows that these requests must follow."""
+    lines = [line for checked in batch if (line := _line(checked))]
+    rows = inbox.ahead_of(transaction.session, [checked.job_id for checked in batch], lines)
+    return lambda: _apply(transaction, config, rows())
 
 
 def catch_up(
@@ -102,8 +159,8 @@ def catch_up(
     """Apply what is committed by now. With nothing to apply, this takes no write lock."""
     kinds = None if every_kind else config.kinds
     if store.read(lambda transaction: inbox.has_rows(transaction.session, kinds), patience):
-        batch = partial(apply, config=config, every_kind=every_kind)
-        while store.write(batch, patience) == PER_COMMIT:
+        batch = partial(apply, config=config, every_kind=every_kind, wait=True)
+        while store.write(batch, patience, exclusive=False) >= PER_COMMIT:
             pass
 
 
@@ -116,25 +173,23 @@ def read_caught_up(store: Store, config: Config, work: Callable[[Transaction], T
     if found:
         return found[0]
     with suppress(StoreError):
-        catch_up(store, config, patience=1)
+        catch_up(store, config, patience=0.5)
     return store.read(work)
 
 
-def _apply(transaction: Transaction, config: Config, rows: list[InboxRow]) -> None:
+def _apply(transaction: Transaction, config: Config, rows: list[InboxRow]) -> int:
     if not rows:
-        return
+        return 0
     readable: list[tuple[InboxRow, Checked]] = []
     for row in rows:
         try:
             readable.append((row, _checked(row)))
         except (KeyError, TypeError, ValueError):
             _reject(transaction, row, None, "its row in the inbox was damaged")
-    together = None
-    with suppress(RetryLedgerError):  # one damaged job; taking the rows singly finds out which
-        together = Intake(transaction, config, [checked for _, checked in readable])
+    intake = Intake(transaction, config, [checked for _, checked in readable])
     for row, checked in readable:
         try:
-            receipt = (together or Intake(transaction, config, [checked])).take(checked)
+            receipt = intake.take(checked)
         except RetryLedgerError as error:
             _reject(transaction, row, checked.payload, str(error))
             continue
@@ -142,6 +197,7 @@ def _apply(transaction: Transaction, config: Config, rows: list[InboxRow]) -> No
         if receipt.status == "refused" and checked.request.trigger != "auto":
             _reject(transaction, row, checked.payload, receipt.reason)
     inbox.delete(transaction.session, rows)
+    return len(rows)
 
 
 def _checked(row: InboxRow) -> Checked:
@@ -154,12 +210,16 @@ def _checked(row: InboxRow) -> Checked:
         key=stored.key,
         at=stored.start_at,
         tag=row.tag,
+        priority=stored.priority,
+        ordering_key=stored.ordering_key,
         trigger=stored.trigger,
         force=stored.force,
     )
-    configured = bool(row.configured)
     return Checked(
-        request, row.job_id, stored.subject, payload, 0, configured, stored.if_new, stored.salt
+        *(request, row.job_id, stored.subject, payload, 0, bool(row.configured)),
+        *(stored.if_new, stored.salt),
+        once=stored.once,
+        trace=stored.trace,
     )
 
 
@@ -174,6 +234,7 @@ def _reject(transaction: Transaction, row: InboxRow, payload: Payload | None, wh
         tag=row.tag,
         payload=payload.ref if payload else None,
         salt=secrets.token_hex(6),
+        secret=transaction.secret,
     )
     try:
         created = start(row.url)

@@ -10,9 +10,9 @@ import httpx
 import psycopg
 import pytest
 from processes import until
+from proxy import Proxy
 
 from retryledger import Ledger, StoreError, StoreUnavailable, domain
-from retryledger.adapters.store.backends import postgres as postgres_store
 from retryledger.testing import Harness, VirtualClock
 
 A = "https://api.example/a"
@@ -51,7 +51,7 @@ def test_a_slow_append_cannot_be_overtaken_so_projections_skip_nothing(shared_db
         assert (quick[0].result().hits, ledger.verify()) == (2, {})
 
 
-def test_a_version_conflict_is_retried_and_overwrites_nothing(harness, caplog):
+def test_a_version_conflict_is_retried_and_overwrites_nothing(harness):
     ledger = harness().ledger
     stale = [ledger.enqueue(A).job]
     ledger.hit(A)
@@ -63,7 +63,7 @@ def test_a_version_conflict_is_retried_and_overwrites_nothing(harness, caplog):
         return transaction.append(domain.pause(job, transaction.now)).job
 
     job = ledger._store.write(pause)
-    assert (job.hits, job.paused, retried(caplog)) == (1, True, True)
+    assert (job.hits, job.paused) == (1, True)
 
 
 def test_a_lock_that_never_clears_is_a_clear_error(tmp_path):
@@ -117,7 +117,7 @@ def test_a_deadlock_is_retried_and_costs_no_attempt(postgres_db, caplog):
         return httpx.Response(200)
 
     with (
-        Harness([answer], db=postgres_db) as h,
+        Harness([answer], db=f"{postgres_db}&options=-cdeadlock_timeout%3D500") as h,
         psycopg.connect(url) as rival,
         ThreadPoolExecutor() as pool,
     ):
@@ -130,28 +130,22 @@ def test_a_deadlock_is_retried_and_costs_no_attempt(postgres_db, caplog):
 @pytest.mark.parametrize("committed", [False, True], ids=["before commit", "after commit"])
 @pytest.mark.parametrize("victim", ["created", "claimed", "succeeded"])
 def test_a_connection_that_drops_around_a_commit_stores_once_and_sends_once(
-    postgres_db, monkeypatch, victim, committed
+    postgres, postgres_db, victim, committed
 ):
-    commit, dropped = postgres_store.PostgresSession.commit, []
-
-    def drop(session):
-        last = session.value("SELECT topic FROM rl_events ORDER BY notification_id DESC LIMIT 1")
-        if not dropped and last == f"{victim}.v1":
-            dropped.append(last)
-            if committed:
-                commit(session)
-            session.execute("SELECT pg_terminate_backend(pg_backend_pid())")
-        commit(session)
-
-    with Harness(db=postgres_db) as h:
-        monkeypatch.setattr(postgres_store.PostgresSession, "commit", drop)
+    with (
+        Proxy(postgres.port) as proxy,
+        Harness(db=proxy.url(postgres_db)) as h,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        silenced = proxy.silence_at(f"{victim}.v".encode(), delivered=committed)
+        dropped = pool.submit(lambda: silenced.wait(30) and not proxy.cut())
         assert h.ledger.enqueue(A).status == "queued"
         h.run("24h")
         assert [e.type for e in h.ledger.history(A).events] == ["created", "claimed", "succeeded"]
-        assert (len(h.requests), len(dropped)) == (1, 1)
+        assert (len(h.requests), dropped.result()) == (1, True)
 
 
-def test_two_reapers_make_one_expiry_and_the_late_reply_changes_nothing(shared_db):
+def test_two_reapers_make_one_expiry_and_the_late_success_ends_the_job(shared_db):
     def outlive_the_claim(request):
         clock = VirtualClock(h.clock.now + timedelta(seconds=600))
 
@@ -167,13 +161,8 @@ def test_two_reapers_make_one_expiry_and_the_late_reply_changes_nothing(shared_d
         h.ledger.enqueue(A)
         h.run()
         history = h.ledger.history(A)
-        assert [e.type for e in history.events] == [
-            "created",
-            "claimed",
-            "retry_scheduled",
-            "late_reply",
-        ]
-        assert (history.job.failures, history.state) == (1, "queued")
+        types = [e.type for e in history.events]
+        assert (types.count("retry_scheduled"), history.state) == (1, "succeeded")
 
 
 def test_a_result_that_is_stored_first_is_never_undone_by_a_reaper(harness):

@@ -222,7 +222,7 @@ def test_names_that_look_like_sql_or_array_syntax_stay_text(db):
 
 
 def test_a_write_too_large_for_one_statement_is_stored_whole(postgres_db, monkeypatch):
-    monkeypatch.setattr("retryledger.adapters.store.backends.postgres_sql._MOST_BYTES", 1000)
+    monkeypatch.setattr("retryledger.adapters.store.backends.postgres._MOST_BYTES", 1000)
     bodies = {f"{A}/{n}": b"%d" % n * (1 + 50 * n) for n in range(30)}
     with Harness(db=postgres_db) as h:
         h.ledger.enqueue_many(Request(url, body=body) for url, body in bodies.items())

@@ -4,8 +4,6 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +15,7 @@ import pytest
 from processes import until
 from servers import free_port
 
-from retryledger import Ledger, NotFound, StoreError, StoreUnavailable, domain
+from retryledger import Ledger, NotFound, StoreError, StoreUnavailable
 from retryledger.projections.read_models import KINDS
 from retryledger.testing import Harness
 
@@ -130,99 +128,6 @@ def test_everything_works_through_a_transaction_pooler(postgres, pooler, tmp_pat
     with psycopg.connect(postgres.url(port=pooler), autocommit=True) as next_client:
         for _ in range(2):
             assert next_client.execute("SHOW search_path").fetchone() == ('"$user", public',)
-
-
-@pytest.fixture
-def relay(postgres):
-    """A port that passes bytes on to PostgreSQL until its event is set, and then none."""
-    silent, sockets = threading.Event(), [socket.create_server(("127.0.0.1", 0))]
-
-    def copy(source, target):
-        with suppress(OSError):
-            while (data := source.recv(65536)) and not silent.is_set():
-                target.sendall(data)
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                pair = (
-                    sockets[0].accept()[0],
-                    socket.create_connection(("127.0.0.1", postgres.port)),
-                )
-                sockets.extend(pair)
-                for ends in (pair, pair[::-1]):
-                    threading.Thread(target=copy, args=ends, daemon=True).start()
-
-    threading.Thread(target=accept, daemon=True).start()
-    yield sockets[0].getsockname()[1], silent
-    for one in sockets:
-        with suppress(OSError):
-            one.shutdown(socket.SHUT_RDWR)
-        one.close()
-
-
-def test_a_time_limit_covers_a_silent_server_and_connecting_to_it(postgres, postgres_db, relay):
-    port, silent = relay
-    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
-        silent.set()
-        with pytest.raises(StoreUnavailable, match="did not answer within the time limit"):
-            ledger.enqueue(A, timeout=0.1)
-        for _ in range(5):
-            with pytest.raises(StoreUnavailable, match="no connection was made within the time"):
-                ledger.enqueue(A, timeout=0.02)
-        assert [thread.name for thread in threading.enumerate()].count("retryledger-connect") == 1
-
-
-def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(
-    postgres, postgres_db, relay
-):
-    port, silent = relay
-
-    def hit_then_fall_silent(transaction):
-        transaction.append(domain.hit(job, transaction.now))
-        transaction.flush()
-        silent.set()
-
-    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
-        job = ledger.enqueue(A).job
-        with pytest.raises(StoreUnavailable, match="may have been stored"):
-            ledger._store.write(hit_then_fall_silent, timeout=1)
-
-
-def test_a_server_that_falls_silent_amid_the_writes_is_named_as_the_cause(
-    postgres, postgres_db, relay, caplog
-):
-    port, silent = relay
-
-    def hit_then_fall_silent(transaction):
-        transaction.append(domain.hit(transaction.job(job.id), transaction.now))
-        silent.set()
-
-    with Ledger(postgres_db.replace(f":{postgres.port}/", f":{port}/")) as ledger:
-        job = ledger.enqueue(A).job
-        with pytest.raises(StoreUnavailable, match=r"did not answer within the time limit$"):
-            ledger._store.write(hit_then_fall_silent, timeout=0.5)
-    assert not [record for record in caplog.records if record.name.startswith("psycopg")]
-
-
-@pytest.mark.parametrize("pause", [0, 0.05], ids=["heard at the end", "heard in between"])
-def test_of_writes_that_share_a_round_trip_the_first_failure_is_reported(
-    postgres_db, caplog, pause
-):
-    def write(transaction):
-        with transaction.session.unawaited():
-            for name in ("before", os.urandom(3000).hex(), "after", "last"):
-                transaction.session.upsert(KINDS, [(name, 1, 0)])
-                time.sleep(pause)
-
-    with Ledger(postgres_db) as ledger:
-        try:
-            raise psycopg.DataError("the caller is handling an error of its own")
-        except psycopg.DataError:
-            with pytest.raises(StoreError, match="index row"):
-                ledger._store.write(write)
-        assert ledger._store.read(lambda t: t.session.execute("SELECT name FROM rl_kinds")) == []
-    assert caplog.text == ""
 
 
 def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from retryledger import Config, Kind, Ledger, Select, domain
-from retryledger.adapters.store import event_mapper, rebuild
+from retryledger.adapters.store import event_store, rebuild
 from retryledger.domain.time import from_micros
 from retryledger.projections import read_models
 from retryledger.projections.projector import Changes
@@ -80,7 +80,7 @@ def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
     [
         table.name
         for table in read_models.ALL
-        if table.name not in ("observed", "daily", "refusals")
+        if table.name not in ("observed", "daily", "refusals", "lines")
     ],
 )
 def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, table):
@@ -109,7 +109,7 @@ def test_loading_a_job_reads_its_snapshot_and_none_of_its_events(harness, monkey
     for _ in range(30):
         h.ledger.hit(A)
     with monkeypatch.context() as patch:
-        patch.setattr(event_mapper, "load_event", lambda *_: pytest.fail("an event was read"))
+        patch.setattr(event_store, "load_event", lambda *_: pytest.fail("an event was read"))
         assert h.ledger.hit(A).version == 32
         assert h.run().succeeded == 1
 

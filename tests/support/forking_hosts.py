@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from retryledger import Ledger, NotFound, StoreError
 
@@ -112,21 +113,20 @@ def pool_beside_a_busy_thread(db, ledger):
 
 def thread_stuck_in_a_transaction(db, ledger):
     inside, go_on = threading.Event(), threading.Event()
-    parent, clock = os.getpid(), ledger._store._begin
+    parent = os.getpid()
 
-    def begin(session, *, write):
-        transaction = clock(session, write=write)
+    def clock():
+        """The store asks for the time inside its transaction."""
         if os.getpid() == parent:
-            session.fork_wait = 0.05
             inside.set()
             go_on.wait()
-        return transaction
+        return datetime.now(UTC)
 
     def child(pause):
         pause()
         enqueue(ledger, "after")
 
-    ledger._store._begin = begin
+    ledger._store.clock = clock
     thread = threading.Thread(target=enqueue, args=(ledger, "before"))
     thread.start()
     inside.wait()

@@ -9,7 +9,6 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
@@ -17,11 +16,26 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from eventsourcing.persistence import ApplicationRecorder, EventStore
 
 from retryledger.adapters.store.backends import forks
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import Table
+from retryledger.projections.tables import Row, Table
 
 PREFIX = "rl_"
-EVENTS = f"{PREFIX}events"
+
+Mode = Literal["read", "write", "exclusive", "create"]
+"""A reader sees one snapshot and blocks nobody. An exclusive writer has the ledger to itself."""
+
+
+class Limit(NamedTuple):
+    """When to stop waiting for the database, besides when it falls silent."""
+
+    deadline: float = math.inf
+    """By `time.monotonic`."""
+    give_up: Callable[[], bool] = lambda: False
+
+    def left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+
+NO_LIMIT = Limit()
 
 
 class Diagnosis(NamedTuple):
@@ -33,19 +47,21 @@ class Diagnosis(NamedTuple):
 
 
 CONFLICT = Diagnosis(
-    "conflict", "a version conflict; if it keeps happening, run `retryledger verify`"
+    "conflict", "another writer got there first; if it keeps happening, run `retryledger verify`"
 )
 
 
 class Session(ABC):
     DIALECT: ClassVar[str]
-    TYPES: ClassVar[dict[str, str]]
-    SKIP_LOCKED: ClassVar[str] = ""
-    """Ends a SELECT, to lock its rows and leave out those that another writer has."""
-    schema = "main"
     POSITION: ClassVar[str]
     """The column of rl_events that numbers all events in the order of their commits."""
+    FOR_UPDATE: ClassVar[str] = ""
+    """Ends a SELECT, to lock its rows."""
+    SKIP_LOCKED: ClassVar[str] = ""
+    """The same, but it leaves out the rows that another writer has."""
 
+    schema: str
+    """As SQL spells it."""
     events: EventStore[str]
     """Appends and reads the events of a stream, in this session's transaction."""
     recorder: ApplicationRecorder
@@ -53,19 +69,24 @@ class Session(ABC):
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.deadline = math.inf
+        self.limit = NO_LIMIT
+        self.parallel = False
+        """Other writers may be at work during this transaction."""
         self.fork_wait = 1.0
         """For how many seconds a fork waits for the transaction to end, if it has to wait."""
         self.closed_by_fork = False
         forks.watch(self)
 
     @abstractmethod
-    def begin(self, *, write: bool, locked: bool = True) -> datetime:
-        """Start a transaction and return the store's time.
+    def begin(self, mode: Mode) -> None: ...
 
-        Writers take turns, so each sees all earlier commits and events commit in their order.
-        Readers see one snapshot and block nobody. `locked=False` is for creating the tables.
-        """
+    @abstractmethod
+    def now(self) -> datetime:
+        """The store's time, from after the latest lock."""
+
+    @abstractmethod
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
+        """Send the statement no later than with the next. Call the result for its rows."""
 
     @abstractmethod
     def execute(self, sql: str, *params: Any) -> list[Row]: ...
@@ -75,26 +96,29 @@ class Session(ABC):
         """Like `execute`, in constant memory."""
 
     @abstractmethod
-    def upsert(self, table: Table, rows: Sequence[Row], prefix: str = PREFIX) -> None: ...
+    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
+        """No row may be written twice."""
 
-    @abstractmethod
-    def tables(self) -> set[str]:
-        """The names of all tables in the file or schema, ours or not."""
+    def upsert(self, table: Table, rows: Sequence[Row]) -> None:
+        self.upsert_all([(table, rows)])
 
-    @abstractmethod
-    def create_events_table(self) -> None: ...
+    def value(self, sql: str, *params: Any) -> Any:
+        rows = self.execute(sql, *params)
+        return rows[0][0] if rows else None
 
-    @abstractmethod
-    def upgrade_events_table(self) -> None:
-        """Bring format 1's table, which eventsourcing made, to what `create_events_table` makes."""
+    def lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
+        """Hold names until the commit, and return those that are held. A lone writer has all."""
+        return set(names)
 
-    @abstractmethod
-    def last_position(self) -> int:
-        """The highest position that was ever given out, even if its event has been purged."""
+    def take_turn(self) -> None:  # noqa: B027
+        """Let no other writer commit between what follows and our commit. Nothing may be read."""
 
-    @abstractmethod
-    def skip_to(self, position: int) -> None:
-        """Give later events positions above this one."""
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
+    def was_refused(self) -> bool:
+        """Whether the database has said that this transaction failed, so that it is in no doubt."""
+        return False
 
     @abstractmethod
     def recover(self, error: BaseException) -> bool:
@@ -104,68 +128,50 @@ class Session(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Get ready for use. Called outside a transaction, once it is known to be a ledger."""
+    def tables(self) -> set[str]:
+        """The names of all tables in the file or schema, ours or not."""
+
+    def create(self, table: Table, *, temporary: bool = False) -> None:
+        name = PREFIX + table.name
+        self.later(f"CREATE {'TEMPORARY ' * temporary}TABLE {name} {self.definition(table)}")
+        for number, index in enumerate(table.indexes, 1):
+            self.later(f"CREATE INDEX {name}_{number} ON {name} {index}")
 
     @abstractmethod
-    def scrub(self) -> None:
-        """Leave as little of deleted rows on disk as the database allows."""
+    def definition(self, table: Table) -> str:
+        """What follows the table's name in CREATE TABLE."""
+
+    @abstractmethod
+    def create_events_table(self) -> None: ...
+
+    @abstractmethod
+    def upgrade_events_table(self) -> None:
+        """Bring format 1's table, which eventsourcing made, to what `create_events_table` makes."""
+
+    def save_grants(self) -> Callable[[], None]:
+        """Call the result, once tables have been made anew, to give other roles their rights."""
+        return lambda: None
+
+    @abstractmethod
+    def last_position(self) -> int:
+        """The highest position that was ever given out, even if its event has been purged."""
+
+    @abstractmethod
+    def skip_to(self, position: int) -> None:
+        """Give later events positions above this one."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Get ready for use. Called outside a transaction, once it is known to be a ledger."""
+
+    def scrub(self) -> bool:
+        """Leave as little of deleted rows on disk as we can. False if a reader was in the way."""
+        return True
 
     @abstractmethod
     def before_fork(self) -> None: ...
 
     @abstractmethod
     def after_fork(self, *, in_child: bool) -> None: ...
-
-    def limit(self, deadline: float) -> None:
-        """Stop waiting for the database at this time, by `time.monotonic`."""
-        self.deadline = deadline
-
-    def time_left(self) -> float:
-        return max(0.0, self.deadline - time.monotonic())
-
-    def upsert_all(
-        self, writes: Iterable[tuple[Table, Sequence[Row]]], prefix: str = PREFIX
-    ) -> None:
-        """No row may be written twice."""
-        for table, rows in writes:
-            self.upsert(table, rows, prefix)
-
-    def unawaited(self) -> AbstractContextManager[object]:
-        """A block of writes that the database may carry out while the next is being made.
-
-        Nothing may be read in it. Its end waits for them all, and raises the first error.
-        """
-        return nullcontext()
-
-    def commit(self) -> None:
-        self.execute("COMMIT")
-
-    def value(self, sql: str, *params: Any) -> Any:
-        rows = self.execute(sql, *params)
-        return rows[0][0] if rows else None
-
-    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
-        """Send the statement with the next one. Call the result for its rows."""
-        rows = self.execute(sql, *params)
-        return lambda: rows
-
-    def create(self, table: Table, *, temporary: bool = False) -> None:
-        name, key = PREFIX + table.name, f"PRIMARY KEY ({table.key})"
-        columns = ", ".join(f'"{n}" {self.TYPES[t]}' for n, t in table.types.items())
-        if table.serial:
-            key = f"{table.serial} {self.TYPES['serial']}, UNIQUE ({table.key})"
-            if self.DIALECT == "postgres":
-                key = key.replace("UNIQUE", "PRIMARY KEY")
-        self.execute(
-            f"CREATE {'TEMPORARY ' * temporary}TABLE {name} ({columns}, {key})"
-            + self.table_options(table)
-        )
-        for number, index in enumerate(table.indexes, 1):
-            self.execute(f"CREATE INDEX {name}_{number} ON {name} {index}")
-
-    def table_options(self, table: Table) -> str:
-        return ""
 
 
 class Backend(Protocol):
@@ -179,10 +185,8 @@ class Backend(Protocol):
     """If so, there can be only one session."""
     may_share: bool
     """Whether a ledger may be created beside tables that are not ours."""
-
-    @property
-    def poll_interval(self) -> float:
-        """How long an idle worker may go without looking."""
+    poll_interval: float
+    """How long an idle worker may go without looking."""
 
     def connect(self, *, create: bool, deadline: float = math.inf) -> Session: ...
 
@@ -194,10 +198,9 @@ class Backend(Protocol):
 
 
 def on_conflict(table: Table) -> str:
-    keys = table.key.split(", ")
     updates = (
         f'"{name}" = {f"t.{name} + " if name in table.sums else ""}excluded."{name}"'
         for name in table.types
-        if name not in keys
+        if name not in table.key.split(", ")
     )
     return f"ON CONFLICT ({table.key}) DO UPDATE SET {', '.join(updates)}"

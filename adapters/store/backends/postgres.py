@@ -1,202 +1,224 @@
-"""PostgreSQL: workers on many machines, all on the database's clock.
+"""PostgreSQL: writers on many machines at once, all on the database's clock.
 
-Every setting lasts for one transaction, so a pooler may give each to another connection.
+A writer locks only the jobs and names that it has in hand. What all writers share, such as
+positions and counters, it changes in one last message that takes a lock and ends with COMMIT. The
+server reads a message whole before it starts on it, so no client can freeze while it has that lock.
+
+Every setting lasts for one transaction and nothing is prepared, so a pooler may give each
+transaction to another connection.
 """
 
+import hashlib
 import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import psycopg
-from eventsourcing.persistence import EventStore
-from psycopg import errors
-from psycopg.rows import tuple_row
+from psycopg.pq import TransactionStatus
+from psycopg.sql import Literal
+from pydantic_core import to_json
 
-from retryledger.adapters.store.backends import forks, postgres_events, postgres_sql
-from retryledger.adapters.store.backends.base import EVENTS, PREFIX, Diagnosis, Session
-from retryledger.adapters.store.backends.postgres_connection import Address, Connection, diagnose
-from retryledger.adapters.store.event_mapper import MAPPER
+from retryledger.adapters.store import event_store
+from retryledger.adapters.store.backends import forks, postgres_upgrade
+from retryledger.adapters.store.backends.base import PREFIX, Diagnosis, Mode, Session, on_conflict
+from retryledger.adapters.store.backends.postgres_connection import (
+    Address,
+    Connection,
+    diagnose,
+    lost_a_race,
+)
 from retryledger.domain.errors import RetryLedgerError
 from retryledger.domain.time import from_micros
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import Table
+from retryledger.projections.tables import Row, Table
 
-_LOCK_TIMEOUT = 2
-_SETUP_LOCK = 0x726C6564  # "rled"
-_POSITIONS = f"{EVENTS}_notification_id_seq"
 # As a number, because psycopg reads a timestamp only in the ISO DateStyle.
-_NOW = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+
+_LOCK_WAIT = 1.0  # short, because whoever waits for one lock holds others meanwhile
+_LONGEST_WRITE = 30.0
+_WATCH_EVERY = 0.05
+_SETUP_LOCK = 0x726C6564  # "rled"
+_POSITIONS = "rl_events_notification_id_seq"
+# PostgreSQL refuses a jsonb value past 256 MB, and a message past 1 GB.
+_MOST_BYTES = 16 * 2**20
+_TYPES = {"text": "text", "int": "bigint", "real": "double precision", "blob": "bytea"}
+_BEGIN: dict[Mode, tuple[str, ...]] = {
+    "read": (),
+    "create": (f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})",),
+    "write": (
+        # The server takes back what a frozen client has in hand.
+        "SET LOCAL idle_in_transaction_session_timeout = '10s'",
+        "SET LOCAL tcp_user_timeout = '10s'",
+        # A queue's statistics are always out of date, and only an index scan prunes dead entries.
+        "SET LOCAL enable_seqscan = off",
+        "SET LOCAL enable_bitmapscan = off",
+        "LOCK TABLE rl_meta IN ROW EXCLUSIVE MODE",  # it conflicts only with an exclusive writer
+    ),
+    "exclusive": (
+        "SET LOCAL idle_in_transaction_session_timeout = '30s'",
+        "SET LOCAL tcp_user_timeout = '30s'",
+        "SET LOCAL enable_seqscan = off",
+        "LOCK TABLE rl_meta IN EXCLUSIVE MODE",
+    ),
+}
 
 
 class PostgresBackend:
     path: Path | None = None
     in_memory = False
     may_share = True
+    poll_interval = 1.0
 
     def __init__(self, url: str) -> None:
         self._address = Address(url)
         self.name = self._address.name
         self.schema: str | None = self._address.schema
-        self._pooled = False
-        """A transaction pooler keeps neither prepared statements nor a LISTEN."""
-
-    @property
-    def poll_interval(self) -> float:
-        return 0.25 if self._pooled else 5.0  # 5 s is only in case a notification is lost
 
     def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
-        connection = self._address.connect(deadline)
-        connection.deadline = deadline
-        try:
-            self._pooled = self._pooled or connection.is_pooled()
-        except BaseException:
-            connection.close()
-            raise
-        if self._pooled:
-            connection.prepare_threshold = None
-        return PostgresSession(connection, self._address.schema)
+        return PostgresSession(self._address.connect(deadline), self._address.schema)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
-        if isinstance(error, errors.DuplicatePreparedStatement | errors.InvalidSqlStatementName):
-            self._pooled = True  # a pooler that was not recognised when connecting
-            return Diagnosis("passing", "a connection pooler lost a prepared statement")
         return diagnose(error) if isinstance(error, psycopg.Error) else None
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
+        """By asking. NOTIFY would make commits queue across the server, and passes no pooler."""
         stopped = threading.Event()
+        latest = (
+            f'SELECT (SELECT max(notification_id) FROM "{self.schema}".rl_events), '
+            f'(SELECT max(id) FROM "{self.schema}".rl_inbox)'
+        ).encode()
 
-        def run() -> None:
-            while not stopped.is_set() and not self._pooled:
+        def watch() -> None:
+            seen = None
+            while not stopped.is_set():
                 with suppress(psycopg.Error, OSError), self._address.connect() as connection:
-                    connection.execute(f"LISTEN {EVENTS}")  # every append notifies it
-                    wake()  # for whatever came while nobody listened
-                    while not stopped.is_set():
-                        for _ in connection.notifies(timeout=0.5):
+                    while not stopped.wait(_WATCH_EVERY):
+                        if seen != (seen := connection.execute(latest).fetchone()):
                             wake()
                 stopped.wait(0.5)
 
-        threading.Thread(target=run, name="retryledger-listen", daemon=True).start()
+        threading.Thread(target=watch, name="retryledger-listen", daemon=True).start()
         return stopped.set
+
+
+@dataclass
+class _Queued:
+    sql: bytes
+    named: bool = False
+    rows: list[Any] = field(default_factory=list)
+    sent: bool = False
 
 
 class PostgresSession(Session):
     DIALECT = "postgres"
-    TYPES: ClassVar = {
-        "text": 'text COLLATE "C"',  # the same order as SQLite, and cheaper to index
-        "int": "bigint",
-        "real": "double precision",
-        "blob": "bytea",
-        "serial": "bigint GENERATED BY DEFAULT AS IDENTITY",
-    }
-    SKIP_LOCKED = " FOR UPDATE SKIP LOCKED"
     POSITION = "notification_id"
+    FOR_UPDATE = " FOR UPDATE"
+    SKIP_LOCKED = " FOR UPDATE SKIP LOCKED"
 
     def __init__(self, connection: Connection, schema: str) -> None:
         self._connection = connection
-        self._schema = schema
-        self.schema = f'"{schema}"'
-        self._cursor = connection.cursor(row_factory=tuple_row)
+        self._cursor = connection.cursor()
+        self._schema_name, self.schema = schema, f'"{schema}"'
+        self._queue: list[_Queued] = []
+        self._has_turn = False
+        self._now: datetime | None = None
         self._stream_numbers = count()
-        self._open_streams = 0
-        appender, self.recorder = postgres_events.recorders(connection, schema)
-        self.events = EventStore(MAPPER, appender)
+        self.events, self.recorder = event_store.on_postgres(schema, self._named_later)
         super().__init__()
 
-    def prepare(self) -> None:
-        """Each transaction makes its own settings."""
-
-    def limit(self, deadline: float) -> None:
-        self.deadline = self._connection.deadline = deadline
-
-    def begin(self, *, write: bool, locked: bool = True) -> datetime:
-        steps = [
-            f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}",
-            f'SET LOCAL search_path = "{self._schema}"',
+    def begin(self, mode: Mode) -> None:
+        self.parallel, self._has_turn, self._now = mode == "write", False, None
+        self._connection.longest = _LONGEST_WRITE if self.parallel else math.inf
+        # Just short of the caller's limit, so that the error says what was waited for.
+        wait = max(1, int(1000 * min(_LOCK_WAIT, 0.9 * self.limit.left())))
+        steps = (
+            f"BEGIN ISOLATION LEVEL {'REPEATABLE READ' if mode == 'read' else 'READ COMMITTED'}",
+            f"SET LOCAL search_path = {self.schema}",
             "SET LOCAL jit = off",
-        ]
-        if write and not locked:
-            steps.append(f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})")
-        elif write:
-            # Just short of the caller's limit, so that the error says what was waited for.
-            wait = min(_LOCK_TIMEOUT, 0.9 * self.time_left())
-            steps += [
-                f"SET LOCAL lock_timeout = {max(1, int(1000 * wait))}",
-                # A frozen worker must not keep the lock from all the others.
-                "SET LOCAL idle_in_transaction_session_timeout = '30s'",
-                # Plans made while the tables were small would go on scanning them.
-                "SET LOCAL enable_seqscan = off",
-                "SET LOCAL enable_bitmapscan = off",
-                # Not the events table, whose lock would wait for its every vacuum.
-                "LOCK TABLE rl_meta IN EXCLUSIVE MODE",
-            ]
-        self._cursor.execute("; ".join([*steps, _NOW]).encode(), prepare=False)
-        while self._cursor.nextset():
-            pass
-        return from_micros(self._cursor.fetchall()[0][0])
+            f"SET LOCAL lock_timeout = {wait}",
+            *_BEGIN[mode],
+        )
+        self._queue = [_Queued(step.encode()) for step in steps]
+        if mode in ("exclusive", "create"):
+            self._send()
+
+    def now(self) -> datetime:
+        if self._now is None:
+            self._send()
+        assert self._now
+        return self._now
+
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Any]]:
+        if sql.endswith(self.FOR_UPDATE):
+            self._now = None
+        self._queue.append(queued := _Queued(self._filled(sql, params)))
+
+        def rows() -> list[Any]:
+            if not queued.sent:
+                self._send()
+            return queued.rows
+
+        return rows
 
     def execute(self, sql: str, *params: Any) -> list[Row]:
-        self._cursor.execute(postgres_sql.translated(sql), postgres_sql.adapted(params))
-        return self._cursor.fetchall() if self._cursor.rownumber is not None else []
+        return self.later(sql, *params)()
 
     def stream(self, sql: str, *params: Any) -> Iterator[Row]:
-        name = f"stream_{next(self._stream_numbers)}"
-        self._open_streams += 1
-        try:
-            with self._connection.cursor(name, row_factory=tuple_row) as cursor:
-                cursor.itersize = 100 if "rl_blobs" in sql else 2000
-                yield from cursor.execute(
-                    postgres_sql.translated(sql), postgres_sql.adapted(params)
-                )
-        finally:
-            self._open_streams -= 1
+        name, size = f"stream_{next(self._stream_numbers)}", 100 if "rl_blobs" in sql else 2000
+        self.later(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", *params)
+        while True:
+            yield from (rows := self.execute(f"FETCH {size} FROM {name}"))
+            if len(rows) < size:
+                self.later(f"CLOSE {name}")
+                return
 
-    def upsert(self, table: Table, rows: Sequence[Row], prefix: str = PREFIX) -> None:
-        self.upsert_all([(table, rows)], prefix)
+    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
+        for table, rows in writes:
+            if "blob" in table.types.values():
+                self._upsert_bytes(table, rows)
+                continue
+            for piece in _as_json(rows):
+                self.later(_upsert(table), piece)
+                if len(piece) > _MOST_BYTES / 4 and not self._has_turn:
+                    self._send()
 
-    def upsert_all(
-        self, writes: Iterable[tuple[Table, Sequence[Row]]], prefix: str = PREFIX
-    ) -> None:
-        """Write all the tables in one statement, which costs less than one for each."""
-        for sql, params in postgres_sql.upserts(writes, prefix):
-            self._cursor.execute(sql, params)
+    def lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
+        if not (self.parallel and names):
+            return set(names)
+        keys = {name: self._key(space, name) for name in names}
+        ordered = [str(key) for key in sorted(keys.values())]
+        self._now = None
+        if wait:
+            self.later("SELECT count(pg_advisory_xact_lock(k)) FROM unnest(?::bigint[]) k", ordered)
+            return set(names)
+        sql = "SELECT k FROM unnest(?::bigint[]) k WHERE pg_try_advisory_xact_lock(k)"
+        held = {key for (key,) in self.execute(sql, ordered)}
+        return {name for name, key in keys.items() if key in held}
 
-    def unawaited(self) -> AbstractContextManager[object]:
-        return self._connection.pipelined()
+    def take_turn(self) -> None:
+        if self.parallel:
+            self._has_turn = True
+            self.later("SET LOCAL lock_timeout = '10s'")  # those ahead are all at work
+            self.later("SELECT pg_advisory_xact_lock(?)", self._key("commit", ""))
 
-    def tables(self) -> set[str]:
-        sql = "SELECT tablename FROM pg_tables WHERE schemaname = ?"
-        return {row[0] for row in self.execute(sql, self._schema)}
+    def commit(self) -> None:
+        self._has_turn = False
+        self.execute("COMMIT")
 
-    def create_events_table(self) -> None:
-        # IF NOT EXISTS would need the right to create schemas even where this one exists.
-        if not self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
-            self.execute(f'CREATE SCHEMA "{self._schema}"')
-        postgres_events.create(self)
-
-    def upgrade_events_table(self) -> None:
-        postgres_events.upgrade(self)
-
-    def last_position(self) -> int:
-        # To a role that may read only the tables, this view gives null rather than an error.
-        sql = "SELECT last_value FROM pg_sequences WHERE schemaname = ? AND sequencename = ?"
-        return self.value(sql, self._schema, _POSITIONS) or 0
-
-    def skip_to(self, position: int) -> None:
-        if position:
-            self.execute(f"SELECT setval('{_POSITIONS}', ?)", position)
-
-    def scrub(self) -> None:
-        """Deleted rows go with the server's own vacuum."""
+    def was_refused(self) -> bool:
+        return self._connection.info.transaction_status == TransactionStatus.INERROR
 
     def recover(self, error: BaseException) -> bool:
-        # A stream that is still open would close its cursor in some later transaction.
-        if isinstance(error, RetryLedgerError) and not self._open_streams:
+        self._queue = []
+        if isinstance(error, RetryLedgerError) or lost_a_race(error):
             with suppress(psycopg.Error):
                 self._connection.rollback()
                 return True
@@ -208,8 +230,129 @@ class PostgresSession(Session):
         else:  # closing would say goodbye to the server on the parent's behalf
             forks.INHERITED.append(self)
 
+    def tables(self) -> set[str]:
+        sql = "SELECT tablename FROM pg_tables WHERE schemaname = ?"
+        return {name for (name,) in self.execute(sql, self._schema_name)}
+
+    def definition(self, table: Table) -> str:
+        # The C collation is the order that SQLite has, and is cheaper to index.
+        types = _TYPES | {"text": 'text COLLATE "C"'}
+        columns = [f'"{name}" {types[kind]}' for name, kind in table.types.items()]
+        if table.serial:
+            columns.append(f"{table.serial} bigint GENERATED BY DEFAULT AS IDENTITY")
+        return f"({', '.join(columns)}, PRIMARY KEY ({table.key}))"
+
+    def create_events_table(self) -> None:
+        # IF NOT EXISTS would need the right to create schemas even where this one exists.
+        if not self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema_name):
+            self.later(f"CREATE SCHEMA {self.schema}")
+        self.later(
+            "CREATE TABLE rl_events (originator_id text NOT NULL, "
+            "originator_version bigint NOT NULL, topic text NOT NULL, state bytea NOT NULL, "
+            "notification_id bigserial, PRIMARY KEY (originator_id, originator_version)) "
+            f"WITH ({postgres_upgrade.VACUUM})"
+        )
+        self.later(
+            "CREATE UNIQUE INDEX rl_events_notification_id_idx ON rl_events (notification_id)"
+        )
+
+    def upgrade_events_table(self) -> None:
+        postgres_upgrade.events_from_format_1(self)
+
+    def save_grants(self) -> Callable[[], None]:
+        return postgres_upgrade.save_grants(self)
+
+    def last_position(self) -> int:
+        # To a role that may read only the tables, this view gives null rather than an error.
+        sql = "SELECT last_value FROM pg_sequences WHERE schemaname = ? AND sequencename = ?"
+        return self.value(sql, self._schema_name, _POSITIONS) or 0
+
+    def skip_to(self, position: int) -> None:
+        if position:
+            self.execute(f"SELECT setval('{_POSITIONS}', ?)", position)
+
     def before_fork(self) -> None:
         """The connection looks after itself."""
 
     def after_fork(self, *, in_child: bool) -> None:
         self.closed_by_fork |= in_child
+
+    def _send(self) -> None:
+        """Send all that is queued as one message."""
+        assert not self._has_turn, "the lock on commits would be held across a round trip"
+        clock = _Queued(f"SELECT {CLOCK}".encode())
+        queue, self._queue = self._queue + [clock] * (self._now is None), []
+        cursor, self._connection.limit = self._cursor, self.limit
+        cursor.execute(self._connection.mark + b"\n;".join([queued.sql for queued in queue]))
+        for queued in queue:
+            queued.sent = True
+            if cursor.rownumber is not None:
+                queued.rows = cursor.fetchall()
+                if queued.named:
+                    names = [column.name for column in cursor.description or ()]
+                    queued.rows = [dict(zip(names, row, strict=True)) for row in queued.rows]
+            cursor.nextset()
+        if clock.sent:
+            self._now = from_micros(clock.rows[0][0])
+
+    def _named_later(self, sql: str, *params: Any) -> Callable[[], list[Any]]:
+        rows = self.later(sql, *params)
+        self._queue[-1].named = True
+        return rows
+
+    def _filled(self, sql: str, params: Sequence[Any]) -> bytes:
+        """A message of several statements takes no parameters, so psycopg quotes them here."""
+        if not params:
+            return sql.encode()
+        first, *rest = sql.encode().split(b"?")
+        values = (_array(p) if isinstance(p, list) else p for p in params)
+        return first + b"".join(
+            Literal(value).as_bytes(self._connection) + text
+            for value, text in zip(values, rest, strict=True)
+        )
+
+    def _upsert_bytes(self, table: Table, rows: Sequence[Row]) -> None:
+        """As parameters, which keeps payloads and their secrets out of the server's log."""
+        blob, start, size = list(table.types.values()).index("blob"), 0, 0
+        for end, row in enumerate(rows, 1):
+            size += len(row[blob])
+            if size >= _MOST_BYTES or end == len(rows):
+                if self._queue:
+                    self._send()
+                columns = list(map(list, zip(*rows[start:end], strict=True)))
+                self._cursor.execute(self._connection.mark + _upsert(table).encode(), columns)
+                start, size = end, 0
+
+    def _key(self, space: str, name: str) -> int:
+        text = f"{self.schema} {space} {name}".encode(errors="replace")
+        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+
+
+def _array(items: list[Any]) -> str:
+    """An array's text form, which psycopg takes several times as long to write."""
+    quoted = (str(item).replace("\\", "\\\\").replace('"', '\\"') for item in items)
+    return '{"' + '","'.join(quoted) + '"}' if items else "{}"
+
+
+def _as_json(rows: Sequence[Row]) -> Iterator[str]:
+    """Far cheaper to send than a statement for each row. The pieces keep the rows' order."""
+    if not rows:
+        return
+    data = to_json(rows)
+    if len(data) <= _MOST_BYTES or len(rows) == 1:
+        yield data.decode()
+        return
+    step = max(1, len(rows) // (len(data) // _MOST_BYTES + 1))
+    for start in range(0, len(rows), step):
+        yield from _as_json(rows[start : start + step])
+
+
+@lru_cache(maxsize=64)
+def _upsert(table: Table) -> str:
+    types = [_TYPES[kind] for kind in table.types.values()]
+    if "bytea" in types:  # one array for each column, since JSON has no bytes
+        source = f"SELECT * FROM unnest({', '.join(f'%b::{to}[]' for to in types)})"
+    else:
+        columns = ", ".join(f"(r->>{index})::{to}" for index, to in enumerate(types))
+        source = f"SELECT {columns} FROM jsonb_array_elements(?) r"
+    return f"INSERT INTO {PREFIX}{table.name} AS t ({table.columns}) {source} {on_conflict(table)}"

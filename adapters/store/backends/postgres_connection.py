@@ -3,12 +3,12 @@
 import math
 import os
 import re
-import sys
+import secrets
+import selectors
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -16,19 +16,25 @@ import psycopg
 from psycopg import errors
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.rows import DictRow, dict_row
+from psycopg.rows import TupleRow
 
 from retryledger.adapters.store.backends import forks
-from retryledger.adapters.store.backends.base import CONFLICT, Diagnosis
+from retryledger.adapters.store.backends.base import CONFLICT, NO_LIMIT, Diagnosis, Limit
 from retryledger.domain.errors import InvalidInput
 
 T = TypeVar("T")
+
+# After this many seconds of silence, the server is asked whether it is still at work for us.
+QUIET = 4.0
+_PROBE = 3.0
+_OURS = "FROM pg_stat_activity WHERE starts_with(query, %s) AND state <> 'idle'"
+_AT_WORK = "state = 'active' AND wait_event_type IS DISTINCT FROM 'Client'"
 
 # Notice a dead peer in about half a minute, unless the URL says otherwise.
 _DEFAULTS = {
     "application_name": "retryledger",
     "client_encoding": "utf8",
-    "connect_timeout": "10",
+    "connect_timeout": "5",
     "keepalives_idle": "15",
     "keepalives_interval": "5",
     "keepalives_count": "3",
@@ -37,6 +43,8 @@ _DEFAULTS = {
 # SQLSTATEs, or their classes: connections, an idle transaction, deadlocks, resources such as the
 # disk, a lock that is held, shutdowns and cancelled statements, and I/O errors.
 _PASSING = ("08", "25P03", "40", "53", "55P03", "55006", "57", "58030")
+# An event of that version exists, or `Transaction.expect` has found a change.
+_CONFLICTS = (errors.UniqueViolation, errors.DivisionByZero)
 # A connection that is refused has no SQLSTATE.
 _REFUSED = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist")
 
@@ -91,57 +99,72 @@ class Address:
 
     def _connect(self) -> "Connection":
         try:
-            connection = Connection.connect(autocommit=True, row_factory=dict_row, **self._params)
+            connection = Connection.connect(autocommit=True, prepare_threshold=None, **self._params)
         except psycopg.OperationalError:
             os.close(os.open(os.devnull, os.O_RDONLY))  # libpq does not say if descriptors ran out
             raise
+        connection.address = self
+        connection.mark = f"/* retryledger {secrets.token_hex(8)} */ ".encode()
         forks.watch(connection)
         return connection
 
 
-class Connection(psycopg.Connection[DictRow]):
-    deadline = math.inf
+class Connection(psycopg.Connection[TupleRow]):
+    address: Address
+    mark: bytes
+    """A comment to start statements with, by which they can be found even behind a pooler."""
+    limit = NO_LIMIT
+    longest = math.inf
+    """The most seconds to wait for one answer, even from a server that is at work on it."""
 
     def wait(self, gen: PQGen[T], *args: Any, **options: Any) -> T:
-        """Every exchange with the server passes here, so a silent one is cut off here."""
-        if self.deadline == math.inf:
-            return super().wait(gen, *args, **options)
-        return super().wait(self._until_deadline(gen), interval=0.01)
+        """Every exchange with the server passes here, so this is the one limit on waiting."""
+        return super().wait(
+            self._limited(gen), interval=min(0.1, max(0.01, self.limit.left() / 10))
+        )
 
-    def _until_deadline(self, gen: PQGen[T]) -> PQGen[T]:
+    def _limited(self, gen: PQGen[T]) -> PQGen[T]:
+        began = heard = time.monotonic()
         try:
             wanted = next(gen)
             while True:
                 ready = yield wanted
-                if not ready and time.monotonic() >= self.deadline:
+                now = time.monotonic()
+                if ready:
+                    heard = now
+                elif now >= min(self.limit.deadline, began + self.longest):
                     raise psycopg.OperationalError(
                         "the server did not answer within the time limit"
                     )
+                elif now >= heard + QUIET:
+                    if self.limit.give_up() or not self._is_being_served():
+                        raise psycopg.OperationalError("the connection fell silent")
+                    heard = time.monotonic()
                 wanted = gen.send(ready)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
 
-    @contextmanager
-    def pipelined(self) -> Iterator[None]:
-        """A pipeline that raises its first error. psycopg raises the last, which only follows."""
-        outside, failure = sys.exception(), None
-        try:
-            with self.pipeline():
-                try:
-                    yield
-                except psycopg.Error as error:  # or psycopg would log those that follow
-                    failure = error
-        except psycopg.Error as error:
-            failure = failure or error
-        if failure:
-            while isinstance(earlier := failure.__context__, psycopg.Error) and earlier != outside:
-                failure = earlier
-            raise failure
+    def _is_being_served(self) -> bool:
+        """A long query and a dead link sound the same, so ask over another connection.
 
-    def is_pooled(self) -> bool:
-        """A pooler such as PgBouncer greets its clients with a process id of its own making."""
-        (row,) = self.execute("SELECT pg_backend_pid() AS pid", prepare=False)
-        return bool(row["pid"] != self.info.backend_pid)
+        If the link is dead, end our session on the server too, which frees its locks at once.
+        """
+        deadline = min(self.limit.deadline, time.monotonic() + _PROBE)
+        mark = [self.mark.decode()]
+        with suppress(psycopg.Error, OSError), closing(self.address.connect(deadline)) as probe:
+            probe.limit = Limit(deadline)
+            if probe.execute(
+                f"SELECT 1 {_OURS} AND {_AT_WORK}", mark
+            ).fetchone() or self._hears_within(0.25):
+                return True
+            probe.execute(f"SELECT pg_terminate_backend(pid) {_OURS}", mark)
+            return False
+        return self._hears_within(0)
+
+    def _hears_within(self, seconds: float) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.fileno(), selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def before_fork(self) -> None:
         """The parent keeps its connection."""
@@ -154,8 +177,13 @@ class Connection(psycopg.Connection[DictRow]):
                 os.dup2(nothing.fileno(), self.fileno(), inheritable=False)
 
 
+def lost_a_race(error: BaseException) -> bool:
+    """The transaction failed because of another, and nothing is wrong with the connection."""
+    return isinstance(error, (*_CONFLICTS, errors.LockNotAvailable, errors.DeadlockDetected))
+
+
 def diagnose(error: psycopg.Error) -> Diagnosis:
-    if isinstance(error, errors.UniqueViolation):
+    if isinstance(error, _CONFLICTS):
         return CONFLICT
     cause = str(error).partition("\n")[0]
     if isinstance(error, errors.ReadOnlySqlTransaction):

@@ -4,6 +4,7 @@ import math
 import os
 import sqlite3
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from retryledger.adapters.store.backends import forks
@@ -48,6 +49,11 @@ class SQLiteBackend:
                     f"{self.name}: it is not a retryledger ledger; nothing was changed"
                 )
         with forks.LOCK:
+            if path and create:
+                # It holds credentials. SQLite gives the -wal and -shm files the same mode, and
+                # explains any failure better when it tries the file itself.
+                with suppress(OSError):
+                    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             return SQLiteSession(path, create=create)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:

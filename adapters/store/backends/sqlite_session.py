@@ -6,71 +6,36 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from eventsourcing.persistence import EventStore
-from eventsourcing.sqlite import (
-    SQLiteAggregateRecorder,
-    SQLiteApplicationRecorder,
-    SQLiteCursor,
-    SQLiteDatastore,
-)
 from pydantic_core import to_json
 
+from retryledger.adapters.store import event_store
 from retryledger.adapters.store.backends import forks, sqlite_locks
-from retryledger.adapters.store.backends.base import (
-    EVENTS,
-    PREFIX,
-    Session,
-    on_conflict,
-)
-from retryledger.adapters.store.event_mapper import MAPPER
+from retryledger.adapters.store.backends.base import PREFIX, Mode, Session, on_conflict
+from retryledger.adapters.store.event_store import EVENTS
 from retryledger.domain.errors import StoreError
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import Table
+from retryledger.projections.tables import Row, Table
 
 MEMORY = ":memory:"
 
 _BUSY_TIMEOUT = 1.0  # short, since Store retries with jitter and can then notice a shutdown
 _PAGE = 4096
 _MOST_LOG_PAGES = 8192  # the longer the log, the less often busy pages are copied out of it
-
-
-class _SharedConnection(SQLiteDatastore):
-    """Lends our connection to eventsourcing's recorders, in place of their own pool.
-
-    They then run inside our transaction, so events and projections commit together.
-    """
-
-    def __init__(self, connection: sqlite3.Connection, in_use: threading.RLock) -> None:
-        super().__init__(MEMORY, originator_id_type="text")  # its pool is never opened
-        self._connection, self._in_use = connection, in_use
-
-    @contextmanager
-    def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
-        connection = self._connection
-        with self._in_use, _any_text(connection), closing(connection.cursor()) as cursor:
-            cursor.row_factory = sqlite3.Row
-            yield SQLiteCursor(cursor)
+_TYPES = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
 
 
 class SQLiteSession(Session):
     DIALECT = "sqlite"
-    TYPES: ClassVar = {
-        "text": "TEXT",
-        "int": "INTEGER",
-        "real": "REAL",
-        "blob": "BLOB",
-        "serial": "INTEGER PRIMARY KEY",
-    }
     POSITION = "rowid"
 
+    schema = "main"
     _open = False
 
     def __init__(self, path: Path | None, *, create: bool) -> None:
@@ -88,12 +53,9 @@ class SQLiteSession(Session):
         self._streams: set[sqlite3.Cursor] = set()
         self._settings: dict[str, int] = {}
         self._thread = threading.get_ident()
-        shared = _SharedConnection(self._connection, self._in_use)
-        self.recorder = SQLiteApplicationRecorder(shared, EVENTS)
-        # This recorder appends in one call, where the other makes one for each event's position.
-        appender = SQLiteAggregateRecorder(shared, EVENTS)
-        appender.insert_events_statement = f"INSERT OR FAIL INTO {EVENTS} VALUES (?,?,?,?,NULL)"
-        self.events = EventStore(MAPPER, appender)
+        self.events, self.recorder = event_store.on_sqlite(
+            partial(_lent, self._connection, self._in_use)
+        )
         super().__init__()
         self._open = True
 
@@ -108,7 +70,8 @@ class SQLiteSession(Session):
             if self._path and has_log and self._open:
                 sqlite_locks.hold(self._path, self, shared=shared)
 
-    def begin(self, *, write: bool, locked: bool = True) -> datetime:
+    def begin(self, mode: Mode) -> None:
+        write = mode != "read"
         with forks.LOCK:  # a fork that is waiting for transactions to end goes first
             self._thread = threading.get_ident()
         self._limit_waits()
@@ -117,10 +80,16 @@ class SQLiteSession(Session):
                 raise StoreError(f"{self._path} was deleted or replaced while it was open")
             self._limit_log(self._path)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def now(self) -> datetime:
         return datetime.now(UTC)
 
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
+        rows = self.execute(sql, *params)
+        return lambda: rows
+
     def _limit_waits(self) -> None:
-        self._set("busy_timeout", int(1000 * min(_BUSY_TIMEOUT, self.time_left())))
+        self._set("busy_timeout", int(1000 * min(_BUSY_TIMEOUT, self.limit.left())))
 
     def _limit_log(self, path: Path) -> None:
         """A log that filled its volume could never be emptied, so it gets a quarter of the rest."""
@@ -171,13 +140,17 @@ class SQLiteSession(Session):
             params = [to_json(p).decode() if isinstance(p, list) else p for p in params]
         return self._connection.execute(sql, params)
 
-    def upsert(self, table: Table, rows: Sequence[Row], prefix: str = PREFIX) -> None:
-        with self._in_use:
+    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
+        for table, rows in writes:
             for size, values in _chunks(rows):
-                self._connection.execute(_upsert(table, prefix, size), values)
+                with self._in_use:
+                    self._connection.execute(_upsert(table, size), values)
 
-    def table_options(self, table: Table) -> str:
-        return "" if table.wide or table.serial else " WITHOUT ROWID"
+    def definition(self, table: Table) -> str:
+        columns = ", ".join(f'"{name}" {_TYPES[kind]}' for name, kind in table.types.items())
+        if table.serial:
+            return f"({columns}, {table.serial} INTEGER PRIMARY KEY, UNIQUE ({table.key}))"
+        return f"({columns}, PRIMARY KEY ({table.key})){'' if table.wide else ' WITHOUT ROWID'}"
 
     def tables(self) -> set[str]:
         rows = self.execute("SELECT tbl_name FROM sqlite_master")
@@ -210,9 +183,9 @@ class SQLiteSession(Session):
         self.execute("DELETE FROM sqlite_sequence WHERE name = ?", EVENTS)
         self.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", EVENTS, position)
 
-    def scrub(self) -> None:
+    def scrub(self) -> bool:
         self._limit_waits()
-        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def recover(self, error: BaseException) -> bool:
         with self._in_use, suppress(sqlite3.Error, OSError):
@@ -275,6 +248,13 @@ class SQLiteSession(Session):
 
 
 @contextmanager
+def _lent(connection: sqlite3.Connection, in_use: threading.RLock) -> Iterator[sqlite3.Cursor]:
+    with in_use, _any_text(connection), closing(connection.cursor()) as cursor:
+        cursor.row_factory = sqlite3.Row
+        yield cursor
+
+
+@contextmanager
 def _any_text(connection: sqlite3.Connection) -> Iterator[None]:
     """Read text that damage has made invalid UTF-8, which would otherwise fail the whole query."""
     connection.text_factory = lambda data: data.decode(errors="replace")
@@ -311,11 +291,11 @@ def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
         start += size
 
 
-@cache
-def _upsert(table: Table, prefix: str, size: int) -> str:
+@lru_cache(maxsize=512)
+def _upsert(table: Table, size: int) -> str:
     values = ",".join([f"({','.join('?' * len(table.types))})"] * size)
     # An error ends the whole transaction, so OR FAIL spares SQLite a journal for each statement.
     return (
-        f"INSERT OR FAIL INTO {prefix}{table.name} AS t ({table.columns}) "
+        f"INSERT OR FAIL INTO {PREFIX}{table.name} AS t ({table.columns}) "
         f"VALUES {values} {on_conflict(table)}"
     )

@@ -1,86 +1,62 @@
-"""The events table on PostgreSQL, and eventsourcing's recorders for it.
+"""What a migration has to do on PostgreSQL alone."""
 
-The recorders would create a type and a function under names that every eventsourcing application
-in the schema shares. So we create the table ourselves, and nothing but the table.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import psycopg
-from eventsourcing.postgres import (
-    PostgresAggregateRecorder,
-    PostgresApplicationRecorder,
-    PostgresDatastore,
-)
-from psycopg.rows import DictRow
-from psycopg.sql import SQL, Identifier
-from pydantic_core import to_json
+from collections.abc import Callable
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store.backends.base import EVENTS, Session
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.event_store import EVENTS
 from retryledger.domain.codec import TYPES
 
 # Purging leaves dead rows, so vacuum sooner than the default fifth of the table.
-_VACUUM = "autovacuum_vacuum_scale_factor = 0.05, autovacuum_analyze_scale_factor = 0.01"
+VACUUM = "autovacuum_vacuum_scale_factor = 0.05, autovacuum_analyze_scale_factor = 0.01"
 _COLUMNS = ("originator_id text", "originator_version bigint", "topic text", "state bytea")
-_APPEND = SQL(
-    "WITH appended AS (INSERT INTO {} SELECT r->>0, (r->>1)::bigint, r->>2, decode(r->>3, 'hex') "
-    "FROM unnest(%b::text[]::jsonb[]) r) SELECT pg_notify({}, '')"
-)
+_OURS = "relnamespace = ?::regnamespace AND relkind IN ('r', 'v') AND starts_with(relname, 'rl_')"
+_GRANTS = f"""
+    SELECT relname, attname, privilege_type,
+        CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END
+    FROM pg_class c, LATERAL (
+        SELECT NULL, relacl
+        UNION ALL SELECT attname, attacl FROM pg_attribute WHERE attrelid = c.oid
+    ) AS acls (attname, acl), aclexplode(acl)
+    WHERE {_OURS} AND grantee <> relowner
+"""
+_RELATIONS = f"""
+    SELECT oid, relname, relowner::regrole::text,
+        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = pg_class.oid)
+    FROM pg_class WHERE {_OURS}
+"""
 
 
-class _SharedConnection(PostgresDatastore):
-    """Lends our connection to eventsourcing's recorders, in place of their own pool.
+def save_grants(session: Session) -> Callable[[], None]:
+    """A table that is made anew keeps its owner and its grants.
 
-    They then run inside our transaction, so events and projections commit together. psycopg's
-    errors pass through untranslated, which keeps them from retrying in a lost transaction.
+    A new one gets the rights that a role has on both the events and the jobs. So it is open to
+    the roles that use the whole ledger, and not to one that was only let into the inbox.
     """
+    before = session.execute(_RELATIONS, session.schema)
+    kept, owners = {row[0] for row in before}, {name: owner for _, name, owner, _ in before}
+    grants: dict[str, set[tuple[str | None, str, str]]] = {name: set() for name in owners}
+    for name, column, privilege, grantee in session.execute(_GRANTS, session.schema):
+        grants[name].add((column, privilege, grantee))
+    general = grants[EVENTS] & grants.get("rl_jobs", grants[EVENTS])
 
-    def __init__(self, connection: psycopg.Connection[DictRow], schema: str) -> None:
-        super().__init__("", "", "", "", "", schema=schema, originator_id_type="text")
-        self._connection = connection
+    def restore() -> None:
+        for oid, name, owner, columns in session.execute(_RELATIONS, session.schema):
+            if oid in kept:
+                continue
+            for column, privilege, grantee in grants.get(name, general):
+                if column is None or column in columns:
+                    of = f' ("{column}")' if column else ""
+                    session.later(f"GRANT {privilege}{of} ON {name} TO {grantee}")
+            if owner != (rightful := owners.get(name, owners[EVENTS])):
+                session.later(f"ALTER TABLE {name} OWNER TO {rightful}")
 
-    @contextmanager
-    def get_connection(self) -> Iterator[psycopg.Connection[DictRow]]:
-        yield self._connection
-
-    def register_type_adapters(self) -> None:
-        """Send each event as JSON, which needs no type in the schema and is quicker to quote."""
-        self.psycopg_python_types.update(dict.fromkeys(self.db_type_names, _as_json))
-
-
-def _as_json(id: str, version: int, topic: str, state: bytes) -> str:
-    return to_json((id, version, topic, state.hex())).decode()
-
-
-def recorders(
-    connection: psycopg.Connection[DictRow], schema: str
-) -> tuple[PostgresAggregateRecorder, PostgresApplicationRecorder]:
-    """One to append with, and one to read by position.
-
-    The second would lock the events table to append, and so wait for its every vacuum. Positions
-    follow the order of commits without that, because each writer holds the ledger's own lock.
-    """
-    shared = _SharedConnection(connection, schema)
-    appender = PostgresAggregateRecorder(shared, events_table_name=EVENTS)
-    appender.insert_events_statement = _APPEND.format(Identifier(schema, EVENTS), EVENTS)
-    return appender, PostgresApplicationRecorder(shared, events_table_name=EVENTS)
+    return restore
 
 
-def create(session: Session) -> None:
-    session.execute(
-        f"CREATE TABLE {EVENTS} (originator_id text NOT NULL, originator_version bigint NOT NULL, "
-        "topic text NOT NULL, state bytea NOT NULL, notification_id bigserial, "
-        f"PRIMARY KEY (originator_id, originator_version)) WITH ({_VACUUM})"
-    )
-    session.execute(
-        f"CREATE UNIQUE INDEX {EVENTS}_notification_id_idx ON {EVENTS} (notification_id)"
-    )
-
-
-def upgrade(session: Session) -> None:
-    """From format 1, which appended through eventsourcing's function `es_insert_events_text`."""
+def events_from_format_1(session: Session) -> None:
+    """That format appended through eventsourcing's function `es_insert_events_text`."""
     session.execute(
         f"UPDATE {EVENTS} SET topic = coalesce(topic, ''), state = coalesce(state, '') "
         "WHERE topic IS NULL OR state IS NULL"
@@ -88,7 +64,7 @@ def upgrade(session: Session) -> None:
     session.execute(
         f"ALTER TABLE {EVENTS} ALTER topic SET NOT NULL, ALTER state SET NOT NULL, "
         "RESET (autovacuum_enabled, autovacuum_vacuum_threshold, autovacuum_analyze_threshold), "
-        f"SET ({_VACUUM})"
+        f"SET ({VACUUM})"
     )
     if others := _other_event_tables(session):
         _recover_strays(session, others)
