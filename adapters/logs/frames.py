@@ -14,7 +14,7 @@ from retryledger.adapters.logs.formats.schema import Role
 TEXT = pl.col("text")
 PLACE = ("line", "seq", "stamp")
 ROLE = pl.Enum(get_args(Role))
-MARKS = ("retry", "fallback", "counts_alone", "fails_alone")
+MARKS = ("retry", "fallback", "final", "counts_alone", "fails_alone")
 """Columns that are true for the entries of a rule with that option, and otherwise null."""
 KNOWN = pl.col("outcome") != "unknown"
 SEQ_PER_LINE = 1 << 24

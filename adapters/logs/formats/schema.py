@@ -38,6 +38,7 @@ class Rule(_Table):
     unfinished: Literal["skip", "count", "failed"] = "skip"
     retry: bool = False
     fallback: bool = False
+    final: bool = False
     logger: str = ""
 
     @property

@@ -140,6 +140,7 @@ def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataF
         echoes = other.filter(theirs, ~pl.col("row").is_in(links["echo"].implode()))
         if free.height and echoes.height:
             links = pl.concat([links, _links(free, echoes, columns, window)])
+    links = pl.concat([links, _links_in_routers(kept, other, links, key[1:], window)])
     fields = [name for name in kept.columns if name not in _OWN]
     first_echoes = links.sort("echo").unique("row", keep="first")
     said = first_echoes.join(other, left_on="echo", right_on="row").select(
@@ -147,6 +148,21 @@ def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataF
     )
     joined = filled_from(kept.join(said, "row", "left"), fields, "echo ").select(kept.columns)
     return pl.concat([joined, other.filter(~pl.col("row").is_in(links["echo"].implode()))])
+
+
+def _links_in_routers(
+    kept: pl.DataFrame, other: pl.DataFrame, links: pl.DataFrame, key: list[str], window: int
+) -> pl.DataFrame:
+    """What logs from inside a router, as in Express, sees only the end of the path."""
+    ours = kept.filter(~pl.col("row").is_in(links["row"].implode())).drop_nulls("status")
+    theirs = other.filter(~pl.col("row").is_in(links["echo"].implode())).drop_nulls("status")
+    if ours.is_empty() or theirs.is_empty():
+        return links.clear()
+    found = _links(ours, theirs, ["status", *key], window)
+    found = found.join(ours.select("row", whole=_bare(pl.col("url"))), "row")
+    found = found.join(theirs.select(echo="row", end=_bare(pl.col("url"))), "echo")
+    inside = pl.col("whole").str.ends_with(pl.col("end")) & (pl.col("end") != "")
+    return found.filter(inside).select(links.columns)
 
 
 def _links(ours: pl.DataFrame, theirs: pl.DataFrame, key: list[str], window: int) -> pl.DataFrame:
@@ -172,9 +188,12 @@ def _links(ours: pl.DataFrame, theirs: pl.DataFrame, key: list[str], window: int
 
 
 def _with_path(rows: pl.DataFrame) -> pl.DataFrame:
-    """Loggers differ in whether they give a URL's host and query."""
     urls = rows["url"].drop_nulls().unique()
-    paths = (
-        urls.cast(pl.String).str.replace(r"^[A-Za-z]+://[^/?]*", "").str.replace(r"/?(\?.*)?$", "")
-    )
+    paths = urls.to_frame().select(_bare(pl.col("url"))).to_series()
     return rows.with_columns(path=pl.col("url").replace_strict(urls, paths.hash(), default=None))
+
+
+def _bare(url: pl.Expr) -> pl.Expr:
+    """Loggers differ in whether they give a URL's host and query."""
+    path = url.cast(pl.String).str.replace(r"^[A-Za-z]+://[^/?]*", "")
+    return path.str.replace(r"/?(\?.*)?$", "")

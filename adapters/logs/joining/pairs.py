@@ -110,10 +110,8 @@ def _with_ends(format: Format, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame
     joined = joined.with_columns(taken=pl.when(taken > 0).then(taken), ended=ended)
     joined = filled_from(joined, fields)
     duration = column_or_null(joined, "duration", pl.Float64).fill_null(pl.col("taken"))
-    # ActiveJob says "Performed" even of a run whose failure it has just logged.
-    outcome = (
-        pl.when(starts.select(FAILED).to_series()).then(_OTHER + "outcome").otherwise("outcome")
-    )
+    final = column_or_null(joined, _OTHER + "final", pl.Boolean)
+    outcome = pl.when(final).then(_OTHER + "outcome").otherwise("outcome")
     joined = joined.with_columns(*first, duration=duration, outcome=outcome)
     joined = joined.select(*dict.fromkeys([*fields, "duration"]), "ended").hstack(
         starts.drop(fields)

@@ -12,6 +12,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.text import storable
 
+_MOST_LOGGERS = 8
 _BEGINS = (
     r"(?i)(?-u:\b)(?:start(?:ed|ing)?|begin|incoming|received|sending|request_started)(?-u:\b)"
 )
@@ -101,6 +102,7 @@ def with_roles(entries: pl.DataFrame) -> pl.DataFrame:
     """Mark the records that open a request, such as "request started"."""
     if "message" not in entries.columns:
         return entries
+    entries = _with_loggers(entries)
     replies = [name for name in ("status", "outcome", "error") if name in entries.columns]
     silent = pl.all_horizontal(pl.lit(True), *(pl.col(name).is_null() for name in replies))
     if not entries.select(silent.any()).item():
@@ -108,6 +110,16 @@ def with_roles(entries: pl.DataFrame) -> pl.DataFrame:
     begins = silent & pl.col("message").str.contains(_BEGINS)
     role = pl.when(begins).then(pl.lit("start", ROLE)).otherwise(pl.col("role"))
     return entries.with_columns(role=role)
+
+
+def _with_loggers(entries: pl.DataFrame) -> pl.DataFrame:
+    """Several middlewares may each log a request, and each begins its message in its own way."""
+    word = pl.col("message").str.extract(r"^[A-Za-z][a-z]+", 0).fill_null("")
+    words = entries.select(word).to_series()
+    if words.n_unique() > _MOST_LOGGERS:
+        return entries
+    logger = pl.col("logger").cast(pl.String) + words
+    return entries.with_columns(logger.cast(pl.Categorical))
 
 
 def _is_payload(name: str) -> bool:

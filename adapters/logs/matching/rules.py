@@ -115,6 +115,7 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
     marks = {
         "retry": rule.retry,
         "fallback": rule.fallback,
+        "final": rule.final,
         "counts_alone": rule.unfinished != "skip",
         "fails_alone": rule.unfinished == "failed",
     }
