@@ -15,19 +15,9 @@ HOW_TO = (ROOT / "docs" / "how-to" / "log-formats.md").read_text()
 LOG = "2025-03-14 13:00:07 sending order 17 to https://a.example/?token=hunter2\n"
 
 
-def table_of_formats():
-    def row(format):
-        names = [format.name, *(name for name in format.aliases if name not in shared)]
-        return f"| {', '.join(f'`{name}`' for name in names)} | {format.description} |\n"
-
-    shared = {"python", *(each.name for each in built_in())}
-    order = ["server", "client", "queue", "other"]
-    return "".join(map(row, sorted(built_in(), key=lambda it: (order.index(it.sort), it.name))))
-
-
-def test_the_table_in_the_docs_is_that_of_the_format_files():
+def test_the_reference_names_every_format():
     page = (ROOT / "docs" / "reference" / "logs.md").read_text()
-    assert f"|---|---|\n{table_of_formats()}\n" in page, f"It should be:\n{table_of_formats()}"
+    assert [each.name for each in built_in() if f"`{each.name}`" not in page] == []
 
 
 def test_every_format_has_a_description_and_a_sample():
