@@ -63,6 +63,10 @@ class Submission(NamedTuple):
     """The authenticated user that a server's log names."""
     site: str | None = None
     """The `file.py:line` of the program's own code that made a guarded call."""
+    calls: int = 1
+    """How many like calls the row stands for. A guard stores healthy calls as counts."""
+    span: float | None = None
+    """The seconds from the first of those calls, which is at `at`, to the last."""
 
 
 def is_url(name: str) -> bool:

@@ -1,8 +1,9 @@
 """From submissions to verdicts. Logs, the audit and the dashboard all come through `analyse`.
 
-The steps are in the modules beside this one: `stretches` finds what passes the `thresholds`,
-`judgement` calls each a loop or sets it aside, `patterns` names a loop's patterns, `scenarios`
-runs a policy against it, and `storms` looks across jobs.
+The steps are in the modules beside this one: `messages` turns other lines into rows, `sameness`
+joins requests that are one job, `stretches` finds what passes the `thresholds`, `judgement` calls
+each a loop or sets it aside, `patterns` and `causes` say why it loops, `scenarios` runs a policy
+against it, and `storms` looks across jobs.
 """
 
 import re
@@ -14,25 +15,27 @@ import polars as pl
 from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.simulation.simulator import Simulation, simulate
-from retryledger.domain.time import from_micros
-from retryledger.domain.urls import host_of
-from retryledger.projections.loops import excuses
+from retryledger.domain.time import after, from_micros
+from retryledger.domain.urls import host_of, route
+from retryledger.projections.loops import excuses, sameness
 from retryledger.projections.loops.clock_checks import clock_faults
 from retryledger.projections.loops.estimates import estimate
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
-from retryledger.projections.loops.judgement import Judge, Looping
-from retryledger.projections.loops.patterns import diagnose, longest_run, slow_backoff
+from retryledger.projections.loops.judgement import Excused, Judge, Looping
+from retryledger.projections.loops.messages import Messages
+from retryledger.projections.loops.patterns import change_for, diagnose, longest_run, retry_patterns
+from retryledger.projections.loops.rhythm import Rhythm
 from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
 from retryledger.projections.loops.storms import StormCase, find_storms
 from retryledger.projections.loops.stretches import Stretch, find_stretches
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
-from retryledger.projections.loops.traffic import without_cache_busters
 from retryledger.projections.loops.verdicts import (
     Ending,
     Finding,
     Loop,
     SetAside,
     Storm,
+    Unexplained,
     WhatIf,
 )
 from retryledger.projections.submission import Submission, is_url
@@ -48,7 +51,7 @@ class Case:
     rows: pl.DataFrame
     """The loop's own stretch, in time order."""
     scenario: Scenario
-    simulation: Simulation | None
+    simulation: Simulation | None = None
     """None if the loop is not `identified`, or no policy was given."""
 
 
@@ -61,6 +64,10 @@ class Analysis:
     set_aside: tuple[SetAside, ...]
     what_if: WhatIf
     warnings: tuple[str, ...]
+    unexplained_lines: int = 0
+    """The lines that look like trouble, and that no verdict accounts for."""
+    unexplained: tuple[Unexplained, ...] = ()
+    """The commonest of them."""
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -69,6 +76,14 @@ class Analysis:
     @property
     def storms(self) -> tuple[Storm, ...]:
         return tuple(case.storm for case in self.storm_cases)
+
+    def of_retries(self) -> "Analysis":
+        """With only the loops that retrying makes, since retry settings cure no others."""
+        return replace(self, cases=tuple(case for case in self.cases if case.loop.retries))
+
+    def under(self, policy: Policy) -> "Analysis":
+        """With each loop simulated under another policy. `what_if` stays as it was."""
+        return replace(self, cases=tuple(_simulated(case, policy) for case in self.cases))
 
     def summary(self) -> dict[str, object]:
         """The fields that a command adds to its JSON."""
@@ -83,25 +98,37 @@ def analyse(
     *,
     every_job: bool = False,
     by_kind: Mapping[str, Policy] | None = None,
+    messages: pl.DataFrame | None = None,
+    end: int | None = None,
 ) -> Analysis:
     """Find and explain the loops and storms. With no policy, nothing is simulated.
 
     `every_job` sums the what-if over healthy jobs too. A loop whose kind is in `by_kind` is
-    simulated under that policy instead.
+    simulated under that policy instead. `messages` are a log's other lines, and `end` is its
+    last time, if that may be later than the last submission's.
     """
     thresholds, own = thresholds or Thresholds(), by_kind or {}
-    end: int = frame.select(pl.max("at")).item() or 0
+    fewest = fewest_failures(thresholds)
+    end = max(end or 0, frame.select(pl.max("at")).item() or 0)
     faults = clock_faults(frame)
     warnings = [f"{fault.source}: {fault.words}" for fault in faults]
     broken = {fault.source for fault in faults if fault.hides_rhythm}
 
-    frame = without_cache_busters(frame, fewest_failures(thresholds))
-    judge = Judge(frame, thresholds, broken)
+    def verdicts(rows: pl.DataFrame) -> list[Looping | Excused]:
+        judge = Judge(rows, thresholds, end, broken)
+        return list(map(judge.judge, find_stretches(rows, thresholds)))
+
+    said = None if messages is None or messages.is_empty() else Messages(messages, frame, fewest)
+    of_messages = verdicts(said.rows) if said else []
+    frame = sameness.without_cache_busters(
+        sameness.as_guarded(said.requests if said else frame), fewest
+    )
+    of_requests = verdicts(sameness.by_route(sameness.with_redirect_loops(frame, fewest), fewest))
     cases, excused = [], []
-    for verdict in map(judge.judge, find_stretches(frame, thresholds)):
+    for verdict in (*of_requests, *of_messages):
         if isinstance(verdict, Looping):
             chosen = policy and own.get(verdict.rows.first.kind, policy)
-            cases.append(_case(verdict, chosen, thresholds, end))
+            cases.append(_simulated(_case(verdict, thresholds, end), chosen))
         else:
             excused.append(excuses.entry_of(verdict, thresholds))
     cases = _ranked(cases)
@@ -111,12 +138,16 @@ def analyse(
         what_if = over_every_job(frame, policy, thresholds)
     else:
         runs = [(case.loop.submissions, case.simulation) for case in cases if case.simulation]
-        left_out = sum(case.loop.submissions for case in cases if not case.simulation)
+        left_out = sum(
+            case.loop.submissions for case in cases if not (case.simulation or case.loop.message)
+        )
         what_if = summed(policy.name if policy else "", "loops", runs, left_out)
     if apart := sorted({c.loop.kind for c in cases if own.get(c.loop.kind, policy) != policy}):
         warnings.append(f"these kinds were simulated under their own policies: {', '.join(apart)}")
+    excused += excuses.repeated_reads(frame, thresholds)
     aside = excuses.merged(excused, storms)
-    return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings))
+    rest = said.unexplained(it.stretch.rows.first.job for it in of_messages) if said else (0, ())
+    return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings), *rest)
 
 
 def patterns_of(frame: pl.DataFrame, ending: Ending = "stopped") -> tuple[Finding, ...]:
@@ -126,16 +157,17 @@ def patterns_of(frame: pl.DataFrame, ending: Ending = "stopped") -> tuple[Findin
     if not repeats and rows["failed"].sum() < 3:
         return ()
     stretch = Stretch(rows, 0, rows.height, repeats, identified=True)
-    return diagnose(Looping(stretch, stretch.rows, "", ending, True, False), Thresholds())
+    return retry_patterns(
+        Looping(stretch, stretch.rows, Rhythm("", False), ending, True, False), Thresholds()
+    )
 
 
-def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: int) -> Case:
+def _case(looping: Looping, thresholds: Thresholds, end: int) -> Case:
     rows, stretch = looping.rows, looping.stretch
     # Nothing is known of the server after a loop's last failure, so its scenario ends there.
     known_until = end if looping.ending == "recovered" or stretch.repeats else rows.end
     scenario = scenario_of(rows.frame, known_until)
-    run = simulate(scenario, policy) if policy and looping.identified else None
-    findings = diagnose(looping, thresholds) or (slow_backoff(stretch.failures),)
+    findings = diagnose(looping, thresholds)
     first = rows.first
     loop = Loop(
         url=first.url,
@@ -146,26 +178,38 @@ def _case(looping: Looping, policy: Policy | None, thresholds: Thresholds, end: 
         suspected=looping.suspected,
         submissions=len(rows),
         failures=len(stretch.failures),
-        consecutive_failures=len(longest_run(looping, thresholds) or ()),
+        consecutive_failures=len(longest_run(stretch.rows)),
         first=from_micros(rows.start),
         last=from_micros(rows.end),
         findings=findings,
-        simulated=run.submissions if run else None,
-        pending=run.pending if run else None,
-        given_up=run.given_up if run else None,
-        delayed=run.delayed if run else None,
-        delay=run.delay if run else None,
         identified=looping.identified,
         method=first.method,
         agent=rows.commonest("agent"),
         work=None if stretch.work == first.job else stretch.work,
         cause=stretch.failures.cause(),
-        rhythm=looping.rhythm,
+        rhythm=looping.rhythm.words,
         ending=looping.ending,
-        estimate=None,
-        group=0,
+        change=change_for(looping, findings),
+        message=rows.commonest("message"),
+        site=rows.commonest("site"),
+        over_at=after(from_micros(rows.end), looping.patience),
     )
-    return Case(loop, rows.frame[Submission._fields], scenario, run)
+    return Case(loop, rows.frame[Submission._fields], scenario)
+
+
+def _simulated(case: Case, policy: Policy | None) -> Case:
+    if policy is None or not case.loop.identified:
+        return case
+    run = simulate(case.scenario, policy)
+    loop = replace(
+        case.loop,
+        simulated=run.submissions,
+        pending=run.pending,
+        given_up=run.given_up,
+        delayed=run.delayed,
+        delay=run.delay,
+    )
+    return replace(case, loop=loop, simulation=run)
 
 
 def _ranked(cases: list[Case]) -> list[Case]:
@@ -191,7 +235,11 @@ def _ranked(cases: list[Case]) -> list[Case]:
             leaders.update(dict.fromkeys(likenesses, number))
             groups += 1
         loop = replace(case.loop, group=group)
-        if loop.identified and (groups if group == number else number) <= _MOST_ESTIMATES:
+        if (
+            loop.identified
+            and loop.retries
+            and (groups if group == number else number) <= _MOST_ESTIMATES
+        ):
             loop = replace(loop, estimate=estimate(case.rows, loop.ending == "stopped"))
         ranked.append(replace(case, loop=loop))
     return ranked
@@ -199,6 +247,8 @@ def _ranked(cases: list[Case]) -> list[Case]:
 
 def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
     """Loops are alike if they fail the same way, at one route or from one client at one host."""
+    if loop.message:
+        return [(loop.job,), (loop.change, *re.findall(r"[^\W\d]+", loop.message)[:4])]
     how = (
         loop.kind,
         loop.method,
@@ -208,8 +258,7 @@ def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
     )
     if not is_url(loop.url):
         return [(*how, loop.url)]
-    route = re.sub(r"/[^/]*\d[^/]*", "/*", loop.url.partition("?")[0])
-    return [(*how, host_of(loop.url), route), (*how, host_of(loop.url), loop.client, loop.agent)]
+    return [(*how, route(loop.url)), (*how, host_of(loop.url), loop.client, loop.agent)]
 
 
 def _outside_chains(frame: pl.DataFrame, cases: list[Case], broken: set[str]) -> pl.DataFrame:

@@ -1,13 +1,19 @@
 """From stretches that are not loops to the list of what was set aside."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
-from retryledger.domain.time import from_micros
+import polars as pl
+
+from retryledger.domain.time import DAY, from_micros, spoken
+from retryledger.projections.loops.frames import GUARDED, SUCCEEDED
 from retryledger.projections.loops.judgement import Excused
 from retryledger.projections.loops.storms import StormCase
-from retryledger.projections.loops.thresholds import Thresholds
-from retryledger.projections.loops.verdicts import Excuse, SetAside
+from retryledger.projections.loops.stretches import Stretch
+from retryledger.projections.loops.thresholds import READS, Thresholds
+from retryledger.projections.loops.verdicts import LIMIT_SUCCESSES, Excuse, SetAside
+from retryledger.projections.submission import SECOND
 
 
 def entry_of(excused: Excused, thresholds: Thresholds) -> SetAside:
@@ -28,7 +34,25 @@ def entry_of(excused: Excused, thresholds: Thresholds) -> SetAside:
         cause=None if stretch.repeats else stretch.failures.cause(),
         first=from_micros(rows.start) if timed else None,
         last=from_micros(rows.end) if timed else None,
+        change=excused.change,
+        message=rows.commonest("message"),
+        site=rows.commonest("site"),
     )
+
+
+def repeated_reads(frame: pl.DataFrame, thresholds: Thresholds) -> Iterator[SetAside]:
+    """Reads that succeed are no loop. But a guard lets them all go, so its user is told of them."""
+    keys, day = ["kind", "job", "payload"], pl.col("at") // (int(DAY) * SECOND)
+    same = GUARDED & pl.col("payload").is_not_null()
+    reads = frame.filter(same, SUCCEEDED, pl.col("method").is_in(READS))
+    reads = reads.filter(pl.len().over(*keys, day).max().over(keys) > thresholds.daily_successes)
+    change = f"if that is too often, {LIMIT_SUCCESSES.remedy} ({LIMIT_SUCCESSES.setting})"
+    for rows in reads.sort("at").with_columns(succeeded=True).partition_by(keys):
+        stretch = Stretch(rows, 0, rows.height, repeats=True, identified=False)
+        reason = (
+            f"the same read succeeded each time, a median {spoken(median(stretch.rows.gaps))} apart"
+        )
+        yield entry_of(Excused(stretch, Excuse.REPEATED_SUCCESS, reason, change), thresholds)
 
 
 def merged(entries: Iterable[SetAside], storms: Sequence[StormCase]) -> tuple[SetAside, ...]:

@@ -6,7 +6,7 @@ from itertools import islice
 import polars as pl
 
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
-from retryledger.projections.submission import Submission
+from retryledger.projections.submission import CALL, Submission
 
 OUTCOME = pl.Enum([outcome.value for outcome in Outcome])
 SCHEMA = pl.Schema(
@@ -32,12 +32,30 @@ SCHEMA = pl.Schema(
         "wait": pl.Float64(),
         "user": pl.Categorical(),
         "site": pl.Categorical(),
+        "calls": pl.UInt32(),
+        "span": pl.Float64(),
     }
 )
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
 SUCCEEDED = pl.col("outcome").is_in(sorted(outcome.value for outcome in SUCCESSES))
+REDIRECTED = pl.col("status").is_in([301, 302, 303, 307, 308]).fill_null(False)
+_WAIT = pl.col("wait")
+TOLD_WAIT = pl.coalesce(
+    "retry_after",
+    # An SDK adds jitter to a wait of its own, so a round one is the server's Retry-After.
+    # A retry decorator's waits are round too, but its lines name the exception that it caught.
+    pl.when(
+        pl.col("status").is_in([429, 503, 529]),
+        pl.col("work").cast(pl.String).str.starts_with(CALL),
+        pl.col("cause").is_null(),
+        _WAIT.round(3) == _WAIT,
+    ).then(_WAIT),
+)
+"""How long the server is known to have asked the client to wait."""
 TIMED = (pl.col("at") != 0) | pl.col("source").is_null()
 """A log with no times gives its rows the time 0."""
+CALLS = pl.col("calls").fill_null(1)
+GUARDED = pl.col("site").is_not_null()
 
 _SLICE = 50_000
 

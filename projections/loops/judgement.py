@@ -1,4 +1,8 @@
-"""The verdict on a stretch that passed the thresholds: a loop, or set aside with the reason."""
+"""The verdict on a stretch that passed the thresholds: a loop, or set aside with the reason.
+
+Three things are asked of failures. Did the client behave? Did a machine make them? Were they one
+piece of work?
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -9,21 +13,22 @@ from statistics import median
 
 import polars as pl
 
+from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY, spoken
-from retryledger.projections.loops import traffic
+from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.frames import FAILED
 from retryledger.projections.loops.rhythm import (
     LONGER,
     Rhythm,
     bursts,
+    densest,
     growth,
+    machine_rhythm,
     rises,
 )
-from retryledger.projections.loops.spells import machine_part, rhythm_of, without_strays
 from retryledger.projections.loops.stretches import Rows, Stretch
 from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
 from retryledger.projections.loops.verdicts import Ending, Excuse
-from retryledger.projections.loops.waits import told_waits
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
 _MOSTLY = 0.8
@@ -38,10 +43,12 @@ class Looping:
     stretch: Stretch
     rows: Rows
     """The stretch, and the success that ended it."""
-    rhythm: str
+    rhythm: Rhythm
     ending: Ending
     identified: bool
     suspected: bool
+    patience: float = 0.0
+    """The seconds of quiet after which it is over."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +56,17 @@ class Excused:
     stretch: Stretch
     code: Excuse
     reason: str
+    change: str | None = None
 
 
 class Judge:
-    """Judges the stretches of one frame."""
+    """Judges the stretches of one frame. `end` is when the record ends."""
 
     def __init__(
-        self, frame: pl.DataFrame, thresholds: Thresholds, broken_clocks: Collection[str] = ()
+        self, frame: pl.DataFrame, thresholds: Thresholds, end: int, broken_clocks: Collection[str]
     ) -> None:
-        self._frame, self._thresholds, self._broken_clocks = frame, thresholds, broken_clocks
+        self._frame, self._thresholds = frame, thresholds
+        self._end, self._broken_clocks = end, broken_clocks
 
     def judge(self, stretch: Stretch) -> Looping | Excused:
         first = stretch.rows.first
@@ -66,17 +75,7 @@ class Judge:
         ):
             why = "has no times" if stretch.rows.end == 0 else "has a broken clock"
             return Excused(stretch, Excuse.NO_CLOCK, f"the log {why}, so it shows no rhythm")
-        if stretch.repeats:
-            return self._successes(stretch)
-        if not stretch.identified:
-            stretch = without_strays(stretch, fewest_failures(self._thresholds))
-        if excused := self._waited(stretch):
-            return excused
-        if stretch.identified and first.work:
-            return self._backed_off(stretch) or self._loop(stretch, _any_rhythm(stretch.failures))
-        if not stretch.identified and (verdict := self._several_works(stretch)):
-            return verdict
-        return self._backed_off(stretch) or self._by_rhythm(stretch)
+        return self._successes(stretch) if stretch.repeats else self._failures(stretch)
 
     def _successes(self, stretch: Stretch) -> Looping | Excused:
         rows = stretch.successes
@@ -92,7 +91,7 @@ class Judge:
             )
         if stretch.identified:
             return self._loop(stretch, _any_rhythm(rows), suspected=not rows.has("payload"))
-        if traffic.names_a_page(first.url) and (rhythm := rhythm_of(rows)):
+        if traffic.names_a_page(first.url) and (rhythm := _rhythm(rows)):
             return self._loop(stretch, rhythm, suspected=True)
         return Excused(
             stretch,
@@ -100,28 +99,34 @@ class Judge:
             "they succeeded, and nothing shows that they were the same work",
         )
 
-    def _waited(self, stretch: Stretch) -> Excused | None:
+    def _failures(self, stretch: Stretch) -> Looping | Excused:
         rows = stretch.failures
-        if not (rows.has("retry_after") or rows.has("wait")):
-            return None
-        # Among concurrent callers, a failure's retry is the next row of the same call.
-        due: dict[str | None, int] = {}
-        told, obeyed, early = [], 0, 0
-        for at, work, wait in zip(
-            rows.frame["at"], rows.frame["work"], told_waits(rows), strict=True
-        ):
-            if (until := due.pop(work, None)) is not None:
-                early += at + max(rows.blur, 0.05) * SECOND < until
-            if wait:
-                due[work] = at + round(wait * SECOND)
-                told.append(wait)
-        obeyed = len(told) - early
-        # An SDK's last try is followed by no wait, so it says nothing either way.
-        tries = len(rows) - (rows.frame["wait"].null_count() if rows.has("wait") else 0)
-        if not told or obeyed < _MOSTLY * max(tries, len(rows) / 2):
-            return None
-        reason = f"the client waited as it was told, a median {spoken(median(told))}"
-        return Excused(stretch, Excuse.WAITED_AS_TOLD, reason)
+        named = stretch.identified and rows.first.work is not None
+        fewest = fewest_failures(self._thresholds)
+        found = None if named else densest(rows.gaps, rows.blur, rows.program, fewest)
+        rhythm = found[2] if found else None
+        if found:
+            stretch = stretch.narrowed(found[0], found[1])
+            rows = stretch.failures
+        # However well each of two pollers behaves, they go on until one of them is stopped.
+        if causes.pollers_compete(rows):
+            return self._loop(stretch, rhythm or _any_rhythm(rows))
+        if excused := _waited(stretch):
+            return excused
+        works = None if stretch.identified else _works(rows)
+        if works is not None:
+            return self._several_works(stretch, works, rhythm)
+        if excused := self._backed_off(stretch):
+            return excused
+        if named or (rhythm is None and _counts_up(rows, fewest)):
+            return self._loop(stretch, _any_rhythm(rows))
+        # A page that names a file several times asks for it in bursts.
+        asset = traffic.is_asset(rows.first) and not rows.program
+        if asset and (not rhythm or rhythm.burst > 1 or self._follows_pages(rows)):
+            reason = "a browser asks for this missing file on each page view"
+            change = "add the file, or take it out of the page"
+            return Excused(stretch, Excuse.MISSING_ASSET, reason, change)
+        return self._by_identity(stretch, rhythm) if rhythm else _irregular(stretch)
 
     def _backed_off(self, stretch: Stretch) -> Excused | None:
         rows, allowed = stretch.failures, self._thresholds.daily_failures
@@ -147,25 +152,29 @@ class Judge:
             f"and stay within {allowed} tries a day",
         )
 
-    def _several_works(self, stretch: Stretch) -> Looping | Excused | None:
-        """Failures in a row that the log shows to be several calls, tasks or payloads."""
-        rows = stretch.failures
-        column = "work" if rows.has("work") else "payload"
-        works = rows.frame[column].drop_nulls()
-        count = works.n_unique()
-        if count < 2 or len(works) < len(rows) / 2:
-            return None
+    def _several_works(
+        self, stretch: Stretch, works: pl.Series, rhythm: Rhythm | None
+    ) -> Looping | Excused:
+        """Failures that the log shows to be several tasks, calls, payloads or ids in a path.
+
+        A new task is new work. The others may be one loop, which makes a new call each time
+        round, or puts a new nonce in each request.
+        """
+        rows, count = stretch.failures, works.n_unique()
         sample = works.head(3000).to_list()
-        if column == "payload" or sample[0].startswith(CALL):
-            # An outer loop makes a new call each time round, and a body may hold a timestamp.
+        if works.name == "payload" or sample[0].startswith(CALL):
             turns = [len(list(same)) for _, same in groupby(sample)]
             size, regular = Counter(turns).most_common(1)[0]
             one_at_a_time = len(turns) <= 1.1 * len(set(sample))
             if one_at_a_time and size > 1 and regular * size >= 0.7 * len(sample):
-                rhythm = Rhythm(f"in calls of {size} tries, one after another", True)
+                words = f"in calls of {size} tries, one after another"
+                return self._loop(stretch, Rhythm(words, True), identified=False)
+            if rhythm and (
+                _one_caller_in_bursts(rows, rhythm, count)
+                if rows.has("wait") and works.name == "work"
+                else self._outlasts_a_batch(stretch)
+            ):
                 return self._loop(stretch, rhythm, identified=False)
-            if rows.has("wait") and (found := _one_caller_in_bursts(rows, count)):
-                return self._loop(stretch, found, identified=False)
         return Excused(
             stretch,
             Excuse.DIFFERENT_WORK,
@@ -173,57 +182,60 @@ class Judge:
             f"none tried more than {_times(int(works.unique_counts().sort()[-1]))}",
         )
 
-    def _by_rhythm(self, stretch: Stretch) -> Looping | Excused:
+    def _outlasts_a_batch(self, stretch: Stretch) -> bool:
+        """Whether ever new requests fail for longer than a list of work that meets an outage."""
+        rows = stretch.failures
+        if rows.has("site") and median(rows.gaps) <= 1:  # one line of a program comes straight back
+            return len(rows) >= 2 * self._thresholds.failures
+        long = len(rows) > self._thresholds.daily_failures and rows.seconds >= 60
+        return (long or len(rows) >= _BATCH_OF_A_PAGE) and not _at_the_usual_pace(stretch)
+
+    def _by_identity(self, stretch: Stretch, rhythm: Rhythm) -> Looping | Excused:
+        """A machine sent these. What is left to ask is whether they were one piece of work."""
         rows = stretch.failures
         first = rows.first
-        program = traffic.is_program(first, rows.commonest("agent"))
-        found = machine_part(stretch, fewest_failures(self._thresholds))
-        asset = traffic.is_asset(first) and not program
-        # A page that names a file several times asks for it in bursts.
-        if asset and (not found or found[1].burst > 1 or self._follows_pages(found[0].failures)):
-            reason = "a browser asks for this missing file on each page view"
-            return Excused(stretch, Excuse.MISSING_ASSET, reason)
-        if found is None:
-            return Excused(stretch, Excuse.NO_RHYTHM, _irregular(rows, program))
-        return self._by_identity(*found, program)
-
-    def _by_identity(self, stretch: Stretch, rhythm: Rhythm, program: bool) -> Looping | Excused:
-        """A machine sent these. What is left to ask is whether they were one piece of work."""
-        first = stretch.rows.first
+        if rows.has("message"):
+            return self._loop(stretch, rhythm, identified=False)
         if stretch.identified or traffic.names_a_page(first.url):
             return self._loop(stretch, rhythm)
-        reads = first.method in READS
+        reads, record = first.method in READS, traffic.names_a_record(first.url)
         shared = not reads and (not is_url(first.url) or traffic.is_shared_endpoint(first.url))
         busy = shared or (not reads and stretch.job["succeeded"].sum() >= 3)
         if (busy or not rhythm.timed) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        if reads or (rhythm.timed and not (shared and _like_a_batch(stretch.failures, rhythm))):
-            return self._loop(stretch, rhythm, identified=not shared)
+        if reads or (rhythm.timed and not (shared and _like_a_batch(rows, rhythm))):
+            one = not shared
         # With no timer, a run of writes looks the same as a batch of different work.
-        if busy and len(stretch.failures) < (_BATCH_OF_A_PROGRAM if program else _BATCH_OF_A_PAGE):
+        elif busy and len(rows) < (_BATCH_OF_A_PROGRAM if rows.program else _BATCH_OF_A_PAGE):
             doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
             reason = f"{doubt}, and nothing shows that these failures were the same work"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        named = traffic.names_a_record(first.url) or not program
-        return self._loop(stretch, rhythm, identified=named and not busy)
+        else:
+            one = (record or not rows.program) and not busy
+        # A rate limit refuses every call of a client alike, whoever each is for.
+        limited = not (reads or record) and rows.commonest("outcome") == Outcome.HTTP_429
+        return self._loop(stretch, rhythm, identified=one and not limited)
 
     def _loop(
         self, stretch: Stretch, rhythm: Rhythm, *, identified: bool = True, suspected: bool = False
     ) -> Looping:
         rows = stretch.rows
+        identified = identified and not rows.has("message")
         gaps = sorted(rows.gaps[-200:]) or [0.0]
-        in_step = (3 * gaps[len(gaps) * 9 // 10] + rows.blur + 1) * SECOND
+        in_step = 3 * gaps[len(gaps) * 9 // 10] + rows.blur + 1
+        # A loop that has paused before may only be pausing again when the log ends.
+        patience = max(in_step, 1.5 * max(rows.gaps, default=0))
         following = stretch.job.slice(stretch.stop, 1)
         ending: Ending = "stopped"
         if not stretch.repeats and following["succeeded"].any():
-            if stretch.work or following["at"][0] - rows.end <= in_step:
+            if stretch.work or following["at"][0] - rows.end <= in_step * SECOND:
                 ending = "recovered"
                 rows = Rows(stretch.job.slice(stretch.start, len(rows) + 1))
-        # A loop that has paused before may only be pausing again when the log ends.
-        elif self._end - rows.end <= max(in_step, 1.5 * max(rows.gaps, default=0) * SECOND):
+        elif self._end - rows.end <= patience * SECOND:
             ending = "ongoing"
-        return Looping(stretch, rows, rhythm.words, ending, identified, suspected or not identified)
+        suspected = suspected or not identified or stretch.among > 0
+        return Looping(stretch, rows, rhythm, ending, identified, suspected, patience)
 
     def _follows_pages(self, rows: Rows) -> bool:
         """Whether most of these requests came each with a page view of its own."""
@@ -256,34 +268,66 @@ class Judge:
         pages = pages.join(clients, "client", "semi", nulls_equal=True).sort("at")
         return pages.select("client", "at").partition_by("client", as_dict=True)
 
-    @cached_property
-    def _end(self) -> int:
-        return int(self._frame.select(pl.max("at")).item())
+
+def _waited(stretch: Stretch) -> Excused | None:
+    rows = stretch.failures
+    if not any(rows.told_waits):
+        return None
+    # Among concurrent callers, a failure's retry is the next row of the same call.
+    due: dict[str | None, int] = {}
+    told, early = [], 0
+    for at, work, wait in zip(rows.frame["at"], rows.frame["work"], rows.told_waits, strict=True):
+        if (until := due.pop(work, None)) is not None:
+            early += at + max(rows.blur, 0.05) * SECOND < until
+        if wait:
+            due[work] = at + round(wait * SECOND)
+            told.append(wait)
+    # An SDK's last try is followed by no wait, so it says nothing either way.
+    tries = len(rows) - (rows.frame["wait"].null_count() if rows.has("wait") else 0)
+    if len(told) - early < _MOSTLY * max(tries, len(rows) / 2):
+        return None
+    reason = f"the client waited as it was told, a median {spoken(median(told))}"
+    return Excused(stretch, Excuse.WAITED_AS_TOLD, reason)
+
+
+def _works(rows: Rows) -> pl.Series | None:
+    """The ids or payloads of the rows, if most have one and they are not all the same."""
+    works = rows.frame["work" if rows.has("work") else "payload"].drop_nulls()
+    return works if works.n_unique() > 1 and len(works) >= len(rows) / 2 else None
+
+
+def _counts_up(rows: Rows, fewest: int) -> bool:
+    """Whether the client's own count of its tries shows a long run of them."""
+    attempts = rows.frame["attempt"].drop_nulls()
+    return attempts.n_unique() >= fewest and (attempts.diff() == 1).sum() >= len(attempts) / 2
 
 
 def _differ(stretch: Stretch, allowed: int) -> bool:
     """Whether the log shows that repeated successes were different work."""
     rows = stretch.successes
     if not stretch.identified:
-        return rows.has("work") or rows.has("payload")
+        return any(map(rows.has, ("work", "payload", "site")))
     payloads = rows.frame["payload"]
     return not payloads.has_nulls() and int(payloads.unique_counts().sort()[-1]) <= allowed
 
 
-def _one_caller_in_bursts(rows: Rows, calls: int) -> Rhythm | None:
+def _one_caller_in_bursts(rows: Rows, rhythm: Rhythm, calls: int) -> bool:
     """Pairing up calls is a guess, which two layers of retries upset. The gaps may still tell."""
     found = bursts(rows.gaps, rows.blur)
     if found is None:
-        return None
+        return False
     # Callers that fail together come back together, so each of them is in several bursts.
     side_by_side = found.inner < 0.05 * median(found.pauses) and calls < 0.6 * len(rows)
-    rhythm = rhythm_of(rows)
-    return rhythm if rhythm and rhythm.timed and not side_by_side else None
+    return rhythm.timed and not side_by_side
+
+
+def _rhythm(rows: Rows) -> Rhythm | None:
+    return machine_rhythm(rows.gaps, rows.blur, rows.program)
 
 
 def _any_rhythm(rows: Rows) -> Rhythm:
     """For work that is known to be the same, and so needs no rhythm to show it."""
-    return rhythm_of(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
+    return _rhythm(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
 
 
 def _like_a_batch(rows: Rows, rhythm: Rhythm) -> bool:
@@ -304,11 +348,22 @@ def _at_the_usual_pace(stretch: Stretch) -> bool:
     return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2
 
 
-def _irregular(rows: Rows, program: bool) -> str:
+def _irregular(stretch: Stretch) -> Excused:
+    rows = stretch.failures
     gaps = f"the gaps are irregular ({spoken(min(rows.gaps))} to {spoken(max(rows.gaps))})"
-    if program:
-        return f"{gaps}, so nothing shows that one request is the retry of another"
-    return f"{gaps}, as when a person reloads or tries again"
+    if rows.first.method == "GET" and (found := bursts(rows.gaps, rows.blur)):
+        return Excused(
+            stretch,
+            Excuse.PAGE_VIEWS,
+            f"they come {found.size} at a time and at odd times, as when a page fetches this on "
+            "each view",
+            "nothing retries, so mend the request that the page makes, or the route that it calls",
+        )
+    if rows.program or rows.has("message"):
+        reason = f"{gaps}, so nothing shows that one is the retry of another"
+    else:
+        reason = f"{gaps}, as when a person reloads a page or tries again"
+    return Excused(stretch, Excuse.NO_RHYTHM, reason, causes.mend(rows))
 
 
 def _times(count: int) -> str:

@@ -7,17 +7,22 @@ from statistics import median
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import spoken
+from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.judgement import Looping
-from retryledger.projections.loops.rhythm import are_retries, bursts, growth, rises
+from retryledger.projections.loops.rhythm import are_retries, bursts, climbs, growth, rises
 from retryledger.projections.loops.stretches import Rows
-from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
-from retryledger.projections.loops.traffic import is_program
-from retryledger.projections.loops.verdicts import Finding, Pattern
-from retryledger.projections.loops.waits import told_waits
+from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
+from retryledger.projections.loops.verdicts import (
+    LIMIT_SUCCESSES,
+    STOP_AT_THE_HOST,
+    Finding,
+    Pattern,
+)
 
 _SHORTEST_RETRY_AFTER = 0.95  # the header counts whole seconds; logged times are a little off
 _BEYOND_ANY_CAP = 100
 _LINES_SHOWN = 10
+_QUICKEST_SCHEDULE = 4.5  # seconds; a quicker beat is more likely a retry's wait
 
 _REMEDIES = {
     Pattern.NESTED_RETRIES: (
@@ -40,38 +45,96 @@ _REMEDIES = {
 
 def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
     """Every pattern that the loop shows, most specific first."""
+    stretch = loop.stretch
+    if not stretch.repeats and (other := _no_retry(loop)):
+        return (other,)
+    return retry_patterns(loop, thresholds) or (_slow_backoff(stretch.failures),)
+
+
+def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
+    """Mend the cause, and then whatever turns it into a loop."""
+    failures = loop.stretch.failures
+    remedies = {found.remedy: found.setting for found in findings}
+    if any(remedies.values()) and not loop.stretch.repeats:
+        if mend := causes.mend(failures):
+            remedies = {mend: None} | remedies
+        if not (loop.identified or failures.has("message")):
+            remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
+    return "; ".join(f"{words} ({name})" if name else words for words, name in remedies.items())
+
+
+def retry_patterns(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
     found: list[Finding] = []
     # Where requests may be different work, one that follows another is not known to be a resend.
     if loop.identified:
         found += _overlapping(loop.rows)
     found += _ignored_rate_limit(loop.rows)
-    run = longest_run(loop, thresholds)
-    if run:
+    run = loop.stretch.failures
+    if loop.stretch.repeats:
+        found.append(_resubmission(loop.stretch.successes))
+        run = longest_run(loop.stretch.rows)
+    if not loop.stretch.repeats or len(run) >= fewest_failures(thresholds):
         nested = list(_nested(run))
         found += nested or _no_backoff(run)
         if _went_on(loop, run, thresholds, bool(nested)):
             found.append(_no_cap(loop, run))
-    if loop.stretch.repeats:
-        found.append(_resubmission(loop.stretch.successes))
     return tuple(sorted(found, key=lambda finding: list(Pattern).index(finding.pattern)))
 
 
-def longest_run(loop: Looping, thresholds: Thresholds) -> Rows | None:
-    """The loop's failures. Among repeated successes, only a long run of them counts."""
-    stretch = loop.stretch
-    if not stretch.repeats:
-        return stretch.failures
-    frame = stretch.rows.frame
+def longest_run(rows: Rows) -> Rows:
+    """The most failures that come with no success between them."""
+    frame = rows.frame
+    if not frame["succeeded"].any():
+        return rows.where("failed")
     runs = frame.with_columns(run=frame["succeeded"].cum_sum()).filter("failed")
-    if runs.is_empty():
+    return Rows(runs.filter(runs["run"] == runs["run"].mode().min()) if runs.height else runs)
+
+
+def _no_retry(loop: Looping) -> Finding | None:
+    """The pattern of a loop in which something other than a failure causes the next try."""
+    rows = loop.stretch.failures
+    cause = causes.cause_of(rows)
+    pattern = cause.pattern if cause else Pattern.FAILING_SCHEDULE
+    remedy = cause.mend if cause else "mend what makes each call fail"
+    if pattern == Pattern.COMPETING_POLLERS:
+        sign = "each because something else takes the updates of the same token"
+    elif pattern == Pattern.REDIRECT_LOOP:
+        sign = "each a redirect that the client followed to another"
+    elif schedule := _schedule(loop):
+        sign = schedule
+        remedy += "; a timer sends the next one anyway, so no retry setting would help"
+    elif _may_be_a_schedule(loop):
+        sign = "at an even pace, and nothing shows that one causes the next"
+        remedy += "; if the steady wait is a retry's and not a schedule's, make it grow"
+    else:
         return None
-    longest = Rows(runs.filter(runs["run"] == runs["run"].mode().min()))
-    return longest if len(longest) >= fewest_failures(thresholds) else None
+    return _finding(pattern, f"{_failures(rows)}, {sign}", rows, remedy=(None, remedy))
+
+
+def _schedule(loop: Looping) -> str | None:
+    """What shows that the requests would have been sent even if none had failed."""
+    stretch, period = loop.stretch, loop.rhythm.period
+    rows = stretch.failures
+    if period is None or not loop.rhythm.timed or stretch.work or stretch.among:
+        return None
+    if traffic.is_probe(rows.first.url, rows.commonest("agent"), rows.commonest("message")):
+        return "of a check or task that keeps its schedule"
+    before = Rows(stretch.job.slice(0, stretch.start).tail(6)).where("succeeded")
+    if len(before) >= 4 and abs(before.seconds / (len(before) - 1) - period) <= 0.15 * period:
+        return "at the same pace as the successes before them"
+    return None
+
+
+def _may_be_a_schedule(loop: Looping) -> bool:
+    """A read or a message on a slow, even beat is far more often a poll than a retry."""
+    rows = loop.stretch.failures
+    if rows.retried or loop.stretch.among or (loop.rhythm.period or 0) < _QUICKEST_SCHEDULE:
+        return False
+    return rows.has("message") or (rows.first.method in READS and not loop.stretch.identified)
 
 
 def _nested(run: Rows) -> Iterator[Finding]:
-    program = is_program(run.first, run.commonest("agent"))
-    if (found := bursts(run.gaps, run.blur)) and are_retries(found, run.blur, program):
+    if (found := bursts(run.gaps, run.blur)) and are_retries(found, run.blur, run.program):
         size, inner, pause = found.size, found.inner, median(found.pauses)
     elif calls := _calls(run):
         size, inner, pause = calls
@@ -108,7 +171,7 @@ def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
     frame = rows.frame
     if not (rows.has("retry_after") or Outcome.HTTP_429 in rows.sample("outcome")):
         return
-    told = told_waits(rows)
+    told = rows.told_waits
     throttled = (
         (frame["outcome"] == Outcome.HTTP_429.value)
         | (frame["status"] == 503) & frame["retry_after"].is_not_null()
@@ -165,17 +228,17 @@ def _overlapping(rows: Rows) -> Iterator[Finding]:
 
 def _no_backoff(run: Rows) -> Iterator[Finding]:
     first, later, grew = growth(run.gaps, run.blur)
-    if not grew:
+    if not (grew or climbs(run.gaps, run.blur)):
         evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
-        unexplained = first >= _SHORTEST_RETRY_AFTER and not any(told_waits(run))
+        unexplained = first >= _SHORTEST_RETRY_AFTER and not any(run.told_waits)
         if unexplained and run.commonest("outcome") == Outcome.HTTP_429:
             evidence += "; the log does not show whether a Retry-After asked for this wait"
         yield _finding(Pattern.NO_BACKOFF, evidence, run)
 
 
-def slow_backoff(run: Rows) -> Finding:
+def _slow_backoff(run: Rows) -> Finding:
     """What is wrong with a loop that shows no other pattern."""
-    later = growth(run.gaps, run.blur)[1]
+    later = sorted(run.gaps)[len(run.gaps) * 9 // 10]
     evidence = f"the wait grows only to about {spoken(later)}: {_failures(run)}"
     return _finding(Pattern.NO_BACKOFF, evidence, run)
 
@@ -196,7 +259,9 @@ def _no_cap(loop: Looping, run: Rows) -> Finding:
         "recovered": "and only a success ended them",
         "stopped": "before they stopped",
     }[loop.ending]
-    return _finding(Pattern.NO_CAP, f"{_failures(run)}, {until}", run)
+    healthy = loop.stretch.among or (0 if loop.stretch.repeats else len(loop.stretch.successes))
+    among = f" and among {healthy:,} that succeeded" if healthy else ""
+    return _finding(Pattern.NO_CAP, f"{_failures(run)}{among}, {until}", run)
 
 
 def _resubmission(repeats: Rows) -> Finding:
@@ -213,6 +278,7 @@ def _resubmission(repeats: Rows) -> Finding:
         f"{len(repeats):,} successful {sent} in {spoken(repeats.seconds)}, "
         f"a median {spoken(median(repeats.gaps))} apart; {same}",
         repeats,
+        remedy=LIMIT_SUCCESSES if repeats.has("site") else None,
     )
 
 
@@ -222,14 +288,18 @@ def _failures(run: Rows) -> str:
     # A task's exception has no status, and its cause says more than "unexpected" does.
     named = [reply for reply, _ in replies.most_common(3) if reply != Outcome.UNEXPECTED]
     commonest = f" ({', '.join(named)})" if named else ""
-    return f"{len(run):,} failures running{commonest} in {spoken(run.seconds)}"
+    return f"{len(run):,} failures{commonest} in {spoken(run.seconds)}"
 
 
 def _finding(
-    pattern: Pattern, evidence: str, rows: Rows, shown_by: Sequence[int] = range(_LINES_SHOWN)
+    pattern: Pattern,
+    evidence: str,
+    rows: Rows,
+    shown_by: Sequence[int] = range(_LINES_SHOWN),
+    remedy: tuple[str | None, str] | None = None,
 ) -> Finding:
     sources, lines = rows.frame["source"], rows.frame["line"]
     places = [(sources[index], lines[index]) for index in shown_by if index < len(rows)]
     source = places[0][0]
     shown = tuple(line for name, line in places if name == source and line)
-    return Finding(pattern, evidence, *_REMEDIES[pattern], source, shown)
+    return Finding(pattern, evidence, *(remedy or _REMEDIES[pattern]), source, shown)

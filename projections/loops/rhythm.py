@@ -5,7 +5,7 @@ Gaps are seconds. `blur` is how far off one can be, which is 1 for a clock in wh
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import log
@@ -21,10 +21,12 @@ LONGER = 1.5
 _LARGEST_BURST = 12
 _MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
 _WINDOW = 30
+_PAUSES = (3600.0, 600.0, 60.0, 10.0)  # seconds, at which a run with no rhythm is cut in turn
 _LATENCY = 0.1  # seconds by which replies differ, with no wait meant
 _TIMER = 0.9  # seconds; a quicker steady beat may be only the time that each reply takes
 # So many requests within so many seconds are more than a person can make with a reload key.
 _INHUMAN = ((12, 0.99), (20, 4.0), (60, 30.0))
+_TIGHT = ((8, 7.0), *_INHUMAN)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Rhythm:
     """Several leave at one instant, as callers that run side by side would."""
     burst: int = 1
     """How many requests each burst has."""
+    period: float | None = None
+    """The seconds between the ticks, if one even timer explains them all."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,46 @@ class Bursts:
     """The same waits come in the same order in nearly every burst."""
 
 
+def densest(gaps: Gaps, blur: float, program: bool, fewest: int) -> tuple[int, int, Rhythm] | None:
+    """The part of a run that a machine made: its first and last request, and its rhythm.
+
+    A run with no rhythm is cut at its pauses, the longest first, until parts of it have one.
+    """
+
+    def parts(start: int, stop: int, pauses: Gaps) -> Iterator[tuple[int, int, Rhythm]]:
+        if not pauses:
+            return
+        cuts = [index for index in range(start, stop) if gaps[index] > pauses[0]]
+        for before, end in pairwise([start - 1, *cuts, stop]):
+            part = gaps[before + 1 : end]
+            if len(part) + 1 < fewest:
+                continue
+            # Cutting at a pause near the usual gap would make any gaps look even.
+            apart = cuts and pauses[0] >= 4 * median(part)
+            if apart and (rhythm := machine_rhythm(part, blur, program)):
+                yield before + 1, end, rhythm
+            else:
+                yield from parts(before + 1, end, pauses[1:])
+
+    first, last = _without_strays(gaps, blur, fewest)
+    if rhythm := machine_rhythm(gaps[first:last], blur, program):
+        return first, last, rhythm
+    found = list(parts(first, last, _PAUSES))
+    if not found:
+        return None
+    return found[0][0], found[-1][1], max(found, key=lambda part: part[1] - part[0])[2]
+
+
+def _without_strays(gaps: Gaps, blur: float, fewest: int) -> tuple[int, int]:
+    """A lone failure long before or after a run is not part of it."""
+    pause = max(_PAUSES[0], 10 * median(gaps[:_MOST_GAPS]))
+    close = [index for index, gap in enumerate(gaps) if gap <= pause]
+    # The last waits of a backoff are long too, but each is only a few times the one before.
+    if close[-1] - close[0] + 2 < fewest or rises(gaps[-6:], blur):
+        return 0, len(gaps)
+    return close[0], close[-1] + 1
+
+
 def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     """What shows that a machine made these gaps, or None if nothing does."""
     if not gaps:
@@ -59,19 +103,27 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         timed = median(found.pauses) >= _TIMER
         # In whole seconds, a crowd that leaves at once can straddle a tick of the clock.
         together = not _waited(found, blur) or (found.size > 4 and found.inner < _LATENCY)
-        return Rhythm(f"in bursts of {found.size}", timed, together, found.size)
+        ticks = timed and not _waited(found, blur) and _steady(found.pauses, blur, False)
+        period = median(found.pauses) if ticks else None
+        return Rhythm(f"in bursts of {found.size}", timed, together, found.size, period)
     middle = median(gaps)
     if _steady(gaps, blur, program):
-        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER)
+        period = None if growth(gaps, blur)[2] else middle
+        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=period)
     if cycle := _cycle(gaps, blur):
-        return Rhythm(f"{cycle[0]} times every {spoken(cycle[1])}", True)
-    if (program and middle < 1) or _inhuman(gaps):
+        count, length = cycle
+        # Two timers are likelier than a retry's two waits, but four are not.
+        period = length if count == 2 else None
+        return Rhythm(f"{count} times every {spoken(length)}", True, period=period)
+    if climbs(gaps, blur):
+        return Rhythm(f"with waits that grow to {spoken(_ceiling(gaps))}", True)
+    if _too_many(gaps, _TIGHT if program and middle < 1 else _INHUMAN):
         return Rhythm(_speed(gaps), False)
     if _tireless(gaps, program):
-        return Rhythm(f"about every {spoken(middle)}, with no rest", program)
-    for start in range(0, len(gaps) - _WINDOW + 1, _WINDOW // 2):
-        if _steady(window := gaps[start : start + _WINDOW], blur, False, share=0.85):
-            return Rhythm(f"at times every {spoken(median(window))}", median(window) >= _TIMER)
+        period = None if growth(gaps, blur)[2] else middle
+        return Rhythm(f"about every {spoken(middle)}, with no rest", program, period=period)
+    if period := _beat(gaps, blur):
+        return Rhythm(f"at times every {spoken(period)}", period >= _TIMER, period=period)
     return None
 
 
@@ -129,7 +181,9 @@ def rises(gaps: Gaps, blur: float) -> bool:
 
 def are_retries(found: Bursts, blur: float, program: bool) -> bool:
     """A page that asks twice on each view makes bursts too, but with no wait and no timer."""
-    if program or (len(found.pauses) >= 4 and _steady(found.pauses, blur, False)):
+    if program and (_waited(found, blur) or _steady(found.pauses, blur, True)):
+        return True
+    if len(found.pauses) >= 4 and _steady(found.pauses, blur, False):
         return True
     needed = {2: 12, 3: 4}.get(found.size, 2 if found.alike else 4)
     enough = len(found.pauses) >= needed
@@ -141,7 +195,7 @@ def _waited(found: Bursts, blur: float, ticks: int = 1) -> bool:
     return found.length >= max(0.25, ticks * blur)
 
 
-def _steady(gaps: Gaps, blur: float, program: bool, share: float | None = None) -> bool:
+def _steady(gaps: Gaps, blur: float, program: bool) -> bool:
     middle = median(gaps)
     if middle < max(0.02, blur):
         return False
@@ -153,28 +207,55 @@ def _steady(gaps: Gaps, blur: float, program: bool, share: float | None = None) 
         low = int(middle)
         either = max(_share(gaps, low - 1, low), _share(gaps, low, low + 1))
         return _share(gaps, middle, middle) >= 0.85 or (len(gaps) >= 20 and either >= 0.95)
-    slack = max(0.15 * middle, blur, 0.005)
-    needed = share or (0.65 if program else 0.75 if len(gaps) >= 20 else 0.8)
+    # A person who keeps roughly to one pace does so for only a few clicks.
+    slack = max((0.3 if len(gaps) >= 12 else 0.15) * middle, blur, 0.005)
+    needed = 0.65 if program else 0.75 if len(gaps) >= 20 else 0.8
     return _share(gaps, middle - slack, middle + slack) >= needed
 
 
 def _cycle(gaps: Gaps, blur: float) -> tuple[int, float] | None:
     """Several timers of one period, such as two open tabs: every few gaps add up to it."""
     times = list(accumulate(gaps, initial=0.0))
-    for count in range(2, min(_LARGEST_BURST, len(gaps) // 5) + 1):
+    for count in range(2, min(_LARGEST_BURST, (len(gaps) + 1) // 5) + 1):
         periods = [later - earlier for earlier, later in zip(times, times[count:], strict=False)]
         period = median(periods)
-        slack = max(0.03 * period, blur)
-        if period >= 5 * count * blur and _share(periods, period - slack, period + slack) >= 0.7:
+        slack = max(0.03 * period, blur if period >= 5 * count * blur else 0)
+        if period >= 2 * count * blur and _share(periods, period - slack, period + slack) >= 0.7:
             return (count, period) if period >= 1 else None
     return None
 
 
-def _inhuman(gaps: Gaps) -> bool:
+def climbs(gaps: Gaps, blur: float) -> bool:
+    """Whether the waits keep growing, and only fall when a backoff starts again."""
+    steps = list(pairwise(gaps[:_MOST_GAPS]))
+    kept = sum(later >= 0.9 * earlier for earlier, later in steps)
+    grew = sum(later > 1.1 * earlier + blur / 2 for earlier, later in steps)
+    if len(steps) < 15 or median(gaps) < 2 * blur or _ceiling(gaps) <= 3 * min(gaps) + blur:
+        return False
+    return kept >= 0.8 * len(steps) and grew >= 0.3 * len(steps)
+
+
+def _beat(gaps: Gaps, blur: float) -> float | None:
+    """A timer that other failures or pauses hide: for a good while, each gap is like the last."""
+    even = [b >= max(0.02, 4 * blur) and abs(b - a) <= 0.05 * b + blur for a, b in pairwise(gaps)]
+    for start in range(0, max(1, len(even) - _WINDOW // 2), _WINDOW // 2):
+        window = even[start : start + _WINDOW]
+        beats = [gap for gap, same in zip(gaps[start:], window, strict=False) if same]
+        # In whole seconds, short gaps are often alike by chance.
+        if len(beats) >= max(5, 0.5 * len(window)) and (len(beats) >= 15 or min(beats) > 20 * blur):
+            return median(beats)
+    return None
+
+
+def _ceiling(gaps: Gaps) -> float:
+    return sorted(gaps)[len(gaps) * 9 // 10]
+
+
+def _too_many(gaps: Gaps, limits: Sequence[tuple[int, float]]) -> bool:
     times = list(accumulate(gaps, initial=0.0))
     return any(
         later - earlier <= seconds
-        for count, seconds in _INHUMAN
+        for count, seconds in limits
         for earlier, later in zip(times, times[count - 1 :], strict=False)
     )
 

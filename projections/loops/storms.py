@@ -7,11 +7,11 @@ import polars as pl
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections.loops import traffic
-from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
+from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED, TOLD_WAIT
+from retryledger.projections.loops.sameness import route_of
 from retryledger.projections.loops.stretches import Rows, numbered, rows_matching
 from retryledger.projections.loops.thresholds import Thresholds, job_keys
 from retryledger.projections.loops.verdicts import STOP_AT_THE_HOST, Storm
-from retryledger.projections.loops.waits import TOLD_WAIT
 from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
 _FEWEST_JOBS = 10
@@ -74,7 +74,9 @@ def _with_episodes(rows: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     rows = rows.with_columns(identity=pl.coalesce("work", "payload"))
     rows = numbered(rows, [*job_keys(thresholds), "identity"])
     same_job = (pl.col("group") == pl.col("group").shift()).fill_null(False)
-    follows_failure = same_job & _RETRYABLE.shift() & (thresholds.gap * SECOND > _GAP)
+    # A job whose count of tries starts again was sent anew, as by an operator.
+    anew = (pl.col("attempt") == 1).fill_null(False)
+    follows_failure = same_job & _RETRYABLE.shift() & (thresholds.gap * SECOND > _GAP) & ~anew
     return (
         rows.with_columns(gap=pl.when(same_job).then(_AT.diff()), told=TOLD_WAIT.shift())
         .with_columns(retry=follows_failure.fill_null(False))
@@ -97,12 +99,13 @@ def _retried_episodes(rows: pl.DataFrame) -> pl.DataFrame:
             first=_AT.first(),
             last=_AT.last(),
             tries=pl.len(),
+            failures=FAILED.sum(),
             known=_KNOWN.any(),
             before=_GAP.first(),
             obeyed=pl.col("obeyed").sum(),
             orderly=~pl.col("shrinks").any(),
         )
-        .filter(tries >= 2, pl.col("obeyed") < (tries - 1) / 2)
+        .filter(pl.col("failures") >= 2, pl.col("obeyed") < (tries - 1) / 2)
     )
     # A poller that fails keeps the pace it had, so its requests add no load.
     pace = (pl.col("last") - pl.col("first")) / (tries - 1)
@@ -138,7 +141,8 @@ def _multiplies_load(crowd: pl.DataFrame, frame: pl.DataFrame) -> bool:
 
 def _case(crowd: pl.DataFrame) -> StormCase:
     rows, failures = Rows(crowd), Rows(crowd.filter(FAILED))
-    url, jobs = rows.commonest("url"), crowd["group"].n_unique()
+    routes = Rows(crowd.select(route=route_of(crowd["url"])))
+    url, jobs = routes.commonest("route"), crowd["group"].n_unique()
     storm = Storm(
         host=(crowd["place"][0] or None) if is_url(url) else None,
         kind=rows.first.kind,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,8 @@ import polars as pl
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY
-from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
+from retryledger.projections.loops import traffic
+from retryledger.projections.loops.frames import FAILED, REDIRECTED, SUCCEEDED, TIMED, TOLD_WAIT
 from retryledger.projections.loops.thresholds import (
     READS,
     Thresholds,
@@ -21,7 +22,7 @@ from retryledger.projections.loops.thresholds import (
 )
 from retryledger.projections.submission import CALL, SECOND, Submission
 
-_AT = pl.col("at")
+_AT, _GAP = pl.col("at"), pl.col("gap")
 _DAY = int(DAY) * SECOND
 _WROTE = SUCCEEDED & ~pl.col("method").is_in(READS).fill_null(False)
 _IDENTITY = pl.coalesce("work", "payload")
@@ -64,7 +65,27 @@ class Rows:
         return 0.0 if any(at % SECOND for at in self.sample("at")) else 1.0
 
     def has(self, column: str) -> bool:
-        return self.frame[column].null_count() < len(self)
+        values = self.frame.get_column(column, default=None)
+        return values is not None and values.null_count() < len(self)
+
+    @cached_property
+    def retried(self) -> bool:
+        """Whether the log itself says that these are retries."""
+        return any(map(self.has, ("attempt", "wait", "retrying")))
+
+    @cached_property
+    def program(self) -> bool:
+        """Whether a person is known not to be behind each one."""
+        if self.has("message"):
+            return self.retried
+        return self.retried or traffic.is_program(self.first, self.commonest("agent"))
+
+    @cached_property
+    def told_waits(self) -> list[float | None]:
+        """For each row, how long the server is known to have asked the client to wait."""
+        if not (self.has("retry_after") or self.has("wait")):
+            return [None] * len(self)
+        return self.frame.select(TOLD_WAIT).to_series().to_list()
 
     def sample(self, column: str) -> list[Any]:
         """A column's values, thinned evenly if there are very many."""
@@ -84,11 +105,6 @@ class Rows:
             return None
         return f"status {found}" if isinstance(found, int) else found
 
-    def between(self, start: int, end: int) -> "Rows":
-        at = self.frame["at"]
-        low, high = at.search_sorted(start, "left"), at.search_sorted(end, "right")
-        return Rows(self.frame.slice(low, high - low))
-
     def where(self, column: str) -> "Rows":
         keep = self.frame[column]
         return self if keep.all() else Rows(self.frame.filter(keep))
@@ -96,7 +112,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Stretch:
-    """A run of failures, or of repeated successes, of one job and client."""
+    """A stretch of failures, or of repeated successes, of one job and client."""
 
     job: pl.DataFrame
     """Every row that the stretch was picked from, in time order, with `failed` and `succeeded`."""
@@ -104,9 +120,11 @@ class Stretch:
     stop: int
     """Its place in `job`."""
     repeats: bool
-    """Its successes pass the thresholds. Otherwise it holds no success."""
+    """Its successes pass the thresholds. Otherwise it begins and ends with a failure."""
     identified: bool
     """All its rows have one logged `work` or one payload."""
+    among: int = 0
+    """The healthy calls to its URL meanwhile, which are left out of `job`."""
 
     @cached_property
     def rows(self) -> Rows:
@@ -119,6 +137,13 @@ class Stretch:
     @cached_property
     def successes(self) -> Rows:
         return self.rows.where("succeeded")
+
+    def narrowed(self, first: int, last: int) -> "Stretch":
+        """From one of its failures to another."""
+        if (first, last) == (0, len(self.failures) - 1):
+            return self
+        places = self.rows.frame["failed"].arg_true()
+        return replace(self, start=self.start + places[first], stop=self.start + places[last] + 1)
 
     @property
     def work(self) -> str | None:
@@ -192,7 +217,9 @@ def _suspects(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
         .collect()
     )
     return rows_matching(frame, suspects).with_columns(
-        failed=FAILED, succeeded=SUCCEEDED, row=pl.int_range(pl.len(), dtype=pl.UInt32)
+        failed=FAILED,
+        succeeded=SUCCEEDED,
+        row=pl.int_range(pl.len(), dtype=pl.UInt32),
     )
 
 
@@ -205,7 +232,9 @@ def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> I
         "group",
         "at",
         "failed",
-        "succeeded",
+        "status",
+        # A redirect says nothing of how the request that it leads to went.
+        succeeded=pl.col("succeeded") & ~REDIRECTED,
         wrote=_WROTE,
         timed=TIMED,
         place=pl.int_range(pl.len(), dtype=pl.UInt32),
@@ -213,50 +242,102 @@ def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> I
     groups = slim.group_by("group").agg(pl.min("place"), pl.len())
     places = {group: (start, length) for group, start, length in groups.iter_rows()}
     found = [
-        *((*each, True) for each in _repeats(slim, thresholds).iter_rows()),
-        *((*each, False) for each in _failure_runs(slim, thresholds, identified).iter_rows()),
+        *((*each, 0, True) for each in _repeats(slim, thresholds).iter_rows()),
+        *((*each, False) for each in _failing(slim, thresholds, identified).iter_rows()),
     ]
     covered = -1
-    for group, first, last, repeats in sorted(found):
+    for group, first, last, among, repeats in sorted(found):
         # One piece of work that is resent whatever the reply is one loop, failures and all.
         if identified and last < covered:
             continue
         covered = last
-        start, length = places[group]
-        job = rows.slice(start, length)
-        yield Stretch(job, first - start, last - start + 1, repeats, identified)
+        if among:
+            own = rows.slice(first, last - first + 1).filter("failed")
+            yield Stretch(own, 0, own.height, repeats, identified, among)
+        else:
+            start, length = places[group]
+            job = rows.slice(start, length)
+            yield Stretch(job, first - start, last - start + 1, repeats, identified)
 
 
-def _failure_runs(rows: pl.DataFrame, thresholds: Thresholds, identified: bool) -> pl.DataFrame:
-    # An unknown outcome neither extends a run nor ends it. A silent day ends it, unless an id
-    # shows that the work is the same.
-    begins = ~_same("group", 1) | ~_same("failed", 1)
-    if not identified:
-        begins |= _AT.diff() > _DAY
+def _failing(rows: pl.DataFrame, thresholds: Thresholds, identified: bool) -> pl.DataFrame:
+    """The stretches of failures that pass the thresholds. An unknown outcome plays no part."""
     failures = (
         rows.filter(pl.col("failed") | pl.col("succeeded"))
-        .with_columns(run=begins.fill_null(True).cum_sum())
+        .with_columns(wins=pl.col("succeeded").cum_sum(), step=_AT.diff())
         .filter("failed")
-        .with_columns(gap=pl.when(_same("run", 1)).then(_AT.diff()))
+        .with_columns(
+            gap=pl.when(_same("group", 1)).then(_AT.diff()),
+            between=pl.when(_same("group", 1)).then(pl.col("wins").diff()).otherwise(0),
+        )
     )
-    gap, limit = pl.col("gap"), thresholds.gap * SECOND
+    # A silent day ends a stretch, unless an id shows that the work is the same.
+    begins = _GAP.is_null() if identified else _GAP.is_null() | (_GAP > _DAY)
+    failures = _through_successes(failures.with_columns(begins=begins), thresholds)
+    limit = thresholds.gap * SECOND
     # The shortest stretch is judged too, so that a slow tail cannot hide a burst.
     window = min(thresholds.failures - 1, failures.height + 1)
     return (
         failures.with_columns(
-            burst=gap.rolling_median(window) < limit,
+            run=pl.col("begins").cum_sum(), gap=pl.when(~pl.col("begins")).then(_GAP)
+        )
+        .with_columns(
+            burst=_GAP.rolling_median(window) < limit,
             crowded=_within_a_day("run", thresholds.daily_failures),
         )
         .group_by("group", "run")
         .agg(
             first=pl.min("place"),
             last=pl.max("place"),
-            passes=((pl.len() >= thresholds.failures) & (gap.median() < limit))
+            among=pl.first("among"),
+            passes=((pl.len() >= thresholds.failures) & (_GAP.median() < limit))
             | pl.col("burst").any()
             | pl.col("crowded").any(),
         )
         .filter("passes")
-        .select("group", "first", "last")
+        .select("group", "first", "last", "among")
+    )
+
+
+def _through_successes(failures: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
+    """Begin a new stretch after each success, except where the failures go on regardless.
+
+    They do if they outnumber the successes, or if they keep a beat of their own. In the second
+    case the successes are other work at the same URL, and `among` counts them.
+    """
+    begins, after_success = pl.col("begins"), pl.col("between") > 0
+    if not failures.select(after_success.any()).item():
+        return failures.with_columns(among=0)
+    usual = _GAP.rolling_quantile(0.8, "higher", 15, min_samples=1, center=True).over("group")
+    recovered = after_success & (3 * usual + SECOND < _GAP)
+    failures = failures.with_columns(spell=(begins | recovered).cum_sum())
+
+    lost, won, status = pl.len(), pl.col("between").slice(1).sum(), pl.col("status")
+    gaps, steps = _GAP.slice(1), pl.col("step").slice(1)
+    # Two clients that fight over one thing each win about as often as they lose.
+    outnumber = (lost >= 1.5 * won) | (((status == 409).mean() > 0.5) & (lost >= 0.5 * won))
+    # Where every tenth call of a steady stream fails, the beat is the stream's.
+    pace = gaps.sum() / (lost - 1 + won)
+    in_step = ((steps - pace).abs() <= 0.25 * pace).mean() >= 0.8
+    beat = (
+        (((gaps - gaps.median()).abs() <= 0.15 * gaps.median()).mean() >= 0.7)
+        & (gaps.median() > 0)
+        & pl.when(in_step).then((lost - won).abs() <= 0.1 * lost).otherwise(lost >= won / 20)
+        & ~status.is_in([401, 407]).any()  # a challenge comes before each call that succeeds
+    )
+    spells = (
+        failures.filter(pl.len().over("spell") >= 2 * fewest_failures(thresholds))
+        .group_by("spell")
+        .agg(
+            among=pl.when(beat & (won > lost / 10))
+            .then(won)
+            .when(outnumber.fill_null(False))
+            .then(0)
+        )
+    )
+    return failures.join(spells, "spell", "left", maintain_order="left").with_columns(
+        begins=begins | ~_same("spell", 1) | (after_success & pl.col("among").is_null()),
+        among=pl.col("among").fill_null(0),
     )
 
 

@@ -12,16 +12,19 @@ from typing import Protocol
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken, to_micros
 from retryledger.projections.loops.verdicts import (
-    STOP_AT_THE_HOST,
     Ending,
+    Excuse,
     Loop,
     SetAside,
     Storm,
+    Unexplained,
     WhatIf,
 )
 from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_url, logged_time
 
 _NAMED = 2
+_MUCH = 5  # lines of trouble, from which a verdict that ignores them would mislead
+_LONGEST_NAME = 100
 _ENDINGS = {
     "recovered": "a success ended it",
     "stopped": "then it stopped, with no success",
@@ -40,6 +43,10 @@ class Verdicts(Protocol):
     def set_aside(self) -> Sequence[SetAside]: ...
     @property
     def what_if(self) -> WhatIf: ...
+    @property
+    def unexplained_lines(self) -> int: ...
+    @property
+    def unexplained(self) -> Sequence[Unexplained]: ...
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,9 @@ class Incident:
     change: str
     loops: Sequence[tuple[int, Loop]] = ()
     """Each with its number, the largest first."""
+    message: str | None = None
+    cause: str | None = None
+    """The log's own words, where `what` and `message` do not already give them."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +76,56 @@ class Dismissal:
     jobs: int
     submissions: int
     reason: str
+    change: str | None
+    noun: str
 
 
 def headline(found: Verdicts, submissions: int, timed: bool = True) -> str:
-    if not submissions:
-        return "No submissions"
+    """The verdict in one line. It is a bare "No loops" only if nothing is left in doubt."""
     total = plural(submissions, "submission")
-    if not timed:
-        return f"{total} counted; with no times, the log cannot show loops"
-    if not (found.loops or found.storms):
-        return f"No loops in {total}"
-    storms = plural(len(found.storms), "retry storm")
-    loops = plural(len(found.loops), "loop")
-    looped = sum(loop.submissions for loop in found.loops)
-    if found.loops and found.storms:
+    loops = [loop for loop in found.loops if not loop.message]
+    told = [loop for loop in found.loops if loop.message]
+    parts = []
+    if loops and found.storms:
         # A loop can be one of a storm's jobs, so their sizes do not add up.
-        return f"{loops} and {storms} in {total}"
-    made = looped or sum(storm.submissions for storm in found.storms)
-    share = "all" if made == submissions else f"{made:,} of"
-    return f"{loops if found.loops else storms} made {share} {total}"
+        storms = plural(len(found.storms), "retry storm")
+        parts.append(f"{plural(len(loops), 'loop')} and {storms} in {total}")
+    elif each := loops or found.storms:
+        made = sum(it.submissions for it in each)
+        share = "all" if made == submissions else f"{made:,} of"
+        parts.append(
+            f"{plural(len(each), 'loop' if loops else 'retry storm')} made {share} {total}"
+        )
+    if told:
+        tries = sum(loop.submissions for loop in told)
+        parts.append(f"{plural(len(told), 'suspected loop')} in messages, with {tries:,} tries")
+    if parts:
+        return "; ".join(parts)
+    if submissions and not timed:
+        return f"{total} counted; with no times, the log cannot show loops"
+    if doubt := doubts(found):
+        return f"No loop found{f' in {total}' * bool(submissions)}, but {' and '.join(doubt)}"
+    if submissions:
+        return f"No loops in {total}"
+    return "No submissions"
+
+
+def doubts(found: Verdicts) -> list[str]:
+    """What looks like trouble, and could be called neither a loop nor harmless."""
+    unclear = sum(
+        entry.failures
+        for entry in found.set_aside
+        if entry.code in (Excuse.UNKNOWN_WORK, Excuse.NO_CLOCK)
+        or (entry.message and entry.code == Excuse.NO_RHYTHM)
+    )
+    words = [f"{unclear:,} repeated failures could not be tied to retries"] if unclear else []
+    return [*words, *filter(None, [not_understood(found)])]
+
+
+def not_understood(found: Verdicts) -> str | None:
+    if found.unexplained_lines < _MUCH:
+        return None
+    return f"{found.unexplained_lines:,} lines that look like trouble were not understood"
 
 
 def incidents(found: Verdicts) -> list[Incident]:
@@ -93,28 +134,38 @@ def incidents(found: Verdicts) -> list[Incident]:
     for number, loop in enumerate(found.loops, 1):
         groups.setdefault(loop.group, []).append((number, loop))
     every = [
-        *(_storm(number, storm) for number, storm in enumerate(found.storms, 1)),
+        *(of_storm(storm, number) for number, storm in enumerate(found.storms, 1)),
         *map(_alike, groups.values()),
     ]
     return sorted(every, key=lambda incident: -incident.submissions)
 
 
+def of_loop(loop: Loop, number: int) -> Incident:
+    return _alike([(number, loop)])
+
+
 def dismissals(entries: Iterable[SetAside]) -> list[Dismissal]:
-    groups: dict[tuple[str, bool], list[SetAside]] = {}
+    groups: dict[tuple[object, ...], list[SetAside]] = {}
     for entry in entries:
-        groups.setdefault((entry.code, entry.failures > 0), []).append(entry)
+        groups.setdefault(
+            (entry.code, entry.failures > 0, entry.change, not entry.message), []
+        ).append(entry)
     return [
         Dismissal(
             name=name_of(same[0]),
             jobs=len(same),
             submissions=sum(entry.submissions for entry in same),
             reason="for example, " * (len({entry.reason for entry in same}) > 1) + same[0].reason,
+            change=same[0].change,
+            noun="line" if same[0].message else "submission",
         )
         for same in groups.values()
     ]
 
 
 def name_of(job: Loop | SetAside) -> str:
+    if job.message:
+        return job.url if len(job.url) <= _LONGEST_NAME else job.url[: _LONGEST_NAME - 1] + "…"
     about = [
         f"job {job.job}" if job.job != job.url else "",
         f"id {job.work}" if job.work else "",
@@ -138,28 +189,33 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
     largest, others = loops[0], len(loops) - 1
     sent, failed = sum(each.submissions for each in loops), sum(each.failures for each in loops)
     noun = f"{largest.method or ''} request".strip() if is_url(largest.url) else "run"
-    what = f"{plural(sent, noun)}{f' in {len(loops):,} loops' if others else ''}, {largest.rhythm}"
-    if failed:
-        what += f"; {'all' if failed == sent else f'{failed:,}'} failed{_because(largest.cause)}"
+    size = f"{sent:,} failed tries" if largest.message else plural(sent, noun)
+    what = f"{size}{f' in {len(loops):,} loops' if others else ''}, {largest.rhythm}"
+    brief = largest.cause if len(largest.cause or "") <= _LONGEST_NAME / 2 else None
+    if largest.message:
+        what += ". Suspected: the log has these messages, and not the calls themselves"
     else:
-        what += "; none failed"
-    if not largest.identified:
-        what += ". Suspected: nothing shows that each was the same work"
-    elif largest.suspected:
-        what += ". Suspected: the payloads may have differed"
+        some = "all" if failed == sent else f"{failed:,}" if failed else "none"
+        what += f"; {some} failed{_because(brief) if failed else ''}"
+        if not largest.identified:
+            what += ". Suspected: nothing shows that each was the same work"
+        elif largest.suspected:
+            what += ". Suspected: the payloads may have differed"
     first, last = min(each.first for each in loops), max(each.last for each in loops)
-    remedies = {found.remedy: found.setting for each in loops for found in each.findings}
-    if failed and not largest.identified:
-        remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
+    changes = dict.fromkeys(part for each in loops for part in each.change.split("; "))
+    who = _who(_few(each.client for each in loops), _few(each.agent for each in loops))
+    told = largest.cause == largest.message if largest.message else brief
     return Incident(
         label=f"Loop {numbered[0][0]}",
         name=name_of(largest) + (f" and {others:,} like it" if others else ""),
         submissions=sent,
         what=what,
         when=f"{_lasting(first, last)}; {_ending(loops)}",
-        who=_who(_few(each.client for each in loops), _few(each.agent for each in loops)),
-        change="; ".join(f"{remedy} ({setting})" for remedy, setting in remedies.items()),
+        who=", ".join(filter(None, (_few(each.site for each in loops), who))) or None,
+        change="; ".join(changes),
         loops=numbered,
+        message=largest.message,
+        cause=None if told else largest.cause,
     )
 
 
@@ -173,16 +229,16 @@ def _ending(loops: Sequence[Loop]) -> str:
         }
         return ", ".join(f"{endings[key]:,} {text}" for key, text in words.items() if endings[key])
     ending = loops[0].ending
-    if ending == "stopped" and loops[0].failures < loops[0].submissions:
+    if ending == "stopped" and (loops[0].message or loops[0].failures < loops[0].submissions):
         return "then it stopped"
     return _ENDINGS[ending]
 
 
-def _storm(number: int, storm: Storm) -> Incident:
+def of_storm(storm: Storm, number: int) -> Incident:
     others = f" and {plural(storm.clients - 1, 'other')}" if storm.clients > 1 else ""
     return Incident(
         label=f"Storm {number}",
-        name=storm.host or (f"this server, mostly {storm.url}" if is_url(storm.url) else storm.url),
+        name=storm.url,
         submissions=storm.submissions,
         what=(
             f"{plural(storm.jobs, 'job')} were retried at the same time, which made "

@@ -16,11 +16,11 @@ class Thresholds:
     """How much a job must repeat before it is judged to be a loop or set aside."""
 
     failures: int = 8
-    """This many consecutive failures, or more, with a median gap under `gap`."""
+    """This many failures in one stretch, or more, with a median gap under `gap`."""
     gap: float = 600.0
     """Seconds."""
     daily_failures: int = 24
-    """More consecutive failures than this within 24 h, whatever the gaps."""
+    """More failures than this in one stretch within 24 h, whatever the gaps."""
     daily_successes: int = 24
     """More successes than this within 24 h, by a method other than GET, HEAD or OPTIONS."""
     per_client: bool = True

@@ -7,7 +7,7 @@ import polars as pl
 
 from retryledger.domain.text import plural
 from retryledger.domain.time import from_micros
-from retryledger.projections.loops.frames import FAILED, TIMED
+from retryledger.projections.loops.frames import CALLS, FAILED, TIMED
 from retryledger.projections.submission import URL_PATTERN, repeat_share
 
 _MOST_CAUSES = 5
@@ -62,14 +62,16 @@ class Totals:
 
 def totals_of(frame: pl.DataFrame, top: int) -> Totals:
     rows = frame.lazy()
-    counts = rows.group_by("url").agg(submissions=pl.len(), failures=FAILED.sum()).collect()
+    counts = (
+        rows.group_by("url").agg(submissions=CALLS.sum(), failures=(FAILED * CALLS).sum()).collect()
+    )
     text = pl.col("url").cast(pl.String)
     ranked = counts.top_k(min(top, counts.height), by=["submissions", text], reverse=[False, True])
     ranked = ranked.sort("submissions", text, descending=[True, False])
     first, last = rows.filter(TIMED).select(first=pl.min("at"), last=pl.max("at")).collect().row(0)
     identified = frame["work"].null_count() < frame.height
     return Totals(
-        submissions=frame.height,
+        submissions=int(counts["submissions"].sum()),
         failures=int(counts["failures"].sum()),
         urls=counts.height,
         names=counts.select((~text.str.contains(URL_PATTERN)).sum()).item(),
@@ -90,7 +92,7 @@ def _causes(rows: pl.LazyFrame) -> tuple[CauseCount, ...]:
     commonest = (
         rows.filter(FAILED)
         .group_by("cause", "status", "outcome")
-        .len()
+        .agg(len=CALLS.sum())
         .group_by(cause)
         .agg(pl.sum("len"))
         .sort("len", "cause", descending=[True, False])

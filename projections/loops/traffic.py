@@ -2,9 +2,6 @@
 
 import re
 
-import polars as pl
-
-from retryledger.projections.loops.frames import FAILED
 from retryledger.projections.submission import Submission, is_url
 
 # These patterns are written so that both Python and Polars can run them.
@@ -25,7 +22,10 @@ _SHARED = re.compile(
 )
 _NAMES_A_PAGE = re.compile(r"(?i)[?&][^=&]+=https?(:|%3A)")
 _NAMES_A_RECORD = re.compile(r"\?|/(?!v\d+(/|$))[^/]*\d")
-_CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
+_PROBE = re.compile(
+    r"(?i)health|/(ping|(ready|live)(z|ness)?|metrics|up)/?(\?|$)"
+    r"|probe|prometheus|uptime|heart.?beat|\bcron|\bscheduled (task|job)|periodic"
+)
 
 
 def is_asset(row: Submission) -> bool:
@@ -35,6 +35,11 @@ def is_asset(row: Submission) -> bool:
 def is_shared_endpoint(url: str) -> bool:
     """Whether the URL is of a well-known kind where the body says what the work is."""
     return bool(_SHARED.search(url))
+
+
+def is_probe(*words: str | None) -> bool:
+    """Whether a URL, User-Agent or message is that of a check or task which a timer runs."""
+    return any(_PROBE.search(each) for each in words if each)
 
 
 def names_a_page(url: str) -> bool:
@@ -49,31 +54,9 @@ def names_a_record(url: str) -> bool:
 
 def is_program(row: Submission, agent: str | None) -> bool:
     """Whether the request is known not to have been made by hand."""
-    if not is_url(row.url) or row.work or row.attempt or row.wait is not None:
+    if not is_url(row.url) or row.work:
         return True
     if agent:
         return not re.search(BY_HAND, agent) or bool(_ROBOT.search(agent))
     # With a whole URL and no address, this is a client's own log of what it sent.
     return row.client is None and not row.url.startswith("/")
-
-
-def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
-    """Take URLs that keep failing, and differ only in a timestamp or a nonce, as one job."""
-
-    def plain(urls: pl.DataFrame) -> pl.DataFrame:
-        text = pl.col("url").cast(pl.String)
-        return urls.filter(text.str.contains(_CACHE_BUSTER)).with_columns(
-            plain=text.str.replace_all(_CACHE_BUSTER, "${1}${2}=*")
-        )
-
-    failing = frame.lazy().filter(FAILED, pl.col("work").is_null()).select("url").unique()
-    common = plain(failing.collect()).filter(pl.len().over("plain") >= fewest)["plain"].unique()
-    if common.is_empty():
-        return frame
-    names = plain(frame.select("url").unique()).filter(pl.col("plain").is_in(common.implode()))
-    renamed = (
-        frame.select("url")
-        .join(names.cast(pl.Categorical), "url", "left", maintain_order="left")
-        .get_column("plain")
-    )
-    return frame.with_columns(pl.coalesce(renamed, name).alias(name) for name in ("job", "url"))

@@ -29,6 +29,11 @@ STOP_AT_THE_HOST = Remedy(
 )
 """What helps when the requests are, or may be, many pieces of work."""
 
+LIMIT_SUCCESSES = Remedy(
+    "budget, with count_successes = true", "limit how often the same request may be sent"
+)
+"""What helps when a guarded program repeats a call that succeeds."""
+
 
 class Pattern(StrEnum):
     """Most specific first, which is the order they are reported in."""
@@ -39,6 +44,12 @@ class Pattern(StrEnum):
     NO_BACKOFF = "no_backoff"
     NO_CAP = "no_cap"
     RESUBMISSION_AFTER_SUCCESS = "resubmission_after_success"
+    # In these a failure does not cause the next try, so no retry setting helps.
+    COMPETING_POLLERS = "competing_pollers"
+    REDIRECT_LOOP = "redirect_loop"
+    MISSING_ROUTE = "missing_route"
+    BAD_CREDENTIALS = "bad_credentials"
+    FAILING_SCHEDULE = "failing_schedule"
 
 
 class Excuse(StrEnum):
@@ -47,9 +58,11 @@ class Excuse(StrEnum):
     BACKED_OFF = "backed_off"
     WAITED_AS_TOLD = "waited_as_told"
     MISSING_ASSET = "missing_asset"
+    PAGE_VIEWS = "page_views"
     NO_RHYTHM = "no_rhythm"
     DIFFERENT_WORK = "different_work"
     UNKNOWN_WORK = "unknown_work"
+    REPEATED_SUCCESS = "repeated_success"
     NO_CLOCK = "no_clock"
 
 
@@ -59,8 +72,8 @@ class Finding:
 
     pattern: Pattern
     evidence: str
-    setting: str
-    """The policy setting that stops it."""
+    setting: str | None
+    """The setting that would stop it, if one would."""
     remedy: str
     source: str | None
     lines: tuple[int, ...]
@@ -72,7 +85,7 @@ class Loop:
     """One stretch in which a machine repeated one piece of work."""
 
     url: str
-    """Or the name of a job that has no URL."""
+    """Or the name of a job that has no URL, or a message that names none."""
     job: str
     kind: str
     client: str | None
@@ -84,16 +97,16 @@ class Loop:
     """Those of the stretch, with the success that ended it if that came in step with the rest."""
     failures: int
     consecutive_failures: int
-    """The longest run of failures in the stretch that passes the thresholds."""
+    """The longest run of failures with no success between them."""
     first: datetime
     last: datetime
     findings: tuple[Finding, ...]
-    simulated: int | None
+    simulated: int | None = None
     """What the policy would have sent. This and the next four are None unless `identified`."""
-    pending: bool | None
-    given_up: int | None
-    delayed: int | None
-    delay: float | None
+    pending: bool | None = None
+    given_up: int | None = None
+    delayed: int | None = None
+    delay: float | None = None
     identified: bool
     """The requests can be taken as one piece of work, so a policy can be run against them."""
     method: str | None
@@ -106,10 +119,23 @@ class Loop:
     rhythm: str
     """What shows that a machine did it, such as "every 1 min"."""
     ending: Ending
-    estimate: Estimate | None
+    estimate: Estimate | None = None
     """The retry settings that the client seems to have. Only the largest loops get one."""
-    group: int
+    group: int = 0
     """Near-identical loops share a number: the position of the largest of them, from 1."""
+    change: str
+    """What to change, in words: the cause first, and then the remedies of `findings`."""
+    message: str | None = None
+    """The line that repeats, masked, if the loop was found in messages and not in requests."""
+    site: str | None = None
+    """The `file.py:line` that makes the call, where a guard saw it."""
+    over_at: datetime
+    """When it can be taken to be over, if nothing more is sent."""
+
+    @property
+    def retries(self) -> bool:
+        """Whether a retry setting is the cure, and so worth simulating."""
+        return any(finding.setting for finding in self.findings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +146,7 @@ class Storm:
     """None for a queue's tasks, and where a server logs only paths."""
     kind: str
     url: str
-    """The most submitted of the URLs, or the task's name."""
+    """The most submitted route, with its ids folded, or the task's name."""
     jobs: int
     submissions: int
     failures: int
@@ -155,6 +181,22 @@ class SetAside:
     cause: str | None
     first: datetime | None
     last: datetime | None
+    change: str | None = None
+    """What would put an end to it, where the log shows that."""
+    message: str | None = None
+    site: str | None = None
+    """As in a `Loop`."""
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """Lines that look like trouble, and that are in no loop."""
+
+    message: str
+    """One of them, masked."""
+    lines: int
+    source: str
+    line: int
 
 
 @dataclass(frozen=True, kw_only=True)

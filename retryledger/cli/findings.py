@@ -8,7 +8,7 @@ import typer
 if TYPE_CHECKING:
     from retryledger.projections.loops.summary import Incident, Verdicts
     from retryledger.projections.loops.thresholds import Thresholds
-    from retryledger.projections.loops.verdicts import Finding, Loop, WhatIf
+    from retryledger.projections.loops.verdicts import Finding, Loop, SetAside, WhatIf
 
 _MOST_ALIKE = 3
 _NO_WHAT_IF = "none, because these may be many pieces of work"
@@ -18,7 +18,7 @@ LoopFailures = Annotated[
     typer.Option(
         min=2,
         metavar="N",
-        help="Look for a loop after this many quick failures in a row. Default: 8.",
+        help="Look for a loop after this many quick failures. Default: 8.",
     ),
 ]
 LoopGap = Annotated[
@@ -33,7 +33,7 @@ LoopDailyFailures = Annotated[
     typer.Option(
         min=1,
         metavar="N",
-        help="Look for a loop above this many failures in a row in 24 h. Default: 24.",
+        help="Look for a loop above this many failures in 24 h. Default: 24.",
     ),
 ]
 LoopDailySuccesses = Annotated[
@@ -79,41 +79,39 @@ def print_verdicts(
     advice: Sequence[str] = (),
     policy: str = "",
     timed: bool = True,
+    what_if: bool = True,
 ) -> None:
-    """The `top` largest incidents, then the policy's saving and cost, and what was set aside.
+    """The `top` largest incidents, then what was set aside and what was not understood.
 
-    `advice` comes after the largest incident, so that it is on the first screen. `policy` spells
-    out the one that was simulated.
+    `advice` comes after the largest incident, so that it is on the first screen. With `what_if`,
+    the saving and cost of the simulated policy are shown too, and `policy` spells that out.
     """
     from retryledger.cli.output import say
-    from retryledger.projections.loops.summary import dismissals, headline, incidents
+    from retryledger.projections.loops.summary import doubts, headline, incidents
 
     every = incidents(found)
-    say(headline(found, submissions, timed), "bold" if every or not timed else "bold green")
+    clean = timed and not (every or doubts(found))
+    say(headline(found, submissions, timed), "bold green" if clean else "bold")
     for incident in every[: min(top, 1)]:
-        _print_incident(incident, top)
+        print_incident(incident, top, what_if)
     if advice:
         say()
         say(advice[0], "bold")
         for line in advice[1:]:
             say(f"  {line}")
     for incident in every[1:top]:
-        _print_incident(incident, top)
+        print_incident(incident, top, what_if)
     if len(every) > top:
         say()
         say(f"... and {len(every) - top:,} more (see --top, or --json)")
-    if found.what_if.jobs:
+    if what_if and found.what_if.jobs:
         _print_what_if(found.what_if, policy)
-    if found.set_aside and top:
-        say()
-        say("Set aside: repeated, but not a loop", "bold")
-        for same in dismissals(found.set_aside):
-            others = f" and {same.jobs - 1:,} more" if same.jobs > 1 else ""
-            say(f"  {same.name}{others}: {same.submissions:,} submissions")
-            say(f"    {same.reason}", "dim")
+    if top:
+        _print_set_aside(found.set_aside, top)
+        _print_unexplained(found, top)
 
 
-def _print_incident(incident: "Incident", top: int) -> None:
+def print_incident(incident: "Incident", top: int, what_if: bool = False) -> None:
     from retryledger.cli.output import say
     from retryledger.projections.loops.summary import name_of
 
@@ -122,9 +120,17 @@ def _print_incident(incident: "Incident", top: int) -> None:
             say(f"  {label:<9}{line}", style)
             label = ""
 
+    def size(loop: "Loop") -> str:
+        if not what_if or loop.simulated is None:
+            return f"{loop.submissions:,} observed"
+        waiting = ", with work still pending" if loop.pending else ""
+        return f"{loop.submissions:,} observed, {loop.simulated:,} simulated{waiting}"
+
     say()
     say(f"{incident.label}: {incident.name}", "bold red")
     tell("What", incident.what)
+    tell("Message", incident.message)
+    tell("Cause", incident.cause)
     tell("When", incident.when)
     tell("Who", incident.who)
     tell("Change", incident.change, style="bold")
@@ -135,21 +141,44 @@ def _print_incident(incident: "Incident", top: int) -> None:
     tell("", _where(largest.findings[0]), style="dim")
     tell("Client", str(largest.estimate) if largest.estimate else None)
     if len(incident.loops) == 1:
-        tell("What if", _sizes(largest) if largest.identified else _NO_WHAT_IF)
+        if what_if and largest.retries:
+            tell("What if", size(largest) if largest.identified else _NO_WHAT_IF)
         return
     shown = incident.loops[: min(top, _MOST_ALIKE)]
     rest = len(incident.loops) - len(shown)
     tell(
         "Loops",
-        *(f"{number}. {name_of(loop)}: {_sizes(loop)}" for number, loop in shown),
+        *(f"{number}. {name_of(loop)}: {size(loop)}" for number, loop in shown),
         f"... and {rest:,} more (see --json)" if rest else None,
     )
 
 
-def _sizes(loop: "Loop") -> str:
-    waiting = ", with work still pending" if loop.pending else ""
-    simulated = "" if loop.simulated is None else f", {loop.simulated:,} simulated{waiting}"
-    return f"{loop.submissions:,} observed{simulated}"
+def _print_set_aside(entries: Sequence["SetAside"], top: int) -> None:
+    from retryledger.cli.output import say
+    from retryledger.domain.text import plural
+    from retryledger.projections.loops.summary import dismissals
+
+    if entries:
+        say()
+        say("Set aside: repeated, but not a loop", "bold")
+    for same in dismissals(entries)[:top]:
+        others = f" and {same.jobs - 1:,} more" if same.jobs > 1 else ""
+        say(f"  {same.name}{others}: {plural(same.submissions, same.noun)}")
+        say(f"    {same.reason}", "dim")
+        if same.change:
+            say(f"    Change: {same.change}")
+
+
+def _print_unexplained(found: "Verdicts", top: int) -> None:
+    from retryledger.cli.output import say
+    from retryledger.projections.loops.summary import not_understood
+
+    if (words := not_understood(found)) and found.unexplained:
+        say()
+        say(f"{words}. The commonest:", "bold")
+        for each in found.unexplained[:top]:
+            say(f"  {each.lines:>7,}  {each.message}")
+            say(f"           see {each.source}, line {each.line}", "dim")
 
 
 def _print_what_if(what_if: "WhatIf", policy: str) -> None:

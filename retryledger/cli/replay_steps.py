@@ -81,11 +81,11 @@ def save_scenario(
 
 def check_storable(found: Investigation) -> None:
     """A ledger's rows are counted by day, so each needs a real date."""
-    if found.timeless:
+    if found.log.timeless:
         raise InvalidInput(
-            f"--db needs a time for each submission, and {found.timeless:,} have none in the log"
+            f"--db needs a time for each submission, and {found.log.timeless:,} have none"
         )
-    if found.dateless:
+    if found.log.dateless:
         raise InvalidInput(
             "--db needs dates, and the log's times have none; pass --date with the first line's"
         )
@@ -114,14 +114,24 @@ def store(
         return import_submissions(db, rows(advance), label=label, files=files, replace=replace)
 
 
-def report(found: Investigation, imported: "Imported | None", top: int, as_json: bool) -> None:
-    replay = found.replay
+def report(
+    found: Investigation,
+    imported: "Imported | None",
+    top: int,
+    as_json: bool,
+    what_if: bool = False,
+) -> None:
+    """The text has one total: the recommendation's, or with `what_if` the chosen policy's."""
+    replay, what_if = found.replay, what_if or found.compares
     if as_json:
         print_json(vars(replay) | {"imported": imported})
     else:
-        advice = [*found.advice.lines(), _MORE_ADVICE] if found.advice else []
-        policy, timed = spelled_out(found.policy), replay.first is not None
-        print_verdicts(replay, replay.submissions, top, advice, policy, timed)
+        advice = [*found.advice.lines(), _MORE_ADVICE] if found.advice and not what_if else []
+        policy, timed = (
+            spelled_out(found.policy),
+            replay.first is not None or not replay.submissions,
+        )
+        print_verdicts(replay, replay.submissions, top, advice, policy, timed, what_if)
         _print_totals(found)
         if imported:
             say()
@@ -143,6 +153,9 @@ def _print_totals(found: Investigation) -> None:
     known = not totals.names or totals.jobs > totals.urls
     repeats = f": {totals.repeat_share:.1%} are repeats" if known else ""
     say()
+    if not totals.submissions:
+        say(f"{plural(replay.lines, 'line')}, of which none is a request or a job's run")
+        return
     say(f"{plural(totals.submissions, 'submission')} of {totals.subjects()}{repeats}", "bold")
     unreadable = f" ({replay.unreadable:,} unreadable)" if replay.unreadable else ""
     when = f"{period(totals.first, totals.last)}; " if totals.first and totals.last else ""

@@ -1,9 +1,10 @@
 """The incident report: one HTML file that needs nothing else."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import polars as pl
 from markupsafe import Markup
@@ -17,9 +18,10 @@ from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural
 from retryledger.projections.loops import summary
 from retryledger.projections.loops.analysis import Analysis, Case
-from retryledger.projections.loops.frames import TIMED
+from retryledger.projections.loops.frames import CALLS, TIMED
 from retryledger.projections.loops.totals import totals_of
-from retryledger.projections.recommendation.search import Advice, recommend
+from retryledger.projections.loops.verdicts import Loop, SetAside
+from retryledger.projections.recommendation.search import Advice
 from retryledger.projections.recommendation.snippets import snippet
 from retryledger.projections.submission import SECOND
 
@@ -35,6 +37,9 @@ _MOST_URLS = 100
 _MOST_INCIDENTS = 5
 _MOST_STORMS = 10
 _MOST_SET_ASIDE = 50
+_DIGEST = re.compile("[0-9a-f]{32}")
+
+_Verdict = TypeVar("_Verdict", Loop, SetAside)
 
 
 def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
@@ -51,17 +56,21 @@ def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
             raise InvalidInput(f"--html {path} would overwrite what the report is made from")
 
 
-def write_replay(path: Path, found: "Investigation", logs: Sequence[str]) -> None:
-    replay = found.replay
+def write_replay(
+    path: Path, found: "Investigation", logs: Sequence[str], what_if: bool = False
+) -> None:
+    """The report has one total: the recommendation's, or with `what_if` the chosen policy's."""
+    replay, advice = found.replay, None if what_if or found.compares else found.advice
+    analysis = found.analysis.under(advice.recommended.policy) if advice else found.analysis
     read = f"Read {plural(replay.lines, 'line')}, and skipped {replay.skipped:,}."
     write_report(
         path,
         found.frame,
-        replace(found.analysis, warnings=replay.warnings),
+        replace(analysis, warnings=replay.warnings, unexplained_lines=replay.unexplained_lines),
         sources=["standard input" if log == "-" else log for log in logs],
         top=len(replay.top),
         notes=[read, *replay.notes],
-        advice=found.advice,
+        advice=advice,
         policy=found.policy,
     )
 
@@ -78,18 +87,36 @@ def write_report(
     policy: Policy | None = None,
 ) -> None:
     """`notes` say what was assumed or skipped in reading `sources`. `policy` was simulated."""
-    cases, advice = analysis.cases, advice or recommend(analysis)
+    cases = tuple(replace(case, loop=_without_ids(case.loop)) for case in analysis.cases)
+    analysis = replace(
+        analysis, cases=cases, set_aside=tuple(map(_without_ids, analysis.set_aside))
+    )
     drawn = _fitting((_card(n, case) for n, case in enumerate(cases, 1)), _BYTES_OF_TIMELINES)
     rest = enumerate(analysis.loops[len(drawn) :], len(drawn) + 1)
     listed = _fitting(
         (render("report_row.html", number=n, case=loop) for n, loop in rest), _BYTES_OF_ROWS
     )
     totals = totals_of(frame, min(top, _MOST_URLS))
-    timed = frame.select("at", "outcome", "source").filter(TIMED)
+    timed = frame.select("at", "outcome", "source", "calls").filter(TIMED)
+    what_if = analysis.what_if
+    if advice:
+        best = advice.recommended
+        what_if = replace(
+            what_if,
+            jobs=advice.jobs,
+            observed=advice.observed,
+            simulated=best.total,
+            given_up=best.given_up,
+            delayed=best.delayed,
+        )
+    elif what_if.scope == "loops" and not analysis.of_retries().cases:
+        what_if = replace(what_if, jobs=0)
     incidents = summary.incidents(analysis)
     page = render(
         "report.html",
-        headline=summary.headline(analysis, frame.height, timed.height > 0),
+        headline=summary.headline(
+            analysis, totals.submissions, timed.height > 0 or frame.is_empty()
+        ),
         sources=sources,
         period=totals.first and totals.last and summary.period(totals.first, totals.last),
         totals=totals,
@@ -109,7 +136,9 @@ def write_report(
         more_set_aside=len(analysis.set_aside[_MOST_SET_ASIDE:]),
         advice=advice,
         settings=advice and snippet(advice, "toml").code,
-        what_if=analysis.what_if,
+        what_if=what_if,
+        not_understood=summary.not_understood(analysis),
+        unexplained=analysis.unexplained,
         policy=policy and spelled_out(policy),
         warnings=analysis.warnings,
         notes=notes,
@@ -120,7 +149,15 @@ def write_report(
 
 def timeline_of(frame: pl.DataFrame, bins: Bins) -> Timeline:
     index = (pl.col("at") - bins.start) // bins.step
-    return Timeline(bins, frame.group_by(index, "outcome").len().iter_rows())
+    return Timeline(bins, frame.group_by(index, "outcome").agg(CALLS.sum()).iter_rows())
+
+
+def _without_ids(verdict: _Verdict) -> _Verdict:
+    """A ledger's id is a digest of the unmasked request, against which guesses could be tested."""
+    job = verdict.url if _DIGEST.fullmatch(verdict.job) else verdict.job
+    return replace(
+        verdict, job=job, work=None if _DIGEST.fullmatch(verdict.work or "") else verdict.work
+    )
 
 
 def _whole(rows: pl.DataFrame) -> Timeline:
@@ -128,7 +165,8 @@ def _whole(rows: pl.DataFrame) -> Timeline:
 
 
 def _card(number: int, case: Case) -> str:
-    first, last, run = case.rows["at"][0], case.rows["at"][-1], case.simulation
+    first, last = case.rows["at"][0], case.rows["at"][-1]
+    run = case.simulation if case.loop.retries else None
     sends = [(first + round(send.at * SECOND), send.outcome) for send in (run.sends if run else ())]
     bins = Bins.covering(first, max([last, *(at for at, _ in sends)]))
     return render(

@@ -10,7 +10,7 @@ import polars as pl
 from retryledger.adapters.config.settings import load_policy
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import Log, read_logs
-from retryledger.adapters.logs.source import StrPath
+from retryledger.adapters.text import StrPath
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.text import plural
@@ -20,7 +20,7 @@ from retryledger.projections.loops.frames import TIMED
 from retryledger.projections.loops.summary import period
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.totals import CauseCount, Totals, UrlCount, totals_of
-from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, WhatIf
+from retryledger.projections.loops.verdicts import Loop, SetAside, Storm, Unexplained, WhatIf
 from retryledger.projections.recommendation.search import Advice, Candidate, recommend
 
 
@@ -50,6 +50,10 @@ class Replay:
     loops: tuple[Loop, ...]
     storms: tuple[Storm, ...]
     set_aside: tuple[SetAside, ...]
+    unexplained_lines: int
+    """The lines that look like trouble, and that no verdict accounts for."""
+    unexplained: tuple[Unexplained, ...]
+    """The commonest of them."""
     what_if: WhatIf
     recommended: Candidate | None
     """The policy that `retryledger recommend` finds, if there is anything to run one against."""
@@ -63,21 +67,26 @@ class Investigation:
     """A replay with the rows behind it, for reports, scenarios and imports. All of it is masked."""
 
     replay: Replay
-    frame: pl.DataFrame
     totals: Totals
     analysis: Analysis
     policy: Policy
     advice: Advice | None
-    dateless: bool
-    timeless: int
-    """How many rows have no time."""
-    _unmasked: Mapping[str, str]
+    log: Log
+
+    @property
+    def frame(self) -> pl.DataFrame:
+        return self.log.frame
+
+    @property
+    def compares(self) -> bool:
+        """Whether the user chose what to simulate, and so wants its what-if and not advice."""
+        return self.policy != Policy.of("default") or self.replay.what_if.scope == "all"
 
     def with_secrets(self) -> "Investigation":
         """With full URLs in `replay`, for showing on request."""
 
         def full(url: str) -> str:
-            return self._unmasked.get(url, url)
+            return self.log.unmasked.get(url, url)
 
         found = self.replay
         shown = replace(
@@ -157,6 +166,7 @@ def replay(
         fold_slash=fold_slash,
         date=date,
         encoding=encoding,
+        true_times=bool(since or until),
     )
     return investigate(
         [paths] if isinstance(paths, str | os.PathLike) else list(paths),
@@ -190,8 +200,10 @@ def investigate(
     if since or until:
         log = _narrowed(log, since, until)
     frame = log.frame
-    analysis = analyse(frame, policy, thresholds, every_job=every_job)
-    totals, advice = totals_of(frame, top), recommend(analysis)
+    analysis = analyse(
+        frame, policy, thresholds, every_job=every_job, messages=log.messages, end=log.end
+    )
+    totals, advice = totals_of(frame, top), recommend(analysis.of_retries())
     found = Replay(
         lines=log.lines,
         submissions=frame.height,
@@ -208,35 +220,41 @@ def investigate(
         loops=analysis.loops,
         storms=analysis.storms,
         set_aside=analysis.set_aside,
+        unexplained_lines=analysis.unexplained_lines + log.unreadable,
+        unexplained=analysis.unexplained,
         what_if=analysis.what_if,
         recommended=advice.recommended if advice else None,
         warnings=(*log.warnings, *analysis.warnings),
         notes=tuple(log.notes),
     )
-    return Investigation(
-        found, frame, totals, analysis, policy, advice, log.dateless, log.timeless, log.unmasked
-    )
+    return Investigation(found, totals, analysis, policy, advice, log)
 
 
 def _narrowed(log: Log, since: datetime | None, until: datetime | None) -> Log:
-    if log.timeless == log.frame.height:
+    times = pl.concat(
+        rows.select("at", "source").filter(TIMED) for rows in (log.frame, log.messages)
+    )
+    if times.is_empty() and not log.end:
         raise InvalidInput("--since and --until need times, and the log has none")
     if log.dateless:
         raise InvalidInput(
             "--since and --until need dates, and the log's times have none; "
             "pass --date with the first line's"
         )
-    inside = TIMED
+    inside, end = TIMED, log.end
     if since:
         inside &= pl.col("at") >= to_micros(utc(since))
     if until:
         inside &= pl.col("at") < to_micros(utc(until))
-    frame = log.frame.filter(inside)
+        end = min(end, to_micros(utc(until)))
+    frame, messages = log.frame.filter(inside), log.messages.filter(inside)
     notes, warnings = list(log.notes), list(log.warnings)
-    if frame.is_empty():
-        first, last = log.frame.filter(TIMED).select(pl.min("at"), last=pl.max("at")).row(0)
+    if frame.is_empty() and messages.is_empty() and times.height:
+        first, last = times.select(pl.min("at"), last=pl.max("at")).row(0)
         covered = period(from_micros(first), from_micros(last))
         warnings.append(f"no submission is in that period; the log covers {covered}")
     elif outside := log.frame.height - frame.height:
         notes.append(f"--since and --until left out {plural(outside, 'submission')}")
-    return replace(log, frame=frame, notes=notes, warnings=warnings, timeless=0)
+    return replace(
+        log, frame=frame, messages=messages, end=end, notes=notes, warnings=warnings, timeless=0
+    )

@@ -20,8 +20,8 @@ def gaps(*waits):
 @pytest.mark.parametrize(
     ("pattern", "rows", "evidence"),
     [
-        ("no_cap", sent(every(60, 100)), "100 failures running (500)"),
-        ("no_cap", sent(gaps(*[1, 1, 30] * 20)), "61 failures running"),
+        ("no_cap", sent(every(60, 100)), "100 failures (500)"),
+        ("no_cap", sent(gaps(*[1, 1, 30] * 20)), "61 failures"),
         ("no_backoff", sent(every(60, 10)), "1 min at first, 1 min later"),
         ("nested_retries", sent(gaps(1, 2, 30, 1, 2, 60, 1, 2)), "3 bursts of 3"),
         ("nested_retries", sent(gaps(*[0.5, 20] * 6, 0.5)), "7 bursts of 2"),
@@ -64,7 +64,7 @@ def test_a_long_poll_that_backs_off_to_a_ceiling_and_stays_there_is_a_loop():
     polls = [10] * 20
     times = gaps(*polls, 1, 1.5, 2.3, 3.4, 5, 7.6, 11, 17, 26, *[30] * 200)
     found = patterns(sent(times[:20], 200) + sent(times[20:], 409))
-    assert "210 failures running (409)" in found["no_cap"].evidence
+    assert "210 failures (409)" in found["no_cap"].evidence
 
 
 def test_evidence_points_at_the_lines_that_show_it():

@@ -47,11 +47,13 @@ def test_a_loop_is_what_the_definition_says(rows, loops):
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(
     st.lists(
-        st.tuples(st.sampled_from([0, 5, 599, 600, 20_000]), st.sampled_from([500, 500, 500, 200])),
+        st.tuples(
+            st.sampled_from([0, 5, 599, 600, 20_000]), st.sampled_from([500, 500, 500, 500, 200])
+        ),
         max_size=30,
     )
 )
-def test_the_first_filter_agrees_with_a_plain_reading_of_the_thresholds(steps):
+def test_every_run_that_passes_the_thresholds_is_in_a_stretch(steps):
     times = list(accumulate(gap for gap, _ in steps))
     rows = [
         sent([at], status, method="GET")[0] for at, (_, status) in zip(times, steps, strict=True)
@@ -71,7 +73,11 @@ def test_the_first_filter_agrees_with_a_plain_reading_of_the_thresholds(steps):
         if status == 500
     ]
     found = find_stretches(frame_of(rows), Thresholds(failures=4, daily_failures=6))
-    assert [len(each.failures) for each in found] == [len(run) for run in runs if loops(run)]
+    spans = [(each.rows.start // 10**6, each.rows.end // 10**6) for each in found]
+    for run in filter(loops, runs):
+        assert any(start <= run[0] and run[-1] <= end for start, end in spans)
+    if not loops([at for run in runs for at in run]):
+        assert spans == []
 
 
 def test_clients_can_be_taken_as_one_fleet():

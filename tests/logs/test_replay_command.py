@@ -54,8 +54,15 @@ def test_the_benchmark_log_loops_in_one_line_of_fifty(tmp_path):
     assert found.what_if.observed / found.submissions == pytest.approx(0.02, abs=0.002)
 
 
-def test_the_text_shows_the_cost_and_the_assumptions_beside_the_saving():
+def test_the_text_gives_one_recommendation_with_one_total():
     text = run(INCIDENT).stdout
+    assert "21 requests in place of 1,475" in text
+    assert "simulated" not in text
+
+
+def test_a_chosen_policy_shows_its_cost_and_the_assumptions_beside_the_saving():
+    text = run(INCIDENT, "--policy", "default").stdout
+    assert "Recommended" not in text
     for part in ("99.5% are repeats", "7 loops", "21 simulated", "0 given up", "Assumptions"):
         assert part in text
 

@@ -39,7 +39,8 @@ def test_the_incident_is_told_in_one_file_that_fetches_nothing(cli, report, page
 def test_outcomes_differ_in_colour_and_the_cost_stands_beside_the_saving(cli, report, page):
     statuses = [500] * 5 + [429] * 5 + [200]
     log = write_loops(cli.folder / "a.log", [{"url": "/a"}], times=11, statuses=statuses)
-    cli("replay", log, "--html", report)
+    (cli.folder / "brief.toml").write_text("[policy]\nmax_attempts = 2\n")
+    cli("replay", log, "--html", report, "--policy", cli.folder / "brief.toml")
     page.goto(report.as_uri())
     fills = "rects => rects.map(rect => getComputedStyle(rect).fill)"
     assert len(set(page.locator("#activity rect[class]").evaluate_all(fills))) == 3

@@ -1,0 +1,123 @@
+"""What went wrong by the log's own account, and what would mend that."""
+
+import re
+from typing import NamedTuple
+
+from retryledger.projections.loops.stretches import Rows
+from retryledger.projections.loops.verdicts import Pattern
+
+
+class Cause(NamedTuple):
+    pattern: Pattern
+    """What the loop is called if its failures do not cause the next try."""
+    statuses: tuple[int, ...]
+    words: str
+    mend: str
+
+
+_POLLERS = Cause(
+    Pattern.COMPETING_POLLERS,
+    (),
+    r"other (getUpdates|long poll)|conflict.{0,30}replaced"
+    r"|(another|other|second) (bot )?(poller|instance)|only one (bot )?instance",
+    "stop the second poller: run one process for each token",
+)
+_CAUSES = (
+    Cause(
+        Pattern.COMPETING_POLLERS,
+        (),
+        r"webhook is active",
+        "delete the webhook or stop polling: one token cannot have both",
+    ),
+    _POLLERS,
+    Cause(
+        Pattern.REDIRECT_LOOP,
+        (301, 302, 303, 307, 308),
+        r"too.?many.?redirects|redirect loop|exceeded \d+ redirects",
+        "mend the redirect, which leads back to where it came from",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (402,),
+        r"insufficient.(quota|credit|balance|funds)|exceeded your current quota|credit balance",
+        "raise the quota or add credit, since no retry will",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (429,),
+        r"too many requests|rate.?limit|flood",
+        "send less often than the server's rate limit allows",
+    ),
+    Cause(
+        Pattern.BAD_CREDENTIALS,
+        (401, 403, 407),
+        r"unauthori[sz]ed|unauthenticated|forbidden|access.(denied|refused)|NOAUTH|WRONGPASS"
+        r"|(invalid|expired|incorrect|bad|wrong|missing|improper).{0,12}"
+        r"(token|key|credential|password|grant|session|otp)"
+        r"|(token|key|session|jwt).{0,12}(expired|invalid|revoked)|(auth\w*|login).(fail|error)",
+        "mend the credentials or their rights, since the same ones will be refused again",
+    ),
+    Cause(
+        Pattern.MISSING_ROUTE,
+        (404, 405, 410, 501),
+        r"\b404 (page )?not found",
+        "add the route, or point the caller at one that exists",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (400, 413, 415, 422),
+        r"bad request",
+        "mend the request, since the server will refuse the same one again",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (),
+        r"ENOTFOUND|EAI_AGAIN|getaddrinfo|name resolution|NameResolution|name or service not known"
+        r"|no such host|lookup \S+ on"
+        r"|unknown.?host|nodename nor|(not|to) resolve|NAME_NOT_RESOLVED",
+        "correct the host's name, or restore DNS: the name does not resolve",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (),
+        r"certificate|x509",
+        "mend the server's certificate, or the client's trust in it",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (),
+        r"refused|connect call failed|拒绝|отверг|recusad|refusée|verweigert|rechazad",
+        "start the service or correct its address: nothing is listening there",
+    ),
+    Cause(
+        Pattern.FAILING_SCHEDULE,
+        (),
+        r"(network|host) (is )?(unreachable|down)|no route to host|E(NET|HOST)UNREACH",
+        "restore the network path to the host",
+    ),
+)
+
+
+def cause_of(rows: Rows) -> Cause | None:
+    status, words = rows.commonest("status"), rows.commonest("cause") or ""
+    for cause in _CAUSES:
+        if status in cause.statuses or re.search(cause.words, words, re.IGNORECASE):
+            return cause
+    polls = re.search(r"(?i)updates|poll", rows.first.url + words)
+    return _POLLERS if status == 409 and polls else None
+
+
+def named_in(sentence: str) -> re.Match[str] | None:
+    """The words by which a sentence names a cause that is known."""
+    found = (re.search(cause.words, sentence, re.IGNORECASE) for cause in _CAUSES)
+    return next(filter(None, found), None)
+
+
+def mend(rows: Rows) -> str | None:
+    cause = cause_of(rows)
+    return cause.mend if cause else None
+
+
+def pollers_compete(rows: Rows) -> bool:
+    cause = cause_of(rows)
+    return cause is not None and cause.pattern == Pattern.COMPETING_POLLERS
