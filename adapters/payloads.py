@@ -1,12 +1,11 @@
 """Payloads and results as they are kept beside the events: a line of JSON, then the bytes."""
 
 import json
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from email.message import Message
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import webencodings
 from pydantic_core import from_json, to_json
 
 from retryledger.domain.urls import digest, normalise
@@ -77,35 +76,28 @@ class Result:
 
     @property
     def text(self) -> str:
-        message = Message()
-        message["content-type"] = self.headers.get("content-type", "")
-        charset = message.get_content_charset("utf-8")
-        try:
-            return self.body.decode(legacy_codec(charset) or charset, "replace")
-        except (LookupError, ValueError):  # the server named no charset that exists
-            return self.body.decode("utf-8", "replace")
+        import httpx  # slow to import, and few programs that read a ledger need it
+
+        headers = {b"content-type": self.headers.get("content-type", "").encode()}
+        return httpx.Response(self.status, headers=headers, content=self.body).text
 
     def json(self) -> Any:
         return json.loads(self.body)
 
 
-def legacy_codec(label: str) -> str | None:
-    """Python's name for a charset other than Unicode's, read as browsers read its label.
-
-    Documents that say Shift_JIS, GB2312 or EUC-KR are in truth in Windows' wider forms of them.
-    """
-    found = webencodings.lookup(label)
-    if found is None or found.name.startswith(("utf-", "replacement", "x-user-defined")):
-        return None
-    return str(found.codec_info.name)
-
-
 def dump_result(result: Result) -> bytes:
+    """It begins with a checksum of the rest. A payload needs none, since its name is a digest."""
     head = {"status": result.status, "headers": result.headers, "url": result.url}
-    return _joined(head if result.complete else head | {"complete": False}, result.body)
+    data = _joined(head if result.complete else head | {"complete": False}, result.body)
+    return b"%08x%b" % (zlib.crc32(data), data)
 
 
 def load_result(data: bytes) -> Result:
+    """Raises ValueError if it is damaged."""
+    if not data.startswith(b"{"):  # before format 3 there was no checksum
+        checksum, data = data[:8], data[8:]
+        if checksum != b"%08x" % zlib.crc32(data):
+            raise ValueError("the stored reply does not match its checksum")
     head, body = _split(data)
     return Result(
         head["status"], head["headers"], body, head.get("url"), head.get("complete", True)
@@ -115,7 +107,7 @@ def load_result(data: bytes) -> Result:
 def result_head(data: bytes | None) -> Result | None:
     """A stored result without its body. None if it was erased or is damaged."""
     try:
-        return None if data is None else load_result(data[: data.index(b"\n")])
+        return None if data is None else replace(load_result(data), body=b"")
     except (ValueError, LookupError, TypeError):
         return None
 

@@ -2,7 +2,12 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from retryledger.domain.job import Job
+from retryledger.domain.outcomes import FAILURES, Reply
 
 _TRACEPARENT = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -11,10 +16,60 @@ def current_trace(headers: Mapping[str, str]) -> str | None:
     """The `traceparent` among a request's own headers, or else that of the running span."""
     if _TRACEPARENT.fullmatch(given := headers.get("traceparent", "")):
         return given
-    if "opentelemetry.trace" not in sys.modules:  # then no span can be running
+    if not _in_use():
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     carrier: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(carrier)
     return carrier.get("traceparent")
+
+
+class Span(NamedTuple):
+    headers: dict[str, str]
+    """What the request carries, so that its server joins the trace too."""
+    span: Any = None
+
+    def record(self, reply: Reply) -> None:
+        if self.span is None:
+            return
+        from opentelemetry.trace import StatusCode
+
+        if reply.status:
+            self.span.set_attribute("http.response.status_code", reply.status)
+        if reply.outcome in FAILURES:
+            self.span.set_attribute("error.type", str(reply.status or reply.outcome))
+            self.span.set_status(StatusCode.ERROR)
+
+
+@contextmanager
+def attempt_span(job: Job) -> Iterator[Span]:
+    """Around one request of a job that has a trace. With no tracer, that is only passed on."""
+    assert job.trace
+    assert job.claim
+    headers = {"traceparent": job.trace}
+    if not _in_use():
+        yield Span(headers)
+        return
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    propagator = TraceContextTextMapPropagator()
+    method = "GET" if job.claim.poll_deadline else job.claim.method or "HTTP"
+    attributes: dict[str, str | int] = {
+        "http.request.method": method,
+        "url.full": job.claim.endpoint or job.url,
+        "retryledger.job": job.id,
+        "retryledger.kind": job.kind,
+        "retryledger.attempt": job.episode.submissions if job.episode else 1,
+    }
+    with trace.get_tracer("retryledger").start_as_current_span(
+        method, propagator.extract(headers), trace.SpanKind.CLIENT, attributes
+    ) as span:
+        propagator.inject(headers)
+        yield Span(headers, span)
+
+
+def _in_use() -> bool:
+    """A program that has not imported it has no tracer, and need not wait for the import."""
+    return "opentelemetry.trace" in sys.modules

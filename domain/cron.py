@@ -3,11 +3,10 @@
 from datetime import UTC, datetime
 from itertools import islice, takewhile
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
-from retryledger.domain.time import EPOCH, after
+from retryledger.domain.time import EPOCH, after, zone_named
 
 
 class Cron(NamedTuple):
@@ -15,12 +14,7 @@ class Cron(NamedTuple):
     timezone: str
 
     def check(self) -> None:
-        try:
-            ZoneInfo(self.timezone)
-        except (LookupError, ValueError, OSError):
-            raise ValueError(
-                f'no time zone is called {self.timezone!r}; write one such as "Europe/Paris"'
-            ) from None
+        zone_named(self.timezone)
         try:
             self.next_after(EPOCH)
         except (CronSimError, StopIteration) as error:
@@ -30,7 +24,7 @@ class Cron(NamedTuple):
             ) from None
 
     def next_after(self, moment: datetime) -> datetime:
-        times = CronSim(self.expression, moment.astimezone(ZoneInfo(self.timezone)))
+        times = CronSim(self.expression, moment.astimezone(zone_named(self.timezone)))
         # In an hour that comes twice, a time that is later on the wall may have passed already.
         return next(at for time in times if (at := time.astimezone(UTC)) > moment)
 

@@ -1,5 +1,6 @@
 """The one masker: it hides the secrets in a URL, a header or any text."""
 
+import json
 import re
 from functools import lru_cache
 from urllib.parse import unquote_plus
@@ -18,6 +19,7 @@ _TOKEN_IN_PATH = re.compile(
 )
 _MASKED = re.compile(r"\*\*\*[0-9a-f]{12}")
 _ALREADY = re.compile(r"\*\*\*(?:[0-9a-f]{12})?")
+_WORD = re.compile(r"\w+(?:[@.%+\\-]+\w+)*")
 _SECRET_WORDS = frozenset(
     {"key", "sig", "auth", "pass", "pwd", "pw", "jwt", "otp", "hmac", "sid", "session", "bearer"}
 )
@@ -106,3 +108,22 @@ def _is_secret(name: str) -> bool:
     name = unquote_plus(name)
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return not _SECRET_WORDS.isdisjoint(words) or _SECRET_PARTS.search(name.lower()) is not None
+
+
+def without_quotes(text: str, source: str, *, keep_plain: bool = False) -> str:
+    """A message less the words that it shares with `source`, such as the reply that it is about.
+
+    With `keep_plain`, only those go that look like a name, an address or a number.
+    """
+    source = source.casefold()
+
+    def unquoted(found: re.Match[str]) -> str:
+        word = found[0]
+        plain = word.isalpha() and (word.islower() or (found.start() == 0 and word.istitle()))
+        if len(word) < 3 or (keep_plain and plain):
+            return word
+        spellings = (word, json.dumps(word)[1:-1], *word.split("\\"))
+        quoted = any(len(each) > 2 and each.casefold() in source for each in spellings)
+        return "…" if quoted else word
+
+    return re.sub("…(?: …)+", "…", _WORD.sub(unquoted, text[:2000]))

@@ -58,6 +58,9 @@ class Reply(BaseModel):
     """The failure was not the server's. `local`: our machine could not send the request at all.
     `stale`: it was written to a kept-alive connection that the server had closed."""
 
+    left: bool = True
+    """False if the request was refused or could not be made, so that nothing left this machine."""
+
     def brief(self) -> str:
         """The status and detail, where there are any."""
         status = f"status {self.status}" if self.status else ""

@@ -3,8 +3,9 @@
 import math
 import re
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator
 
@@ -69,11 +70,22 @@ def utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC)
 
 
-def read_moment(text: str, now: datetime | None) -> datetime:
-    """Read ISO 8601, which is UTC unless it says otherwise. Given `now`, an age will do too."""
+def zone_named(name: str) -> tzinfo:
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (LookupError, ValueError, OSError):
+        raise InvalidInput(
+            f'no time zone is called {name!r}; write one such as "Europe/Paris"'
+        ) from None
+
+
+def read_moment(text: str, now: datetime | None, zone: tzinfo = UTC) -> datetime:
+    """Read ISO 8601, which is in `zone` unless it names one. Given `now`, an age will do too."""
     with suppress(ValueError, OverflowError):
-        found = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
-        return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+        written = text.strip().upper()
+        found = datetime.fromisoformat(written.removesuffix(" UTC"))
+        zone = UTC if written.endswith(" UTC") else zone
+        return found.replace(tzinfo=found.tzinfo or zone).astimezone(UTC)
     if now is None:
         raise InvalidInput(f"{text!r} is not a time; write one such as 2026-03-14T09:30:00Z")
     # A bare number could be an age, a year or Unix seconds.

@@ -8,6 +8,7 @@ from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_vali
 
 from retryledger.adapters.config import placeholders
 from retryledger.adapters.payloads import Payload
+from retryledger.domain.errors import InvalidInput
 from retryledger.domain.identity import usual_method
 from retryledger.domain.job import Job
 from retryledger.domain.policy import OptionalCount, Policy
@@ -118,6 +119,14 @@ class Kind(Settings):
         fields = type(self).model_fields.items()
         changed = (name for name, field in fields if getattr(self, name) != field.default)
         return ", ".join(f"`{name}`" for name in changed if name not in _FOR_GUARDS_TOO)
+
+    def filled_headers(self, values: Mapping[str, str]) -> dict[str, str]:
+        headers = {}
+        for name, template in self.headers.items():
+            headers[name.lower()] = value = placeholders.fill(template, values).strip()
+            if not re.fullmatch(r"[\t -~]*", value):
+                raise InvalidInput(f"the header {name} must be printable ASCII on one line")
+        return headers
 
     def method_for(self, payload: Payload) -> str:
         has_body = payload.body is not None or self.template is not None

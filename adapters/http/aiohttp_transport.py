@@ -1,123 +1,194 @@
-"""An httpx transport over aiohttp's connections: httpx's own pool slows as requests in flight grow.
+"""An httpx transport over aiohttp's session: httpx's own pool slows as requests in flight grow.
 
-aiohttp does the look-ups, TLS, pooling and parsing. Its ClientSession is left out, and with it the
-ready-made httpx-aiohttp. A session repeats httpx's work on each request, which nearly doubles the
-cost, and it sends a GET or PUT again by itself, whereas one claim is one request.
+The ready-made httpx-aiohttp will not do. It lets the session send a GET or a PUT again by itself,
+whereas one claim is one request.
 """
 
 import asyncio
 import re
+import socket
+import sys
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
 from functools import lru_cache
 from ssl import SSLContext
+from typing import Any
 
 import aiohttp
 import httpx
-from aiohttp.abc import AbstractResolver
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from retryledger.adapters.http.connections import Pool
 from retryledger.adapters.http.wire import Wire
 
 # Shorter than the common five seconds of servers, so that few requests meet a closing connection.
 _KEEP_ALIVE = 4
 _LONGEST_HEADER = 65_536
+_MOST_IDLE = 1024
 _FRAMING = (b"content-length", b"transfer-encoding")
-_WITH_BODY = ("POST", "PUT", "PATCH")
-_LEGAL_HEAD = re.compile(rb"[!-~]+ [!-~]+ HTTP/1\.1\r\n(?:[!-9;-~]+: [^\0\r\n]*\r\n)*\r\n")
+
+# aiohttp tells a socket factory nothing of the request that it connects for.
+_wire: ContextVar[Wire | None] = ContextVar("retryledger_wire", default=None)
 
 
 class Transport(httpx.AsyncBaseTransport):
-    def __init__(self, tls: SSLContext, resolver: AbstractResolver) -> None:
-        self._pooled = Pool(ssl=tls, resolver=resolver, keepalive_timeout=_KEEP_ALIVE)
-        self._fresh = Pool(ssl=tls, resolver=resolver, force_close=True)
-        self._origin = lru_cache(maxsize=1024)(_origin)
+    """It reports to the Wire that a request has as its `trace` extension."""
+
+    def __init__(self, tls: SSLContext) -> None:
+        self._pooled = self._session(tls, keepalive_timeout=_KEEP_ALIVE)
+        self._fresh = self._session(tls, force_close=True)
+        self._sockets: list[socket.socket] = []
+        self._in_flight = 0
+        self._most_idle = _idle_limit()
+
+    def _session(self, tls: SSLContext, **pooling: Any) -> aiohttp.ClientSession:
+        resolver = aiohttp.ThreadedResolver()
+        return aiohttp.ClientSession(
+            connector=_Connector(
+                limit=0, ssl=tls, resolver=resolver, socket_factory=self._socket, **pooling
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),  # the attempt has one deadline for everything
+            auto_decompress=False,
+            max_field_size=_LONGEST_HEADER,
+            middlewares=(_only_once,),
+        )
+
+    def _socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        """Every connection begins here, with the very address that it is about to dial."""
+        family, type, protocol, _, peer = address
+        if wire := _wire.get():
+            wire.dialling(str(peer[0]))
+        self._sockets.append(socket.socket(family, type, protocol))
+        return self._sockets[-1]
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         trace = request.extensions.get("trace")
         wire = trace if isinstance(trace, Wire) else None
-        pool = self._fresh if wire and wire.fresh else self._pooled
+        _wire.set(wire)
+        headers = [
+            (name.decode(), value.decode(errors="replace"))
+            for name, value in request.headers.raw
+            if name.lower() not in _FRAMING  # `auth` or a hook may have changed the body
+        ]
+        if self._has_enough_idle():
+            headers.append(("connection", "close"))
+        session = self._fresh if wire and wire.fresh else self._pooled
         url, content = request.url, await request.aread()
-        head = _head(request, len(content))
+        if wire:
+            wire.asking()
+        self._in_flight += 1
         try:
-            connection = await pool.take(self._origin(url.scheme, url.netloc), wire)
-        except OSError as error:
-            if wire and wire.unsent(error, url.host):
-                self._pooled.close_idle()
-            raise
-        try:
-            status, headers, body = await _exchange(connection, request.method, head, content)
-        except BaseException:
-            pool.give_back(connection, reusable=False)
-            raise
-        return httpx.Response(status, headers=headers, stream=_Body(body, pool, connection))
+            response = await session.request(
+                request.method,
+                _url(url.scheme, url.netloc, url.raw_path),
+                headers=headers,
+                data=content or None,
+                allow_redirects=False,
+            )
+        finally:
+            self._in_flight -= 1
+        if wire:
+            wire.head = response.status, response.raw_headers
+        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+
+    def _has_enough_idle(self) -> bool:
+        """aiohttp alone keeps a connection open to every host, until the descriptors run out."""
+        if len(self._sockets) - self._in_flight >= self._most_idle:
+            self._sockets = [each for each in self._sockets if each.fileno() != -1]
+        return len(self._sockets) - self._in_flight >= self._most_idle
 
     async def aclose(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
 
 
-def _origin(scheme: str, authority: bytes) -> aiohttp.ClientRequest:
-    """The pool takes a request to say where to connect."""
-    url = URL.build(scheme=scheme, authority=authority.decode(), encoded=True)
-    return aiohttp.ClientRequest("GET", url, loop=asyncio.get_running_loop())
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *request: Any, **options: Any) -> Connection:
+        connection = await super().connect(*request, **options)
+        if transport := connection.transport:
+            protocol = transport.get_protocol()
+            tap = protocol if isinstance(protocol, _Tap) else _Tap(protocol)
+            tap.wire = _wire.get()
+            if tap is not protocol:
+                transport.set_protocol(tap)
+        return connection
 
 
-def _head(request: httpx.Request, length: int) -> bytes:
-    """The length is always the body's own, whatever `auth` or a hook has done to the body."""
-    lines = [
-        b"%b: %b\r\n" % pair for pair in request.headers.raw if pair[0].lower() not in _FRAMING
-    ]
-    if length or request.method in _WITH_BODY:
-        lines.append(b"Content-Length: %d\r\n" % length)
-    start = b"%b %b HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path)
-    head = b"".join([start, *lines, b"\r\n"])
-    if head.count(b"\n") != len(lines) + 2 or not _LEGAL_HEAD.fullmatch(head):
-        raise httpx.LocalProtocolError("a header or the method holds a character that HTTP forbids")
-    return head
+class _Tap(asyncio.Protocol):
+    """Shows the Wire how a reply begins, since aiohttp gives no status for one that it rejects."""
+
+    wire: Wire | None = None
+
+    def __init__(self, protocol: Any) -> None:
+        self._protocol = protocol
+
+    def data_received(self, data: bytes) -> None:
+        if self.wire:
+            self.wire.hear(data)
+        self._protocol.data_received(data)
+
+    def eof_received(self) -> Any:
+        return self._protocol.eof_received()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._protocol.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._protocol.resume_writing()
 
 
-async def _exchange(
-    connection: Connection, method: str, head: bytes, content: bytes
-) -> tuple[int, tuple[tuple[bytes, bytes], ...], aiohttp.StreamReader]:
-    # A batch's requests are then written one straight after another, and wake their server once.
-    await asyncio.sleep(0)
-    protocol, transport = connection.protocol, connection.transport
-    if protocol is None or transport is None or transport.is_closing():
-        raise httpx.WriteError("Server disconnected")
-    protocol.set_response_params(
-        skip_payload=method == "HEAD",
-        read_until_eof=True,
-        auto_decompress=False,
-        max_field_size=_LONGEST_HEADER,
-    )
-    transport.writelines([head, content] if content else [head])
+async def _only_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """The session sends again after some errors of its own, so it is shown httpx's instead."""
     try:
-        while True:
-            message, body = await protocol.read()
-            if not 100 <= message.code < 200 or message.code == 101:  # the others are interim
-                return message.code, message.raw_headers, body
-    # These two errors' messages quote the reply, which must stay out of events.
-    except HttpProcessingError as error:
+        return await send(request)
+    except aiohttp.ClientConnectorError as error:
+        raise httpx.ConnectError(re.sub(r" ssl:(<.*?>|\w+)", "", str(error))) from error
+    # The messages of the next two quote the reply, which must stay out of events.
+    except aiohttp.ClientResponseError as error:
         raise httpx.RemoteProtocolError("the reply is not valid HTTP") from error
     except aiohttp.ServerDisconnectedError as error:
         raise httpx.ReadError("Server disconnected") from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise httpx.NetworkError(str(error)) from error
+    except ValueError as error:
+        if type(error) is not ValueError:  # an address that was refused
+            raise
+        raise httpx.LocalProtocolError("a header holds a character that HTTP forbids") from error
+
+
+@lru_cache(maxsize=256)
+def _url(scheme: str, authority: bytes, target: bytes) -> URL:
+    return URL(f"{scheme}://{authority.decode()}{target.decode()}", encoded=True)
 
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, reader: aiohttp.StreamReader, pool: Pool, connection: Connection) -> None:
-        self._reader = reader
-        self._pool = pool
-        self._connection = connection
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        content = self._response.content
         try:
-            while not self._reader.at_eof():
-                yield await self._reader.readany()
+            while not content.at_eof():
+                yield await content.readany()
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise httpx.ReadError("the reply's body is cut short or malformed") from error
 
     async def aclose(self) -> None:
-        self._pool.give_back(self._connection, reusable=self._reader.is_eof())
+        self._response.close()  # one that was read to its end has given its connection back
+
+
+def _idle_limit() -> int:
+    """A quarter of the process's descriptors. The rest are for requests and for the program."""
+    if sys.platform == "win32":
+        return _MOST_IDLE // 8
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST_IDLE if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_IDLE)

@@ -2,32 +2,29 @@
 
 import asyncio
 import socket
-import ssl
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
+from urllib.parse import quote
 
-import aiohttp
 import httpx
-from aiohttp.abc import AbstractResolver, ResolveResult
 
+from retryledger.adapters.config.addresses import Addresses, Refused
 from retryledger.adapters.config.hooks import is_cancellation
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.http import redaction
-from retryledger.adapters.http.address_guard import Guard
-from retryledger.adapters.http.aiohttp_transport import Transport
 from retryledger.adapters.http.request_builder import Outgoing
 from retryledger.adapters.http.response_body import Body
 from retryledger.adapters.http.wire import Wire
-from retryledger.domain.urls import secrets_in
+from retryledger.domain.masking import secrets_in
 
 _OFFERED = {"accept-encoding": "gzip, deflate"}
 _PLAIN_HEADERS = {"user-agent": "retryledger", "accept": "*/*", **_OFFERED}
 _NO_TIMEOUTS = httpx.Timeout(None).as_dict()
 _SPENT = httpx.ByteStream(b"")
-_SPARE_DESCRIPTORS = 8
 
 
 @dataclass(repr=False)
@@ -41,23 +38,26 @@ class Received:
     body: bytes = b""
     error: BaseException | None = None
     unsent: Literal["local", "stale"] | None = None
+    resends: int = 0
+    left: bool = True
 
     @property
     def status(self) -> int:
         return self.response.status_code if self.response else 0
 
 
+class OfflineClient(httpx.AsyncClient):
+    """One whose transport reaches no network, so that no name needs looking up for it."""
+
+
 class Client:
     """The user's httpx client, or else ours. Make it on the event loop that will use it."""
 
-    def __init__(
-        self, given: httpx.AsyncClient | None, guard: Guard, resolver: AbstractResolver | None
-    ) -> None:
+    def __init__(self, given: httpx.AsyncClient | None, addresses: Addresses) -> None:
         self._given = given
-        self._guard = guard
-        self._resolver = GuardedResolver(guard, resolver or aiohttp.ThreadedResolver())
+        self._addresses = addresses
         self._httpx = given or _Cookieless(
-            transport=Transport(tls_context(), self._resolver), trust_env=False, timeout=None
+            transport=default_transport()(), trust_env=False, timeout=None
         )
         redaction.filter_httpx_log()
 
@@ -67,17 +67,16 @@ class Client:
 
     async def fetch(self, outgoing: Outgoing, kind: Kind, deadline: float) -> Received:
         """`deadline` is by time.monotonic(). No redirect is followed, and no failure is raised."""
-        wire, body = Wire(self._guard, fresh=outgoing.fresh), Body(kind.max_reply_bytes)
-        received = Received(outgoing, None, {})
-        host, request = outgoing.url.raw_host.decode(), self._request(outgoing, wire)
-        auth = (kind.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
+        host, received = outgoing.url.raw_host.decode(), Received(outgoing, None, {})
+        wire, body = Wire(self._addresses, host, fresh=outgoing.fresh), Body(kind.max_reply_bytes)
+        request = self._request(outgoing, wire)
+        auth = (outgoing.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
         redaction.learn(secrets_in(str(request.url)))
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                self._guard.check(host)
-                if self._given and self._guard.public_only:
-                    # Its pool may hold a connection that we never saw open.
-                    await self._resolver.resolve(host, outgoing.url.port or 0, socket.AF_UNSPEC)
+                self._addresses.check(host)
+                if self._given and self._addresses.public_only:
+                    await self._check_name(host)
                 received.response = response = await self._httpx.send(
                     request, stream=True, auth=auth, follow_redirects=False
                 )
@@ -94,16 +93,31 @@ class Client:
         except BaseException as error:  # `auth` and event hooks are the user's code
             if is_cancellation(error):
                 raise
-            received.error = error.with_traceback(None)  # whose frames would keep the body alive
-            received.response = received.response or wire.head(request)
+            # A traceback's frames would keep the body alive.
+            received.error = (wire.refused or error).with_traceback(None)
+            if wire.head and not received.response:
+                status, raw = wire.head
+                received.response = httpx.Response(status, headers=raw, request=request)
             if received.response:
                 received.headers = _by_name(received.response)
             else:
-                received.unsent = wire.unsent(error, host)
-        if self._given or kind.auth or outgoing.url.userinfo:
+                received.unsent = wire.unsent(error)
+                kept_back = isinstance(received.error, Refused | httpx.LocalProtocolError)
+                unasked = not (self._given or wire.requests)  # its auth flow failed
+                received.left = not (kept_back or unasked or received.unsent == "local")
+        received.resends = max(wire.requests - 1, 0)
+        if self._given or outgoing.auth or outgoing.url.userinfo:
             redaction.learn(redaction.credentials_in(request.headers))
         received.body = body.data
         return received
+
+    async def _check_name(self, host: str) -> None:
+        """The user's client may hold a connection that we never saw open, or go by a proxy."""
+        if isinstance(self._given, OfflineClient):
+            return
+        with suppress(socket.gaierror):  # a proxy may know names that this machine does not
+            for *_, peer in await asyncio.get_running_loop().getaddrinfo(host, None):
+                self._addresses.check(str(peer[0]))
 
     def _request(self, outgoing: Outgoing, wire: Wire) -> httpx.Request:
         method, url, content = outgoing.method, outgoing.url, outgoing.content
@@ -142,40 +156,23 @@ def _add_cookies(request: httpx.Request, cookies: httpx.Cookies) -> None:
 
 
 def _by_name(response: httpx.Response) -> dict[str, str]:
-    return dict(response.headers.items())
+    headers = dict(response.headers.items())
+    if not headers.get("location", "").isascii():
+        # Bytes that are not UTF-8 have to be asked for as the very same bytes.
+        raw = next(value for name, value in response.headers.raw if name.lower() == b"location")
+        try:
+            headers["location"] = raw.decode()
+        except UnicodeDecodeError:
+            headers["location"] = quote(raw, safe=bytes(range(32, 127)))
+    return headers
 
 
 @cache
-def tls_context() -> ssl.SSLContext:
+def default_transport() -> Callable[[], httpx.AsyncBaseTransport]:
     """Slow the first time: call it off the event loop."""
-    return httpx.create_ssl_context()
+    from retryledger.adapters.http.aiohttp_transport import Transport
 
-
-class GuardedResolver(AbstractResolver):
-    """The connector dials only what this returns, so a name cannot change after its check."""
-
-    def __init__(self, guard: Guard, inner: AbstractResolver) -> None:
-        self._guard = guard
-        self._inner = inner
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        try:
-            found = await self._inner.resolve(host, port, family)
-        except socket.gaierror:
-            # The C library may call a name unknown when it had no descriptor to look it up with.
-            # If so, this raises the true error.
-            with ExitStack() as spare:
-                for _ in range(_SPARE_DESCRIPTORS):
-                    spare.enter_context(socket.socket())
-            raise
-        for address in found:
-            self._guard.check(address["host"])
-        return found
-
-    async def close(self) -> None:
-        await self._inner.close()
+    return partial(Transport, httpx.create_ssl_context())
 
 
 class _NoCookies(httpx.Cookies):

@@ -7,9 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from urllib.parse import quote, quote_plus
 
-from retryledger.adapters.http.request_builder import HARMLESS_HEADERS
 from retryledger.adapters.payloads import Payload
-from retryledger.domain.urls import MASK, mask_header, mask_text
+from retryledger.domain.masking import MASK, mask_header, mask_text
+
+# They describe a request and carry no credentials, so they may go to any origin.
+HARMLESS_HEADERS = frozenset(
+    {"accept", "accept-encoding", "accept-language", "cache-control", "range", "user-agent"}
+    | {"content-encoding", "content-language", "content-type", "idempotency-key"}
+)
 
 # The secrets of the request that this task is making.
 current: ContextVar[tuple[str, ...]] = ContextVar("retryledger_secrets", default=())

@@ -1,39 +1,26 @@
-"""What a redirect means for a job, and the request that follows it."""
+"""The request that follows a redirect."""
+
+from dataclasses import replace
 
 import httpx
 
 from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.addresses import parse_url
 from retryledger.adapters.config.kinds import Kind
-from retryledger.adapters.http.address_guard import parse_url
+from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.redaction import HARMLESS_HEADERS
 from retryledger.adapters.http.request_builder import (
-    HARMLESS_HEADERS,
     Outgoing,
     same_origin,
     with_login,
     without_body_headers,
 )
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.replies import drops_request
 from retryledger.domain.text import storable
+from retryledger.domain.urls import route
 
 MOST_REDIRECTS = 20  # as in browsers
-
-
-def accepts(kind: Kind, method: str, status: int, *, polling: bool) -> bool:
-    """Whether the redirect says that the work is done, and points at its result."""
-    if polling:
-        return status in (302, 303)
-    if status == 303 and method not in ("GET", "HEAD"):
-        return True
-    # A redirect that repeats the request, and is followed, leaves the verdict to the next reply.
-    repeated = kind.follow_redirects and not drops_request(method, status)
-    return kind.redirect_is_success and status in (301, 302, 303, 307, 308) and not repeated
-
-
-def drops_request(method: str, status: int) -> bool:
-    """Whether a browser goes on with a GET and no body, in place of the request."""
-    if status == 303:
-        return method not in ("GET", "HEAD")
-    return status in (301, 302) and method == "POST"
 
 
 def target(url: httpx.URL, location: str) -> httpx.URL:
@@ -46,8 +33,9 @@ def target(url: httpx.URL, location: str) -> httpx.URL:
 
 
 def not_followed(kind: Kind, sent: Outgoing, status: int, location: str) -> str:
+    """It goes into an event, so it gives the target without its query and ids."""
     try:
-        where = storable(str(target(sent.url, location)), 140)
+        where = storable(route(str(target(sent.url, location))), 140)
     except InvalidInput as error:
         return f"a redirect that cannot be followed: {error}"
     if drops_request(sent.method, status):
@@ -60,13 +48,13 @@ def not_followed(kind: Kind, sent: Outgoing, status: int, location: str) -> str:
     return f"redirected to {where}; send the job there, or set follow_redirects"
 
 
-def following(kind: Kind, sent: Outgoing, response: httpx.Response) -> Outgoing:
-    url = target(sent.url, response.headers["location"])
+def following(kind: Kind, received: Received) -> Outgoing:
+    sent, response = received.sent, received.response
+    assert response
+    url = target(sent.url, received.headers["location"])
     cookies = sent.cookies or httpx.Cookies()
     cookies.extract_cookies(response)
-    after = Outgoing(
-        sent.method, url, sent.headers, sent.content, sent.trusted, sent.fresh, cookies
-    )
+    after = replace(sent, url=url, cookies=cookies)
     if drops_request(sent.method, response.status_code):
         after.method, after.content = "GET", None
         after.headers = without_body_headers(sent.headers)

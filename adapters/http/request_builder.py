@@ -1,26 +1,21 @@
 """From a kind and a payload to the request that goes out."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import httpx
 
 from retryledger.adapters.config import placeholders
+from retryledger.adapters.config.addresses import parse_url
 from retryledger.adapters.config.kinds import LOCATION, Kind
-from retryledger.adapters.http.address_guard import parse_url
 from retryledger.adapters.payloads import Payload
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.urls import normalise
 
-# They describe a request and carry no credentials, so they may go to any origin.
-HARMLESS_HEADERS = frozenset(
-    {"accept", "accept-encoding", "accept-language", "cache-control", "range", "user-agent"}
-    | {"content-encoding", "content-language", "content-type", "idempotency-key"}
-)
 _parsed = lru_cache(maxsize=256)(httpx.URL)  # parsing costs a tenth of a whole request
 _OF_SUBMISSION = ("content-", "idempotency-key", "if-", "webhook-")
 
@@ -37,11 +32,11 @@ class Outgoing:
     """Whether it must not risk a kept-alive connection."""
     cookies: httpx.Cookies | None = None
     """Those that were set earlier in its chain of redirects."""
+    auth: Any = None
 
 
 def method_of(kind: Kind, payload: Payload) -> str:
-    has_body = payload.body is not None or kind.template is not None
-    return payload.method or kind.method or ("POST" if has_body else "GET")
+    return kind.method_for(payload)
 
 
 def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
@@ -59,14 +54,14 @@ def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
     if content_type:
         headers["content-type"] = content_type
     if kind.headers:
-        headers |= _headers(kind, values)
+        headers |= kind.filled_headers(values)
     headers |= {**payload.tracing, **payload.headers}
-    return Outgoing(method_of(kind, payload), _target(kind, payload, values), headers, content)
+    return Outgoing(kind.method_for(payload), _target(kind, payload, values), headers, content)
 
 
 def poll(kind: Kind, payload: Payload, ticket: str) -> Outgoing:
     values = _values(kind, payload) | {"ticket": ticket}
-    headers = _headers(kind, values) | without_body_headers(payload.headers)
+    headers = kind.filled_headers(values) | without_body_headers(payload.headers)
     if kind.poll is None:
         raise InvalidInput("the kind has no `poll` setting")
     if kind.poll != LOCATION:
@@ -102,17 +97,6 @@ def _values(kind: Kind, payload: Payload) -> dict[str, str]:
     if not (kind.endpoint or kind.headers or kind.template or kind.poll):
         return {}
     return {"url": normalise(payload.url), "body": (payload.body or b"").decode(errors="replace")}
-
-
-def _headers(kind: Kind, values: dict[str, str]) -> dict[str, str]:
-    headers = {
-        name.lower(): placeholders.fill(value, values).strip()
-        for name, value in kind.headers.items()
-    }
-    for name, value in headers.items():
-        if not re.fullmatch(r"[\t -~]*", value):
-            raise InvalidInput(f"the header {name} must be printable ASCII on one line")
-    return headers
 
 
 def _in_url(value: str) -> str:

@@ -1,91 +1,110 @@
-"""What was seen of one request on its connection, for when the client gives no response.
+"""What was seen of one request on its connection.
 
-It answers two questions: did the server send a status after all, and if not, was the failure ours?
+It checks the address that is dialled. If the client then gives no response, it answers two
+questions: did the server send a status after all, and if not, was the failure ours?
 """
 
 import errno
-import os
 import re
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
-import aiohttp
 import httpx
 
-from retryledger.adapters.http.address_guard import Guard, Refused
+from retryledger.adapters.config.addresses import Addresses, Refused
 
-_LONGEST_HEAD = 65_536
 # A closed connection shows itself within a round trip. One that lasted longer was being served.
 _STALE_WITHIN = 2.0
-_HEAD = re.compile(rb"(?i)(?:\A|\n\r?\n)\s*HTTP/[0-9.]+[ \t]+([2-9][0-9]{2})(?![0-9])[^\n]*\n?")
-_HEADER = re.compile(rb"^([!-9;-~]+)[ \t]*:[ \t]*([^\r\n]*?)[ \t]*\r?\n", re.M)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENETDOWN)
-_DROPPED = (httpx.NetworkError, httpx.RemoteProtocolError, aiohttp.ClientConnectionError)
+_SPARE_DESCRIPTORS = 8
+_STATUS = re.compile(rb"(?i)HTTP/[0-9.]+ ([2-9][0-9]{2})\s")
+_STATUS_BYTES = 16
 
 
 class Wire:
     """A request's `trace` extension. httpx's own transport calls it, and ours fills it in."""
 
-    def __init__(self, guard: Guard, *, fresh: bool) -> None:
+    def __init__(self, addresses: Addresses, host: str, *, fresh: bool) -> None:
         self.fresh = fresh
         """The request should go on a new connection."""
-        self._guard = guard
-        self._connected = self._reused = False
-        self._written_at: float | None = None
+        self.head: tuple[int, Sequence[tuple[bytes, bytes]]] | None = None
+        """The reply's status and headers."""
+        self.refused: Refused | None = None
+        self.requests = 0
+        """More than one if an auth flow sent it again."""
+        self._addresses = addresses
+        self._host = host
         self._heard = b""
+        self._connected = self._to_proxy = self._tunnelling = False
+        self._reused_at: float | None = None
+
+    def asking(self) -> None:
+        """The request goes on a kept-alive connection, unless `dialling` follows."""
+        self.requests += 1
+        self.head, self._heard, self._reused_at = None, b"", time.monotonic()
+
+    def hear(self, data: bytes) -> None:
+        """Work that a server has accepted must not be sent again for a flaw in how it said so."""
+        if len(self._heard) < _STATUS_BYTES:
+            self._heard += data[:_STATUS_BYTES]
+            if found := _STATUS.match(self._heard):
+                self.head = int(found[1]), ()
+
+    def dialling(self, address: str) -> None:
+        self._reused_at = None
+        try:
+            self._addresses.check(address)
+        except Refused as refusal:
+            self.refused = refusal
+            raise
 
     async def __call__(self, event: str, info: dict[str, Any]) -> None:
-        if event == "connection.connect_tcp.complete":
-            self._connected, self._written_at, self._heard = True, None, b""
+        if event == "connection.connect_tcp.started":
+            self._to_proxy = info["host"] != self._host  # which is then the one to check
+            self._connected = True
+        elif event == "connection.connect_tcp.complete" and not self._to_proxy:
             stream = info["return_value"]
             try:
-                self._guard.check(stream.get_extra_info("server_addr")[0])
+                self.dialling(stream.get_extra_info("server_addr")[0])
             except Refused:
                 await stream.aclose()
                 raise
         elif event.endswith(".send_request_headers.started"):
-            # A proxy's answer to CONNECT is not the server's.
-            if info["request"].method != b"CONNECT":
-                self.writing(reused=not self._connected)
-        elif event.endswith(".receive_response_headers.complete") and self._written_at:
+            self._tunnelling = info["request"].method == b"CONNECT"
+            if not self._tunnelling:
+                self.asking()
+                self._reused_at = None if self._connected else self._reused_at
+        elif event.endswith(".receive_response_headers.complete") and not self._tunnelling:
             status = next(part for part in info["return_value"] if isinstance(part, int))
-            lines = (b"%b: %b\n" % header for header in info["return_value"][-1])
-            self.hear(b"HTTP/1.1 %d\n%b" % (status, b"".join(lines)))
-
-    def writing(self, *, reused: bool) -> None:
-        self._reused, self._written_at, self._heard = reused, time.monotonic(), b""
-
-    def hear(self, data: bytes) -> None:
-        if len(self._heard) < _LONGEST_HEAD:
-            self._heard += data[:_LONGEST_HEAD]
-
-    def head(self, request: httpx.Request) -> httpx.Response | None:
-        """The status, with the headers that are legible, of a reply that the client rejected."""
-        found = _HEAD.search(self._heard) if self._heard.lstrip()[:5].upper() == b"HTTP/" else None
-        if found is None:
-            return None
-        lines = re.split(rb"(?m)^\r?\n", self._heard[found.end() :], maxsplit=1)[0]
-        return httpx.Response(int(found[1]), headers=_HEADER.findall(lines), request=request)
+            self.head = status, info["return_value"][-1]
 
     def may_be_stale(self) -> bool:
         """Whether the request has only just been written to a connection that was kept alive."""
-        return self._reused and time.monotonic() - (self._written_at or 0) < _STALE_WITHIN
+        return self._reused_at is not None and time.monotonic() - self._reused_at < _STALE_WITHIN
 
-    def unsent(self, error: BaseException, host: str) -> Literal["local", "stale"] | None:
+    def unsent(self, error: BaseException) -> Literal["local", "stale"] | None:
         """See Reply.unsent."""
-        if self._written_at is not None:
-            dropped = isinstance(error, _DROPPED) and not self._heard
-            return "stale" if dropped and self.may_be_stale() else None
+        if isinstance(error, httpx.ConnectError):
+            return "local" if self._is_shortage(error) else None
+        dropped = isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError)
+        return "stale" if dropped and not self._heard and self.may_be_stale() else None
+
+    def _is_shortage(self, error: BaseException) -> bool:
         # For IPv4 this means that the local ports have run out. For IPv6 it may mean no IPv6.
-        codes = _SHORTAGES if ":" in host else (*_SHORTAGES, errno.EADDRNOTAVAIL)
-        # When each of a name's addresses has failed, only the message keeps their error numbers.
-        short = any(
-            cause.errno in codes or any(os.strerror(code) in str(cause) for code in _SHORTAGES)
-            for cause in _causes(error, set())
-            if isinstance(cause, OSError)
-        )
-        return "local" if short else None
+        codes = _SHORTAGES if ":" in self._host else (*_SHORTAGES, errno.EADDRNOTAVAIL)
+        if any(getattr(cause, "errno", None) in codes for cause in _causes(error, set())):
+            return True
+        # The C library may call a name unknown when it had no descriptor to look it up with.
+        try:
+            with ExitStack() as spare:
+                for _ in range(_SPARE_DESCRIPTORS):
+                    spare.enter_context(socket.socket())
+        except OSError:
+            return True
+        return False
 
 
 def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:

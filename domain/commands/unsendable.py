@@ -16,7 +16,7 @@ def give_up(job: Job, now: datetime, reason: str) -> Step:
     draft = Draft(job, now)
     # Only the holder of a token may end the polling.
     draft.add(ev.PollStarted, token=f"{job.version + 1}-unsent", expires_at=draft.now)
-    reply = Reply(outcome=Outcome.UNEXPECTED, detail=reason)
+    reply = Reply(outcome=Outcome.UNEXPECTED, detail=reason, left=False)
     draft.add(ev.Failed, ending="permanent", reply=reply, reason=reason)
     if draft.job.pausing:
         draft.add(ev.Paused)

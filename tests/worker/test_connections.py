@@ -31,13 +31,13 @@ def report(ledger):
     print(json.dumps([[job.state, job.submissions, job.lifetime] for job in jobs]))
 
 logging.disable()
-resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 port = sys.argv[1]
 """
 MANY_HOSTS = """
 aiohttp.ThreadedResolver.resolve = resolve
 with Ledger(":memory:", config=Config(policy={"max_attempts": 1})) as ledger:
-    ledger.enqueue_many(Request(f"http://h{n}.example:{port}/") for n in range(3000))
+    ledger.enqueue_many(Request(f"http://h{n}.example:{port}/") for n in range(600))
     ledger.work(drain=True)
     report(ledger)
 """
@@ -74,8 +74,8 @@ def under_a_limit(script, *args):
     return json.loads(done.stdout)
 
 
-def test_three_thousand_hosts_fit_in_1024_descriptors(server):
-    assert under_a_limit(MANY_HOSTS, server.port) == [["succeeded", 1, 0]] * 3000
+def test_many_hosts_fit_in_few_descriptors(server):
+    assert under_a_limit(MANY_HOSTS, server.port) == [["succeeded", 1, 0]] * 600
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,15 @@ def test_a_location_and_a_cookie_need_not_be_ascii(server):
     )
 
 
+def test_a_location_is_requested_with_its_own_bytes(server):
+    head = b"HTTP/1.1 302 Found\r\nConnection: close\r\nX-Note: \xe9\r\nLocation: %b\r\n\r\n"
+    server.routes |= {"a": writing(head % b"/caf\xe9?q=\xfc"), "b": writing(head % "/é".encode())}
+    with Live(follow_redirects=True) as live:
+        live.send(server.url("/a"))
+        live.send(server.url("/b"))
+    assert [seen.path for seen in server.seen] == ["/a", "/caf%E9?q=%FC", "/b", "/%C3%A9"]
+
+
 def test_another_origin_gets_only_harmless_headers_and_handlers_get_the_final_url(server):
     urls = []
     with closing(Server()) as other:

@@ -1,8 +1,10 @@
-"""Signing a request as the Standard Webhooks specification says."""
+"""A kind's `auth`, and its `sign`, which follows the Standard Webhooks specification."""
 
 import base64
 import hmac
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,48 @@ from retryledger.adapters.config.hooks import call, load_hook
 from retryledger.adapters.http import redaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
+
+
+class Login:
+    def __init__(self, auth: Any, code_dir: Path | None) -> None:
+        self._auth = load_hook(auth, code_dir) if isinstance(auth, str) else auth
+        self._by_job = callable(self._auth) and not _takes_request(self._auth)
+        if not (callable(self._auth) or _is_fixed(self._auth)):
+            raise InvalidInput(
+                "`auth` must be an httpx.Auth, a (user, password) pair or a function of the job"
+            )
+
+    async def of(self, job: Job | None) -> Any:
+        """What httpx takes as `auth`. It is asked for at each request, so a token is never old."""
+        if not self._by_job:
+            return self._auth
+        found = await call(self._auth, job)
+        if isinstance(found, str) and found.strip():
+            return _authorizing(found.strip())
+        if not (callable(found) or _is_fixed(found)):
+            raise InvalidInput("it must give an httpx.Auth, a (user, password) pair or a token")
+        return found
+
+
+def _is_fixed(auth: object) -> bool:
+    import httpx
+
+    return isinstance(auth, httpx.Auth) or (isinstance(auth, tuple) and len(auth) == 2)
+
+
+def _takes_request(function: Callable[..., Any]) -> bool:
+    """httpx's own sort of auth function, which changes the request that it is given."""
+    with suppress(ValueError):  # one that is built in has no signature
+        return _is_fixed(function) or "request" in inspect.signature(function).parameters
+    return False
+
+
+def _authorizing(token: str) -> Callable[[Any], Any]:
+    def authorize(request: Any) -> Any:
+        request.headers["authorization"] = token if " " in token else f"Bearer {token}"
+        return request
+
+    return authorize
 
 
 class Signer:

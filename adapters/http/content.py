@@ -1,8 +1,20 @@
-"""Recognising a page that stands in for the content: a challenge, a captcha or a login wall."""
+"""Checks of what a reply holds: whether it parses, and whether it is a wall in place of a page."""
 
+import asyncio
+import json
 import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+from xml.parsers import expat
 
-import httpx
+from retryledger.adapters.config.hooks import call, load_hook
+from retryledger.adapters.config.kinds import Hook
+
+if TYPE_CHECKING:
+    from httpx import Response
+
+Check = Callable[["Response"], Awaitable[None]]
 
 _HEAD = 100_000
 # A block page has little text. An article that happens to carry a captcha or a login box has more.
@@ -22,7 +34,30 @@ _CAPTCHA = re.compile("g-recaptcha|h-captcha|cf-turnstile|px-captcha|captcha-del
 _PASSWORD_BOX = re.compile(r"""<input[^<>]{0,500}type\s*=\s*["']?password""")
 
 
-def block_page(response: httpx.Response) -> str | None:
+def parser(parse: Hook, code_dir: Path | None) -> Check:
+    """The check behind a kind's `parse` setting. It raises if the body does not parse."""
+    built_in = {"json": json.loads, "xml": _xml}.get(parse) if isinstance(parse, str) else None
+    if built_in is None:
+        hook = load_hook(parse, code_dir)
+        return lambda response: call(hook, response.content)
+    # Parsing takes several times a body's size, and threads would not make it faster.
+    one_at_a_time = asyncio.Lock()
+
+    async def check(response: "Response") -> None:
+        async with one_at_a_time:
+            await asyncio.to_thread(built_in, response.content)
+
+    return check
+
+
+def _xml(document: bytes) -> None:
+    """Given text, expat ignores the declared encoding, and it could read few of those anyway."""
+    from retryledger.adapters.text import text_of  # slow to import, and few kinds need it
+
+    expat.ParserCreate(namespace_separator=" ").Parse(text_of(document), True)
+
+
+def block_page(response: "Response") -> str | None:
     """What sort of wall the reply is, if it is one."""
     if response.headers.get("cf-mitigated") == "challenge":
         return "a challenge page"

@@ -1,0 +1,203 @@
+"""One claim, one request: under one deadline, and with an answer whatever goes wrong."""
+
+import asyncio
+import time
+from datetime import datetime
+from typing import Literal
+
+from retryledger.adapters import tracing
+from retryledger.adapters.config.hooks import described
+from retryledger.adapters.config.kinds import LOCATION
+from retryledger.adapters.http import classifier, kept_reply, redaction, redirects, request_builder
+from retryledger.adapters.http.classifier import Verdict
+from retryledger.adapters.http.client import Client as Client
+from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.credentials import signature_headers
+from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.prepared_kind import PreparedKind
+from retryledger.adapters.http.redaction import scrubbed
+from retryledger.adapters.http.request_builder import Outgoing
+from retryledger.domain import replies
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.rate_limits import signals
+from retryledger.domain.time import after
+
+
+class Attempt:
+    """The request that one claim allows, with the redirects that follow from it."""
+
+    def __init__(self, client: Client, prepared: PreparedKind, order: Order) -> None:
+        self._client = client
+        self._prepared = prepared
+        self._kind, self._policy = prepared.kind, prepared.policy
+        self._order = order
+        self._polling = order.ticket is not None
+        self._began = self._ended = time.monotonic()
+        self._deadline = order.started + self._policy.request_timeout
+        self._hops = self._requests = self._resends = 0
+        self._unsent = order.job.unsent if order.job else 0
+
+    async def run(self) -> Answer:
+        redaction.current.set(self._prepared.secrets)
+        job = self._order.job
+        if job is None or job.trace is None:
+            return await self._run({})
+        with tracing.attempt_span(job) as span:
+            answer = await self._run(span.headers)
+            span.record(answer.reply)
+        return answer
+
+    async def _run(self, trace_headers: dict[str, str]) -> Answer:
+        try:
+            outgoing = self._first_request()
+            outgoing.headers |= trace_headers
+            self._began = self._ended = time.monotonic()
+            if self._began >= self._deadline:  # by now another worker may have been given the job
+                why = "the worker was held up past the request's deadline"
+                return self._answer(Verdict(Outcome.TIMEOUT, why), unsent="local")
+            vouched = self._prepared.signer or self._prepared.login
+            if vouched and (refusal := await self._vouch(outgoing)):
+                return refusal
+            return await self._follow(outgoing)
+        except Exception as error:
+            return self._answer(self._of_error(error))
+
+    def _first_request(self) -> Outgoing:
+        order = self._order
+        if order.payload is None:
+            raise InvalidInput("its payload was erased; enqueue it again")
+        redaction.learn(redaction.of_job(order.payload))
+        if order.ticket is None:
+            outgoing = request_builder.submission(self._kind, order.payload, order.idempotency_key)
+        else:
+            outgoing = request_builder.poll(self._kind, order.payload, order.ticket)
+        # A kept-alive connection may turn out to be closed. Risk one only while that is free.
+        outgoing.fresh = self._unsent > 0 or self._policy.free_resends == 0
+        return outgoing
+
+    async def _vouch(self, outgoing: Outgoing) -> Answer | None:
+        """Add the login and the signature, or else answer for a request that cannot be sent."""
+        signer, login, job = self._prepared.signer, self._prepared.login, self._order.job
+        setting, keys = "auth", None
+        try:
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                if login and outgoing.trusted:
+                    outgoing.auth = await login.of(job)
+                if signer and not self._polling:
+                    setting = "sign"
+                    keys = await signer.keys(job)
+        except Exception as error:
+            # A passing fault costs nothing, but a job whose secret is gone has to end.
+            free = self._unsent < self._policy.free_resends
+            failed = Verdict(Outcome.UNEXPECTED, f"`{setting}` failed: {described(error)}")
+            return self._answer(failed, unsent="local" if free else None)
+        if keys:
+            # A job that is made once is one event, even if an operator has it sent again.
+            key = self._order.idempotency_key
+            id = f"{key.rpartition('-')[0]}-1" if self._kind.once else key
+            id = outgoing.headers.get("webhook-id", id)
+            outgoing.headers |= signature_headers(keys, id, self._now(), outgoing.content or b"")
+        return None
+
+    def _of_error(self, error: BaseException) -> Verdict:
+        return classifier.of_error(error, self._policy)
+
+    async def _follow(self, outgoing: Outgoing) -> Answer:
+        kind = self._kind
+        acceptance = None  # the redirect, if any, which said that the work is done
+        while True:
+            received = await self._fetch(outgoing)
+            response = received.response
+            if not (kind.follow_redirects and response and response.has_redirect_location):
+                break
+            asked = self._prepared.asked(outgoing.method, polling=self._polling)
+            if acceptance is None and replies.accepts(received.status, self._policy, asked):
+                acceptance = received
+            elif replies.drops_request(outgoing.method, response.status_code):
+                break
+            try:
+                if self._hops == redirects.MOST_REDIRECTS:
+                    raise InvalidInput("too many redirects")
+                outgoing = redirects.following(kind, received)
+            except Exception as error:
+                return self._unreached(acceptance, self._of_error(error), received)
+            outgoing.fresh |= acceptance is not None  # this request will get no second try
+            self._hops += 1
+
+        if acceptance and (received.error or not 200 <= received.status < 300):
+            flaw = received.error and self._of_error(received.error).detail
+            failure = Verdict(Outcome.UNEXPECTED, flaw or f"status {received.status}")
+            return self._unreached(acceptance, failure, received)
+        if received.response is None:
+            assert received.error
+            # After a redirect the server has seen a request, so only a bounded resend is free.
+            unsent = received.unsent and ("stale" if self._hops else received.unsent)
+            return self._answer(self._of_error(received.error), unsent=unsent)
+        if acceptance and received.status == 202 and kind.poll == LOCATION:
+            received.headers.setdefault("location", str(outgoing.url))
+        verdict = await classifier.of_reply(
+            self._prepared, received, self._deadline, polling=self._polling
+        )
+        return self._answer(verdict, received, received.unsent)
+
+    async def _fetch(self, outgoing: Outgoing) -> Received:
+        if (last := self._order.last_result) and not self._polling:
+            outgoing = kept_reply.unless_unchanged(outgoing, last, self._prepared.secrets)
+        received = await self._client.fetch(outgoing, self._kind, self._deadline)
+        self._ended = time.monotonic()
+        self._requests += received.left
+        self._resends += received.resends
+        return received
+
+    def _unreached(self, acceptance: Received | None, failure: Verdict, last: Received) -> Answer:
+        """The end of a chain was not reached. Work that was accepted is still not sent again."""
+        if acceptance is None:
+            return self._answer(failure, last)
+        detail = f"accepted, but its result could not be fetched: {failure.detail}"
+        return self._answer(Verdict(Outcome.DEGRADED, detail), acceptance)
+
+    def _answer(
+        self,
+        verdict: Verdict,
+        received: Received | None = None,
+        unsent: Literal["local", "stale"] | None = None,
+    ) -> Answer:
+        outcome, status = Outcome(verdict.outcome), received.status if received else None
+        refused = outcome == Outcome.HTTP_429 and self._policy.server_hints
+        body = received.body if received and refused else b""
+        said = signals(status or 0, received.headers if received else {}, self._now(), body)
+        result, blob = self._kept(outcome, verdict, received) if received else (None, None)
+        reply = Reply(
+            outcome=outcome,
+            status=status,
+            retry_after=said.retry_after if verdict.retry_after is None else verdict.retry_after,
+            reset_after=said.reset_after,
+            should_retry=said.should_retry,
+            duration=round(self._ended - self._began, 6),
+            redirects=max(self._requests - 1, 0),
+            resends=self._resends,
+            detail=scrubbed(str(verdict.detail)),
+            result=result,
+            unsent=unsent,
+            left=self._requests > 0,
+        )
+        return Answer(reply, blob)
+
+    def _kept(
+        self, outcome: Outcome, verdict: Verdict, received: Received
+    ) -> tuple[str | None, bytes | None]:
+        """The reference that the reply carries, and what to store under it."""
+        token, job = self._order.token, self._order.job
+        if outcome == Outcome.PENDING:
+            ticket = str(verdict.ticket).encode(errors="replace")
+            return (None, None) if self._polling else (token, ticket)
+        if outcome in FAILURES:
+            return token, kept_reply.of_failure(received)
+        if received.status == 304 and job and job.result:
+            return job.result, None
+        return token, kept_reply.of_success(received, self._prepared.secrets)
+
+    def _now(self) -> datetime:
+        """By the ledger's clock, which may not be the machine's."""
+        return after(self._order.claimed_at, time.monotonic() - self._order.started)
