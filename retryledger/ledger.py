@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from retryledger.adapters.config.settings import Config, load_config
 from retryledger.adapters.payloads import Result
 from retryledger.adapters.store import backup, rebuild
-from retryledger.adapters.store.inbox_writer import InboxWriter
 from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -96,7 +94,7 @@ class Ledger:
         self.config = config
         self._client = client
         self._store = Store(os.fspath(db), create=create, clock=clock)
-        self._inbox = InboxWriter(self._store, clock)
+        self._inbox = inbox.Inbox(self._store, config)
         context = self._context()
         self._guards = Guards(lambda: context.config, lambda: context, clock)
 
@@ -178,8 +176,7 @@ class Ledger:
         batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
         if connection is None:
             return list(enqueue.enqueue_checked(self._store, self.config, batch, limit))
-        now = self._inbox.insert(connection, partial(inbox.rows_for, batch), limit)
-        return inbox.receipts_for(batch, now)
+        return self._inbox.insert(batch, connection, limit)
 
     async def _enqueue_async(
         self,
@@ -188,8 +185,7 @@ class Ledger:
         timeout: Duration | None = None,  # noqa: ASYNC109 - it bounds work on a thread
     ) -> list[Receipt]:
         batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
-        now = await self._inbox.insert_async(connection, partial(inbox.rows_for, batch), limit)
-        return inbox.receipts_for(batch, now)
+        return await self._inbox.insert_async(batch, connection, limit)
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
@@ -209,7 +205,9 @@ class Ledger:
     def hit(self, target: Target) -> Job:
         """Record a use of the job's result."""
         [select] = lookup.to_change([target])
-        return self._store.write(lambda t: t.append(control.hit(self._one(t, select), t.now)).job)
+        return self._store.write(
+            lambda t: t.append(control.hit(self._one(t, select), t.now)).job, exclusive=False
+        )
 
     # Guarding
 

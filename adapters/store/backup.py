@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.rebuild import rebuild, stored_events
-from retryledger.adapters.store.tables import BLOBS, PAUSES
+from retryledger.adapters.store.tables import BLOBS, PAUSES, secret, set_secret
 from retryledger.domain.errors import InvalidInput
 from retryledger.projections.tables import Row, Table
 
@@ -50,8 +51,8 @@ class _Event(NamedTuple):
     """0 if it follows on from the one before."""
 
 
-_Record = _Event | _Pause | Row | int
-"""A plain row is a blob, and a number is the last position that the ledger gave out."""
+_Record = _Event | _Pause | Row | int | bytes
+"""A plain row is a blob, a number is the last position given out, and bytes are the secret."""
 
 
 def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
@@ -61,7 +62,7 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
         checksum.update(line)
         file.write(line + b"\n")
 
-    write(to_json({"retryledger": "export", "format": FORMAT}))
+    write(to_json({"retryledger": "export", "format": FORMAT, "secret": secret(session).hex()}))
     events = blobs = position = 0
     for stored in stored_events(session):
         head: dict[str, Any] = {"id": stored.originator_id, "topic": str(stored.topic)}
@@ -112,6 +113,8 @@ def import_ledger(session: Session, source: Source) -> Transferred:
             size += len(record.state)
         elif isinstance(record, int):
             position = max(position, record)
+        elif isinstance(record, bytes):
+            set_secret(session, record)
         elif isinstance(record, _Pause):
             session.upsert(PAUSES, [record])
         else:
@@ -159,6 +162,8 @@ def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
         raise refuse("is not a retryledger export in UTF-8" if first else "is empty")
     if header.get("format") not in range(1, FORMAT + 1):
         raise refuse("is from a newer retryledger, so upgrade to read it")
+    if re.fullmatch("[0-9a-f]{32}", str(header.get("secret"))):
+        yield bytes.fromhex(header["secret"])
     checksum = hashlib.sha256(first)
     for number, line in lines:
         found = _object(line)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from retryledger.adapters.store import ordering
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.snapshots import write_changes
 from retryledger.adapters.store.tables import META
@@ -19,11 +20,12 @@ def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
 
 def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> None:
     """Delete these streams of events, with all that was projected from them."""
+    ordering.remove(session, ids)
     session.execute("DELETE FROM rl_events WHERE originator_id = ANY(?)", ids)
     session.execute("DELETE FROM rl_blobs WHERE job_id = ANY(?)", ids)
     for table in OF_ONE_STREAM:
-        owner = table.key.split(", ")[0]
-        session.execute(f"DELETE FROM {PREFIX}{table.name} WHERE {owner} = ANY(?)", ids)
+        rows = f"{PREFIX}{table.name} WHERE {table.stream_column} = ANY(?)"
+        session.execute(f"DELETE FROM {rows}", ids)
     urls = footprint.url_keys()
     counted = "SELECT count(*) FROM rl_url_counts WHERE url_key = ANY(?) AND submissions > 0"
     before = session.value(counted, urls)

@@ -37,6 +37,9 @@ def job_json(job: "Job") -> dict[str, object]:
         "kind": job.kind,
         "key": job.key,
         "tag": job.tag,
+        "priority": job.priority,
+        "ordering_key": job.ordering_key,
+        "site": job.site,
         "state": job.state,
         "reason": job.reason,
         "run_at": job.run_at,
@@ -137,7 +140,9 @@ def _print_history(found: "History", limit: int | None) -> None:
 
     say(found.url, "bold")
     if job := found.job:
-        say(f"{job.state}; kind {job.kind}; job {job.id}" + (f"; tag {job.tag}" if job.tag else ""))
+        named = {"kind": job.kind, "job": job.id, "tag": job.tag, "priority": job.priority}
+        named["ordering key"] = job.ordering_key
+        say("; ".join([job.state, *(f"{name} {it}" for name, it in named.items() if it)]))
     say(found.explanation)
     if found.events:
         title = (
@@ -207,7 +212,11 @@ def result(
     if json:
         headers = {name: mask_text(value) for name, value in found.headers.items()}
         encoded = b64encode(found.body).decode()
-        head = {"status": found.status, "url": found.url and mask(found.url), "headers": headers}
+        head = {
+            "status": found.status,
+            "url": found.url and mask(found.url, None),
+            "headers": headers,
+        }
         print_json(head | {"complete": found.complete, "text": found.text, "base64": encoded})
     elif sys.stdout.isatty():
         for line in found.text.splitlines():

@@ -5,11 +5,11 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import datetime
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 from rich.console import Console
@@ -18,6 +18,8 @@ from rich.text import Text
 
 from retryledger.domain.text import printable
 from retryledger.domain.time import iso
+
+T = TypeVar("T")
 
 
 class _Console(Console):
@@ -64,12 +66,15 @@ def print_long_json(head: Mapping[str, object], lists: Mapping[str, Iterable[obj
     write(_json(head).removesuffix("}"))
     for name, items in lists.items():
         write(f", {_json(name)}: [")
-        remaining, comma = iter(items), ""
-        while page := list(islice(remaining, 1000)):
-            write(comma + _json(page)[1:-1])
-            comma = ", "
+        for number, page in enumerate(_pages(items)):
+            write(", " * bool(number) + _json(page)[1:-1])
         write("]")
     write("}\n")
+
+
+def print_json_lines(items: Iterable[object]) -> None:
+    for page in _pages(items):
+        write("".join(f"{_json(item)}\n" for item in page))
 
 
 def _json(value: object) -> str:
@@ -106,11 +111,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
 
 
 def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(headings)
-    writer.writerows([_inert(value) for value in row] for row in rows)
-    write(text.getvalue())
+    inert = ([_inert(value) for value in row] for row in rows)
+    for page in _pages(chain([headings], inert)):
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(page)
+        write(text.getvalue())
+
+
+def _pages(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, 1000)), [])
 
 
 def _inert(value: object) -> object:

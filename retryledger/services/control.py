@@ -16,6 +16,7 @@ from retryledger.domain.commands.enqueue import request
 from retryledger.domain.commands.step import Step
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
+from retryledger.domain.urls import normalise, route
 from retryledger.services import inbox, lookup
 from retryledger.services.context import Context
 from retryledger.services.intake import PER_COMMIT, Receipt
@@ -38,8 +39,15 @@ def operate(
     inbox.catch_up(store, config, every_kind=True)
     # First, so that a job which arrives meanwhile is either caught by the pause or selected below.
     if action in ("pause", "resume") and (lasting := list(filter(lasts, selections))):
-        store.write(partial(_mark, action=action, selections=lasting))
-    chosen = store.read(lambda transaction: lookup.many(transaction, config, selections))
+        store.write(partial(_mark, action=action, selections=lasting), exclusive=False)
+
+    def choose(transaction: Transaction) -> dict[str, Select]:
+        widen = partial(_whole_loop, transaction, config)
+        return lookup.many(
+            transaction, config, map(widen, selections) if action == "retry" else selections
+        )
+
+    chosen = store.read(choose)
     return _carry_out(context, action, chosen, by, force, cancelled)
 
 
@@ -125,8 +133,24 @@ def _carry_out(
 
     ids, receipts = list(chosen), []
     for start in range(0, len(ids), PER_COMMIT):
-        receipts += context.store.write(partial(apply, ids=ids[start : start + PER_COMMIT]))
+        receipts += context.store.write(
+            partial(apply, ids=ids[start : start + PER_COMMIT]), exclusive=False
+        )
     return receipts
+
+
+def _whole_loop(transaction: Transaction, config: Config, select: Select) -> Select:
+    """A guard's warning names a URL or a call site, which may stand for several of its jobs.
+
+    Retrying those sends nothing, so they need not be named one by one.
+    """
+    if not isinstance(select, One):
+        return select
+    routes = [route(normalise(url)) for url in select.values("url") or ()]
+    for meant in (select, replace(select, url=routes)):
+        if jobs := lookup.matches(transaction, config, meant, PER_COMMIT):
+            return Select(url=[job.id for job in jobs]) if all(j.guarded for j in jobs) else select
+    return select
 
 
 def _still_paused(step: Step, before: Job, what: str, action: Action, now: datetime) -> Step:

@@ -133,4 +133,4 @@ def _mark(stream: str, row: Submission | purgeable.Sent) -> bytes:
 
 def _origin(url: str) -> str:
     """A program's own calls name its users in paths and queries, so only their host is kept."""
-    return f"{url.partition('://')[0]}://{host_of(url)}/" if "://" in url else url
+    return f"{url.partition('://')[0]}://{host_of(url)}/*" if "://" in url else url

@@ -66,7 +66,8 @@ def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
 
     total, last = Erased(), ""
     while True:
-        ids, erased = (store.read if dry_run else store.write)(partial(page, after_id=last))
+        work = partial(page, after_id=last)
+        ids, erased = store.read(work) if dry_run else store.write(work, exclusive=False)
         if not ids:
             break
         total, last = total + erased, ids[-1]
@@ -111,7 +112,7 @@ def forget(context: Context, targets: Targets) -> Erased:
 
     selections = lookup.to_change(targets)
     inbox.catch_up(context.store, context.config, every_kind=True)
-    erased = context.store.write(erase)
+    erased = context.store.write(erase, exclusive=False)
     leave_no_copies(context.store)
     return erased
 
@@ -130,7 +131,7 @@ def leave_no_copies(store: Store) -> None:
     except StoreError as error:
         done = "the rows are deleted, but the file may hold pieces of them until you repeat this"
         raise type(error)(f"{done}: {error}") from None
-    if not any(store.scrub() is not False for _ in range(_CHECKPOINT_TRIES)):
+    if not any(store.scrub() for _ in range(_CHECKPOINT_TRIES)):
         reason = (
             "a transaction is open, so deleted rows stay in the -wal file until you repeat this"
         )

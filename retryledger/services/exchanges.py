@@ -43,7 +43,7 @@ def exchanges(transaction: Transaction, job_id: str, limit: int | None) -> list[
     replies: dict[int, Reply] = {}
     tokens: dict[str, int] = {}
     job = None
-    for event in transaction.events(job_id):
+    for event in transaction.replay(job_id, list) or ():
         job = evolve(job, event)
         if isinstance(event, Claimed) and job.claim:
             claims.append((job, job.claim))

@@ -9,17 +9,16 @@ from itertools import takewhile
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import dashboard, health, jobs, limits
+from retryledger.adapters.store.queries import health, jobs, limits
 from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import shown_url
 from retryledger.domain.descriptions import describe, explain, explain_host
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Event, HandlerFinished, Sighting
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
-from retryledger.domain.text import plural, printable
+from retryledger.domain.text import plural
 from retryledger.domain.time import iso, to_micros, utc
 from retryledger.domain.urls import host_of
 from retryledger.projections.audit.questions import Scope
@@ -66,7 +65,7 @@ def history(
         raise InvalidInput("the limit must be at least 1")
     as_of, limit = as_of and utc(as_of), min(limit or jobs.ALL, jobs.ALL)
     found = lookup.matches(transaction, config, target, _MOST_OTHERS + 1)
-    seen = _sightings(transaction, target, as_of)
+    seen = _sightings(transaction, config, target, as_of)
     if found:
         url = found[0].url
     elif seen:
@@ -101,6 +100,8 @@ def explanation(transaction: Transaction, config: Config, job: Job) -> str:
     sentences: list[str | None] = [explain(job, transaction.now)]
     if job.send_at:
         sentences.append(_hold_on_host(transaction, config, job))
+    if job.site:
+        sentences.append(f"It is called from {job.site}.")
     if job.guarded:
         sentences.append(_refused(transaction, job.url, job.kind, None))
     return " ".join(filter(None, sentences))
@@ -129,7 +130,7 @@ def _refused(
 
 
 def _without_a_job(transaction: Transaction, seen: Sightings, as_of: datetime | None) -> str:
-    total, logged = seen.count(), dashboard.count_imported(transaction.session, seen.where)
+    total, logged = seen.counts()
     origin = "imported logs" if logged else "calls that a guard let through"
     origin += " and from calls that a guard let through" * (0 < logged < total)
     known = f"Known only from {origin} ({plural(total, 'submission')}); no worker will send it."
@@ -142,23 +143,25 @@ def _own(
     if as_of is None:
         events = list(transaction.events(job.id, after=max(0, job.version - limit)))
         return job, events, jobs.episodes(transaction.session, job, limit)
+
+    def is_past(event: Event) -> bool:
+        return event.at <= as_of
+
     # A prefix, not a filter: versions order events even where a clock stepped back.
-    events = list(takewhile(lambda event: event.at <= as_of, transaction.events(job.id)))
+    events = transaction.replay(job.id, lambda every: list(takewhile(is_past, every))) or []
     then, episodes = fold_episodes(events)
     return then, events[-limit:], episodes[-limit:]
 
 
 def _sightings(
-    transaction: Transaction, target: Target, as_of: datetime | None
+    transaction: Transaction, config: Config, target: Target, as_of: datetime | None
 ) -> Sightings | None:
     select = lookup.as_select(target)
-    urls, kinds = select.values("url") or (), select.values("kind") or ()
-    if len(urls) != 1 or select.values("key") is not None or isinstance(target, Job):
+    if len(select.values("url") or ()) != 1 or select.values("key") or isinstance(target, Job):
         return None
-    name = lookup.whole_id(transaction, urls[0]) if lookup.is_id(urls[0]) else urls[0]
-    kind = printable(kinds[0]) if len(kinds) == 1 else None
-    upto = None if as_of is None else to_micros(as_of)
-    return find_sightings(transaction.session, printable(name), shown_url(name), kind, upto)
+    ids, urls = lookup.ids_and_urls(transaction, config, select)
+    kinds, upto = lookup.stored(select.values("kind")), as_of and to_micros(as_of)
+    return find_sightings(transaction.session, ids, urls, kinds, upto)
 
 
 def _handled(
@@ -192,5 +195,6 @@ def _data(event: Event) -> dict[str, Any]:
 def _observed(seen: Sighting) -> Entry:
     status = f"status {seen.status}" if seen.status else None
     source = f"{seen.source}:{seen.line}" if seen.source and seen.line else seen.source
-    summary = ", ".join(filter(None, (seen.method, seen.outcome, status, source)))
+    calls = plural(seen.calls, "call") if seen.calls > 1 else None
+    summary = ", ".join(filter(None, (calls, seen.method, seen.outcome, status, source, seen.site)))
     return Entry("observed", seen.at, None, summary, seen.model_dump(mode="json", exclude={"at"}))

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, Self
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store.guard_state import jobs_at
 from retryledger.adapters.store.queries import health, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -16,10 +17,11 @@ from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.guard import keyed_id
 from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import Job
+from retryledger.domain.masking import UNKEYED
 from retryledger.domain.states import State
 from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros, utc
-from retryledger.domain.urls import host_matches, host_of
+from retryledger.domain.urls import host_matches, host_of, normalise
 from retryledger.projections.tables import url_key
 
 
@@ -34,6 +36,7 @@ class Unset(Enum):
 
 UNSET = Unset.UNSET
 Texts = str | Iterable[str] | Unset | None
+_SITE = re.compile(r"(?!\w+://).+:[0-9]+")
 _TEXT_FILTERS = ("url", "key", "kind", "state", "host", "tag")
 
 
@@ -46,7 +49,7 @@ class Select:
     """
 
     url: Texts = field(default=UNSET, repr=False)
-    """A job's URL, its id, or the first eight or more characters of its id."""
+    """A job's URL, its id or the first eight characters of that, or a guarded call's file:line."""
     key: Texts = UNSET
     kind: Texts = UNSET
     state: Texts = UNSET
@@ -200,9 +203,11 @@ def ids_and_urls(
         for name in names
         if not is_id(name)
         for kind in kinds
-        for url in spellings(config, name, kind)
+        for url in spellings(config, name, kind, transaction.secret)
     }
-    return [whole_id(transaction, name) for name in names if is_id(name)], sorted(urls)
+    ids = [whole_id(transaction, name) for name in names if is_id(name)]
+    ids += [id for name in names if _SITE.fullmatch(name) for id in jobs_at(transaction, name)]
+    return ids, sorted(urls)
 
 
 def _ids_of_keys(transaction: Transaction, select: Select) -> list[str] | None:
@@ -245,10 +250,20 @@ def endpoints(transaction: Transaction, config: Config) -> Iterator[tuple[str, s
             yield name, host
 
 
-def spellings(config: Config, url: str, kind: str | None) -> list[str]:
-    """The URL as each kind that might own it would have stored it."""
+def spellings(config: Config, url: str, kind: str | None, secret: bytes = UNKEYED) -> list[str]:
+    """The URL as each kind that might own it would have stored it, now or in an older format."""
     names = [kind] if kind else [DEFAULT_KIND, *config.kinds]
-    return list({shown_url(url), *(shown_url(config.kind(name).subject(url)) for name in names)})
+    return sorted(
+        {
+            spelling
+            for each in {url, *(config.kind(name).subject(url) for name in names)}
+            for spelling in (
+                shown_url(each, secret),
+                shown_url(each, UNKEYED),
+                printable(normalise(each)),
+            )
+        }
+    )
 
 
 def is_id(text: str) -> bool:
@@ -306,9 +321,9 @@ def ambiguous(target: Target, some: list[str]) -> InvalidInput:
 
 def _shown(target: Target) -> str:
     select = as_select(target)
-    urls = [url if is_id(url) else shown_url(url) for url in select.values("url") or ()]
+    urls = [url if is_id(url) else shown_url(url, None) for url in select.values("url") or ()]
     others = [
-        f"{name} {shown_key(' or '.join(value) if isinstance(value, tuple) else str(value))}"
+        f"{name} {shown_key(' or '.join(value) if isinstance(value, tuple) else str(value), None)}"
         for name, value in select.given.items()
         if name != "url" and value is not None
     ]

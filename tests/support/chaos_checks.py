@@ -90,7 +90,7 @@ def _tally(transaction, jobs):
                 token = event.token
                 claims[token] = [event.at.timestamp()]
             elif reply:
-                claims[getattr(event, "token", token)].append(reply.outcome.value)
+                claims.get(getattr(event, "token", token), []).append(reply.outcome.value)
             if reply and event.type != "late_reply":
                 used = event.type == "failed" or getattr(event, "counted", False)
                 tally["expired"][key] += reply.outcome == "claim_expired"

@@ -1,16 +1,17 @@
-"""What imported logs showed of one URL. A loop can hold millions, so only a few are loaded."""
+"""What logs and guards recorded of one URL. A loop can hold millions, so only a few are loaded."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.jobs import Where
+from retryledger.adapters.store.queries.jobs import Where, among, either
 from retryledger.domain.events import Sighting
 from retryledger.domain.time import from_micros
-from retryledger.projections.projector import Row
-from retryledger.projections.read_models import url_key
+from retryledger.projections.tables import Row, url_key
+from retryledger.projections.traffic import SUBMISSIONS
 
-_FIELDS = tuple(Sighting.model_fields)
+_FIELDS = [name for name in Sighting.model_fields if name in SUBMISSIONS.types]
+_COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
 # `+ 0` keeps the planner on the job's rows, off the index of everything by time.
 _OLDEST = "ORDER BY at + 0, seq, job_id"
 _NEWEST = "ORDER BY at + 0 DESC, seq DESC, job_id DESC"
@@ -25,17 +26,18 @@ class Sightings:
     """The first that was seen, where a job has several."""
     where: Where
 
-    def count(self) -> int:
-        sql = f"SELECT count(*) FROM rl_submissions {self.where}"
-        return int(self.session.value(sql, *self.where.params))
+    def counts(self) -> tuple[int, int]:
+        """How many requests there were, and how many of them came from logs."""
+        sql = f"SELECT count(*), sum(imported) FROM rl_submissions {self.where}"
+        [(total, logged)] = self.session.execute(sql, *self.where.params)
+        return int(total or 0), int(logged or 0)
 
     def latest(self, limit: int) -> list[Sighting]:
         """Oldest first."""
-        sql = f"SELECT {', '.join(_FIELDS)} FROM rl_submissions {self.where} {_NEWEST} LIMIT ?"
-        return [
-            Sighting.model_validate(dict(zip(_FIELDS, (from_micros(at), *rest), strict=True)))
-            for at, *rest in reversed(self.session.execute(sql, *self.where.params, limit))
-        ]
+        sql = f"SELECT {_COLUMNS} FROM rl_submissions {self.where} {_NEWEST} LIMIT ?"
+        rows = reversed(self.session.execute(sql, *self.where.params, limit))
+        fields = (zip(_FIELDS, (from_micros(at), *rest), strict=True) for at, *rest in rows)
+        return [Sighting.model_validate({n: v for n, v in row if v is not None}) for row in fields]
 
     def outcomes(self) -> Iterator[Row]:
         """The time and outcome of each, oldest first."""
@@ -44,19 +46,12 @@ class Sightings:
 
 
 def find_sightings(
-    session: Session, target: str, url: str, kind: str | None, upto: int | None
+    session: Session, ids: list[str], urls: list[str], kinds: list[str] | None, upto: int | None
 ) -> Sightings | None:
-    """Of a URL, or of the observed job whose id is `target`. None if no log ever showed it."""
-    sql = "SELECT id, kind FROM rl_observed WHERE {} = ? AND sightings > 0"
-    by_id = session.execute(sql.format("id"), target)
-    found = by_id or session.execute(sql.format("url_key"), url_key(url))
-    ids = [id for id, of_kind in found if kind in (None, of_kind)]
-    if not ids:
-        return None
-    where = Where(
-        ("job_id = ANY(?)", ids), ("url = ?", None if by_id else url), ("at + 0 <= ?", upto)
-    )
-    if by_id:
-        sql = f"SELECT url FROM rl_submissions WHERE job_id = ? {_OLDEST} LIMIT 1"
-        url = session.value(sql, target)
-    return Sightings(session, url, where)
+    """Of these streams, or of a URL in any of its spellings. None if nothing ever recorded it."""
+    named = either(("id = ANY(?)", ids), ("url_key = ANY(?)", [url_key(url) for url in urls]))
+    streams = Where(named, among("kind", kinds), ("sightings > ?", 0))
+    rows = session.execute(f"SELECT id FROM rl_observed {streams}", *streams.params)
+    where = Where(among("job_id", [id for (id,) in rows]), among("url", None if ids else urls))
+    url = session.value(f"SELECT url FROM rl_submissions {where} {_OLDEST} LIMIT 1", *where.params)
+    return url and Sightings(session, url, Where(where.condition, ("at + 0 <= ?", upto)))
