@@ -8,10 +8,20 @@ from contextlib import closing
 
 import pytest
 from aiohttp import web
+from in_process import Command
 from processes import COMMAND
 from servers import free_port
+from typer.main import get_command
+
+from retryledger import Ledger
+from retryledger.cli import app
 
 A = "https://api.example/a"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    return Command(tmp_path, monkeypatch, capfd)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +48,8 @@ A = "https://api.example/a"
         (["simulate", "retryledger.toml"], "", "not a JSON scenario"),
         (["import", "retryledger.toml"], "x = 1", "not a retryledger export"),
         (["retry"], "", "name the jobs"),
+        (["enqueue", A, "--ordering-key", " "], "", "an ordering key must be text"),
+        (["enqueue", A, "--priority", str(2**40)], "", "a priority must be a whole number"),
     ],
 )
 def test_bad_input_gets_one_message_exit_2_and_no_store(cli, args, config, cause):
@@ -66,9 +78,8 @@ def test_a_bulk_import_reports_each_row_and_one_bad_row_stops_nothing(cli):
     assert "0 imported, 3 duplicate, 1 rejected" in cli("enqueue", "--from", "feeds.csv").stdout
 
 
-@pytest.mark.slow
-def test_every_operator_command_on_each_store(any_cli, server):
-    cli, gone, fine = any_cli, server.url("/gone"), server.url("/fine")
+def test_every_operator_command_on_each_store(cli, shared_db, server):
+    cli.db, gone, fine = shared_db, server.url("/gone"), server.url("/fine")
     server.routes["gone"] = 404
     cli("enqueue", gone, fine, "--data", '{"n": 1}')
     cli("work", "--once")
@@ -87,6 +98,72 @@ def test_every_operator_command_on_each_store(any_cli, server):
     cli("import", "all.jsonl", "--db", "copy.db")
     assert cli.json("jobs", "--db", "copy.db") == cli.json("jobs")
     assert cli.json("audit", "--since", "1h", "--until", "2999-01-01")["submissions"] == 2
+
+
+ROWS = {
+    "jobs.csv": "URL;Tag;Method;JSON;Headers;Delay;Priority;Ordering key;If new;Colour\n"
+    f"""{A};ann;put;"{{""n"": 1}}";X-Shop: 7;1h;-2;order-1;TRUE;red\n""",
+    "jobs.jsonl": f'{{"url": "{A}", "tag": "ann", "method": "PUT", "json": {{"n": 1}}, "delay": 3600, '
+    '"headers": {"X-Shop": "7"}, "priority": -2, "ordering_key": "order-1", "if_new": true, '
+    '"Colour": "red"}\n',
+    "jobs.opml": f"""<opml><outline text="A" xmlUrl="{A}" tag="ann" method="PUT" json='{{"n": 1}}'
+    headers="X-Shop: 7" delay="1h" priority="-2" orderingKey="order-1" if_new="yes" colour="red"/>
+    </opml>""",
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_row_takes_every_field_and_an_unknown_one_is_reported(cli, name):
+    (cli.folder / name).write_text(ROWS[name])
+    done = cli("enqueue", "--from", name, "--tag", "bob", "--data", "x", "--header", "X-All: 1")
+    assert "ignored 'colour'" in done.stderr.lower()
+    with Ledger(cli.db) as ledger:
+        [job] = ledger.jobs()
+        assert (job.tag, job.priority, job.ordering_key) == ("ann", -2, "order-1")
+        assert round((job.run_at - job.updated_at).total_seconds()) == 3600
+        headers = {"x-shop": "7", "x-all": "1"}
+        same = ledger.enqueue(A, tag="ann", method="PUT", json={"n": 1}, headers=headers)
+        assert (same.job.id, same.replaced) == (job.id, False)
+    assert "already exists" in cli("enqueue", "--from", name, "--header", "X-All: 1").stdout
+
+
+def test_a_row_that_differs_only_in_its_time_is_no_duplicate(cli):
+    (cli.folder / "jobs.csv").write_text(f"url,at\n{A},2100-01-01\n{A},2100-02-01\n")
+    cli("enqueue", "--from", "jobs.csv")
+    assert cli.json("jobs")["jobs"][0]["run_at"].startswith("2100-02-01")
+
+
+@pytest.mark.parametrize("name", ["purge", "cancel"])
+def test_a_filter_only_narrows_and_a_repeated_one_means_any(cli, name):
+    for tag in "abcd":
+        cli("enqueue", A, "--tag", tag)
+    for flags in ([], ["--kind", "default"], ["--host", "api.example"], ["--tag=a", "--tag=b"]):
+        assert "several jobs match" in cli(name, A, *flags, expect=2).stderr
+    cli(name, "--tag", "", expect=2)
+    assert cli.json("jobs", "--tag=a", "--tag=b", "--state=queued", "--state=failed")["total"] == 2
+    cli(name, "--tag=a", "--tag=b")
+    cli(name, A, "--tag=c")
+    assert [job["tag"] for job in cli.json("jobs", "--state", "queued")["jobs"]] == ["d"]
+
+
+def test_no_command_drops_a_value_of_a_repeated_option(cli):
+    for name, command in get_command(app).commands.items():
+        for option in command.params:
+            if option.param_type_name == "option" and not (option.is_flag or option.multiple):
+                flag = option.opts[0]
+                said = cli(name, f"{flag}=1", f"{flag}=2", expect=2).stderr
+                assert f"{flag} takes one value" in said
+
+
+def test_retry_says_what_stays_held(cli, server):
+    server.routes["gone"] = 404
+    cli.configure("[policy]\nbudget = 1")
+    cli("enqueue", server.url("/gone"))
+    cli("work", "--once")
+    said = cli("retry", "--all").stdout
+    assert "0 retried, 1 held, 0 skipped" in said
+    assert "the budget of 1" in said
+    assert "1 retried, 0 skipped" in cli("retry", "--all", "--force").stdout
 
 
 def test_verify_exits_1_until_a_rebuild(cli):

@@ -5,10 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
+from in_process import Command
 
 from retryledger import InvalidInput, Kind, Ledger, Select
 
 URL = "https://api.example/hook"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    return Command(tmp_path, monkeypatch, capfd)
 
 
 def test_headers_and_method_are_sent_read_back_and_kept_out_of_events(harness):

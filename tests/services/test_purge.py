@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from in_process import Command
 from processes import until
 from prometheus_client import generate_latest
 
@@ -182,8 +183,9 @@ def test_a_tag_takes_a_follow_up_that_is_made_during_the_purge(harness, monkeypa
     assert "zebra" not in everything(h.ledger)
 
 
-def test_purging_a_hosts_last_job_does_not_lift_the_rate_that_is_set_for_it(harness):
-    h = harness(hosts={"api.example": {"rate": "1/1h"}})
+@pytest.mark.parametrize("host", ["api.example", "*.example", "*"])
+def test_purging_a_hosts_last_job_does_not_lift_its_rate(harness, host):
+    h = harness(hosts={host: {"rate": "1/1h"}})
     for _ in range(3):
         h.ledger.enqueue(URL, key="order")
         h.run("1m")
@@ -350,6 +352,57 @@ def test_nor_is_it_stored_under_a_new_job_with_the_same_key(harness):
     h.ledger.enqueue(THEIRS, key="order")
     h.run()
     assert "zebra" not in everything(h.ledger)
+
+
+@pytest.fixture
+def any_cli(tmp_path, monkeypatch, capfd, shared_db):
+    command = Command(tmp_path, monkeypatch, capfd)
+    command.db = shared_db
+    return command
+
+
+def test_a_log_that_is_imported_again_after_a_purge_adds_only_what_is_new(any_cli, shared_db):
+    line = '{} - - [14/Mar/2024:09:{:02}:00 +0000] "POST /jobs HTTP/1.1" 500 12 "-" "ua"\n'
+    for client, minutes, total in [
+        ("203.0.113.7", [10, 11, 11, 12], 4),
+        ("203.0.113.7", [10, 11, 11, 12, 12, 13], 6),  # the log has grown
+        ("203.0.113.8", [9, 11], 8),  # another machine's, of the same time
+        ("203.0.113.7", [11, 12], 8),
+    ]:
+        (any_cli.folder / "a.log").write_text("".join(line.format(client, m) for m in minutes))
+        any_cli("replay", "a.log", "--db", shared_db)
+        any_cli("purge", "--older-than", "90d")
+        assert any_cli.json("audit")["submissions"] == total
+
+
+def test_by_age_polls_stay_in_the_audit(harness):
+    accepted = httpx.Response(202, headers={"location": URL})
+    h = harness([accepted, accepted, 200], kinds={"report": Kind(poll="location")})
+    h.ledger.enqueue(URL, kind="report", json={})
+    h.run("3d")
+    assert h.ledger.purge(older_than="1d").jobs == 1
+    assert h.ledger.audit(by="day").polls == 2
+
+
+def test_a_once_key_has_the_same_idempotency_key_after_a_purge(harness):
+    h = harness(kinds={"hook": Kind(once=True)})
+    for _ in range(2):
+        h.ledger.enqueue(URL, kind="hook", key="order-42")
+        h.run("3d")
+        assert h.ledger.purge(older_than="1d").jobs == 1
+    first, second = (sent.request.headers["idempotency-key"] for sent in h.requests)
+    assert first == second
+
+
+def test_purging_the_first_job_of_an_ordering_key_releases_the_next(harness):
+    h = harness()
+    first = h.ledger.enqueue(THEIRS, ordering_key="order-1", delay="9d").job
+    h.ledger.enqueue(URL, ordering_key="order-1")
+    h.run("1h")
+    assert h.requests == []
+    h.ledger.purge(first)
+    h.run()
+    assert len(h.requests) == 1
 
 
 def test_the_command_purges_imported_history_by_name_and_by_age(any_cli, shared_db):

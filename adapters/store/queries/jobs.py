@@ -159,6 +159,6 @@ def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
 
 
 def submissions(session: Session, where: Where) -> Iterator[Submission]:
-    details = ", ".join(f'"{name}"' for name in DETAILS)
+    details = ", ".join(DETAILS)
     sql = f"SELECT at, job_id, {details} FROM rl_submissions {where}"
     return map(Submission._make, session.stream(f"{sql} ORDER BY job_id, at, seq", *where.params))

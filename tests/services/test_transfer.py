@@ -1,0 +1,60 @@
+"""Exports, and the other files that we write."""
+
+import os
+import sqlite3
+import tracemalloc
+from contextlib import closing
+
+import pytest
+
+from retryledger import InvalidInput, Ledger, Select
+
+URL = "https://api.example/hook?token=hunter2hunter2"
+
+
+def test_an_import_keeps_pauses_and_finds_masked_urls(shared_db, tmp_path):
+    with Ledger(":memory:") as old:
+        job = old.enqueue(URL, priority=3, ordering_key="order-1").job
+        old.pause([Select(tag="ann"), Select(host="other.example")])
+        old.export(tmp_path / "all.jsonl")
+    with Ledger(shared_db) as new:
+        new.restore(tmp_path / "all.jsonl")
+        assert (new.job(URL), new.verify()) == (job, {})
+        assert new.enqueue(URL, tag="ann").job.paused
+        assert new.enqueue("https://other.example/").job.paused
+
+
+@pytest.mark.parametrize("name", ["ours.db", "other.db", "other.db-wal", "link", "shop.sqlite"])
+def test_an_export_never_replaces_a_database(tmp_path, name):
+    (tmp_path / "link").symlink_to("other.db")
+    with closing(sqlite3.connect(tmp_path / "shop.sqlite")) as shop:
+        shop.execute("CREATE TABLE orders (id)")
+    with Ledger(tmp_path / "ours.db") as ours, Ledger(tmp_path / "other.db") as other:
+        job = other.enqueue(URL).job
+        with pytest.raises(InvalidInput, match="belongs to a ledger or another database"):
+            ours.export(tmp_path / name)
+    with Ledger(tmp_path / "other.db") as other:
+        assert other.jobs() == [job]
+
+
+def test_an_export_replaces_an_older_one_and_is_its_owners_alone(tmp_path):
+    path, umask = tmp_path / "all.jsonl", os.umask(0)
+    path.write_text("older")
+    try:
+        with Ledger(":memory:") as ledger:
+            ledger.export(path)
+    finally:
+        os.umask(umask)
+    assert (path.read_text()[:14], path.stat().st_mode & 0o777) == ('{"retryledger"', 0o600)
+
+
+def test_a_huge_file_that_is_no_export_is_refused_unread(tmp_path):
+    with (tmp_path / "wrong.bin").open("wb") as file:
+        file.truncate(200 * 2**20)  # sparse
+    with Ledger(":memory:") as ledger:
+        tracemalloc.start()
+        with pytest.raises(InvalidInput, match="not a retryledger export"):
+            ledger.restore(tmp_path / "wrong.bin")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 2**20
