@@ -103,9 +103,9 @@ def test_every_operator_command_on_each_store(cli, shared_db, server):
 ROWS = {
     "jobs.csv": "URL;Tag;Method;JSON;Headers;Delay;Priority;Ordering key;If new;Colour\n"
     f"""{A};ann;put;"{{""n"": 1}}";X-Shop: 7;1h;-2;order-1;TRUE;red\n""",
-    "jobs.jsonl": f'{{"url": "{A}", "tag": "ann", "method": "PUT", "json": {{"n": 1}}, "delay": 3600, '
+    "jobs.jsonl": f'{{"url": "{A}", "tag": "ann", "method": "PUT", "json": {{"n": 1}}, '
     '"headers": {"X-Shop": "7"}, "priority": -2, "ordering_key": "order-1", "if_new": true, '
-    '"Colour": "red"}\n',
+    '"delay": 3600, "Colour": "red"}\n',
     "jobs.opml": f"""<opml><outline text="A" xmlUrl="{A}" tag="ann" method="PUT" json='{{"n": 1}}'
     headers="X-Shop: 7" delay="1h" priority="-2" orderingKey="order-1" if_new="yes" colour="red"/>
     </opml>""",
