@@ -1,6 +1,6 @@
 """What was sent, as tables: each submission, and the totals by URL and by day."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from operator import attrgetter
@@ -10,8 +10,8 @@ from retryledger.domain import events as ev
 from retryledger.domain.job import Claim, Job
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.time import to_micros
-from retryledger.domain.urls import host_of
-from retryledger.projections.submission import Submission
+from retryledger.domain.urls import ID, host_of, route
+from retryledger.projections.submission import Submission, is_url
 from retryledger.projections.tables import Projection, Row, Statement, Table, url_key
 
 
@@ -29,6 +29,12 @@ They are quoted because PostgreSQL takes a bare `user` for the name of the curre
 """
 PURGED = "purged"
 """The label under which the `submissions` counter holds those that are only counts now."""
+AUDIT = "audit"
+"""The counter that only audits read. Unlike the metrics' counters, it falls with a purge."""
+UNANSWERED = frozenset({Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.CLAIM_EXPIRED})
+"""After these, nobody on our side can tell whether the request arrived."""
+FURTHER = ("polls", "redirects", "resends")
+"""The requests that a submission leads to, which a server counts like any other."""
 
 SUBMISSIONS = Table(
     "submissions",
@@ -38,16 +44,19 @@ SUBMISSIONS = Table(
     seq bigint,
     host text,      -- of the job's URL
     endpoint text,  -- the host that the request went to, if its kind sent it elsewhere
+    route text,     -- if it differs from the URL
     tag text,       -- the job's tag at the time
     failed bigint,
     imported bigint,
     forced bigint,
+    {", ".join(map(_column, Submission._fields[2:]))},
     polls bigint,
     redirects bigint,
-    {", ".join(map(_column, Submission._fields[2:]))}
+    resends bigint
     """,
     key="job_id, at, seq",
     indexes=("(at)",),
+    sums=FURTHER,
 )
 # What remains of submissions that were purged by age.
 DAILY = Table(
@@ -58,19 +67,23 @@ DAILY = Table(
     kind text,
     url text,
     host text,
+    route text,
     tag text,
     outcome text,
-    submissions bigint
+    submissions bigint,
+    polls bigint,
+    redirects bigint,
+    resends bigint
     """,
     key="id, day, outcome",
-    sums=("submissions",),
+    sums=("submissions", *FURTHER),
 )
 URL_COUNTS = Table(
     "url_counts",
-    "url_key text, url text, submissions bigint, failures bigint",
+    "url_key text, url text, submissions bigint, failures bigint, further bigint",
     key="url_key",
     indexes=("(submissions DESC, url_key)",),
-    sums=("submissions", "failures"),
+    sums=("submissions", "failures", "further"),
 )
 # The streams of imported and guarded requests.
 OBSERVED = Table(
@@ -80,7 +93,7 @@ OBSERVED = Table(
     indexes=("(url_key)",),
     sums=("sightings",),
 )
-# Calls that guards refused, counted in batches.
+# Calls that guards slowed, held or refused, counted in batches.
 REFUSALS = Table(
     "refusals",
     """
@@ -91,9 +104,12 @@ REFUSALS = Table(
     kind text,
     url text,
     host text,
+    route text,
+    site text,
     reason text,
     enforced bigint,  -- 0 if the guard only observed, so that the calls went
-    calls bigint
+    calls bigint,
+    succeeded bigint  -- of those that went
     """,
     key="id, version, number",
     indexes=("(at)",),
@@ -117,13 +133,14 @@ class Traffic(Projection):
 
     def __init__(self) -> None:
         super().__init__()
-        self.urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
+        self.urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._daily: list[Row] = []
         self._submissions: dict[tuple[str, int], Row] = {}
+        self._further: dict[tuple[str, int], Counter[str]] = {}
         self._observed: dict[tuple[str, str], list[Any]] = {}
         self._refusals: list[Row] = []
         self._gone: list[tuple[str, int, int]] = []
-        """The keys of imported submissions that were taken back."""
+        """The keys of submissions that never left, or that a wrong import stored."""
 
     def job_event(self, before: Job | None, event: ev.Event, job: Job) -> None:
         if job.guarded and isinstance(event, ev.Joined | ev.Reported):
@@ -140,7 +157,11 @@ class Traffic(Projection):
             self._day_purged(stream, event)
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
-        yield SUBMISSIONS, list(self._submissions.values())
+        further = {key: tuple(map(n.__getitem__, FURTHER)) for key, n in self._further.items()}
+        yield (
+            SUBMISSIONS,
+            [(*r, *further.get(key, (0, 0, 0))) for key, r in self._submissions.items()],
+        )
         yield DAILY, self._daily
         yield URL_COUNTS, [(url_key(url), url, *n) for url, n in self.urls.items() if any(n)]
         yield OBSERVED, [tuple(row) for row in self._observed.values()]
@@ -150,7 +171,7 @@ class Traffic(Projection):
         for key in self._gone:
             yield "DELETE FROM rl_submissions WHERE job_id = ? AND at = ? AND seq = ?", key
         by_added = defaultdict(list)
-        for url, (added, _) in self.urls.items():
+        for url, (added, *_) in self.urls.items():
             if added:
                 by_added[max(0, added)].append(url_key(url))
         for added, urls in by_added.items():
@@ -163,43 +184,92 @@ class Traffic(Projection):
 
     def _unclaimed_event(self, event: ev.Joined | ev.Reported, job: Job) -> None:
         """A guarded job's request that has no claim of its own."""
-        version, at, reply, wait = event.version, event.at, _NO_REPLY_YET, None
+        version, at = event.version, event.at
         if isinstance(event, ev.Reported):
             if event.late:
                 return
-            version, at, reply = event.joined or version, event.sent_at, event.reply
-            wait = (event.due_at - event.at).total_seconds() if event.due_at else None
-            self.urls[job.url][1] += reply.outcome in FAILURES
-            self.counters["outcomes", job.kind, reply.outcome] += 1
-        if version == event.version:
-            self.urls[job.url][0] += 1
-            self.counters["submissions", job.kind, "sent"] += 1
+            version, at = event.joined or version, event.sent_at
         sent = Claim(
-            version=version, at=at, url=job.url, token=None, due_at=at, method=event.method
+            version=version,
+            at=at,
+            url=job.url,
+            token=None,
+            due_at=at,
+            method=event.method,
+            site=event.site,
         )
-        self._submission(job, sent, reply, wait)
+        if version == event.version:
+            self._started(job, sent)
+        if isinstance(event, ev.Reported):
+            wait = (event.due_at - event.at).total_seconds() if event.due_at else None
+            self._ended(job, sent, event.reply, wait)
 
     def _claim_event(self, before: Job, event: ev.Event, job: Job) -> None:
         reply: Reply | None = vars(event).get("reply")  # pydantic is slow to say that there is none
-        if reply and reply.redirects:
-            self.counters["redirects", job.kind, ""] += reply.redirects
-        if job.claim and not before.claim:
-            self.urls[job.url][0] += 1
-            self.counters["submissions", job.kind, "forced" if job.claim.forced else "sent"] += 1
-            if job.claim.endpoint:
-                self.counters["endpoints", job.kind, _host(job.claim.endpoint)] += 1
-            self._submission(job, job.claim, _NO_REPLY_YET)
+        if job.claim and isinstance(event, ev.Reclaimed):
+            if before.last_reply:
+                self._tally(job.kind, job.claim.url, before.last_reply.outcome, 0, ended=-1)
+            self._write(
+                job, job.claim, _STILL_PENDING if job.claim.poll_deadline else _NO_REPLY_YET
+            )
+        elif job.claim and not before.claim:
+            self._started(job, job.claim)
         elif job.claim and isinstance(event, ev.Accepted | ev.PollStarted | ev.Polled):
-            self.counters["polls", job.kind, ""] += isinstance(event, ev.PollStarted)
-            self._submission(job, job.claim, _STILL_PENDING)
+            self._write(job, job.claim, _STILL_PENDING)
+            if reply:
+                self._led_to(job, job.claim, reply)
+            else:
+                self._add_further(job, job.claim, "polls", 1)
         elif before.claim and reply:
-            self.urls[before.claim.url][1] += reply.outcome in FAILURES
-            self.counters["outcomes", job.kind, reply.outcome] += 1
             retried = isinstance(event, ev.RetryScheduled | ev.Deferred)
             wait = (job.due_at - event.at).total_seconds() if retried else None
-            self._submission(job, before.claim, reply, wait)
+            self._ended(job, before.claim, reply, wait)
 
-    def _submission(self, job: Job, held: Claim, reply: Reply, wait: float | None = None) -> None:
+    def _started(self, job: Job, claim: Claim) -> None:
+        self._tally(job.kind, claim.url, Outcome.UNKNOWN, 1)
+        self.counters["submissions", job.kind, "forced" if claim.forced else "sent"] += 1
+        if claim.endpoint:
+            self.counters["endpoints", job.kind, _host(claim.endpoint)] += 1
+        self._write(job, claim, _NO_REPLY_YET)
+
+    def _ended(self, job: Job, claim: Claim, reply: Reply, wait: float | None) -> None:
+        if claim.poll_deadline is None and not _left(reply):
+            self._tally(job.kind, claim.url, Outcome.UNKNOWN, -1)
+            self.counters["unsent", job.kind, ""] += 1
+            self.counters[AUDIT, job.kind, "unsent forced" if claim.forced else "unsent"] += 1
+            self._gone.append((job.id, to_micros(claim.at), claim.version))
+            return
+        self._tally(job.kind, claim.url, reply.outcome, 0, ended=1)
+        self.counters["outcomes", job.kind, reply.outcome] += 1
+        self._write(job, claim, reply, wait)
+        self._led_to(job, claim, reply)
+
+    def _led_to(self, job: Job, claim: Claim, reply: Reply) -> None:
+        if reply.redirects:
+            self._add_further(job, claim, "redirects", reply.redirects)
+        if reply.resends:
+            self._add_further(job, claim, "resends", reply.resends)
+        if not _left(reply):  # a poll, which was counted as it began
+            self._add_further(job, claim, "polls", -1)
+
+    def _add_further(self, job: Job, claim: Claim, name: str, count: int) -> None:
+        self._further.setdefault((job.id, claim.version), Counter())[name] += count
+        self.urls[claim.url][2] += count
+        self.counters[AUDIT, job.kind, name] += count
+        self.counters[name, job.kind, ""] += max(0, count)
+
+    def _tally(self, kind: str, url: str, outcome: str, sent: int, ended: int = 0) -> None:
+        """Add to the totals so many submissions, and so many endings with this outcome."""
+        counts = self.urls[url]
+        counts[0] += sent
+        if outcome in FAILURES:
+            counts[1] += ended
+            if outcome in UNANSWERED:
+                self.counters[AUDIT, kind, "unanswered"] += ended
+        if sent and is_folded(url):
+            self.counters[AUDIT, kind, "folded"] += sent
+
+    def _write(self, job: Job, held: Claim, reply: Reply, wait: float | None = None) -> None:
         failed = reply.outcome in FAILURES
         sent = Submission(
             at=to_micros(held.at),
@@ -216,70 +286,81 @@ class Traffic(Projection):
             work=job.id,
             attempt=job.episode.submissions if job.episode else None,
             wait=wait,
+            site=held.site,
         )
         self._submissions[job.id, held.version] = (
             job.id, sent.at, held.version, _host(held.url), held.endpoint and _host(held.endpoint),
-            job.tag, int(failed), 0, int(held.forced), held.polls, held.redirects + reply.redirects,
-            *sent[2:],
+            _route(held.url), job.tag, int(failed), 0, int(held.forced), *sent[2:],
         )  # fmt: skip
 
     def _seen(self, job_id: str, event: ev.Observed) -> None:
         kind, imported = event.kind, int(not event.guarded)
-        self.counters["submissions", kind, "imported" if imported else "sent"] += len(
-            event.sightings
-        )
-        if event.guarded:
-            self.counters.update(("outcomes", kind, seen.outcome) for seen in event.sightings)
-        for number, refused in enumerate(event.refusals):
-            url, metric = refused.url, "refusals" if refused.enforced else "would_refuse"
-            self.counters[metric, kind, refused.reason] += refused.count
+        for seq, seen in enumerate(event.sightings, event.first):
+            url, calls = seen.url, seen.calls
+            self._submissions[job_id, seq] = (
+                job_id, to_micros(seen.at), seq, _host(url), None, _route(url), None,
+                int(seen.outcome in FAILURES), imported, 0, url, kind, *_AFTER_KIND(seen),
+            )  # fmt: skip
+        alike: Counter[tuple[str, str]] = Counter()
+        for seen in event.sightings:
+            alike[seen.url, seen.outcome] += seen.calls
+        for (url, outcome), calls in alike.items():
+            self._tally(kind, url, outcome, calls, ended=calls)
+            self._observe(job_id, url, event, calls)
+            self.counters["submissions", kind, "imported" if imported else "sent"] += calls
+            if event.guarded:
+                self.counters["outcomes", kind, outcome] += calls
+        for number, held in enumerate(event.refusals):
+            url, metric = held.url, "refusals" if held.enforced else "would_refuse"
+            self.counters[metric, kind, held.reason] += held.count
+            if held.succeeded:
+                self.counters["observed_successes", kind, held.reason] += held.succeeded
             self._refusals.append((
-                job_id, event.version, number, to_micros(refused.at), kind, url, _host(url),
-                refused.reason, int(refused.enforced), refused.count,
+                job_id, event.version, number, to_micros(held.at), kind, url, _host(url),
+                _route(url), held.site, held.reason, int(held.enforced), held.count, held.succeeded,
             ))  # fmt: skip
-            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), kind, 0, 0])
-            row[3] = event.version
-        for url, group in _by_url(event).items():
-            host, failures = _host(url), 0
-            for seq, seen in group:
-                failed = int(seen.outcome in FAILURES)
-                failures += failed
-                self._submissions[job_id, seq] = (
-                    job_id, to_micros(seen.at), seq, host, None, None, failed, imported, 0, 0, 0,
-                    url, kind, *_AFTER_KIND(seen),
-                )  # fmt: skip
-            self.urls[url][0] += len(group)
-            self.urls[url][1] += failures
-            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), kind, 0, 0])
-            row[3:] = event.version, row[4] + len(group)
+            self._observe(job_id, url, event, 0)
 
     def _retracted(self, job_id: str, event: ev.Retracted) -> None:
         self.counters["submissions", event.kind, "imported"] -= len(event.sightings)
         for seq, at, url, outcome in event.sightings:
             self._gone.append((job_id, to_micros(at), seq))
-            self.urls[url][0] -= 1
-            self.urls[url][1] -= outcome in FAILURES
-            row = self._observed.setdefault((job_id, url), [job_id, url_key(url), event.kind, 0, 0])
-            row[3:] = event.version, row[4] - 1
+            self._tally(event.kind, url, outcome, -1, ended=-1)
+            self._observe(job_id, url, event, -1)
+
+    def _observe(self, id: str, url: str, event: ev.Observed | ev.Retracted, added: int) -> None:
+        row = self._observed.setdefault((id, url), [id, url_key(url), event.kind, 0, 0])
+        row[3:] = event.version, row[4] + added
 
     def _day_purged(self, stream: str, event: ev.DayPurged) -> None:
         url, kind = event.url, event.kind
+        day = (stream, to_micros(event.day), kind, url, _host(url), _route(url), event.tag)
+        further = {outcome: counts for outcome, *counts in vars(event).get("further", ())}
         for outcome, count in event.outcomes:
-            day = to_micros(event.day)
-            self._daily.append((stream, day, kind, url, _host(url), event.tag, outcome, count))
-            self.urls[url][0] += count
-            self.urls[url][1] += count * (outcome in FAILURES)
+            led_to = further.get(outcome, [0, 0, 0])
+            self._daily.append((*day, outcome, count, *led_to))
+            self._tally(kind, url, outcome, count, ended=count)
+            self.urls[url][2] += sum(led_to)
             self.counters["submissions", kind, PURGED] += count
+            for name, more in zip(FURTHER, led_to, strict=True):
+                self.counters[AUDIT, kind, name] += more
 
 
-def _by_url(event: ev.Observed) -> dict[str, list[tuple[int, ev.Sighting]]]:
-    """The sightings, each with its place in the job's whole history."""
-    groups = defaultdict(list)
-    for numbered in enumerate(event.sightings, event.first):
-        groups[numbered[1].url].append(numbered)
-    return groups
+def is_folded(url: str) -> bool:
+    """Whether it stands for many URLs, whose calls a guard counted together."""
+    return ID in url or url.endswith(("/*", "?*"))
+
+
+def _left(reply: Reply) -> bool:
+    return reply.left and reply.unsent != "local"
 
 
 @lru_cache(maxsize=4096)
 def _host(url: str) -> str:
     return host_of(url)
+
+
+@lru_cache(maxsize=4096)
+def _route(url: str) -> str | None:
+    found = route(url) if is_url(url) else url
+    return None if found == url else found
