@@ -138,12 +138,12 @@ def jobs_of_runs(session: Session, run_ids: list[str]) -> dict[str, str]:
 
 
 def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
-    """The latest, oldest first. Only those that have ended are in the table."""
-    unended = [job.episode] if job.episode and not job.episode.ending else []
+    """The latest, oldest first. The newest of all is in the job itself."""
+    newest = [job.episode] if job.episode else []
     rows = session.execute(
         "SELECT number, started_at, submissions, failures, ended_at, ending FROM rl_episodes "
-        "WHERE job_id = ? ORDER BY number DESC LIMIT ?",
-        *(job.id, limit - len(unended)),
+        "WHERE job_id = ? AND number < ? ORDER BY number DESC LIMIT ?",
+        *(job.id, job.episode.number if job.episode else ALL, limit - len(newest)),
     )
     return [
         Episode(
@@ -155,7 +155,7 @@ def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
             ending=ending,
         )
         for number, started_at, submissions, failures, ended_at, ending in reversed(rows)
-    ] + unended
+    ] + newest
 
 
 def submissions(session: Session, where: Where) -> Iterator[Submission]:
