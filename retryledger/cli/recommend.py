@@ -102,12 +102,15 @@ def recommend(
     analysis = found.analysis
     longest = LONGEST_WAITS.get(target or "", math.inf)
     advice = search.recommend(
-        analysis, quota=rate, outlast=span, longest_wait=longest, thorough=True
+        analysis.of_retries(), quota=rate, outlast=span, longest_wait=longest, thorough=True
     )
     if advice is None:
         _refuse_if_unclear(analysis)
         nothing = "the log shows no loop and no storm, so there is nothing to recommend"
-        if aside := sum(each.submissions for each in analysis.set_aside if each.failures):
+        if analysis.loops:
+            first = analysis.loops[0]
+            nothing = f"no policy can be tried on the loop of {first.url}. Change: {first.change}"
+        elif aside := sum(each.submissions for each in analysis.set_aside if each.failures):
             nothing += f"; `retryledger replay` says why {aside:,} repeated requests are no loop"
         if json:
             none: dict[str, object] = {"recommended": None, "candidates": [], "notes": [nothing]}
@@ -115,7 +118,7 @@ def recommend(
         elif target:  # an empty file must not pass for settings
             raise InvalidInput(nothing)
         else:
-            say(f"{nothing.capitalize()}.")
+            say(f"{nothing[0].upper()}{nothing[1:]}.")
     elif json:
         pasted = vars(snippet(advice, target)) if target else {}
         print_json(vars(advice) | {"warnings": found.replay.warnings} | pasted)
@@ -143,7 +146,8 @@ def _refuse_if_unclear(analysis: "Analysis") -> None:
 
     failing = [each for each in analysis.set_aside if each.failures]
     unknown = [each for each in failing if each.code == Excuse.UNKNOWN_WORK]
-    for first in analysis.loops[:1] or unknown[:1]:
+    retried = [loop for loop in analysis.loops if loop.retries and not loop.message]
+    for first in retried[:1] or ([] if analysis.loops else unknown[:1]):
         raise InvalidInput(
             f"the log has no identity for the {first.submissions:,} requests to {first.url}: it "
             "does not show which were the same work, so no policy can be tried on them. Name "

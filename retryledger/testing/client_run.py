@@ -199,11 +199,10 @@ def _watch(clock: SkippingClock, stand_in: StandIn, patience: float) -> Ended:
         time.sleep(_LOOK_EVERY)
         working = time.process_time() - time.thread_time() - used > _LOOK_EVERY / 5
         at_rest = 0 if working else at_rest + 1
-        threads = clock.threads()
+        threads = clock.threads()  # read first, since the last of them may yet fill the stand-in
         if stand_in.full:
             return "max"
-        # A client may return at once, and leave its retries to a timer or a thread.
-        going = clock.will_wake() or any(isinstance(t, Caller | threading.Timer) for t in threads)
+        going = clock.will_wake() or _calls_in(clock)
         if not threads or (not going and (at_rest >= _AT_REST or clock.at_horizon)):
             return "finished"
         if clock.at_horizon:
@@ -220,8 +219,13 @@ def _watch(clock: SkippingClock, stand_in: StandIn, patience: float) -> Ended:
 def _stop(clock: SkippingClock) -> None:
     clock.stop()
     deadline = time.monotonic() + _TO_UNWIND
-    for thread in clock.threads():
-        if isinstance(thread, threading.Timer):
-            thread.cancel()
-        if isinstance(thread, Caller):
-            thread.join(max(0.0, deadline - time.monotonic()))
+    while (calls := _calls_in(clock)) and time.monotonic() < deadline:
+        for thread in calls:
+            if isinstance(thread, threading.Timer):
+                thread.cancel()
+        time.sleep(_LOOK_EVERY)
+
+
+def _calls_in(clock: SkippingClock) -> list[threading.Thread]:
+    """A client may return at once, and leave its next try to a timer."""
+    return [each for each in clock.threads() if isinstance(each, Caller | threading.Timer)]

@@ -209,3 +209,10 @@ def test_thousands_of_repeats_are_thinned_to_nearly_the_same_figures(log):
     best, whole = recommend(analysis).recommended, analysis.cases[0].simulation
     assert best.simulated == whole.submissions
     assert best.delayed == pytest.approx(whole.delayed, rel=0.01)
+
+
+def test_a_loop_that_no_retry_makes_gets_its_own_change_and_no_settings(log, command):
+    path = log((30 * n, "/health", 404, {"method": "GET"}) for n in range(100))
+    assert "Change: add the route" in command("recommend", path)
+    with pytest.raises(InvalidInput, match="add the route"):
+        command("recommend", path, "--for", "tenacity")
