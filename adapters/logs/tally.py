@@ -23,7 +23,8 @@ class Tally:
 
     def reject(self, problems: Iterable[tuple[int, str]]) -> None:
         """Record lines that look like submissions but cannot be read."""
-        found = list(problems)
+        if not (found := list(problems)):
+            return
         with self._lock:
             self.unreadable += len(found)
             self.problems = sorted(self.problems + found)[:_NUMBERED]

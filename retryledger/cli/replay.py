@@ -13,6 +13,21 @@ from retryledger.cli.replay_options import value
 
 def replay(
     logs: reading.Logs,
+    follow: Annotated[
+        bool,
+        typer.Option(
+            "--follow", "-f", help="Keep reading, and report each loop as it starts and ends."
+        ),
+    ] = False,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65_535, metavar="N", help="With --follow: serve Prometheus metrics here."
+        ),
+    ] = None,
+    metrics_host: Annotated[
+        str | None, value("ADDRESS", "Where to serve metrics. Default: 127.0.0.1.")
+    ] = None,
     since: reading.Since = None,
     until: reading.Until = None,
     policy: PolicyName = None,
@@ -78,6 +93,16 @@ def replay(
         raise InvalidInput("--source labels an import, so it needs --db")
     if replace and db is None:
         raise InvalidInput("--replace corrects an import, so it needs --db")
+    if metrics_port is not None and not follow:
+        raise InvalidInput("--metrics-port needs --follow")
+    if metrics_host is not None and metrics_port is None:
+        raise InvalidInput("--metrics-host needs --metrics-port")
+    of_a_whole_log = {
+        "--until": until, "--all": every_job, "--html": html, "--scenario": scenario,
+        "--replace": replace, "--show-secrets": show_secrets,
+    }  # fmt: skip
+    if follow and (given := [name for name, chosen in of_a_whole_log.items() if chosen]):
+        raise InvalidInput(f"{given[0]} is for a whole log, and does not go with --follow")
     if html:
         from retryledger.services.html_report import check_destination, write_replay
 
@@ -104,6 +129,13 @@ def replay(
     )
     chosen = load_config(config).policy_for() if policy is None else load_policy(policy)
     start, end = steps.moments(since, until)
+    if follow:
+        from retryledger.cli.replay_follow import keep_watch
+        from retryledger.services.log_watch import watching
+
+        with watching(logs, options, chosen, thresholds, db, source, start) as watch:
+            seen = keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
+        raise typer.Exit(int(seen and fail_on_loop))
     with steps.progress("Reading", steps.size_of(logs)) as advance:
         found = investigate(
             logs,
@@ -117,7 +149,9 @@ def replay(
             advance=advance,
         )
     if db is not None:
-        steps.check_storable(found)
+        from retryledger.services import log_import
+
+        log_import.check_storable(found.log)
     if html:
         write_replay(html, found, logs)
         warn(f"the report is in {html}", "written")
@@ -125,7 +159,13 @@ def replay(
     # In CI, a healthy log is a pass and not a missing scenario.
     if scenario is not None and (looped or not fail_on_loop):
         steps.save_scenario(found, loop, storm, scenario, logs)
-    imported = None if db is None else steps.store(found, db, source, logs, replace)
-    steps.report(found.with_secrets() if show_secrets else found, imported, top, json)
+    imported = None
+    if db is not None:
+        with steps.progress("Storing", found.frame.height) as advance:
+            imported = log_import.import_log(
+                db, found.log, found.analysis, logs, label=source, replace=replace, advance=advance
+            )
+    shown = found.with_secrets() if show_secrets else found
+    steps.report(shown, imported, top, json, what_if=policy is not None or every_job)
     if fail_on_loop and looped:
         raise typer.Exit(1)

@@ -17,7 +17,7 @@ _ROWS_PER_EVENT = 200
 
 
 @dataclass(frozen=True)
-class LogFile:
+class ImportedFile:
     """A file that is being imported."""
 
     name: str
@@ -27,16 +27,12 @@ class LogFile:
     first: datetime
     last: datetime
 
-    @property
-    def fingerprint(self) -> str | None:
-        return None if self.head is None else _fingerprint(self.head)
-
     def held(self, seen: Sighting, fingerprint: str | None) -> bool:
         """Whether a stored row came from this file. Rotation gives many files one name."""
         source = seen.source or ""
         if fingerprint and self.head is not None:
             length = int(fingerprint.partition(":")[0])
-            if _fingerprint(self.head[:length]) == fingerprint:
+            if fingerprint_of(self.head[:length]) == fingerprint:
                 return True
         if os.path.abspath(source) != os.path.abspath(self.name):
             return False
@@ -51,7 +47,7 @@ def head_of(path: str) -> bytes | None:
         return file.read(_HEAD_BYTES)
 
 
-def retract(store: Store, files: Sequence[LogFile], label: str) -> int:
+def retract(store: Store, files: Sequence[ImportedFile], label: str) -> int:
     """Take back what was imported from these files under this label, and count it."""
     names = {os.path.basename(file.name) for file in files}
     sql = "SELECT DISTINCT job_id, source FROM rl_submissions WHERE imported = 1"
@@ -66,7 +62,7 @@ def retract(store: Store, files: Sequence[LogFile], label: str) -> int:
 
 
 def _retract(
-    transaction: Transaction, ids: Sequence[str], files: Sequence[LogFile], label: str
+    transaction: Transaction, ids: Sequence[str], files: Sequence[ImportedFile], label: str
 ) -> int:
     count = 0
     for id in ids:
@@ -92,7 +88,7 @@ def _retract(
 
 
 def _from_files(
-    event: Observed, files: Sequence[LogFile]
+    event: Observed, files: Sequence[ImportedFile]
 ) -> Iterator[tuple[int, datetime, str, str]]:
     fingerprints = dict(event.files)
     for number, seen in enumerate(event.sightings, event.first):
@@ -100,5 +96,5 @@ def _from_files(
             yield number, seen.at, seen.url, seen.outcome
 
 
-def _fingerprint(head: bytes) -> str:
+def fingerprint_of(head: bytes) -> str:
     return f"{len(head)}:{sha256(head).hexdigest()[:16]}"

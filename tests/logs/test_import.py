@@ -3,11 +3,13 @@
 import json
 
 import pytest
-from logs_samples import access_line, access_log, write
+from logs_samples import access_line, access_log, rows, write
 from typer.testing import CliRunner
 
 from retryledger import InvalidInput, Ledger, NotFound
 from retryledger.cli import app
+from retryledger.domain.masking import UNKEYED, mask
+from retryledger.services.log_import import import_submissions
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,51 @@ def test_a_file_that_was_edited_replaces_its_own_period(tmp_path):
     assert stored() == (4, 1)
     with pytest.raises(NotFound):
         run("history", "/wrong", "--db", "ledger.db")
+
+
+def test_importing_again_after_a_purge_by_age_counts_nothing_twice(tmp_path):
+    log = write(tmp_path, access_log(5) + access_log(2, path="/a?token=hunter2"))
+    assert imported(log) == (0, 7)
+    run("purge", "--older-than", "1d", "--db", "ledger.db")
+    with log.open("a") as file:
+        file.write(access_line(999) + "\n")
+    assert imported(log) == (0, 1)
+    assert stored()[0] == 8
+
+
+def test_urls_that_differ_in_a_secret_stay_apart_and_give_nothing_to_test_a_guess_on(tmp_path):
+    one, other = (access_log(2, path=f"/verify?otp={pin}") for pin in (482913, 771002))
+    shown = [run("replay", write(tmp_path, text))["top"] for text in (one, other, one + other)]
+    assert shown[0] == shown[1]
+    assert [each["url"] for each in shown[2]] == ["/verify?otp=***", "/verify?otp=***2"]
+    assert [imported(write(tmp_path, text))[1] for text in (one, other, other + one)] == [2, 2, 0]
+    assert stored() == (4, 2)
+
+
+def test_a_log_that_was_imported_before_ledgers_had_a_key_is_not_imported_again(tmp_path):
+    log = write(tmp_path, access_log(2, path="/a?token=hunter2"))
+    old = mask("/a?token=hunter2", UNKEYED)
+    earlier = (row._replace(job=old, url=old) for row in rows(tmp_path, log.read_text()))
+    assert import_submissions("ledger.db", earlier).added == 2
+    assert imported(log) == (0, 0)
+
+
+def test_a_secret_in_an_error_reaches_no_output_report_or_event(tmp_path):
+    error = "AuthError('Authorization: Bearer madeUpToken0123456789 password=madeUpPassword')"
+    line = "[2025-03-14 09:{:02}:00,000: INFO/MainProcess] Task shop.pay[a1] retry: Retry in 60s: "
+    log = write(tmp_path, "".join(f"{line.format(n)}{error}\n" for n in range(30)))
+    output = json.dumps(run("replay", log, "--html", "report.html", "--db", "ledger.db"))
+    events = CliRunner().invoke(app, ["export", "-", "--db", "ledger.db"]).stdout
+    for text in (output, (tmp_path / "report.html").read_text(), events):
+        assert ("AuthError" in text, "madeUp" in text) == (True, False)
+
+
+def test_a_loop_of_messages_is_stored_once_and_is_in_no_total(tmp_path):
+    line = "2025-03-14 10:00:{:02},000 ERROR Cannot connect to redis: connection refused\n"
+    log = write(tmp_path, "".join(line.format(5 * n) for n in range(12)))
+    assert [imported(log), imported(log)] == [(0, 0), (0, 0)]
+    audited = run("audit", "--loops", "--db", "ledger.db")
+    assert (audited["submissions"], [it["submissions"] for it in audited["loops"]]) == (0, [12])
 
 
 def test_times_with_no_date_need_one_to_be_stored(tmp_path):

@@ -51,7 +51,7 @@ def submissions_of(files: Sequence[LogFile]) -> pl.DataFrame | None:
         # A claim and its result may be in the logs of two workers.
         merged = one_for_each_id(stacked(rows.pop(name) for rows in by_file if name in rows))
         for (index,), part in merged.partition_by("file", as_dict=True).items():
-            by_file[index][name] = part
+            by_file[[file.index for file in files].index(index)][name] = part
     parts = [_submissions(file, rows) for file, rows in zip(files, by_file, strict=True)]
     found = [part for part in parts if part is not None and part.height]
     if not found:
@@ -62,13 +62,18 @@ def submissions_of(files: Sequence[LogFile]) -> pl.DataFrame | None:
     return rows
 
 
-def _requests(file: LogFile) -> dict[str, pl.DataFrame]:
+def dated_entries(file: LogFile) -> dict[str, pl.DataFrame]:
+    """Take a file's entries, by format and in order, and date the times that had only a clock."""
     entries = {name: in_order(file.entries.pop(name)) for name in list(file.entries)}
-    if file.times.has_clocks:
-        times = in_order(rows.select("seq", "at", name=pl.lit(n)) for n, rows in entries.items())
-        times = file.times.with_days(times)
-        entries = {n: rows.with_columns(times.filter(name=n)["at"]) for n, rows in entries.items()}
-    entries = on_one_clock(entries, file.zoneless)
+    if not (entries and file.times.has_clocks):
+        return entries
+    times = in_order(rows.select("seq", "at", name=pl.lit(n)) for n, rows in entries.items())
+    times = file.times.with_days(times)
+    return {n: rows.with_columns(times.filter(name=n)["at"]) for n, rows in entries.items()}
+
+
+def _requests(file: LogFile) -> dict[str, pl.DataFrame]:
+    entries = on_one_clock(dated_entries(file), file.zoneless)
     requests = {}
     for name, rows in entries.items():
         if _newest_first(rows):

@@ -42,6 +42,7 @@ class TimeReader:
         self.dateless = False
         """Whether some times lack a date or a year, and the user gave none."""
         self.has_clocks = False
+        self._clock, self._days = -_DAY_MICROS, (options.first_day - date(1970, 1, 1)).days
         self.zoneless = 0
         """Goes up whenever times are read whose zone is not known."""
 
@@ -74,12 +75,14 @@ class TimeReader:
 
     def with_days(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Date the times that had none. A clock that goes back in `rows` has passed midnight."""
-        if not self.has_clocks:
+        if not self.has_clocks or rows.is_empty():
             return rows
         clock = pl.when(pl.col("at") < 0).then(pl.col("at"))
-        days = (clock.forward_fill().diff() < -_OUT_OF_ORDER).fill_null(False).cum_sum()
-        first = (self._options.first_day - date(1970, 1, 1)).days
-        local = clock + (days.cast(pl.Int64) + first + 1) * _DAY_MICROS
+        latest = clock.forward_fill().fill_null(self._clock)
+        midnights = (latest - latest.shift(fill_value=self._clock) < -_OUT_OF_ORDER).cum_sum()
+        days = midnights.cast(pl.Int64) + self._days
+        local = clock + (days + 1) * _DAY_MICROS
+        self._clock, self._days = rows.select(latest.last(), days=days.last()).row(0)
         placed = rows.select(local=local.cast(pl.Datetime("us")), zone=pl.lit(None, pl.String))
         if self._options.date:
             at = placed.select(self._in_users_zone(placed)).to_series()

@@ -1,0 +1,95 @@
+"""The part of an endless log that the judge is shown. Its size has a fixed limit.
+
+The latest rows are all kept. Of earlier ones, only those of jobs that could become a loop are, so
+that a slow loop is not pushed out by a busy server's healthy traffic.
+"""
+
+import polars as pl
+
+from retryledger.projections.loops.frames import FAILED, SCHEMA
+from retryledger.projections.loops.messages import LINES
+from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures, job_keys
+
+LATEST_ROWS = 20_000
+FAILING_ROWS, WRITING_ROWS, MESSAGE_ROWS = 30_000, 10_000, 20_000
+_OF_ONE_JOB = 1000
+_REPEATS = 3
+
+_TROUBLED = FAILED | pl.col("status").is_in([301, 302, 303, 307, 308]).fill_null(False)
+_WRITES = ~pl.col("method").cast(pl.String).is_in(READS).fill_null(False)
+_KEY = pl.col("key")
+
+
+class Window:
+    def __init__(self, thresholds: Thresholds) -> None:
+        self._keys = job_keys(thresholds)
+        self._of_one = max(_OF_ONE_JOB, 2 * thresholds.daily_successes, 2 * thresholds.failures)
+        self._repeats = min(_REPEATS, fewest_failures(thresholds))
+        self._rows = self._keyed_rows(pl.DataFrame(schema=SCHEMA))
+        self._messages = _keyed_messages(pl.DataFrame(schema=LINES))
+        self._trimmed = self._earlier = 0
+        """How many of the rows, from the first, are kept only for their job's sake."""
+
+    def __len__(self) -> int:
+        return self._rows.height + self._messages.height
+
+    @property
+    def fullness(self) -> float:
+        """How much has been added since the last `trim`, as a share of the latest rows."""
+        return (len(self) - self._trimmed) / LATEST_ROWS
+
+    def add(self, rows: pl.DataFrame, messages: pl.DataFrame) -> bool:
+        """Returns whether any of these could make a loop, or add to one."""
+        self._rows = pl.concat([self._rows, self._keyed_rows(rows)])
+        self._messages = pl.concat([self._messages, _keyed_messages(messages)])
+        return bool(messages.height or rows.select((_TROUBLED | _WRITES).any()).item())
+
+    def frames(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The submissions and the messages."""
+        # Without the successes around them, scattered old failures would look like one run.
+        repeats = (_TROUBLED | _WRITES).sum().over(_KEY) >= self._repeats
+        rows = self._rows.filter(repeats | (pl.int_range(pl.len()) >= self._earlier))
+        return rows.drop(_KEY).cast(SCHEMA), self._messages.drop(_KEY).cast(LINES)
+
+    def trim(self) -> None:
+        rows = self._rows.with_row_index("row")
+        latest = rows.tail(LATEST_ROWS)
+        if rows.height > latest.height:
+            rows = rows.filter((_TROUBLED | _WRITES).any().over(_KEY))
+            failing = _TROUBLED.any().over(_KEY)
+            earlier = pl.concat([
+                self._most_recent(rows.filter(failing), FAILING_ROWS, _TROUBLED),
+                self._most_recent(rows.filter(~failing), WRITING_ROWS, _WRITES),
+            ]).filter(pl.col("row") < latest["row"][0])  # fmt: skip
+            self._earlier = earlier.height
+            self._rows = plain_copy(pl.concat([earlier.sort("row"), latest]).drop("row"))
+        messages = self._messages.with_row_index("row")
+        kept = self._most_recent(messages, MESSAGE_ROWS, pl.col("row") >= 0)
+        self._messages = plain_copy(kept.drop("row"))
+        self._trimmed = len(self)
+
+    def _most_recent(self, rows: pl.DataFrame, most: int, counts: pl.Expr) -> pl.DataFrame:
+        """The last rows of the keys that most recently had one that `counts`."""
+        rows = rows.filter((pl.len() - pl.int_range(pl.len())).over(_KEY) <= self._of_one)
+        keys = rows.group_by(_KEY).agg(pl.len(), last=pl.col("row").filter(counts).max())
+        keys = keys.drop_nulls().sort("last", descending=True)
+        keys = keys.filter(pl.col("len").cum_sum() <= max(most, self._of_one))
+        return rows.filter(_KEY.is_in(keys["key"].implode()))
+
+    def _keyed_rows(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return plain_copy(rows).with_columns(key=pl.struct(self._keys).hash())
+
+
+def _keyed_messages(messages: pl.DataFrame) -> pl.DataFrame:
+    shape = pl.col("message").str.replace_all("[0-9][0-9a-fA-F-]*", "").str.head(120)
+    return plain_copy(messages).with_columns(key=shape.hash())
+
+
+def plain_copy(rows: pl.DataFrame) -> pl.DataFrame:
+    """Rows that can be kept for long, because they hold on to nothing else.
+
+    Polars forgets no category while any column has one, and rows that are picked from a frame
+    keep all of its text in memory.
+    """
+    plain = rows.with_columns(pl.col(pl.Categorical).cast(pl.String))
+    return pl.DataFrame.deserialize(plain.rechunk().serialize())
