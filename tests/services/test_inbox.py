@@ -308,3 +308,36 @@ def test_enqueue_gives_up_at_its_time_limit(shared_db):
         assert ledger.jobs() == []
         with pytest.raises(InvalidInput, match="longer than 0"):
             ledger.enqueue(URL, timeout=0)
+
+
+def test_sqlalchemy_leaves_no_statement_prepared_either(postgres_db):
+    with Ledger(postgres_db) as ledger, core(postgres_db) as opened:
+        for turn in range(7):
+            ledger.enqueue_many([f"{URL}/{turn}/{n}" for n in range(60)], connection=opened)
+        assert opened.exec_driver_sql("SELECT name FROM pg_prepared_statements").all() == []
+        opened.commit()
+        assert ledger.counts()["queued"] == 420
+
+
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
+def test_jobs_from_successive_transactions_go_oldest_first_unless_one_is_urgent(harness, db):
+    h, urls = harness(hosts={"api.example": {"concurrency": 1}}), [f"{URL}/{n}" for n in range(20)]
+    for url in urls:
+        with plain(db) as opened:
+            h.ledger.enqueue(url, priority=int(url == urls[-1]), connection=opened)
+    h.run()
+    assert [str(sent.request.url) for sent in h.requests] == [urls[-1], *urls[:-1]]
+
+
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
+def test_a_row_brings_all_that_a_direct_request_does(harness, db):
+    trace = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
+    options = {"priority": -3, "ordering_key": "order 7", "headers": trace}
+    ledger = harness().ledger
+    direct = ledger.enqueue(f"{URL}?token=made-up", key="direct", **options).job
+    with plain(db) as opened:
+        promised = ledger.enqueue(f"{URL}?token=made-up", connection=opened, **options).job
+    for job in (promised, ledger.job(promised.id)):
+        assert (job.priority, job.ordering_key) == (-3, "order 7")
+        assert (job.url, job.trace) == (direct.url, direct.trace)
+    assert "0af7651916cd43dd8448eb211c80319c" in direct.trace

@@ -291,3 +291,16 @@ def test_an_interrupted_export_leaves_no_part_behind(tmp_path, target, draft, nu
     done = subprocess.run([*command, draft, str(int(number))], cwd=folder, env=environment)
     assert done.returncode in (-number, 128 + number)
     assert [path.read_text() for path in folder.iterdir()] == ["the last backup"]
+
+
+def test_only_its_owner_can_read_a_ledger_that_we_create(tmp_path):
+    before = os.umask(0)
+    try:
+        (tmp_path / "theirs.db").touch(0o660)
+        with Ledger(tmp_path / "ours.db") as ours, Ledger(tmp_path / "theirs.db"):
+            ours.enqueue(A)
+            modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    finally:
+        os.umask(before)
+    assert [modes[f"ours.db{end}"] for end in ("", "-wal", "-shm")] == [0o600] * 3
+    assert modes["theirs.db"] == 0o660

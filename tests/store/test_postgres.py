@@ -14,6 +14,7 @@ import psycopg
 import pytest
 from processes import until
 from servers import free_port
+from store_fixtures import stored_ledger
 
 from retryledger import Ledger, NotFound, StoreError, StoreUnavailable
 from retryledger.projections.read_models import KINDS
@@ -140,3 +141,40 @@ def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, 
         )
     with Ledger(with_settings(postgres_db, f"role={schema}")) as ledger:
         assert ledger.export(tmp_path / "backup").events == 1
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_migration_keeps_each_roles_rights_and_extends_them_to_new_tables(
+    postgres, postgres_db, number
+):
+    schema = stored_ledger(number, postgres_db).partition("?schema=")[2]
+    app, reader, narrow, owner = (f"{name}_{schema}" for name in ("a", "r", "n", "o"))
+    readable = (
+        "SELECT relname FROM pg_class WHERE relnamespace = %s::regnamespace "
+        "AND relkind IN ('r', 'v') AND has_any_column_privilege(%s, oid, 'SELECT')"
+    )
+    with psycopg.connect(postgres.url(), autocommit=True) as admin:
+        for role in (app, reader, narrow, owner):
+            admin.execute(f"CREATE ROLE {role}; GRANT USAGE ON SCHEMA {schema} TO {role}")
+        for (name,) in admin.execute(readable, [schema, "ledger"]).fetchall():
+            admin.execute(f"ALTER TABLE {schema}.{name} OWNER TO {owner}")
+        admin.execute(
+            f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {app}; "
+            f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {schema} TO {app}; "
+            f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {reader}; "
+            f"REVOKE SELECT ON {schema}.rl_blobs FROM {reader}; "
+            f"GRANT SELECT (state) ON {schema}.rl_jobs TO {narrow}"
+        )
+        Ledger(postgres_db).close()
+        rights = {
+            role: {name for (name,) in admin.execute(readable, [schema, role])}
+            for role in (app, reader, narrow, "ledger")
+        }
+        owners = admin.execute("SELECT tableowner FROM pg_tables WHERE schemaname = %s", [schema])
+        assert set(owners) == {(owner,)}
+    assert rights[app] == rights["ledger"] == rights[reader] | {"rl_blobs"}
+    assert ("rl_blobs" in rights[reader], rights[narrow]) == (False, {"rl_jobs"})
+    with Harness(db=with_settings(postgres_db, f"role={app}")) as h:
+        h.ledger.enqueue(A, ordering_key="7")
+        h.run()
+        assert h.ledger.job(A).state == "succeeded"

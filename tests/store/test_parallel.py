@@ -1,0 +1,167 @@
+"""Writers on PostgreSQL work at once, and every guarantee holds among them."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+from proxy import Proxy
+
+from retryledger import Ledger, Request, Select, StoreUnavailable
+from retryledger.testing import Harness
+
+A = "https://api.example"
+RACER = Path(__file__).parent.parent / "support" / "racer.py"
+
+
+@contextmanager
+def racing(db, part, names="abc"):
+    """Processes that all start their part at the same moment."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        racers = []
+        for name in names:
+            racer = subprocess.Popen([sys.executable, RACER, db, part, name], **pipes)
+            racers.append(stack.enter_context(racer))
+            stack.callback(racer.kill)
+        assert {racer.stdout.readline() for racer in racers} == {"ready\n"}
+        for racer in racers:
+            racer.stdin.close()
+        yield racers
+        assert [racer.wait(60) for racer in racers] == [0] * len(racers)
+
+
+def connect(db, **options):
+    return psycopg.connect(db.partition("?")[0], **options)
+
+
+def test_racing_processes_make_each_job_once_and_a_follower_misses_nothing(shared_db):
+    followed = []
+    with Ledger(shared_db) as ledger:
+        with racing(shared_db, "mixed") as racers:
+            going = True
+            while going:
+                going = any(racer.poll() is None for racer in racers)
+                followed += ledger.events(after=followed[-1].position if followed else 0)
+            made = [id for racer in racers for id in racer.stdout.read().split()]
+        jobs = ledger.jobs(limit=1000)
+        assert sorted(made) == sorted(job.id for job in jobs)
+        assert (len(jobs), sum(job.hits for job in jobs)) == (12 * 8 + 12 * 3, 12 * 3)
+        assert followed == list(ledger.events())
+        for job in jobs:
+            versions = [event.version for event in followed if event.job_id == job.id]
+            assert versions == list(range(1, job.version + 1))
+        assert (ledger.counts()["queued"], ledger.verify()) == (len(jobs), {})
+
+
+def test_no_job_slips_past_the_pause_of_its_tag(postgres_db):
+    with Ledger(postgres_db) as ledger:
+        with racing(postgres_db, "tagged") as racers:
+            for racer in racers:
+                racer.stdout.readline()
+            ledger.pause(Select(tag="shop"))
+        assert {job.paused for job in ledger.jobs(limit=10**6)} == {True}
+
+
+def test_requests_keep_their_order_whoever_applies_the_inbox(postgres_db):
+    with Ledger(postgres_db) as ledger:
+        with racing(postgres_db, "in_order") as racers:
+            while any(racer.poll() is None for racer in racers):
+                ledger.counts()
+        ledger.counts()
+        urls = [event.data["url"] for event in ledger.events() if event.data.get("url")]
+        for start in [f"{A}/{part}{name}/" for name in "abc" for part in ("", "latest/")]:
+            numbers = [int(url.removeprefix(start)) for url in urls if url.startswith(start)]
+            assert numbers == list(range(25)), start
+        assert ledger.verify() == {}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"json": {"a": 1}, "tag": "shop", "ordering_key": "7", "priority": 1}, {"key": "old"}],
+    ids=["plain", "with everything", "asked for again"],
+)
+def test_an_enqueue_takes_at_most_three_round_trips(postgres, postgres_db, options):
+    with Proxy(postgres.port) as proxy, Ledger(proxy.url(postgres_db)) as ledger:
+        ledger.enqueue(f"{A}/old", key="old", tag="shop")
+        before = proxy.round_trips
+        ledger.enqueue(A, **options)
+        assert proxy.round_trips - before <= 3
+
+
+@contextmanager
+def frozen(postgres, db, call, at=b"COMMIT"):
+    """Another client, whose link freezes in the midst of a call until the block ends."""
+    with (
+        Proxy(postgres.port) as proxy,
+        Ledger(proxy.url(db)) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        silenced = proxy.silence_at(at)
+        called = pool.submit(call, client)
+        assert silenced.wait(30)
+        try:
+            yield
+        finally:
+            proxy.resume()
+        called.result()
+
+
+def test_a_frozen_client_holds_up_only_the_job_that_it_has(postgres, postgres_db, caplog):
+    def change(client):
+        client.enqueue(f"{A}/held", key="held", body="new", tag="shop", ordering_key="1")
+
+    with Harness(db=postgres_db) as h:
+        ledger = h.ledger
+        ledger.enqueue(f"{A}/held", key="held", tag="shop")
+        with frozen(postgres, postgres_db, change):
+            other = ledger.enqueue(f"{A}/other", tag="shop", ordering_key="1").job
+            with connect(postgres_db) as connection:
+                ledger.enqueue(f"{A}/inbox", connection=connection)
+            assert (ledger.hit(other).hits, ledger.counts()["queued"]) == (1, 3)
+            assert ledger.work(once=True).succeeded == 2
+            assert (len(list(ledger.events())), "decision=retry" in caplog.text) == (8, False)
+            with pytest.raises(StoreUnavailable, match=r"lock|time limit"):
+                ledger.enqueue(f"{A}/held", key="held", timeout=0.2)
+        h.run()
+        assert (h.requests[-1].request.content, ledger.verify()) == (b"new", {})
+
+
+@pytest.mark.parametrize("action", ["pause", "resume"])
+def test_an_enqueue_that_commits_after_a_pause_has_changed_obeys_it(postgres, postgres_db, action):
+    with Ledger(postgres_db) as ledger:
+        if action == "resume":
+            ledger.pause(Select(tag="shop"))
+        with frozen(postgres, postgres_db, lambda client: client.enqueue(A, tag="shop")):
+            getattr(ledger, action)(Select(tag="shop"))
+        assert ledger.job(A).paused == (action == "pause")
+
+
+def test_inbox_rows_wait_only_behind_those_of_their_own_key(postgres, postgres_db):
+    def through_the_inbox(*requests):
+        with connect(postgres_db) as connection:
+            h.ledger.enqueue_many(requests, connection=connection)
+
+    with Harness(db=postgres_db) as h:
+        through_the_inbox(Request(f"{A}/created", ordering_key="7"))
+        with frozen(postgres, postgres_db, Ledger.counts, at=b"created.v"):
+            through_the_inbox(Request(f"{A}/deleted", ordering_key="7"), f"{A}/other")
+            h.run()
+            assert [sent.request.url.path for sent in h.requests] == ["/other"]
+        h.run()
+        assert [sent.request.url.path for sent in h.requests] == ["/other", "/created", "/deleted"]
+
+
+def test_nothing_notifies_and_no_payload_stands_in_a_statement(postgres, postgres_db):
+    """NOTIFY makes the server's commits queue, and statements are shown and logged."""
+    secret = b"made-up-token"
+    for text in (b"notify", b"NOTIFY", secret.hex().encode()):
+        with Proxy(postgres.port) as proxy, Harness(db=proxy.url(postgres_db)) as h:
+            seen = proxy.silence_at(text, delivered=True)
+            h.ledger.enqueue(A, key=text.hex(), body=secret)
+            with connect(proxy.url(postgres_db)) as connection:
+                h.ledger.enqueue(f"{A}/{text.hex()[:9]}", connection=connection)
+            assert (h.run().succeeded, seen.is_set()) == (2, False)
