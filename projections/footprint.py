@@ -49,7 +49,7 @@ class Footprint:
             if metric == "submissions" and label != traffic.PURGED:
                 # Audits read `submissions`, and must count only what the store can still show.
                 lasting["purged_submissions", kind, label] += value
-            elif metric not in ("submissions", "jobs", "urls"):
+            elif metric not in ("submissions", "jobs", "urls", "audit"):
                 lasting[metric, kind, label] += value
         return +lasting
 

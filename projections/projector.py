@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
-
-from pydantic import TypeAdapter
 
 from retryledger.domain import events as ev
 from retryledger.domain.evolve import RULES, evolve
@@ -14,14 +13,15 @@ from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections import queue, read_models
+from retryledger.projections.snapshot import dump_job, dump_run
 from retryledger.projections.tables import Row as Row
 from retryledger.projections.tables import Statement, Table, url_key
 
-JOB_SNAPSHOT = TypeAdapter(Job)
-RUN_SNAPSHOT = TypeAdapter(HandlerRun)
-
 JOB_EVENTS = frozenset({ev.Created, *RULES})
 HANDLER_EVENTS = (ev.HandlerScheduled, ev.HandlerStarted, ev.HandlerFinished)
+
+# SQLite writes an index again if an update so much as names its column.
+_JOBS_IN_PLACE = replace(read_models.JOBS, fixed=("kind", "url_key", "tag"))
 
 _REFRESH_LANES = (
     "UPDATE rl_lanes AS l SET send_at = (SELECT min(send_at) FROM rl_jobs j "
@@ -37,6 +37,7 @@ class Changes:
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, HandlerRun] = {}
         self.lanes: set[tuple[str, str]] = set()
+        self._moved: set[str] = set()
         self._counters: Counter[tuple[str, str, str]] = Counter()
         self._kinds: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
         self._episodes: dict[tuple[str, int], Row] = {}
@@ -64,6 +65,8 @@ class Changes:
             self._kinds[job.kind][0] += 1
         elif before.url != job.url or (before.claim and before.claim.url != job.url):
             self.lanes.add((job.kind, _lane(before)))
+        if before and (before.url != job.url or before.tag != job.tag):
+            self._moved.add(job.id)
         if before is None or before.state != job.state:
             self._counters["jobs", job.kind, job.state] += 1
             if before:
@@ -78,9 +81,8 @@ class Changes:
         if before is None:
             self._kinds[job.kind][1] += isinstance(event, ev.Created) and event.configured
             return job
-        # An open episode is in the job's snapshot.
-        if job.episode and job.episode.ending and not (before.episode and before.episode.ending):
-            e = job.episode
+        # The latest episode is in the job's snapshot.
+        if (e := before.episode) and not (job.episode and job.episode.number == e.number):
             self._episodes[job.id, e.number] = (
                 *(job.id, e.number, to_micros(e.started_at), e.submissions, e.failures),
                 *(_micros(e.ended_at), e.ending),
@@ -97,7 +99,8 @@ class Changes:
         return run
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
-        yield read_models.JOBS, [_job_row(job) for job in self.jobs.values()]
+        yield _JOBS_IN_PLACE, [_job_row(job) for job in self.jobs.values()]
+        yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]
         yield read_models.LANES, [(*lane, None) for lane in self.lanes]
         yield read_models.KINDS, [(name, *counts) for name, counts in self._kinds.items()]
         yield read_models.EPISODES, list(self._episodes.values())
@@ -126,13 +129,12 @@ def _job_row(job: Job) -> Row:
         *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
         *("paused" if job.paused else job.hold, *due),
         *(to_micros(job.updated_at), job.tag, int(job.guarded), job.priority, queue.waits(job)),
-        JOB_SNAPSHOT.serializer.to_json(job, exclude_defaults=True).decode(),
+        dump_job(job),
     )
 
 
 def _run_row(run: HandlerRun) -> Row:
-    snapshot = RUN_SNAPSHOT.dump_json(run, exclude_defaults=True).decode()
-    return run.id, run.origin.job_id, run.origin.kind, _micros(run.due_at), snapshot
+    return run.id, run.origin.job_id, run.origin.kind, _micros(run.due_at), dump_run(run)
 
 
 def _micros(moment: datetime | None) -> int | None:

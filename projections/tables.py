@@ -33,6 +33,8 @@ class Table:
     """A further column, in which the database numbers the rows as they are inserted."""
     unverified: tuple[str, ...] = ()
     """Columns that change with no event, so that a rebuild may well give other values."""
+    fixed: tuple[str, ...] = ()
+    """Columns that an update leaves alone."""
     wide: bool = False
     """Its rows may run to hundreds of bytes, so SQLite does best to keep them out of the key."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from retryledger.adapters.store.inbox import InboxRow
 from retryledger.adapters.store.inbox_callers import Dialect, Values, async_caller_of, caller_of
-from retryledger.adapters.store.store import Clock, Store
+from retryledger.adapters.store.store import Store
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import from_micros, utc
 
@@ -30,7 +30,7 @@ _ASK_SQLITE = "PRAGMA database_list"
 class InboxWriter:
     """An insert asks `rows_at` for the rows, giving it the store's time, and returns that time."""
 
-    def __init__(self, store: Store, clock: Clock | None = None) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._server: tuple[str, int] | None = None
 

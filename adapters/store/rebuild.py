@@ -13,13 +13,14 @@ from retryledger.adapters.store.blobs import damaged_blobs
 from retryledger.adapters.store.event_store import DamagedEvent, event_of
 from retryledger.adapters.store.queries import views
 from retryledger.adapters.store.salvage import Damage
-from retryledger.adapters.store.snapshots import T, load, write_changes
+from retryledger.adapters.store.snapshots import write_changes
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
 from retryledger.projections import read_models
-from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
-from retryledger.projections.read_models import Table
+from retryledger.projections.projector import Changes
+from retryledger.projections.snapshot import load_job, load_run
+from retryledger.projections.tables import Table
 
 _PAGE = 250
 _BATCH_BYTES = 2 * 2**20
@@ -163,13 +164,14 @@ def _project_batch(
 
 
 def _snapshots(session: Session, ids: list[str], prefix: str = PREFIX) -> Saved:
-    jobs = load(session, JOB_SNAPSHOT, f"{prefix}jobs", ids)
-    runs = load(session, RUN_SNAPSHOT, f"{prefix}handler_runs", ids)
-    return _sound(jobs), _sound(runs)
-
-
-def _sound(found: dict[str, T | None]) -> dict[str, T]:
-    return {id: one for id, one in found.items() if one}
+    jobs, runs = (
+        session.later(f"SELECT id, snapshot FROM {prefix}{table} WHERE id = ANY(?)", ids)
+        for table in ("jobs", "handler_runs")
+    )
+    return (
+        {id: job for id, data in jobs() if (job := load_job(id, data))},
+        {id: run for id, data in runs() if (run := load_run(id, data))},
+    )
 
 
 def _save(session: Session, ids: list[str]) -> Saved:

@@ -1,44 +1,24 @@
 """Loading snapshots, and writing the rows that events project to."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
+from collections.abc import Callable, Iterable
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.salvage import job_from_events, run_from_events
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
-from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes, Row
-
-T = TypeVar("T", Job, HandlerRun)
-
-
-def sound(adapter: TypeAdapter[T], id: str, snapshot: Any) -> T | None:
-    """The job or the handler run, or None if its snapshot is damaged."""
-    try:
-        found = adapter.validate_json(snapshot)
-    except ValidationError:
-        return None
-    return found if found.id == id else None
-
-
-def load(
-    session: Session, adapter: TypeAdapter[T], table: str, ids: Collection[str]
-) -> dict[str, T | None]:
-    sql = f"SELECT id, snapshot FROM {table} WHERE id = ANY(?)"
-    rows = session.execute(sql, list(ids)) if ids else []
-    return {id: sound(adapter, id, snapshot) for id, snapshot in rows}
+from retryledger.projections.projector import Changes
+from retryledger.projections.snapshot import load_job, load_run
+from retryledger.projections.tables import Row
 
 
 def jobs_of(session: Session, rows: Iterable[Row]) -> list[Job]:
     """From rows of id and snapshot. A damaged snapshot is made again from the job's events."""
-    jobs = (sound(JOB_SNAPSHOT, id, data) or job_from_events(session, id) for id, data in rows)
+    jobs = (load_job(id, data) or job_from_events(session, id) for id, data in rows)
     return [job for job in jobs if job]
 
 
 def runs_of(session: Session, rows: Iterable[Row]) -> list[HandlerRun]:
-    runs = (sound(RUN_SNAPSHOT, id, data) or run_from_events(session, id) for id, data in rows)
+    runs = (load_run(id, data) or run_from_events(session, id) for id, data in rows)
     return [run for run in runs if run]
 
 

@@ -9,14 +9,12 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import TypeAdapter
-
 from retryledger.adapters.logger import log
 from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.event_store import Entry
-from retryledger.adapters.store.snapshots import T, sound, write_own
+from retryledger.adapters.store.snapshots import write_own
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step
 from retryledger.domain.events import Event, HandlerScheduled
@@ -25,10 +23,12 @@ from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.time import to_micros, utc
-from retryledger.projections.projector import JOB_SNAPSHOT, RUN_SNAPSHOT, Changes
+from retryledger.projections.projector import Changes
+from retryledger.projections.snapshot import load_job, load_run
 from retryledger.projections.tables import Row
 
 R = TypeVar("R")
+T = TypeVar("T", Job, HandlerRun)
 
 _STATES = {state.value: state for state in State}
 
@@ -101,7 +101,7 @@ class Transaction:
         self, ids: Collection[str], *, wait: bool = True
     ) -> Callable[[], dict[str, Job]]:
         """Like `jobs`, but the query shares a round trip with the next."""
-        return self._load(self._jobs, JOB_SNAPSHOT, "rl_jobs", self._mend_job, ids, wait)
+        return self._load(self._jobs, load_job, "rl_jobs", self._mend_job, ids, wait)
 
     def job(self, id: str) -> Job | None:
         return self._jobs.get(id) or self.jobs([id]).get(id)
@@ -112,7 +112,7 @@ class Transaction:
             self._jobs.update(jobs | self._jobs)
 
     def runs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, HandlerRun]:
-        return self._load(self._runs, RUN_SNAPSHOT, "rl_handler_runs", self._mend_run, ids, wait)()
+        return self._load(self._runs, load_run, "rl_handler_runs", self._mend_run, ids, wait)()
 
     def pauses_later(
         self, tags: Collection[str], jobs: list[str]
@@ -237,7 +237,7 @@ class Transaction:
     def _load(
         self,
         held: dict[str, T],
-        adapter: TypeAdapter[T],
+        parse: Callable[[str, Any], T | None],
         table: str,
         mend: Callable[[str], T | None],
         ids: Collection[str],
@@ -255,7 +255,7 @@ class Transaction:
         rows = session.later(f"SELECT id, snapshot {where}{lock}", wanted)
 
         def loaded() -> dict[str, T]:
-            found = {id: sound(adapter, id, data) for id, data in rows() if id not in held}
+            found = {id: parse(id, data) for id, data in rows() if id not in held}
             self.busy.update(id for (id,) in existing() if id not in held)
             self.busy.difference_update(found)
             if not self.trust_snapshots:

@@ -81,16 +81,6 @@ class Inbox:
         return [Receipt(job, "queued", reason, job.run_at) for job in jobs]
 
 
-def rows_for(batch: Sequence[Checked], now: datetime) -> list[InboxRow]:
-    return [_row(checked, now, b"") for checked in batch]
-
-
-def receipts_for(batch: Sequence[Checked], now: datetime) -> list[Receipt]:
-    jobs = (new_job(checked, now, Config(), b"").job for checked in batch)
-    reason = "it takes effect when the transaction commits"
-    return [Receipt(job, "queued", reason, job.run_at) for job in jobs]
-
-
 def _line(checked: Checked) -> str | None:
     key = checked.request.ordering_key
     return key and url_key(printable(key))

@@ -321,7 +321,10 @@ def test_sqlalchemy_leaves_no_statement_prepared_either(postgres_db):
 
 @pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
 def test_jobs_from_successive_transactions_go_oldest_first_unless_one_is_urgent(harness, db):
-    h, urls = harness(hosts={"api.example": {"max_in_flight": 1}}), [f"{URL}/{n}" for n in range(20)]
+    h, urls = (
+        harness(hosts={"api.example": {"max_in_flight": 1}}),
+        [f"{URL}/{n}" for n in range(20)],
+    )
     for url in urls:
         with plain(db) as opened:
             h.ledger.enqueue(url, priority=int(url == urls[-1]), connection=opened)

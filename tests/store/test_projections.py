@@ -80,18 +80,20 @@ def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
     [
         table.name
         for table in read_models.ALL
-        if table.name not in ("observed", "daily", "refusals", "lines")
+        if table.name not in ("observed", "daily", "refusals")
     ],
 )
 def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, table):
     h = harness(kinds={"default": Kind(handlers=[print])})
     h.ledger.enqueue(A)
     h.run()
-    h.ledger.enqueue(URLS[1])
+    h.ledger.retry(A)
+    h.run()
+    h.ledger.enqueue(URLS[1], ordering_key="7")
     h.ledger._store.write(lambda t: t.session.execute(f"DELETE FROM rl_{table}"))
     assert list(h.ledger.verify()) == [table]
-    assert h.ledger.rebuild() == 7
-    assert h.ledger.audit().submissions == 1
+    assert h.ledger.rebuild() == 13
+    assert h.ledger.audit().submissions == 2
 
 
 def test_a_crash_between_events_and_projections_stores_neither(harness, monkeypatch):

@@ -201,6 +201,6 @@ def on_conflict(table: Table) -> str:
     updates = (
         f'"{name}" = {f"t.{name} + " if name in table.sums else ""}excluded."{name}"'
         for name in table.types
-        if name not in table.key.split(", ")
+        if name not in (*table.key.split(", "), *table.fixed)
     )
     return f"ON CONFLICT ({table.key}) DO UPDATE SET {', '.join(updates)}"
