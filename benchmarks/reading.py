@@ -52,8 +52,8 @@ def replay(folder: Path) -> None:
         {"ours": [*CLI, "replay", small], "theirs": [program("goaccess"), small, *options]}
     )
     (ours, memory), (theirs, _) = found.values()
-    detail = f"{ours:.1f} s and {memory:,.0f} MB against {theirs:.1f} s; target 7x"
-    met = theirs >= 7 * ours
+    detail = f"{ours:.1f} s and {memory:,.0f} MB against {theirs:.1f} s; target 8x"
+    met = theirs >= 8 * ours
     show("replay of 1M combined lines: against GoAccess", f"{theirs / ours:.1f}x", detail, met)
     with large.open("wb") as log:
         for day in range(START.day, START.day + 10):
@@ -62,8 +62,8 @@ def replay(folder: Path) -> None:
                 old, new = b"[%02d/" % START.day, b"[%02d/" % day
                 log.writelines(line.replace(old, new, 1) for line in lines)
     tenfold, most = _timed({"ours": [*CLI, "replay", large]}, runs=1)["ours"]
-    detail = f"{tenfold:.1f} s and {most:,.0f} MB; target at most 12x and 1,500 MB"
-    met = tenfold <= 12 * ours and most < 1500
+    detail = f"{tenfold:.1f} s and {most:,.0f} MB; target at most 13x and 1,500 MB"
+    met = tenfold <= 13 * ours and most < 1500
     show("replay of 10M lines: time against 1M", f"{tenfold / ours:.1f}x", detail, met)
     large.unlink()
 
@@ -73,6 +73,7 @@ def formats(folder: Path) -> None:
     # Celery writes two lines for each run, and Rails three for each request.
     for name, lines in {"json": 1, "csv": 1, "celery": 2, "rails": 3}.items():
         _check(logs[name], -(-LINES // lines))
+    _check(logs["application"], 0)
     count = [sys.executable, "-c", _COUNT]
     found = _timed(
         {
@@ -82,8 +83,9 @@ def formats(folder: Path) -> None:
         }
     )
     for what, name, other, target in (
-        ("JSON lines: time against DuckDB's count", "json", "DuckDB json", 5),
-        ("CSV rows: time against DuckDB's count", "csv", "DuckDB csv", 5),
+        ("JSON lines: time against DuckDB's count", "json", "DuckDB json", 3),
+        ("CSV rows: time against DuckDB's count", "csv", "DuckDB csv", 3),
+        ("application lines: time against combined", "application", "combined", 1.5),
         ("Celery lines: time against combined", "celery", "combined", 3),
         ("Rails lines: time against combined", "rails", "combined", 3),
     ):

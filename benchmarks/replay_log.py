@@ -114,12 +114,35 @@ def _rails(it: Request) -> Iterator[str]:
     yield f"{stamp} Completed {it.status} {HTTPStatus(it.status).phrase} in {it.size // 100}ms"
 
 
+def _application(it: Request) -> Iterator[str]:
+    """No line is a request. One in twenty tells of trouble, and a few have a traceback."""
+    stamp = _time(it, "%F %T", ",")
+    if it.loop is not None:
+        yield (
+            f"{stamp} ERROR shop.sync Could not reach the warehouse (try {it.micros % 997}): "
+            "[Errno 111] Connection refused"
+        )
+    elif it.status == 500:
+        yield f"{stamp} ERROR shop.cart Unexpected error in the cart of session {_uuid(it.size)}"
+        yield "Traceback (most recent call last):"
+        yield '  File "/srv/shop/cart.py", line 41, in total'
+        yield f"KeyError: 'item-{it.size}'"
+    elif it.status == 404:
+        yield f"{stamp} WARNING shop.stock Item {it.size} is out of stock, and was hidden"
+    else:
+        yield (
+            f"{stamp} INFO shop.orders Order {it.size} of customer {it.client} was priced in "
+            f"{it.size % 90} ms, session {_uuid(it.micros)}"
+        )
+
+
 FORMATS: dict[str, Callable[[Request], Iterator[str]]] = {
     "combined": _combined,
     "json": _json,
     "csv": _csv,
     "celery": _celery,
     "rails": _rails,
+    "application": _application,
 }
 
 

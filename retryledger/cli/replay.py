@@ -152,8 +152,9 @@ def replay(
         from retryledger.services import log_import
 
         log_import.check_storable(found.log)
+    what_if = policy is not None or every_job
     if html:
-        write_replay(html, found, logs)
+        write_replay(html, found, logs, what_if)
         warn(f"the report is in {html}", "written")
     looped = found.replay.loops or found.replay.storms
     # In CI, a healthy log is a pass and not a missing scenario.
@@ -166,6 +167,6 @@ def replay(
                 db, found.log, found.analysis, logs, label=source, replace=replace, advance=advance
             )
     shown = found.with_secrets() if show_secrets else found
-    steps.report(shown, imported, top, json, what_if=policy is not None or every_job)
+    steps.report(shown, imported, top, json, what_if)
     if fail_on_loop and looped:
         raise typer.Exit(1)

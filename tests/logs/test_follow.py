@@ -250,7 +250,7 @@ def test_a_log_that_comes_a_line_at_a_time_gives_the_rows_of_the_whole(tmp_path,
     parts.append(logs.read(99))
     logs.close()
     rows = pl.concat(part.frame for part in parts if part).sort("line")
-    assert rows.equals(read_logs([path], ReadOptions()).frame)
+    assert rows.equals(read_logs([write(tmp_path, text)], ReadOptions()).frame)
 
 
 def test_what_is_kept_stops_growing_over_a_day(follow, monkeypatch):

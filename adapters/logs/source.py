@@ -1,3 +1,0 @@
-"""Moved."""
-
-from retryledger.adapters.text import StrPath as StrPath
