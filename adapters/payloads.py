@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -25,7 +26,7 @@ class Payload:
     tracing: Mapping[str, str] = field(default_factory=dict, hash=False, compare=False)
     """The caller's trace headers, which are sent but do not make it another request."""
 
-    @property
+    @cached_property
     def ref(self) -> str:
         """The same for the same request, which is how the domain tells a new payload."""
         parts: list[str | bytes] = [normalise(self.url)]
@@ -36,11 +37,11 @@ class Payload:
         return digest(*parts)
 
     def dump(self) -> bytes:
-        head: dict[str, object] = {
-            "url": self.url,
-            "content_type": self.content_type,
-            "body": self.body is not None,
-        }
+        head: dict[str, object] = {"url": self.url}
+        if self.content_type is not None:
+            head["content_type"] = self.content_type
+        if self.body == b"":  # which is not the same as having none
+            head["body"] = True
         if self.method or self.headers:
             head |= {"method": self.method, "headers": self.headers}
         if self.tracing:
@@ -52,8 +53,8 @@ class Payload:
         head, body = _split(data)
         return cls(
             head["url"],
-            body if head["body"] else None,
-            head["content_type"],
+            body if body or head.get("body") else None,
+            head.get("content_type"),
             head.get("method"),
             head.get("headers", {}),
             head.get("tracing", {}),

@@ -13,7 +13,7 @@ from retryledger.domain.descriptions import explain
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import fold
 from retryledger.domain.identity import job_id
-from retryledger.domain.job import Job
+from retryledger.domain.job import Claim, Job
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.rate_limits import parse_retry_after
@@ -22,6 +22,7 @@ from retryledger.domain.states import State
 
 __all__ = [
     "Asked",
+    "Claim",
     "Event",
     "Job",
     "Outcome",

@@ -18,22 +18,30 @@ Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 # For each type, the steps from version 1 onwards.
 UPGRADES: dict[str, list[Upgrade]] = {}
 
+_VERSION = {"version"}
+_SAID_BY_PLACE = {"created": {"version", "job_id"}}
+
 TYPES: dict[str, type[Event]] = {
     found.model_fields["type"].default: found for found in Event.__subclasses__()
 }
 
 
-def dump_event(event: Event) -> tuple[str, bytes]:
-    """The event's topic and data."""
+def dump_event(event: Event, *, placed: bool = False) -> tuple[str, bytes]:
+    """The event's topic and data. If it is `placed`, what its place says is left out."""
     topic = f"{event.type}.v{len(UPGRADES.get(event.type, ())) + 1}"
-    return topic, event.__pydantic_serializer__.to_json(event, exclude_defaults=True)
+    said = _SAID_BY_PLACE.get(event.type, _VERSION) if placed else None
+    return topic, event.__pydantic_serializer__.to_json(event, exclude=said, exclude_defaults=True)
 
 
-def load_event(topic: str, data: bytes) -> Event:
+def load_event(topic: str, data: bytes, place: tuple[str, int] | None = None) -> Event:
+    """`place` is the id of the event's stream and its version there."""
     name, _, number = topic.rpartition(".v")
     steps = UPGRADES.get(name, [])
     if name not in TYPES or not number.isdecimal() or not 1 <= int(number) <= len(steps) + 1:
         raise StoreError(f"the event {topic!r} is from a newer retryledger; upgrade to read it")
+    if place and not data.startswith(b'{"version"'):
+        job = b'"job_id":%b,' % json.dumps(place[0]).encode() if name == "created" else b""
+        data = b'{"version":%d,%b%b' % (place[1], job, data[1:])
     try:
         for step in steps[int(number) - 1 :]:
             data = json.dumps(step(json.loads(data))).encode()

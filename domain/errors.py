@@ -1,9 +1,10 @@
 """The errors retryledger raises on purpose. Each message names its cause."""
 
 from datetime import datetime
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
-from pydantic_core import InitErrorDetails, PydanticCustomError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class RetryLedgerError(Exception):
@@ -46,33 +47,13 @@ class NotDue(RetryLedgerError):
         return str(self.args[0])
 
 
-class InvalidSettings(InvalidInput, ValidationError):
-    """An InvalidInput that code which catches pydantic's ValidationError catches too."""
-
-    message: str
-
-    def __str__(self) -> str:
-        return self.message
-
-    def __repr__(self) -> str:
-        return f"InvalidInput({self.message!r})"
-
-    def __reduce__(self) -> tuple[type[InvalidInput], tuple[str]]:
-        return InvalidInput, (self.message,)
-
-
-def invalid(what: str, error: ValidationError) -> InvalidInput:
+def invalid(what: str, error: "ValidationError") -> InvalidInput:
     """Put pydantic's findings on one line, without the values, which may be secret."""
     problems = []
-    details: list[InitErrorDetails] = []
     for found in error.errors():
         where = ".".join(str(part) for part in found["loc"])
         text = found["msg"].removeprefix("Value error, ")
         if found["type"] == "extra_forbidden":
             text = "unknown setting"
         problems.append(f"{where}: {text}" if where else text)
-        kind = PydanticCustomError(found["type"], found["msg"])
-        details.append({"type": kind, "loc": found["loc"], "input": None})
-    refusal = InvalidSettings.from_exception_data(error.title, details, hide_input=True)
-    refusal.message = f"{what}: {'; '.join(problems)}"
-    return refusal
+    return InvalidInput(f"{what}: {'; '.join(problems)}")

@@ -21,7 +21,7 @@ HandlerStatus = Literal["applied", "skipped", "failed"]
 
 
 class Event(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     type: str
     version: int
@@ -326,7 +326,7 @@ class HandlerStarted(Event):
 
 
 class SkippedItem(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     item: Words
     reason: Words
@@ -348,7 +348,7 @@ class HandlerFinished(Event):
 class Sighting(BaseModel):
     """One request as a log showed it."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     at: datetime
     url: str
@@ -378,7 +378,7 @@ class Sighting(BaseModel):
 class Refusals(BaseModel):
     """Calls to one URL that a guard refused for one reason, within a few seconds of `at`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     at: datetime
     url: str
@@ -433,6 +433,8 @@ class DayPurged(Event):
     outcomes: tuple[tuple[str, int], ...]
     polls: int = 0
     redirects: int = 0
+    further: tuple[tuple[str, int, int, int], ...] = ()
+    """For each outcome that had any: its polls, redirects and resends."""
     marks: str = ""
     """Short checksums of the imported requests among them, so that importing their log again
     adds nothing."""

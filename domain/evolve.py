@@ -14,6 +14,7 @@ from retryledger.domain.job import Claim, Episode, EpisodeEnding, Job
 from retryledger.domain.machine import move
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.states import FINISHED, State
+from retryledger.domain.time import EPOCH
 
 if TYPE_CHECKING:  # type checkers know `replace`, and check each field's name and type
     from dataclasses import replace
@@ -39,6 +40,16 @@ RULES: dict[type[ev.Event], Rule[Any]] = {}
 
 # Claims remembered when no budget asks for more, so that adding the usual budget later works.
 _RECENT = 24
+_NEW = Job(
+    id="",
+    kind="",
+    url="",
+    state=State.QUEUED,
+    version=1,
+    updated_at=EPOCH,
+    requeued_at=EPOCH,
+    due_at=EPOCH,
+)
 _REQUEUED_BY = {
     "explicit": "an explicit request",
     "change": "a change",
@@ -72,7 +83,8 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
         )
     if not isinstance(event, ev.Created):
         raise IllegalMove(f"a job cannot begin with {event.type}")
-    return Job(
+    return altered(
+        _NEW,
         id=event.job_id,
         kind=event.kind,
         url=event.url,
@@ -88,8 +100,6 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
         payload=event.payload,
         depth=event.depth,
         from_schedule=event.from_schedule,
-        state=State.QUEUED,
-        version=1,
         updated_at=event.at,
         requeued_at=event.at,
         due_at=event.at,

@@ -1,4 +1,4 @@
-"""What may happen to a job: the one table of states, events and guards.
+"""What may happen to a job: the one table of states, events and conditions.
 
 queued      The job waits for its turn, perhaps until a backoff ends.
 submitting  The job is claimed: its request is out, or was accepted and is being polled.
@@ -6,23 +6,23 @@ deferred    The job is held without using an attempt.
 succeeded   The job is done, perhaps with warnings.
 failed      The job was given up or cancelled.
 
-Each trigger of the machine is the type of an event, and each guard is a function of the job and
-that event. Commands ask the machine before they add an event, and the fold asks it again for
-the state that follows, so a history that breaks the table raises IllegalMove.
+Each trigger of the machine is the type of an event, and each condition is a function of the job
+and that event. Every event is fired, when a command adds it and when a history is folded, so one
+that breaks the table raises IllegalMove.
 
 A worker's request leaves only after `claimed`, and nothing requeues or pauses a job that is
 `submitting`, so one job never has two live claims. The callers of a guarded job may overlap, and
 `joined` and `reported` count their other requests.
 
-Guards never look at a policy, because stored events have to fold under any policy. They may be
-loosened, but a tighter one could refuse a stored history. A guard here is the state machine's
-word for a condition. It is not the guard beneath a client, which the `guarded` condition is about.
+Conditions never look at a policy, because stored events have to fold under any policy. They may be
+loosened, but a tighter one could refuse a stored history.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from transitions import EventData, Machine
+from transitions import Machine, MachineError
 
 from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
@@ -30,7 +30,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES
 from retryledger.domain.states import FINISHED, WAITING, State
 
-Guard = Callable[[Job, Any], bool]
+Condition = Callable[[Job, Any], bool]
 
 
 def not_paused(job: Job, event: ev.Event) -> bool:
@@ -103,23 +103,23 @@ def went_well(job: Job, event: ev.Reported) -> bool:
     return event.reply.outcome in SUCCESSES
 
 
-def _was(state: State) -> Guard:
-    def guard(job: Job, event: ev.Event) -> bool:
+def _was(state: State) -> Condition:
+    def condition(job: Job, event: ev.Event) -> bool:
         return job.paused_from == state
 
-    guard.__name__ = f"was_{state}"
-    return guard
+    condition.__name__ = f"was_{state}"
+    return condition
 
 
 def _row(
-    event: type[ev.Event], sources: Iterable[State], dest: State | None, *guards: Guard
+    event: type[ev.Event], sources: Iterable[State], dest: State | None, *conditions: Condition
 ) -> dict[str, Any]:
     """With no `dest`, the event leaves the state as it is."""
     return {
         "trigger": event.model_fields["type"].default,
         "source": [state.value for state in State if state in sources],
         "dest": dest and dest.value,
-        "conditions": list(guards),
+        "conditions": list(conditions),
     }
 
 
@@ -174,27 +174,30 @@ _SETTINGS: dict[str, Any] = {
     "initial": State.QUEUED.value,
     "auto_transitions": False,
 }
-MACHINE = Machine(model=None, transitions=_TABLE, **_SETTINGS)
+MACHINE = Machine(model=None, transitions=_TABLE, name="retryledger", **_SETTINGS)
 _STATES = {state.value: state for state in State}
+
+# The library logs each move, which would flood the application's log. Its own machines still do.
+logging.getLogger("transitions.core").addFilter(
+    lambda record: not (isinstance(record.args, tuple) and record.args[:1] == (MACHINE.name,))
+)
+
+
+class _Marker:
+    """What the machine moves. A job is frozen, and only `evolve` makes the next one."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state
 
 
 def state_after(job: Job, event: ev.Event) -> State | None:
-    """The state that the event leads to, or None if it may not happen to this job.
-
-    The machine's transitions are consulted rather than fired, because firing one would assign
-    to the job, which is frozen, and would write to the application's log.
-    """
-    trigger = MACHINE.events.get(event.type)
-    if trigger is None:
+    """The state that the event leads to, or None if it may not happen to this job."""
+    marker, trigger = _Marker(job.state.value), MACHINE.events.get(event.type)
+    try:
+        fired = trigger is not None and trigger.trigger(marker, job, event)
+    except MachineError:  # no row has the job's state
         return None
-    asked = EventData(None, trigger, MACHINE, job, (job, event), {})
-    for transition in trigger.transitions.get(job.state, ()):
-        for guard in transition.conditions:
-            if not guard.check(asked):
-                break
-        else:
-            return _STATES[transition.dest] if transition.dest else job.state
-    return None
+    return _STATES[marker.state] if fired else None
 
 
 def move(job: Job, event: ev.Event) -> State:
@@ -206,7 +209,7 @@ def move(job: Job, event: ev.Event) -> State:
 
 
 def diagram() -> str:
-    """The moves that change the state, with their guards, as Mermaid text."""
+    """The moves that change the state, with their conditions, as Mermaid text."""
     from transitions.extensions import GraphMachine
 
     moves = [row for row in _TABLE if row["dest"]]

@@ -1,7 +1,12 @@
-"""The one masker: it hides the secrets in a URL, a header or any text."""
+"""The one masker: it hides the secrets in a URL, a header or any text.
+
+A secret is known by its shape, such as the prefix of a vendor's keys, or by its context: the name
+that it is given, or the kind of path that it lies in. Words that explain an error are kept.
+"""
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from urllib.parse import unquote_plus
 
@@ -9,25 +14,101 @@ from retryledger.domain.urls import digest
 
 MASK = "***"
 UNKEYED = b""
+"""In place of a ledger's secret, it gives the spelling that formats 1 and 2 stored."""
+MAY_HOLD_SECRET = r"[@=]|[A-Za-z0-9_:.-]{16}|/hooks/catch/"
+"""A URL in which this pattern finds nothing needs no masking. Polars can run it too."""
+
+Span = tuple[int, int]
+
+# Shapes
+
+_KEY = re.compile(
+    r"(?<![A-Za-z0-9])(?:"
+    r"(?:[sr]k_(?:live|test)|whsec|gh[pousr]|github_pat|shp(?:at|ss|ca)|dop_v1)_[\w+=-]{8,}"
+    r"|(?:sk|xox[a-z]|xapp|glpat|xkeysib)-(?=[\w-]{0,40}[0-9A-Z])[\w-]{12,}"
+    r"|(?:hf|npm|gsk|r8)_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
+    r"|(?:ya29|SG)\.[\w.-]{20,}|eyJ[\w-]{8,2000}\.[\w-]{2,}\.[\w-]*"
+    r"|(?:(?<=bot)|\b)[0-9]{8,10}:AA[\w-]{30,})"
+    r"|(?<=PRIVATE KEY-----)(?!\*)[^-]{16,}",
+    re.ASCII,
+)
+_RUN = re.compile(r"[A-Za-z0-9]{16,}")
+_WORDS = re.compile(r"[0-9]+|[A-Z]?[a-z]{2,23}(?:[A-Z][a-z]{1,23})*[0-9]?")
+_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_MIXED = re.compile(r"(?=.*[a-z][A-Z])(?=.*[A-Za-z][0-9]+[A-Za-z])[\w+/=.-]{20,}")
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,17}(?:[_-][a-z]{1,17}){0,3}|[A-Z_]{1,24}")
+_ALREADY = re.compile(r"\*\*\*[0-9a-f]{0,12}")
+_PRIVATE = re.compile(
+    r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
+    r"|\b(?:[0-9][ -]?){12,18}[0-9]\b"  # a card number
+    r"|(?<![\w+=-])(?=[\w+=-]*[0-9])(?=[\w+=-]*[A-Za-z])[\w+=-]{20,}",  # anything like a token
+    re.ASCII,
+)
+
+# Names
+
+_SECRET_WORDS = frozenset(
+    {"key", "sig", "auth", "pass", "pwd", "pw", "jwt", "otp", "hmac", "sid", "session", "bearer"}
+    | {"pin", "cvv", "cvc", "assertion", "verifier"}
+)
+_SECRET_PARTS = re.compile(
+    "token|secret|passw|passphrase|signature|credential|authorization|sessi(?:on)?_?id|samlresponse"
+    "|(?:api|app|access|auth|private|license|subscription)key|(?<!mon|don|tur|hoc|joc|hot)key$"
+    "|^(?:(?:pass|access|auth|reset|login|verification|confirmation)[_-]?)?code$|^appid$"
+)
+_NAMES_A_THING = re.compile(
+    r"(?i)(?:ids?|cursor|hash|sha[0-9]*|digest|etag|version|rev|ref|commit|after|before|from|to"
+    r"|page|name|file|path|url|uri|address|q|query|v)$"
+)
+
+# In a URL
 
 _PASSWORD = re.compile(r"(?<=://)(?:([^/?#:\s]*):([^/?#\s]*)|([^/?#:\s]+))@")
 _PARAMETER = re.compile(r"(?<=[?&;#])([^=&;?#\s]{1,100})=")
 _VALUE_END = re.compile(r"[&#\s]")
-# Slack, Discord and Telegram. Other tokens in a path cannot be told from ids.
-_TOKEN_IN_PATH = re.compile(
-    r"/services/T\w+/B\w+/(\w{16,})|/api/webhooks/\d+/([\w-]{16,})|/bot(\d+:[\w-]{16,})"
+_ODD_HOOKS = re.compile(  # Slack, Discord, Telegram and Zapier, whose tokens may look like words
+    r"/services/T\w+/B\w+/(\w{16,})|/api/(?:v\d+/)?webhooks/\d+/([\w-]{16,})|/bot(\d+:[\w-]{16,})"
+    r"|/hooks/catch/\d+/(\w+)"
 )
-_MASKED = re.compile(r"\*\*\*[0-9a-f]{12}")
-_ALREADY = re.compile(r"\*\*\*(?:[0-9a-f]{12})?")
+# Where the URL is itself the credential, so that even a UUID further on is a secret.
+_CAPABILITY = re.compile(
+    r"(?i)[/._-](?:(?:incoming|web)?hook(?:s|b2)?|(?:api|access)?(?:key|token)|secret|reset|verify"
+    r"|confirm|invite|magic|activate|unsubscribe|ping|infura|alchemy)(?=[/._-])"
+)
+_TRIGGER = re.compile(r"(?i)/(?:triggers?|workflows|callback|notify|push|heartbeat|auth)(?=/)")
+_SEGMENT = re.compile(r"(?<=/)[^/;]{16,}")
+_PATH = re.compile(r"(?:[^/?#]*//[^/?#]*)?([^?#]*)")
+
+# In text
+
+_URL_IN_TEXT = re.compile(
+    r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]*[^\s\"<>'`),.;:\]}\\]"
+)
+_SURE = (
+    "passw(?:or)?d|passphrase|passcode|pwd|secret|token|credentials?|authorization|cookie|signature"
+    "|(?:api|app|access|account|auth|private|secret|license|signing|subscription)[ _-]?key|jwt|otp"
+)
+_NAMED = re.compile(
+    rf"(?i)(?:(?P<sure>{_SURE})|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
+    r"""(?:\\*["']?\]? ?(?P<sign>=>|[:=]|>(?=[^<]{1,200}</)|(?<=["']),) *"""
+    r"|(?: (?:is|was|provided|given|used):?)? (?P<bare>))"
+)
+_VALUE = re.compile(
+    r"""b?\\"(.*?)(?:\\"|$)|b?"((?:[^"\\]|\\.)*)|b?'((?:[^'\\]|\\.)*)|[\[{]([^\]}]*)"""
+    r"""|([^\s,;&<"'\\)\]}]+)"""
+)
+_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|negotiate|ntlm|apikey|bot|token) +")
+_AFTER_SCHEME = re.compile(
+    r"(?i:\b(?:bearer|basic) +| -u +[^\s:]{1,64}:)([\w.~+/!@#$%-]{6,}+=*+)(?!\w)"
+)
+_COOKIES = re.compile(r"""[^\s=;"']+=[^\s;"']*(?:; ?[^\s=;"']+=[^\s;"']*)*""")
+_SAYS_WHY = re.compile(
+    r"(?i)none|null|nil|true|false|undefined|\[?(?:filtered|redacted)\]?|required|missing|empty"
+    r"|invalid|incorrect|wrong|expired|revoked|unknown|denied|failed|mismatch|unauthori[sz]ed"
+    r"|forbidden|timeout|[\w.]*(?:error|exception)|eof|[1-5][0-9]{2}|\W*"
+)
 _WORD = re.compile(r"\w+(?:[@.%+\\-]+\w+)*")
-_SECRET_WORDS = frozenset(
-    {"key", "sig", "auth", "pass", "pwd", "pw", "jwt", "otp", "hmac", "sid", "session", "bearer"}
-)
-_SECRET_PARTS = re.compile(
-    "token|secret|passw|passphrase|signature|credential|authorization|sessi(?:on)?_?id"
-    "|(?:api|app|access|auth|private|license|subscription)key|^code$|^appid$"
-)
-_URL_IN_TEXT = re.compile(r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]+")
+_may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 
 
 def mask(url: str, secret: bytes | None = UNKEYED) -> str:
@@ -36,78 +117,34 @@ def mask(url: str, secret: bytes | None = UNKEYED) -> str:
     Each becomes `***`. Given a ledger's `secret`, a keyed digest of the whole URL follows, so that
     distinct URLs stay distinct, and yet nobody without the ledger can test a guess.
     """
-    spans = _secret_spans(url)
-    if not spans:
-        return url
-    stand_in = MASK
-    if secret is not None:
-        stand_in += digest(secret, url, length=12) if secret else digest(url, length=12)
-    for start, end in reversed(spans):
-        url = url[:start] + stand_in + url[end:]
-    return url
-
-
-def is_masked(url: str) -> bool:
-    return _MASKED.search(url) is not None
-
-
-def secrets_in(url: str) -> list[str]:
-    return [url[start:end] for start, end in _secret_spans(url)]
+    return _hidden(url, _in_url(url), secret) if _may_hold_secret(url) else url
 
 
 def mask_text(text: str, secret: bytes | None = None) -> str:
-    """Mask every URL quoted in a message."""
-    return _URL_IN_TEXT.sub(lambda found: mask(found[0], secret), text)
+    """Hide the secrets in a message, and in each URL that it quotes."""
+    text = _URL_IN_TEXT.sub(lambda found: mask(found[0], secret), text)
+    return _hidden(text, _in_text(text), secret)
+
+
+def mask_private(text: str) -> str:
+    """For a reply that is shown to others: e-mail addresses, cards and long ids go too."""
+    return _PRIVATE.sub(MASK, mask_text(text))
 
 
 def mask_header(name: str, value: str) -> str:
     return MASK if "cookie" in name.lower() or _is_secret(name) else mask_text(value)
 
 
-def _secret_spans(url: str) -> list[tuple[int, int]]:
-    if "@" not in url and "=" not in url and not _TOKEN_IN_PATH.search(url):
-        return []
-    # A user name with no password is usually a token.
-    spans = [
-        found.span(2 if found[2] else 3 if found[3] else 1) for found in _PASSWORD.finditer(url)
-    ]
-    spans += [found.span(found.lastindex or 0) for found in _TOKEN_IN_PATH.finditer(url)]
-    end, hidden = 0, False
-    for found in _PARAMETER.finditer(url):
-        # A parameter may lie inside another's value, which is then scanned only once.
-        outermost = found.end() > end
-        if outermost:
-            stop = _VALUE_END.search(url, found.end())
-            end, hidden = stop.start() if stop else len(url), False
-        if not hidden and (
-            _is_secret(found[1]) or (outermost and _nests_secret(url[found.end() : end]))
-        ):
-            spans.append((found.end(), end))
-            hidden = True
-    kept: list[tuple[int, int]] = []
-    for start, end in sorted(spans):
-        if kept and start < kept[-1][1]:
-            kept[-1] = (kept[-1][0], max(end, kept[-1][1]))
-        elif end > start:
-            kept.append((start, end))
-    return [span for span in kept if not _ALREADY.fullmatch(url, *span)]
+def secrets_in(url: str) -> list[str]:
+    spans = _joined(url, _in_url(url)) if _may_hold_secret(url) else ()
+    return [url[start:end] for start, end in spans]
 
 
-def _nests_secret(value: str) -> bool:
-    """A percent-encoded URL inside a parameter can carry secrets of its own."""
-    if "%" not in value:
+def is_masked(url: str) -> bool:
+    if MASK not in url:
         return False
-    inner = unquote_plus(value)
-    return inner != value and (
-        _PASSWORD.search(inner) is not None or any(map(_is_secret, _PARAMETER.findall(inner)))
-    )
-
-
-@lru_cache(maxsize=4096)
-def _is_secret(name: str) -> bool:
-    name = unquote_plus(name)
-    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return not _SECRET_WORDS.isdisjoint(words) or _SECRET_PARTS.search(name.lower()) is not None
+    bare = any(url[start:end] == MASK for start, end in _in_url(url))
+    return bare or re.search(r"\*\*\*[0-9a-f]{12}|/\*\*\*(?:[/?]|$)", url) is not None
 
 
 def without_quotes(text: str, source: str, *, keep_plain: bool = False) -> str:
@@ -127,3 +164,124 @@ def without_quotes(text: str, source: str, *, keep_plain: bool = False) -> str:
         return "…" if quoted else word
 
     return re.sub("…(?: …)+", "…", _WORD.sub(unquoted, text[:2000]))
+
+
+def _hidden(text: str, spans: Iterable[Span], secret: bytes | None) -> str:
+    if not (joined := _joined(text, spans)):
+        return text
+    stand_in = MASK
+    if secret is not None:
+        stand_in += digest(secret, text, length=12) if secret else digest(text, length=12)
+    starts, ends = zip(*joined, strict=True)
+    return stand_in.join(text[a:b] for a, b in zip((0, *ends), (*starts, None), strict=True))
+
+
+def _joined(text: str, spans: Iterable[Span]) -> list[Span]:
+    """In order and without overlaps, less those that are masked already."""
+    kept: list[Span] = []
+    for start, end in sorted(spans):
+        if kept and start < kept[-1][1]:
+            kept[-1] = (kept[-1][0], max(end, kept[-1][1]))
+        elif end > start:
+            kept.append((start, end))
+    return [span for span in kept if not _ALREADY.fullmatch(text, *span)]
+
+
+def _in_url(url: str) -> Iterator[Span]:
+    for found in _PASSWORD.finditer(url):  # a user name with no password is usually a token
+        yield found.span(2 if found[2] else 3 if found[3] else 1)
+    yield from (found.span() for found in _KEY.finditer(url))
+    yield from (found.span(found.lastindex or 0) for found in _ODD_HOOKS.finditer(url))
+    yield from _in_path(url)
+    yield from _in_query(url)
+
+
+def _in_path(url: str) -> Iterator[Span]:
+    path = _PATH.match(url)
+    assert path  # every part of the pattern is optional
+    start, end = path.span(1)
+    if context := _CAPABILITY.search(url, 0, end) or _TRIGGER.search(url, start, end):
+        for found in _SEGMENT.finditer(url, max(start, context.end()), end):
+            if _is_random(found[0]) or (context.re is _CAPABILITY and _UUID.search(found[0])):
+                yield found.span()
+
+
+def _in_query(url: str) -> Iterator[Span]:
+    end, hidden = 0, False
+    for found in _PARAMETER.finditer(url):
+        # A parameter may lie inside another's value, which is then scanned only once.
+        outermost = found.end() > end
+        if outermost:
+            stop = _VALUE_END.search(url, found.end())
+            end, hidden = stop.start() if stop else len(url), False
+        if not hidden and (
+            _is_secret(found[1]) or (outermost and _looks_secret(found[1], url[found.end() : end]))
+        ):
+            yield found.end(), end
+            hidden = True
+
+
+def _looks_secret(name: str, value: str) -> bool:
+    if "%" in value:  # a percent-encoded URL can carry secrets of its own
+        inner = unquote_plus(value)
+        named = any(map(_is_secret, _PARAMETER.findall(inner)))
+        return named or any(_in_path(inner)) or bool(_PASSWORD.search(inner) or _KEY.search(inner))
+    if value.startswith(("/", "http")):
+        return any(_in_path(value))
+    return len(value) >= 32 and _is_random(value) and not _NAMES_A_THING.search(name)
+
+
+def _in_text(text: str) -> Iterator[Span]:
+    yield from (found.span() for found in _KEY.finditer(text))
+    for found in _AFTER_SCHEME.finditer(text):
+        if not _PLAIN_WORD.fullmatch(found[1].rstrip(".")):
+            yield found.span(1)
+    done = 0
+    for name in _NAMED.finditer(text):
+        if name.start() >= done and (span := _named_value(text, name)):
+            yield span
+            done = span[1]
+
+
+def _named_value(text: str, name: re.Match[str]) -> Span | None:
+    """What follows a name such as `password`, unless it is words that say what went wrong."""
+    sure, sign, start = (name["sure"] or "").lower(), name["sign"], name.end()
+    if sure == "cookie" and sign and (cookies := _COOKIES.match(text, start)):
+        return cookies.span()
+    scheme = _SCHEME.match(text, start) if sure == "authorization" and sign else None
+    found = _VALUE.match(text, scheme.end() if scheme else start)
+    if found is None:
+        return None
+    group = found.lastindex or 0
+    quoted, value = group < 5, found[group] if group < 5 else found[group].rstrip(".:")
+    if MASK in value or _SAYS_WHY.fullmatch(value):
+        return None
+    if not sure:
+        secret = bool(sign) and _is_random(value)
+    elif not sign:
+        secret = " " not in value and (_is_random(value) or _has_letters_and_digits(value))
+    elif quoted or scheme or sign != ":":
+        secret = True
+    elif value.startswith(("http://", "https://")):  # masked as a URL
+        secret = False
+    else:  # a word that begins a sentence is an explanation, and one that stands alone is not
+        goes_on = re.compile(r":? [A-Za-z0-9'\"(]+(?![\w-]*[:=])").match(text, found.end())
+        secret = not (_PLAIN_WORD.fullmatch(value) and (goes_on or "pass" not in sure))
+    return (found.start(group), found.start(group) + len(value)) if secret else None
+
+
+def _is_random(value: str) -> bool:
+    """Whether it looks made by a machine rather than of words."""
+    runs = _RUN.findall(value)
+    return any(not _WORDS.fullmatch(run) for run in runs) or bool(_MIXED.fullmatch(value[:200]))
+
+
+def _has_letters_and_digits(value: str) -> bool:
+    return re.fullmatch(r"(?=.*[A-Za-z])(?=.*[0-9])[^/]{7,}", value[:200]) is not None
+
+
+@lru_cache(maxsize=4096)
+def _is_secret(name: str) -> bool:
+    name = unquote_plus(name)
+    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return not _SECRET_WORDS.isdisjoint(words) or _SECRET_PARTS.search(name.lower()) is not None

@@ -38,7 +38,7 @@ Words = Annotated[str, BeforeValidator(lambda text: storable(str(text)))]
 class Reply(BaseModel):
     """A classified reply, or the lack of one."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     outcome: Outcome
     status: int | None = None

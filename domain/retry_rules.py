@@ -7,12 +7,11 @@ from typing import Literal, NamedTuple
 from retryledger.domain.events import Ending
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.domain.policy import ClassRule, Policy, grown
+from retryledger.domain.policy import Policy, grown
 from retryledger.domain.replies import is_lasting_redirect
 from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, MICROSECOND, after, spoken
 
-_NO_ROW = ClassRule()
 _TRANSIENT = {Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.HTTP_429, Outcome.HTTP_5XX}
 _LONGEST_SPREAD = 300.0
 _LONGEST_LOCAL_WAIT = 3600.0
@@ -50,15 +49,15 @@ def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
     if reason := _why_final(reply, policy):
         return Decision("permanent", least, reason)
 
-    row = policy.classes.get(reply.outcome, _NO_ROW)
-    count, cap = job.failures + 1, row.max_attempts or policy.max_attempts
+    row = policy.classes.get(reply.outcome)
+    count, cap = job.failures + 1, (row and row.max_attempts) or policy.max_attempts
     reason = f"{reply.outcome} was failure {count}" + (f" of {cap}" if cap else "")
     if redirected and reply.detail:
         reason += f": {reply.detail}"
     if cap is None or count < cap:
-        wait = policy.backoff(count) if row.delay is None else row.delay
+        wait = policy.backoff(count) if row is None or row.delay is None else row.delay
         return Decision("retry", max(jittered(wait, job, policy), least), reason)
-    if circuit := row.circuit or policy.circuit:
+    if circuit := (row and row.circuit) or policy.circuit:
         return Decision("open_circuit", max(circuit, least), reason)
     return Decision("exhausted", least, reason)
 

@@ -10,7 +10,7 @@ from retryledger.domain.errors import invalid
 class Settings(BaseModel):
     """A frozen model that reports bad values as InvalidInput."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
 

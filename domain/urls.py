@@ -12,6 +12,9 @@ _PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*))?([^?#]*)(?:\?([^
 _HOST_PORT = re.compile(r"(.*?)(?::([0-9]{0,5}))?", re.S)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _NEEDS_ENCODING = re.compile(r"%[0-9A-Fa-f]{2}|[^A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|-]")
+_is_normal = re.compile(
+    r"https?://[a-z0-9.-]+(?::(?!80/|443/|0)[0-9]{1,5})?/[A-Za-z0-9._~:/?@!$&'()*+,;=\[\]|-]*"
+).fullmatch
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
 _PASSWORD = re.compile(r"(?<=://)(?:([^/?#:\s]*):([^/?#\s]*)|([^/?#:\s]+))@")
@@ -66,6 +69,8 @@ def normalise(
 
     The options change meaning, so they are off unless asked for.
     """
+    if not (drop_query or drop_params or fold_slash) and _is_normal(url):
+        return url
     scheme, authority, path, query = _split(url.strip())
     origin = ""
     if scheme:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from retryledger.adapters.config.addresses import Addresses
 from retryledger.adapters.config.kinds import Kind
@@ -19,7 +19,7 @@ from retryledger.domain.settings import Settings
 
 DEFAULT_FILE = "retryledger.toml"
 
-_PLAIN = Kind()
+_plain_kind = cache(Kind)
 
 
 def as_policy(given: object, base: Policy | str = "default") -> Policy:
@@ -40,7 +40,9 @@ def kind_name(name: str) -> str:
 
 
 class Config(Settings):
-    policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Policy()
+    policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Field(
+        default_factory=Policy
+    )
     kinds: Mapping[Annotated[str, AfterValidator(kind_name)], Kind] = {}
     hosts: Mapping[Annotated[str, AfterValidator(host_pattern)], HostLimits] = {}
     public_only: bool | None = None
@@ -88,7 +90,7 @@ class Config(Settings):
         return policies
 
     def kind(self, name: str) -> Kind:
-        return self.kinds.get(name, _PLAIN)
+        return self.kinds.get(name) or _plain_kind()
 
     def policy_for(self, kind: str | None = None) -> Policy:
         policies = self._policies

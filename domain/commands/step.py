@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from retryledger.domain import events as ev
+from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Job
@@ -83,10 +84,11 @@ class Draft:
 
     def offer(self, event_type: type[Event], **fields: Any) -> bool:
         """Add the event if the machine allows it, and say whether it did."""
-        allowed = self.may(event_type, **fields)
-        if allowed:
+        try:
             self.add(event_type, **fields)
-        return allowed
+        except IllegalMove:
+            return False
+        return True
 
     def add(self, event_type: type[Event], **fields: Any) -> None:
         event = self._next(event_type, fields)

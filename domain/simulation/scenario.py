@@ -36,7 +36,7 @@ def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Answer(_Part):

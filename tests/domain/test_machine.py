@@ -97,6 +97,7 @@ def test_every_event_has_a_row_a_rule_and_a_description(name):
     event = example(TYPES[name], Driver().now)
     assert "None" not in describe(event)  # it raises for an event that it does not know
     assert load_event(*dump_event(event)) == event
+    assert load_event(*dump_event(event, placed=True), ("x", 1)) == event
 
 
 def test_a_misspelt_field_is_refused():

@@ -4,9 +4,8 @@ from email.utils import format_datetime
 
 import pytest
 from driving import DAY, HOUR, START, STEADY, Driver
-from pydantic import ValidationError
 
-from retryledger import InvalidInput, Policy
+from retryledger import Policy
 from retryledger.domain import Outcome, Reply, State, claim, create, outcome_of, record
 from retryledger.domain.rate_limits import signals
 from retryledger.domain.time import after, iso
@@ -208,10 +207,3 @@ def test_the_webhook_preset_retries_every_failure_but_410_for_days():
     assert (job.claims[-1] - START).total_seconds() == 75 * HOUR + 35 * 60 + 5
     assert Driver("webhook").send(410).status == "failed"
     assert Policy.of("webhook", base_delay=7).backoff(1) == 7
-
-
-def test_a_bad_setting_is_invalid_input_and_still_a_validation_error():
-    with pytest.raises(InvalidInput, match="invalid policy: max_attempts") as caught:
-        Policy(max_attempts=0)
-    assert isinstance(caught.value, ValidationError)
-    assert caught.value.errors()[0]["loc"] == ("max_attempts",)

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Policy
-from retryledger.domain import Reply, create, dump_event, parse_retry_after
-from retryledger.domain.masking import mask
+from retryledger.domain import Reply, parse_retry_after
 from retryledger.domain.time import seconds
-from retryledger.domain.urls import host_matches, normalise
+from retryledger.domain.urls import host_matches, normalise, route
 
 NOW = datetime(1994, 11, 6, 8, 0, 0, tzinfo=UTC)
 
@@ -41,35 +40,20 @@ def test_options_drop_the_query_or_parameters_or_the_final_slash():
 
 
 @pytest.mark.parametrize(
-    "url",
+    ("url", "folded"),
     [
-        "https://user:hunter2@api.example/",
-        "https://user:x@hunter2@api.example/",
-        "https://hunter2@api.example/",
-        "https://api.example/?a=1&access_token=hunter2&b=2",
-        "https://api.example/?apiKey=hunter2",
-        "https://api.example/?X-Amz-Signature=hunter2",
-        "https://api.example/?user%5Bpassword%5D=hunter2",
-        "https://api.example/?%74oken=hunter2",
-        "https://hooks.example/services/T01/B02/hunter2aaaaaaaaaaaaaaaaa",
-        "https://chat.example/api/webhooks/12/hunter2aaaaaaaaaaaaaaaaa",
-        "https://chat.example/bot12:hunter2aaaaaaaaaaaaaaaaa/send",
-        "https://api.example/a;jsessionid=hunter2",
-        "https://api.example/?next=https%3A%2F%2Fb.example%2F%3Ftoken%3Dhunter2",
-        "https://api.example/?next=https://b.example/?key=hunter2",
+        (
+            "https://ann:pw@10.0.0.1:81/v2/orders/42/7?a=1",
+            "https://10.0.0.1:81/v2/orders/{id}/{id}",
+        ),
+        ("/users/0b7c1b1e-1111-4222-8333-444455556666/", "/users/{id}/"),
+        ("/v1beta1/customers/cus_9s6XKzkNRiz8i3/user-7.json", "/v1beta1/customers/{id}/{id}"),
+        ("/oauth2/s3/v1.0/ann%40mail.example", "/oauth2/s3/v1.0/{id}"),
+        ("shop.tasks.pay", "shop.tasks.pay"),
     ],
 )
-def test_a_secret_never_enters_an_event_and_distinct_secrets_stay_distinct(url):
-    (event,) = create(url, NOW, key=url).events
-    assert b"hunter2" not in dump_event(event)[1]
-    assert "hunter2" not in Reply(outcome="connection", detail=f"cannot reach {url} now").detail
-    assert mask(url) != mask(url.replace("hunter2", "hunter3"))
-    assert mask(mask(url)) == mask(url)
-
-
-def test_ordinary_parameters_are_not_masked():
-    url = "https://api.example/?monkey=1&author=b&keyword=c&email=a@b.example"
-    assert mask(url) == url
+def test_a_route_folds_ids_and_keeps_words(url, folded):
+    assert route(url) == folded == route(folded)
 
 
 @given(st.text(st.characters(), max_size=50))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from pydantic import ValidationError
 from sending import Live, answering
 
 from retryledger import Config, InvalidInput, Kind, Ledger, Request, Select
@@ -226,10 +225,9 @@ def test_follow_ups_inherit_the_tag_and_a_handlers_second_try_repeats_none(serve
         lambda: Config(policy={"max_attempts": 0}),
     ],
 )
-def test_bad_settings_raise_invalid_input_which_is_also_pydantics_error(make):
-    with pytest.raises(InvalidInput) as refusal:
+def test_bad_settings_raise_invalid_input(make):
+    with pytest.raises(InvalidInput):
         make()
-    assert isinstance(refusal.value, ValidationError)
 
 
 @pytest.mark.parametrize(("status", "sent"), [(401, 1), (200, 3)])
