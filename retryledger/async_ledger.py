@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
-from retryledger.guarding.attempts import Attempt
-from retryledger.guarding.client_guard import Key
-from retryledger.guarding.guards import GUARD_KIND, C, Guards, Mode
-from retryledger.ledger import Ledger, as_config
+from retryledger.ledger import Guarding, Ledger, as_config
 from retryledger.services.context import Context, context_of
 from retryledger.services.enqueue import Receipt, Request
 from retryledger.services.event_feed import FeedEvent, events_async
@@ -44,7 +41,7 @@ def _with_signature_of(
     return run
 
 
-class AsyncLedger:
+class AsyncLedger(Guarding):
     """Takes Ledger's arguments. It opens at `async with` or its first use, not when it is made."""
 
     def __init__(
@@ -60,20 +57,20 @@ class AsyncLedger:
         self._ledger: Ledger | None = None
         self._lock = threading.Lock()
         # Guards open the ledger on their own thread, so they work even if it cannot be opened.
-        self._guards = Guards(lambda: as_config(config), self._context, clock)
+        super().__init__(lambda: as_config(config), self._context, clock)
 
     def _opened(self) -> Ledger:
         with self._lock:
             if self._ledger is None:
                 self._ledger = self._open()
-                self._ledger._guards = self._guards
+                self._ledger._made = self._made
             return self._ledger
 
     def _context(self) -> Context:
         return context_of(self._opened())
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._guards.close)
+        await asyncio.to_thread(self._close_guards)
         if self._ledger:
             await asyncio.to_thread(self._ledger.close)
 
@@ -83,16 +80,6 @@ class AsyncLedger:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    def guard(
-        self, client: C, *, key: Key = None, kind: str = GUARD_KIND, mode: Mode = "enforce"
-    ) -> C:
-        """As Ledger.guard. It does not wait for the store, so it is not awaited."""
-        return self._guards.guard(client, key, kind, mode)
-
-    def attempt(self, name: str, *, key: Key = None, mode: Mode = "enforce") -> Attempt:
-        """As Ledger.attempt: use it with `async with`, or as a decorator."""
-        return self._guards.attempt(name, key, mode)
 
     async def submit(self, request: Request | str) -> Submitted:
         """Make one submission now, as an explicit request, and wait for its outcome."""

@@ -16,12 +16,10 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import Trigger
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.guard import GUARD_KIND
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
-from retryledger.guarding.attempts import Attempt
-from retryledger.guarding.client_guard import Key
-from retryledger.guarding.guards import GUARD_KIND, C, Guards, Mode
 from retryledger.services import (
     audit,
     enqueue,
@@ -44,16 +42,19 @@ from retryledger.services.exchanges import Exchange
 from retryledger.services.history import History
 from retryledger.services.lookup import UNSET, Select, Target, Targets, Unset
 from retryledger.services.purge import PurgeReport
-from retryledger.worker import event_loop
 
 if TYPE_CHECKING:
     import httpx
     import polars as pl
 
+    from retryledger.guarding.attempts import Attempt
+    from retryledger.guarding.client_guard import Key
+    from retryledger.guarding.guards import Guards, Mode
     from retryledger.worker.runner import WorkReport
     from retryledger.worker.submit_now import Submitted
 
 T = TypeVar("T")
+C = TypeVar("C")
 
 _EVERY_JOB = Select()
 
@@ -68,7 +69,52 @@ def _age(older_than: Duration | Unset) -> float | None:
     return None if older_than is UNSET else seconds(older_than)
 
 
-class Ledger:
+class Guarding:
+    """What both ledgers share. Guards never wait for the store, so neither method is awaited."""
+
+    def __init__(
+        self, config: Callable[[], Config], context: Callable[[], Context], clock: Clock | None
+    ) -> None:
+        self._for_guards = (config, context, clock)
+        self._made: dict[str, Guards] = {}
+
+    def guard(
+        self, client: C, *, key: "Key" = None, kind: str = GUARD_KIND, mode: "Mode" = "enforce"
+    ) -> C:
+        """Put a guard beneath an httpx, httpx2, requests or aiohttp client, and return the client.
+
+        key: a function of the client's request that says which requests are the same.
+        kind: whose policy applies, and what the calls are counted under.
+        mode: "observe" refuses nothing, and counts what it would have refused.
+        """
+        return self._guarding().guard(client, key, kind, mode)
+
+    def attempt(self, name: str, *, key: "Key" = None, mode: "Mode" = "enforce") -> "Attempt":
+        """Guard any call, by `with`, `async with` or as a decorator. A refusal is NotDue.
+
+        name: the kind of the calls.
+        key: which piece of work this is. A decorator also takes a function of its arguments.
+        """
+        return self._guarding().attempt(name, key, mode)
+
+    def _guarding(self) -> "Guards":
+        from retryledger.guarding.guards import Guards  # most commands need none of it
+
+        # Of two threads that come first, both get the one that is kept.
+        return self._made.get("guards") or self._made.setdefault(
+            "guards", Guards(*self._for_guards)
+        )
+
+    def _flush_guards(self) -> None:
+        for guards in self._made.values():
+            guards.flush()
+
+    def _close_guards(self) -> None:
+        for guards in self._made.values():
+            guards.close()
+
+
+class Ledger(Guarding):
     """A store of jobs. Safe to share between threads; in async code use AsyncLedger.
 
     db: a SQLite path, ":memory:" or a postgresql:// URL. Default: RETRYLEDGER_DB, else
@@ -96,10 +142,10 @@ class Ledger:
         self._store = Store(os.fspath(db), create=create, clock=clock)
         self._inbox = inbox.Inbox(self._store, config)
         context = self._context()
-        self._guards = Guards(lambda: context.config, lambda: context, clock)
+        super().__init__(lambda: context.config, lambda: context, clock)
 
     def close(self) -> None:
-        self._guards.close()
+        self._close_guards()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -189,6 +235,7 @@ class Ledger:
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
+        from retryledger.worker import event_loop
         from retryledger.worker.submit_now import submit
 
         return event_loop.run(submit(self, request), lasting=self._client is not None)
@@ -197,6 +244,7 @@ class Ledger:
         self, *, drain: bool = False, once: bool = False, concurrency: int = 64
     ) -> "WorkReport":
         """Run a Worker: for ever, until the queue drains, or for what is due now."""
+        from retryledger.worker import event_loop
         from retryledger.worker.runner import Worker
 
         working = Worker(self, concurrency=concurrency).run(drain=drain, once=once)
@@ -208,27 +256,6 @@ class Ledger:
         return self._store.write(
             lambda t: t.append(control.hit(self._one(t, select), t.now)).job, exclusive=False
         )
-
-    # Guarding
-
-    def guard(
-        self, client: C, *, key: Key = None, kind: str = GUARD_KIND, mode: Mode = "enforce"
-    ) -> C:
-        """Put a guard beneath an httpx, httpx2, requests or aiohttp client, and return the client.
-
-        key: a function of the client's request that says which requests are the same.
-        kind: whose policy applies, and what the calls are counted under.
-        mode: "observe" refuses nothing, and counts what it would have refused.
-        """
-        return self._guards.guard(client, key, kind, mode)
-
-    def attempt(self, name: str, *, key: Key = None, mode: Mode = "enforce") -> Attempt:
-        """Guard any call, by `with`, `async with` or as a decorator. A refusal is NotDue.
-
-        name: the kind of the calls.
-        key: which piece of work this is. A decorator also takes a function of its arguments.
-        """
-        return self._guards.attempt(name, key, mode)
 
     # Reading
 
@@ -263,7 +290,7 @@ class Ledger:
         self, target: Target, *, as_of: datetime | None = None, limit: int | None = None
     ) -> History:
         """The job's events and episodes, now or as of a time; with `limit`, only the latest."""
-        self._guards.flush()
+        self._flush_guards()
         return self._read(lambda t: history.history(t, self.config, target, as_of, limit))
 
     def audit(
@@ -289,7 +316,7 @@ class Ledger:
         quota: such as "24/24h". The URLs that broke it in any such window are in `over_quota`.
         compare: a moment, such as a deploy's. The answer then has `before` and `after`.
         """
-        self._guards.flush()
+        self._flush_guards()
         scope = audit.scope_of(
             self.config,
             *(since, until),
@@ -307,7 +334,7 @@ class Ledger:
         self, since: datetime | None = None, until: datetime | None = None
     ) -> "pl.DataFrame":
         """Each submission from `since` up to but not at `until`, oldest first."""
-        self._guards.flush()
+        self._flush_guards()
         from retryledger.services import audit_frames  # Polars is slow to load
 
         scope = audit.scope_of(self.config, since, until)
@@ -374,7 +401,7 @@ class Ledger:
         it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
         """
         lookup.refuse_none(older_than=older_than)
-        self._guards.flush()
+        self._flush_guards()
         return purge.purge(self._context(), targets, _age(older_than), dry_run=dry_run)
 
     def forget(self, targets: Targets) -> Erased:
@@ -395,7 +422,7 @@ class Ledger:
 
     def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
-        self._guards.flush()
+        self._flush_guards()
         return transfer.export(self._context(), Path(path))
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:

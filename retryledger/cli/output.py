@@ -9,31 +9,36 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import datetime
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from retryledger.domain.text import printable
 from retryledger.domain.time import iso
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 T = TypeVar("T")
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """`| head` has seen enough. Carry on quietly, so that the exit code keeps its meaning."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console  # slow to load, and plain lines do without it
 
+    class Quitting(Console):
+        def on_broken_pipe(self) -> None:
+            self.quiet = True
+            _discard(self.file)
 
-def console(*, stderr: bool = False) -> Console:
-    made = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    made = Quitting(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not made.is_terminal:
         made.width = 10_000  # never fold a URL that is on its way to grep
     return made
+
+
+def _discard(stream: IO[str]) -> None:
+    """`| head` has seen enough. Carry on quietly, so that the exit code keeps its meaning."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write(data: str | bytes) -> None:
@@ -45,16 +50,20 @@ def write(data: str | bytes) -> None:
         sys.stdout.buffer.write(encoded)
         sys.stdout.buffer.flush()
     except BrokenPipeError:
-        console().on_broken_pipe()
+        _discard(sys.stdout)
 
 
 def say(text: str = "", style: str = "") -> None:
-    console().print(Text(printable(text), style=style), soft_wrap=True)
+    if style and sys.stdout.isatty():
+        console().print(printable(text), style=style, soft_wrap=True)
+    else:
+        write(printable(text) + "\n")
 
 
 def warn(text: str, label: str = "warning") -> None:
-    line = Text.assemble((f"{label}: ", "bold yellow"), printable(text))
-    console(stderr=True).print(line, soft_wrap=True)
+    errors = console(stderr=True)
+    errors.print(f"{label}: ", style="bold yellow", end="")
+    errors.print(printable(text), soft_wrap=True)
 
 
 def print_json(value: object) -> None:
@@ -91,6 +100,9 @@ def report(value: object, text: str, as_json: bool) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Numbers are grouped and set right, times are cut to the second, None is blank."""
+    from rich.table import Table
+    from rich.text import Text
+
     rows = list(rows)
     if title:
         say()
