@@ -111,7 +111,7 @@ _WORD = re.compile(r"\w+(?:[@.%+\\-]+\w+)*")
 _may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 
 
-def mask(url: str, secret: bytes | None = UNKEYED) -> str:
+def mask(url: str, secret: bytes | None = None) -> str:
     """Hide the secrets in a URL. Masking twice changes nothing.
 
     Each becomes `***`. Given a ledger's `secret`, a keyed digest of the whole URL follows, so that

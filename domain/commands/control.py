@@ -41,14 +41,11 @@ def resume(job: Job, now: datetime, *, by: str | None = None) -> Step:
 COMMANDS = {"cancel": cancel, "pause": pause, "resume": resume}
 
 
-def pause_for(step: Step, now: datetime, what: str = "tag") -> Step:
+def pause_for(step: Step, now: datetime, what: str) -> Step:
     """A request's step, followed by the pause that the job's tag or host is under."""
     paused = pause(step.job, now, by=f"the pause of its {what}")
     reason = f"{step.reason}; its {what} is paused"
     return Step(paused.job, step.events + paused.events, step.status, reason)
-
-
-pause_for_tag = pause_for
 
 
 def reject(job: Job, now: datetime, reason: str) -> Step:

@@ -12,7 +12,7 @@ from retryledger.domain.evolve import evolve
 from retryledger.domain.identity import DEFAULT_KIND as DEFAULT_KIND
 from retryledger.domain.identity import job_id as job_id
 from retryledger.domain.job import Job
-from retryledger.domain.masking import UNKEYED, mask, mask_text
+from retryledger.domain.masking import mask, mask_text
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import (
     auto_allowed_at,
@@ -58,7 +58,7 @@ def create(
     trace: str | None = None,
     site: str | None = None,
     policy: Policy | None = None,
-    secret: bytes | None = UNKEYED,
+    secret: bytes | None = None,
 ) -> Step:
     """A new job, due now or at `start_at`. Under a `policy` with a cron, it waits for the next run.
 
@@ -97,12 +97,12 @@ def create(
     return Step(draft.job, (event, *draft.events), "queued", "a new job")
 
 
-def shown_url(url: str, secret: bytes | None = UNKEYED) -> str:
+def shown_url(url: str, secret: bytes | None = None) -> str:
     """A URL as events hold it. `secret` is the ledger's own: see `mask`."""
     return printable(mask(normalise(url), secret))
 
 
-def shown_key(key: str, secret: bytes | None = UNKEYED) -> str:
+def shown_key(key: str, secret: bytes | None = None) -> str:
     return printable(mask_text(key, secret))
 
 
@@ -123,7 +123,7 @@ def request(
     priority: int | None = None,
     ordering_key: str | None = None,
     trace: str | None = None,
-    secret: bytes | None = UNKEYED,
+    secret: bytes | None = None,
 ) -> Step:
     """Ask for an existing job again. It keeps whatever the request leaves out.
 
