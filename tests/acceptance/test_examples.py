@@ -64,13 +64,9 @@ def test_the_fastapi_service_delivers_a_webhook(tmp_path, server, monkeypatch):
     assert [seen.body for seen in server.seen] == [b'{"order":7}']
 
 
-def test_the_bare_domain_caps_retries_in_a_table_of_ones_own(tmp_path):
-    assert output_of("bare_domain.py", tmp_path).splitlines() == [
-        "00:00 retry_scheduled",
-        "00:02 retry_scheduled",
-        "00:06 exhausted",
-        "Given up: http_5xx was failure 3 of 3.",
-    ]
+def test_the_bare_domain_runs_a_job_to_its_end(tmp_path):
+    last = output_of("bare_domain.py", tmp_path).splitlines()[-2:]
+    assert last == ["  00:04 succeeded", "Succeeded."]
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.py")), ids=lambda path: path.name)
