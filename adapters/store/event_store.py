@@ -90,9 +90,15 @@ def events_of(
             return
 
 
+def as_bytes(data: Any) -> bytes:
+    """SQLite lets damage leave a value of any type in a column."""
+    return data if isinstance(data, bytes) else str(data).encode()
+
+
 def event_of(stored: StoredEvent) -> Event:
     with suppress(StoreError):
-        event = load_event(str(stored.topic), stored.state)
+        place = str(stored.originator_id), stored.originator_version
+        event = load_event(str(stored.topic), as_bytes(stored.state), place)
         if event.version == stored.originator_version:
             return event
     cause = f"event {stored.originator_version}, {stored.topic!r}, cannot be read"

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import DamagedEvent, events_of, replay
 from retryledger.domain.codec import TYPES
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Created, Event
 from retryledger.domain.evolve import RULES, altered, evolve
 from retryledger.domain.handler_run import HandlerRun, evolve_run
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.time import from_micros

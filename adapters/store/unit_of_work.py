@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from retryledger.adapters.logger import log
 from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.blobs import as_bytes
-from retryledger.adapters.store.event_store import Entry
+from retryledger.adapters.store.event_store import Entry, as_bytes
 from retryledger.adapters.store.snapshots import write_own
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step

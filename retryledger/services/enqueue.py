@@ -3,18 +3,22 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.services import inbox
-from retryledger.services.intake import PER_COMMIT, Intake
+from retryledger.services.intake import Intake
 from retryledger.services.intake import Receipt as Receipt
 from retryledger.services.job_requests import Checked as Checked
 from retryledger.services.job_requests import Request as Request
 from retryledger.services.job_requests import check as check
+
+# For one commit. Ids are random, so a commit writes a page of each index for nearly every job,
+# until it has more jobs than the index has pages. Other writers on SQLite wait half a second.
+_MOST_REQUESTS = 5000
+_MOST_BYTES = 32 * 2**20
 
 
 def check_all(requests: Iterable[Request | str], config: Config) -> list[Checked]:
@@ -32,12 +36,24 @@ def enqueue_checked(
     store: Store, config: Config, checked: Iterable[Checked], timeout: float | None = None
 ) -> Iterator[Receipt]:
     """Store the requests in few commits, holding only one commit's worth at a time."""
-    remaining, started = iter(checked), time.monotonic()
-    while batch := list(islice(remaining, PER_COMMIT)):
+    started = time.monotonic()
+    for batch in _batches(checked):
         left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
         yield from store.write(
             partial(enqueue, config=config, batch=batch), timeout=left, exclusive=False
         )
+
+
+def _batches(checked: Iterable[Checked]) -> Iterator[list[Checked]]:
+    batch, size = [], 0
+    for one in checked:
+        batch.append(one)
+        size += len(one.payload.body or b"")
+        if len(batch) == _MOST_REQUESTS or size >= _MOST_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:
