@@ -84,7 +84,9 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
 
 
 def _event_line(head: dict[str, Any], version: int, state: bytes) -> bytes:
-    if _object(state).get("version") == version and b"\n" not in state:
+    if (found := _object(state)) and b"\n" not in state:
+        if found.get("version") != version:
+            head = head | {"version": version}
         return b'%b,"event":%b}' % (to_json(head)[:-1], state)
     # It goes as it is, so that one damaged event does not spoil the backup of all the others.
     return to_json(head | {"version": version, "damaged": base64.b64encode(state).decode()})
@@ -192,7 +194,8 @@ def _object(line: bytes) -> dict[str, Any]:
 def _record(found: dict[str, Any]) -> _Record:
     if "topic" in found:
         if "event" in found:
-            version, state = found["event"]["version"], to_json(found["event"])
+            version = found["version"] if "version" in found else found["event"]["version"]
+            state = to_json(found["event"])
         else:
             version, state = found["version"], base64.b64decode(found["damaged"], validate=True)
         position = int(found.get("position", 0))

@@ -35,15 +35,19 @@ class Day(NamedTuple):
 
 @dataclass
 class Counts:
-    outcomes: Counter[str] = field(default_factory=Counter)
-    polls: int = 0
-    redirects: int = 0
+    outcomes: dict[str, list[int]] = field(default_factory=dict)
+    """For each outcome: the submissions, and the polls, redirects and resends that they led to."""
     marks: bytearray = field(default_factory=bytearray)
 
+    def add(self, outcome: str, *numbers: int | None) -> None:
+        before = self.outcomes.get(outcome, [0] * len(numbers))
+        self.outcomes[outcome] = [a + (b or 0) for a, b in zip(before, numbers, strict=True)]
+
     def include(self, earlier: DayPurged) -> None:
-        self.outcomes.update(dict(earlier.outcomes))
-        self.polls += earlier.polls
-        self.redirects += earlier.redirects
+        for outcome, submissions in earlier.outcomes:
+            self.add(outcome, submissions, 0, 0, 0)
+        for outcome, *further in earlier.further:
+            self.add(outcome, 0, *further)
         self.marks += b64decode(earlier.marks)
 
 
@@ -52,13 +56,13 @@ def of_streams(session: Session, ids: list[str], jobs: Sequence[Job]) -> dict[Da
     by_id = {job.id: job for job in jobs}
     days: defaultdict[Day, Counts] = defaultdict(Counts)
     for sent in purgeable.sent(session, ids):
+        if sent.calls == 0:  # a log's message, which no audit counts
+            continue
         job = by_id.get(sent.stream)
         guarded = job.guarded if job else not sent.imported
         url = _origin(sent.url) if guarded else sent.url
         counts = days[Day(sent.kind, url, job.tag if job else None, sent.at - sent.at % _DAY)]
-        counts.outcomes[sent.outcome] += 1
-        counts.polls += sent.polls or 0
-        counts.redirects += sent.redirects or 0
+        counts.add(sent.outcome, sent.calls or 1, sent.polls, sent.redirects, sent.resends)
         if sent.imported:
             counts.marks += _mark(sent.stream, sent)
     return days
@@ -71,10 +75,10 @@ def leave(transaction: Transaction, days: dict[Day, Counts], gone: Footprint) ->
     replaced = Footprint(earlier.items())
     versions = salvage.versions(session, [_METRICS, *(day.stream for day in days)])
     erasing.delete_streams(session, list(versions), replaced)
-    for day, added in days.items():
-        counts = Counts(added.outcomes.copy(), added.polls, added.redirects, added.marks.copy())
+    for day, counts in days.items():
         if isinstance(before := earlier.get(day.stream), DayPurged):
             counts.include(before)
+        outcomes = sorted(counts.outcomes.items())
         event = DayPurged(
             version=versions.get(day.stream, 0) + 1,
             at=now,
@@ -82,9 +86,8 @@ def leave(transaction: Transaction, days: dict[Day, Counts], gone: Footprint) ->
             kind=day.kind,
             url=day.url,
             tag=day.tag,
-            outcomes=tuple(sorted(counts.outcomes.items())),
-            polls=counts.polls,
-            redirects=counts.redirects,
+            outcomes=tuple((outcome, numbers[0]) for outcome, numbers in outcomes),
+            further=tuple((outcome, a, b, c) for outcome, (_, a, b, c) in outcomes if a or b or c),
             marks=b64encode(counts.marks).decode(),
         )
         transaction.observe(day.stream, event)

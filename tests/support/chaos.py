@@ -266,6 +266,7 @@ class Run:
 def _rounds(mix, faults, chance):
     """The first round has every sort of fault, and each has them in proportion."""
     usual = [fault for fault, number in mix.items() for _ in range(number)]
+    chance.shuffle(usual)
     plan = [*mix, *usual * (faults // len(usual) + 1)][:faults]
     for start in range(0, faults, _ROUND):
         some = plan[start : start + _ROUND]

@@ -12,6 +12,7 @@ from retryledger.projections.traffic import SUBMISSIONS
 
 _FIELDS = [name for name in Sighting.model_fields if name in SUBMISSIONS.types]
 _COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
+_CALLS = "coalesce(calls, 1)"
 # `+ 0` keeps the planner on the job's rows, off the index of everything by time.
 _OLDEST = "ORDER BY at + 0, seq, job_id"
 _NEWEST = "ORDER BY at + 0 DESC, seq DESC, job_id DESC"
@@ -28,7 +29,7 @@ class Sightings:
 
     def counts(self) -> tuple[int, int]:
         """How many requests there were, and how many of them came from logs."""
-        sql = f"SELECT count(*), sum(imported) FROM rl_submissions {self.where}"
+        sql = f"SELECT sum({_CALLS}), sum(imported * {_CALLS}) FROM rl_submissions {self.where}"
         [(total, logged)] = self.session.execute(sql, *self.where.params)
         return int(total or 0), int(logged or 0)
 

@@ -23,8 +23,11 @@ class Sent(NamedTuple):
     client: str | None
     outcome: str
     imported: int
+    calls: int | None
+    """How many like requests the row stands for, if not one."""
     polls: int | None
     redirects: int | None
+    resends: int | None
 
 
 def job_ids(session: Session, where: Where) -> list[str]:
