@@ -98,14 +98,14 @@ class Policy(Settings):
     timezone: str = "UTC"
 
     guarded: bool = False
-    """It is a policy for guards. Only they use the settings from here to `refusal_pause`."""
+    """It is a policy for guards."""
     count_successes: bool = False
     healthy_statuses: tuple[Status, ...] = ()
     slow_after: Count = 18
     slow_gap: Seconds = 0.25
     hold_after: Seconds = 60
     abandon_after: Positive = 3600
-    endpoint_failures: OptionalCount = 20
+    endpoint_failures: OptionalCount = None
     retry_share: OptionalShare = 0.2
     retry_reserve: int = Field(default=10, ge=1)
     retry_window: Positive = 10
@@ -133,7 +133,9 @@ class Policy(Settings):
         merged = base | settings
         if settings and "name" not in settings:
             merged["name"] = f"{str(base['name']).removesuffix(' (changed)')} (changed)"
-        if "delays" not in settings and settings.keys() & {"base_delay", "multiplier", "max_delay"}:
+        if growing := sorted(settings.keys() & {"base_delay", "multiplier", "max_delay"}):
+            if settings.get("delays"):
+                raise InvalidInput(f"invalid policy: give `delays` or `{growing[0]}`, not both")
             merged["delays"] = ()  # an inherited list of waits would hide these settings
         for given, replaced in (("every", "cron"), ("cron", "every")):
             if settings.get(given) and replaced not in settings:
@@ -158,8 +160,27 @@ class Policy(Settings):
             raise ValueError("each of the `delays` must be longer than the one before it")
         if self.count_successes and not self.budget:
             raise ValueError("count_successes needs a `budget` to count them against")
+        if self.circuit and self.max_attempts is None and not self.classes:
+            raise ValueError("a `circuit` opens at `max_attempts`, and there is none")
+        self._check_use()
         self._check_schedule()
         return self
+
+    def _check_use(self) -> None:
+        """A setting that nothing would read is refused, so that nobody relies on it."""
+        unused = self.model_fields_set - _FOR_BOTH
+        unused = unused - FOR_GUARDS if self.guarded else unused & FOR_GUARDS
+        preset = PRESETS["guard"] if self.guarded else {}
+        for name in sorted(unused):
+            if getattr(self, name) not in (
+                Policy.model_fields[name].default,
+                preset.get(name, ...),
+            ):
+                raise ValueError(
+                    f"`{name}` applies only to a worker's jobs, and this policy is for guards"
+                    if self.guarded
+                    else f'`{name}` applies only to guards, whose policy has preset = "guard"'
+                )
 
     def _check_schedule(self) -> None:
         if self.every and self.cron:
@@ -209,6 +230,15 @@ def grown(start: float, factor: float, steps: int, ceiling: float) -> float:
         return ceiling if start else 0.0
 
 
+FOR_GUARDS = frozenset(
+    {"count_successes", "healthy_statuses", "slow_after", "slow_gap", "hold_after"}
+    | {"abandon_after", "endpoint_failures", "store_timeout", "refusal_pause"}
+    | {"retry_share", "retry_reserve", "retry_window"}
+)
+_FOR_BOTH = frozenset(
+    {"name", "guarded", "max_attempts", "free_tries", "base_delay", "multiplier", "max_delay"}
+    | {"budget", "claim_timeout", "retry_after_statuses", "retry_after_max", "server_hints"}
+)
 _RANGES = (
     ("base_delay", "max_delay"),
     ("poll_min", "poll_max"),
@@ -268,12 +298,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "request_timeout": "20s",
         "claim_timeout": "2m",
     },
-    # Four free tries leave room for the two or three retries that an SDK makes by itself.
+    # A held request waits a tenth of the time for which it has been failing.
     "guard": {
         "guarded": True,
         "max_attempts": None,
-        "free_tries": 4,
+        "free_tries": 8,
         "base_delay": 1,
+        "multiplier": 1.1,
+        "jitter": 0,
         "max_delay": "5m",
         "permanent": (),
         "gone_statuses": (),

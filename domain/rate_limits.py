@@ -87,8 +87,9 @@ def _in_headers(status: int, headers: Mapping[str, str], now: datetime) -> Signa
     # A time is measured by the server's own clock, so ours being ahead cannot make us early.
     now = _date(headers.get("date", "")) or now
     asked = _wait(found.get("retry-after", ""), now)
-    if asked is not None:  # it may be the milliseconds rounded down
-        asked = max(asked, *(_wait(f"{found.get(name)}ms", now) or 0 for name in _IN_MILLISECONDS))
+    for name in _IN_MILLISECONDS if asked is not None else ():  # the seconds are these, rounded
+        if _NUMBER.fullmatch(found.get(name, "")):
+            asked = min(float(found[name]) / 1000, _LONGEST)
     return Signals(
         asked,
         max((wait for wait in _resets(status, found, now) if wait is not None), default=None),

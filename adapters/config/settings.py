@@ -14,7 +14,7 @@ from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.files.disk import read_toml
 from retryledger.domain.errors import InvalidInput, invalid
 from retryledger.domain.hosts import HostLimits, HostTable, host_pattern
-from retryledger.domain.policy import PRESETS, Policy
+from retryledger.domain.policy import FOR_GUARDS, PRESETS, Policy
 from retryledger.domain.settings import Settings
 
 DEFAULT_FILE = "retryledger.toml"
@@ -77,7 +77,10 @@ class Config(Settings):
         policies: dict[str | None, Policy] = {None: base}
         for name, kind in self.kinds.items():
             try:
-                policy = base if kind.policy is None else as_policy(kind.policy, base)
+                given = kind.policy
+                of_guard = isinstance(given, Mapping) and not FOR_GUARDS.isdisjoint(given)
+                under = "guard" if of_guard and not base.guarded else base
+                policy = base if given is None else as_policy(given, under)
                 if schedule := kind.schedule:
                     policy = Policy.of(policy, name=policy.name, **schedule)
                 if policy.guarded and (unused := kind.for_workers()):

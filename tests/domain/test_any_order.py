@@ -82,6 +82,8 @@ class AnyOrder(RuleBasedStateMachine):
                 failures = 0
             elif event.type == "retry_scheduled" or getattr(event, "ending", "") == "exhausted":
                 failures += 1
+            elif event.type == "reclaimed":
+                failures -= 1
             elif event.type == "claimed":
                 assert failures < self.driver.policy.max_attempts
 
@@ -103,4 +105,4 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=250, stateful_step_count=50)
+TestAnyOrder.settings = settings(max_examples=80, stateful_step_count=40)

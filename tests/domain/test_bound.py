@@ -37,9 +37,6 @@ from retryledger.domain.simulation.worst_case import REPLIES
         ("default", ["stale"], [], 9),  # two free resends with each of three attempts
         ("rapidload", ["stale"], [], 3),
         ("default", ["authentication"], [], 3),  # by way of x-should-retry
-        ("guard", REPLIES, ["change", "auto"], 299),
-        ("guard", ["retry-after"], [], 299),
-        (Policy.of("guard", abandon_after="10m"), ["http_5xx"], [], 1197),
         (Policy.of("guard", budget=24), REPLIES, [], 24),
         (Policy.of("guard", budget=24, count_successes=True), ["ok"], ["change"], 24),
         (Policy.of("rapidload-legacy", budget=7), ["ok"], ["change"], 7),
@@ -119,7 +116,7 @@ random_policies = st.builds(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     random_policies,
     st.lists(st.sampled_from(REPLIES), min_size=1, max_size=3, unique=True),

@@ -69,7 +69,7 @@ def in_body(status, body, headers=None):
         (in_body(429, {"retry_after": 899.5, "global": True}), 900),
         (in_body(429, {"ok": False, "parameters": {"retry_after": 900}}), 900),
         (in_body(429, {"retry_after": 900_000}, {"Retry-After": "900"}), 900),
-        (in_body(429, {}, {"Retry-After": "900", "Retry-After-Ms": "900400"}), 901),
+        (in_body(429, {}, {"Retry-After": "900", "Retry-After-Ms": "900400"}), 900.4),
         (in_body(200, THROTTLED | COST), 900),
         (in_body(200, THROTTLED | {"extensions": {"cost": {"throttleStatus": None}}}), 60),
         (in_body(200, {"errors": [{"type": "RATE_LIMITED"}]}, USED_UP), 900),
