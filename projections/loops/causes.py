@@ -98,7 +98,17 @@ _CAUSES = (
 )
 
 
+_NO_VALUE = Cause(
+    Pattern.MISSING_ROUTE,
+    (),
+    r"[/=](undefined|null|None|NaN)([/?&]|$)",
+    "mend the caller, which builds this URL from a value that is missing",
+)
+
+
 def cause_of(rows: Rows) -> Cause | None:
+    if re.search(_NO_VALUE.words, rows.first.url):
+        return _NO_VALUE
     status, words = rows.commonest("status"), rows.commonest("cause") or ""
     for cause in _CAUSES:
         if status in cause.statuses or re.search(cause.words, words, re.IGNORECASE):

@@ -113,12 +113,13 @@ class Judge:
             return self._loop(stretch, rhythm or _any_rhythm(rows))
         if excused := _waited(stretch):
             return excused
-        works = None if stretch.identified else _works(rows)
+        counts_up = _counts_up(rows, fewest)
+        works = None if stretch.identified or (counts_up and rows.has("message")) else _works(rows)
         if works is not None:
             return self._several_works(stretch, works, rhythm)
         if excused := self._backed_off(stretch):
             return excused
-        if named or (rhythm is None and _counts_up(rows, fewest)):
+        if named or (rhythm is None and (counts_up or self._keeps_retrying(rows))):
             return self._loop(stretch, _any_rhythm(rows))
         # A page that names a file several times asks for it in bursts.
         asset = traffic.is_asset(rows.first) and not rows.program
@@ -127,6 +128,12 @@ class Judge:
             change = "add the file, or take it out of the page"
             return Excused(stretch, Excuse.MISSING_ASSET, reason, change)
         return self._by_identity(stretch, rhythm) if rhythm else _irregular(stretch)
+
+    def _keeps_retrying(self, rows: Rows) -> bool:
+        """Whether a log says "retrying" more often within an hour than a day allows."""
+        at = rows.frame["at"]
+        crowded = at.diff(min(self._thresholds.daily_failures, len(at))) < 3600 * SECOND
+        return rows.has("retrying") and crowded.any()
 
     def _backed_off(self, stretch: Stretch) -> Excused | None:
         rows, allowed = stretch.failures, self._thresholds.daily_failures
@@ -157,12 +164,12 @@ class Judge:
     ) -> Looping | Excused:
         """Failures that the log shows to be several tasks, calls, payloads or ids in a path.
 
-        A new task is new work. The others may be one loop, which makes a new call each time
+        A new task, or a message's new subject, is new work. The others may be one loop, which makes a new call each time
         round, or puts a new nonce in each request.
         """
         rows, count = stretch.failures, works.n_unique()
         sample = works.head(3000).to_list()
-        if works.name == "payload" or sample[0].startswith(CALL):
+        if not rows.has("message") and (works.name == "payload" or sample[0].startswith(CALL)):
             turns = [len(list(same)) for _, same in groupby(sample)]
             size, regular = Counter(turns).most_common(1)[0]
             one_at_a_time = len(turns) <= 1.1 * len(set(sample))
@@ -357,7 +364,7 @@ def _irregular(stretch: Stretch) -> Excused:
             Excuse.PAGE_VIEWS,
             f"they come {found.size} at a time and at odd times, as when a page fetches this on "
             "each view",
-            "nothing retries, so mend the request that the page makes, or the route that it calls",
+            f"nothing retries, so {causes.mend(rows) or 'mend that fetch, or the route it calls'}",
         )
     if rows.program or rows.has("message"):
         reason = f"{gaps}, so nothing shows that one is the retry of another"

@@ -35,6 +35,7 @@ _READ, _QUOTED = 700, 240  # characters of a line
 _TEMPLATE = 160  # characters; what comes later is a dump that differs each time
 _MOST_TEMPLATES, _MOST_SUBJECTS, _MOST_SHOWN = 200, 50, 5
 _SHORTEST_CLAUSE = 15  # characters; a shorter one, such as "Error", says nothing of the call
+_MOST_COUNTED = 20_000  # lines; a client has shown how it counts and waits long before
 _TOGETHER = 0.7  # the share of a template's lines that must come with another's
 _NEAR, _AT_ONCE = SECOND, SECOND // 20
 _VALUES = r"""https?://\S+|\s/\S+|[\w.+-]*0[\w.:+-]*|'[^'\s]*'"""
@@ -54,7 +55,7 @@ class _Template:
     """In time order."""
     fails: bool
     retries: bool
-    call: bool
+    suspect: bool
     partners: list["_Template"] = field(default_factory=list)
     """Those that fire with it, and no more often."""
 
@@ -75,7 +76,8 @@ class Messages:
         rows = [pl.DataFrame(schema=SCHEMA)]
         for event in _merged(_templates(self._lines, fewest)):
             members = event.members
-            if not any(it.retries or (it.call and it.fails) for it in members):
+            counted = any(it.fails for it in members) and any(it.retries for it in members)
+            if not (counted or any(it.suspect for it in members)):
                 continue
             tries, names = self._rows(event), [it.name for it in members]
             if self._echoes_requests(tries):
@@ -90,7 +92,7 @@ class Messages:
     def unexplained(self, judged: Iterable[str]) -> tuple[int, tuple[Unexplained, ...]]:
         """How many lines tell of a failure outside these jobs, and the commonest of them."""
         told = [*self._echoes, *(name for job in judged for name in self._events[job])]
-        rest = self._lines.filter(~pl.col("template").is_in(told))
+        rest = self._lines.filter(pl.col("fails") | pl.col("suspect"), ~pl.col("template").is_in(told))
         commonest = (
             rest.group_by("template")
             .agg(pl.first("message", "reason", "source", "line"), lines=pl.len())
@@ -118,7 +120,7 @@ class Messages:
             for payload, _, at in subjects.iter_rows()
         ]
         usual = _described(event, rows.slice(rows.height // 2, 1))
-        schema = {name: SCHEMA.get(name, pl.Categorical()) for name in [*usual, "payload"]}
+        schema = {name: SCHEMA.get(name, pl.Categorical()) for name in usual} | {"payload": pl.Categorical()}
         described = pl.DataFrame([usual, *own], schema)
         places = rows.select("payload").join(
             described.with_row_index().slice(1), "payload", "left", nulls_equal=True,
@@ -126,7 +128,7 @@ class Messages:
         )  # fmt: skip
         retrying = any(member.retries for member in event.members) or None
         return (
-            rows.drop("message", "reason", "template", "fails", "retries", "call")
+            rows.drop("message", "reason", "template", "fails", "retries", "suspect")
             .hstack(described.drop("payload")[places["index"].fill_null(0)])
             .with_columns(
                 kind=pl.lit(DEFAULT_KIND, pl.Categorical),
@@ -208,7 +210,7 @@ def _troubles(lines: pl.DataFrame) -> pl.DataFrame:
             **phrases.meaning(line, pl.col("sentence")),
         )
         .filter(pl.col("fails") | pl.col("retries"))
-        .select(*keys, "template", "fails", "retries", "call")
+        .select(*keys, "template", "fails", "retries", "suspect")
     )
     return lines.join(shapes, keys, nulls_equal=True, maintain_order="left").drop(keys)
 
@@ -226,7 +228,7 @@ def _templates(lines: pl.DataFrame, fewest: int) -> list[_Template]:
         _Template(
             part["template"][0],
             part.sort("at", maintain_order=True),
-            *part.select(pl.col("fails", "retries", "call").mean() > 0.5).row(0),
+            *part.select(pl.col("fails", "retries", "suspect").mean() > 0.5).row(0),
         )
         for part in parts
     ]
@@ -261,42 +263,27 @@ def _near(times: pl.Series, others: pl.Series, reach: float) -> pl.Series:
 
 
 def _subject(message: pl.Expr) -> pl.Expr:
-    found = message.str.extract(f"({phrases.SUBJECT})").str.strip_chars(" :,.'\")")
-    return found.hash().cast(pl.String).pipe(pl.when(found.is_not_null()).then)
+    """A digest, since the words are unmasked and only have to differ from others."""
+    found = message.str.extract_all(phrases.SUBJECT).list.first().str.strip_chars(" :,.'\")")
+    return pl.when(found.is_not_null()).then(found.hash()).cast(pl.String)
 
 
 def _once_each(lines: pl.DataFrame) -> pl.DataFrame:
     """Two handlers, or a wrapper and its caller, write each failure twice at one instant."""
-    gaps = lines.select(_AT.diff().over("payload")).to_series()
-    again = (gaps < _AT_ONCE).fill_null(False)
-    apart = gaps.filter(~again).median() or 0
-    return lines.filter(~again) if again.mean() >= 0.4 and apart >= 2 * SECOND else lines  # type: ignore[operator]
+    same = pl.col("payload").eq_missing(pl.col("payload").shift())
+    again = (same & (_AT.diff() < _AT_ONCE)).fill_null(False)
+    doubled = (again.mean() >= 0.4) & (_AT.diff().filter(~again).median() >= 2 * SECOND)
+    return lines.filter(~again) if lines.select(doubled).item() else lines
 
 
 def _with_counts(rows: pl.DataFrame, member: _Template) -> pl.DataFrame:
     """Add the try's number and the wait, if this template gives them and none has yet."""
-    sentence = pl.concat_str("message", "reason", separator=" ", ignore_nulls=True)
-    lines = member.lines.select("at", text=sentence)
-    number, pause = (pl.first().str.extract_groups(it) for it in (phrases.ATTEMPT, phrases.WAIT))
-    unit = pause.struct[1].str.to_lowercase()
-    scale = (
-        pl.when(unit.str.contains("^(ms|mil)")).then(0.001).when(unit.str.starts_with("m")).then(60)
-    )
-    readers = {
-        "attempt": pl.coalesce(number.struct[index] for index in range(3)).cast(pl.Int32),
-        "wait": pause.struct[0].cast(pl.Float64) * scale.otherwise(1),
-    }
-    for name, read in readers.items():
-        if (
-            name not in rows.columns
-            and lines.select("text").head(20).select(read).to_series().count()
-        ):
-            told = lines.select("at", _each(lines["text"], read).alias(name))
-            if told.height == rows.height:
-                rows = rows.with_columns(told[name])
-            else:
-                rows = rows.join_asof(told, on="at", strategy="nearest", tolerance=_NEAR)
-    return rows
+    text = pl.concat_str("message", "reason", separator=" ", ignore_nulls=True)
+    told = member.lines.head(_MOST_COUNTED).select("at", **phrases.counts(text))
+    told = told.select(it for it in told if it.count() and it.name not in rows.drop("at").columns)
+    if told.height == rows.height:  # one to one, which times in whole seconds could not show
+        return rows.with_columns(it for it in told if it.name != "at")
+    return rows.join_asof(told, on="at", strategy="nearest", tolerance=_NEAR)
 
 
 def _described(event: _Template, example: pl.DataFrame) -> dict[str, object]:

@@ -227,8 +227,11 @@ def _overlapping(rows: Rows) -> Iterator[Finding]:
 
 
 def _no_backoff(run: Rows) -> Iterator[Finding]:
-    first, later, grew = growth(run.gaps, run.blur)
-    if not (grew or climbs(run.gaps, run.blur)):
+    waits, blur = run.gaps, run.blur
+    if run.has("message") and run.frame["wait"].count() >= 8:  # gaps include the time to fail
+        waits, blur = run.frame["wait"].drop_nulls().to_list(), 0.0
+    first, later, grew = growth(waits, blur)
+    if not (grew or climbs(waits, blur)):
         evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
         unexplained = first >= _SHORTEST_RETRY_AFTER and not any(run.told_waits)
         if unexplained and run.commonest("outcome") == Outcome.HTTP_429:

@@ -23,8 +23,8 @@ _STEMS = """err fail fatal critical severe warn exception traceback retr try rec
     refus reject denied unable cannot can't couldn not timeout timed time-out deadline exceed lost
     reset closed broken hang disconnect unreach unavail unauth forbid conflict invalid expired limit
     many gateway econn epipe eai_ ehost enet backoff backing attempt
-    fall falh chec chou fehl gagal hata lỗi błąd intent tenta versuch ulang
-    шибк ШИБК удал овтор омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝 重试 重試
+    fall falh échec Échec échou fehl gagal hata lỗi błąd intent reconect tenta versuch ulang
+    шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝 重试 重試
     重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""
 STEMS = _STEMS.split()
 
@@ -38,38 +38,56 @@ _NETWORK = (
     r"|(session|token).{0,12}(invalid|expired)|超时|断开"
 )
 _FAILED = (
-    r"error>|<err>|<fail(s|ed|ure|ing)?>|exception>|<(refused|rejected|denied|unavailable)>"
+    # "Failed" before a noun, as in "checking for failed jobs", tells of no failure.
+    r"<fail(s|ed|ure|ing)?( (to|with|for|on|at|after|in|due|while|because|when|again|and)>| ?[^ a-z]|$)"
+    r"|error>|<err>|exception>|<(refused|rejected|denied|unavailable)>"
     r"|<(unable to|cannot|can't|could not|couldn't)>|<not (available|reachable|responding)"
-    r"|<(erro|erreur|errore|fehler|fall[oó]|falh(a|ou)|gagal|hata)|échec|échou|fehlgeschlagen"
-    r"|lỗi|błąd|ошибк|не удал|помилк|失败|失敗|错误|錯誤|异常|異常"
-    r"|无法|無法|拒绝|エラー|실패|오류|에러"
+    r"|<(erro|erreur|errore|fehler|fallo|falh(a|ou)|gagal|hata)>|falló|échec|échou|fehlgeschlagen"
+    r"|lỗi|błąd|ошибк|не удал|помилк|失败|失敗|错误|錯誤|异常|異常|无法|無法|拒绝"
+    r"|エラー|실패|오류|에러"
 )
 _RETRIES = (
-    r"<re-?try(ing)?>|<re-?connect(ing|ion)?>|<(try|trying|tried) again>|<backing off>"
-    r"|<restarting (the )?(consumer|connection|polling|stream)|<attempt[ #:=]*[0-9]"
-    r"|<(reintent|nouvelle tentative|tentando novamente|tentativa|erneuter versuch|mencoba ulang)"
-    r"|повтор|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
+    r"<re-?(try|connect)ing>|<(will|to|before) re-?(try|connect)>|<(try|trying) again>|<backing off>"
+    r"|<re-?(try|connect(ion)?) ?(in |after |attempt|#|\(?[0-9]|\.\.|$)"
+    r"|<restarting (the )?(consumer|connection|polling|stream)"
+    r"|<(reintent|reconect|nouvelle tentative|tentando novamente|erneuter versuch|mencoba ulang)"
+    r"|повтор|переподключ|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
 )
+_COUNTED = r"<(attempt|intento|tentativ[ae]|versuch)[ #:=]*[0-9]"
 _CALLS = (
     r"connect|conex|verbind|koneksi|socket|<https?>|http[a-z]*(error|exception)|://|request"
-    r"|<(fetch|send|poll|download|upload|sync|ping|dial|call|publish|subscrib|regist|login|auth)"
-    r"|api>|<api|rpc|<(url|dns|ssl|tls|tcp|smtp|imap|ldap|mqtt|amqp)|<host>|network|proxy|gateway"
-    r"|upstream|<server>|endpoint|webhook|heart.?beat|health|broker|updates"
-    r"|<status.{0,8}[45][0-9]{2}>"
-    r"|database|sql|redis|kafka|rabbit|mongo|axios|подключ|соедин|запрос|отправ|получ|сет[ьие]"
-    r"|连接|連接|連線|请求|請求|获取|发送|调用|接口|接続|リクエスト|연결|요청|호출"
+    r"|<(fetch|send|poll|download|upload|dial|publish|subscrib|deliver|handshake)|api>|<api|rpc"
+    r"|<(url|dns|ssl|tls|tcp|smtp|imap|ldap|mqtt|amqp)|network|proxy|gateway|upstream|endpoint"
+    r"|webhook|broker|redis|kafka|rabbit|axios|<status.{0,8}[45][0-9]{2}>|подключ|соедин|запрос"
+    r"|отправ|сет[ьие]|连接|連接|連線|请求|請求|发送|调用|接口|接続|リクエスト|연결|요청|호출"
+)
+_PERHAPS_CALLS = (
+    r"<(get(ting)?|retriev(e|ing)|receiv(e|ing)|sync\w*|ping|call(ing)?|regist(er|ering|ration)"
+    r"|log ?in|auth\w*|token|refresh\w*|forward\w*|push\w*|scrap\w*|consum\w*|stream|host|server"
+    r"|health\w*|heart.?beat|updates|mongo\w*|obtener|enviar|buscar)>|получ|获取"
+)
+"""These speak of a call, unless the line goes on to name a fault in the program itself."""
+_BUGS = (
+    r"(type|key|name|attribute|value|index|syntax|reference|validation|import)error|nullpointer"
+    r"|cannot read prop|is not (defined|a function)|no attribute|nonetype|validation failed"
+    r"|no such (table|column|file)|unsupported operand|division"
 )
 _HARMLESS = (
     r".*(deprecat|will be removed|futurewarning).*"
+    r"|<([0-9]{1,2}|no|zero|without) (errors?|failed|failures?|exceptions?)([,.;)]|$)"
     r"|<(0|no|zero|without) (errors?|fail\w*|exceptions?)>"
     r"|<\w*(errors?|err|fail\w*|exceptions?)[\"']?[:= ]+(0|null|none|nil|false|undefined|\[\]|\"\")"
-    r"([^.\w]|$)|<\w*(retry|timeout|reconnect)\w*[\"']?[:=] ?\w+|(失败|错误)\W*0"
+    r"([^.\w]|$)|<\w*(errors|failed|failures)[\"']?[:=] ?[0-9]{1,2}>|(失败|错误)\W*0"
+    r"|<error.(rate|count|handler|log|report|monitor)|<\w*(retry|timeout|reconnect)\w*[\"']?= ?\w+"
+    r"|please (try again|retry)|(not (yet )?ready|still (process|pend|runn)ing|in progress).*"
 )
 _SEVERE = r"ERROR|ERR|ERRO|FATAL|CRITICAL|CRIT|SEVERE"
 _LEVEL = rf"{_SEVERE}|WARNING|WARN|WRN|INFO|INF|NOTICE|DEBUG|DBG|TRACE|LOG"
 _SEPARATORS = r"[\s\]):|,-]*"
 _PREFIX = (
-    rf"^(?:.{{0,90}}?{_B}(?:{_LEVEL}){_B}(?:/[\w-]+)?|.{{0,20}}?[\[|] ?(?i:{_LEVEL}) *[\]|]"
+    # What comes before a level is no prose: it has no two words in a row.
+    rf"^\s*(?:(?:[!#-z|]|[!#-`|] +| +[!#-`|])*? *{_B}(?:{_LEVEL}){_B}(?:/[\w-]+)?"
+    rf"|.{{0,20}}?[\[|] ?(?i:{_LEVEL}) *[\]|]"
     rf"|\W*(?i:{_LEVEL}):|.{{0,40}}?(?:lvl|level)=\w+ msg=)?{_SEPARATORS}"
     # Process ids, threads and loggers. An exception's name has a colon straight after it.
     r"(?:(?:[0-9]+ --- |\[[^\]]{0,70}\]:?|\([\w :.-]{1,40}\)"
@@ -78,18 +96,19 @@ _PREFIX = (
 _REASON = r"(?m)^[^\n]{0,24}?(?:[\w.$]*(?:Error|Exception|Timeout)[\w$]*[: ]|Caused by: )[^\n]*"
 
 _UNIT = r"(?:ms|millisecond|s|sec|second|m|min|minute)s?"
-ATTEMPT = (
+_ATTEMPT = (
     rf"(?i){_B}(?:attempts?|try|tries|tryings|retry|retries|intento|tentativ[ae]|versuch)"
     rf"(?: number| count)?[ #:=(]*([0-9]{{1,9}})(?:[^0-9.a-z ]|\.?$|\.[^0-9]| [^ms0-9])"
     r"|\(([0-9]{1,9})/[0-9]+\)|(?:第|попытка) ?([0-9]{1,9})"
 )
-WAIT = rf"(?i){_B}(?:in|after|for|waiting|wait|sleeping|delay)[ :=]+"
-WAIT += rf"([0-9]+(?:\.[0-9]+)?) ?({_UNIT}){_B}"
+_WAIT = rf"(?i){_B}(?:in|after|for|waiting|wait|sleeping|delay)[ :=]+"
+_WAIT += rf"([0-9]+(?:\.[0-9]+)?) ?({_UNIT}){_B}"
 _URL = r"https?://[^\s\"'<>|\\]*[^\s\"'<>|\\.,:;)}\]]"
 SUBJECT = (
     r"https?://[^\s\"'<>|\\?,]+|\s/[\w.~%@-]+(?:/[\w.~%@:-]+)*"
-    rf"|(?i:{_B}(?:for|job|task|item|user|order|page|chat|message|file|record|product|video|row)"
+    rf"|(?i:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
     r"[ _]?(?:id)?[ #:='\"]+[\w-]*[0-9][\w-]*)(?:[ :,'\"]|$)"
+    r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol such as BTC/USD
 )
 """What a sentence is about, where that tells one piece of work from another."""
 
@@ -112,15 +131,32 @@ def reason(continuation: pl.Expr) -> pl.Expr:
 
 
 def meaning(line: pl.Expr, sentence: pl.Expr) -> dict[str, pl.Expr]:
-    """Whether a line `fails`, `retries` and speaks of a `call`. `line` includes its level."""
-    words = sentence.str.replace_all(_any(_HARMLESS), " ")
+    """Whether a line `fails`, `retries`, and is `suspect` by itself. `line` includes its level."""
+
+    def says(*lists: str) -> pl.Expr:
+        return words.str.contains(_any(*lists))
+
+    # A URL's own words, as in `/errors?timeout=30`, say nothing of how the call went.
+    words = sentence.str.replace_all(r"https?://\S+|\s/\S+", " http ")
+    words = words.str.replace_all(_any(_HARMLESS), " ")
     severe = line.str.contains(rf"^.{{0,90}}?{_B}(?:{_SEVERE}){_B}|^\W*(?i:{_SEVERE}){_B}")
-    network = words.str.contains(_any(_NETWORK))
-    prose = words.str.replace_all(r"https?://\S+|\s/\S+", " ")
+    fails = says(_NETWORK, _FAILED) | (severe & ~sentence.str.contains(_any(_HARMLESS)))
+    call = says(_NETWORK, _CALLS) | (says(_PERHAPS_CALLS) & ~says(_BUGS))
     return {
-        "fails": network | prose.str.contains(_any(_FAILED)) | (severe & (words == sentence)),
-        "retries": prose.str.contains(_any(_RETRIES)),
-        "call": network | words.str.contains(_any(_CALLS)),
+        "fails": fails,
+        "retries": says(_RETRIES, _COUNTED),
+        "suspect": says(_RETRIES) | (fails & call),
+    }
+
+
+def counts(sentence: pl.Expr) -> dict[str, pl.Expr]:
+    """The number of the `attempt`, and the seconds of the `wait` before the next."""
+    number, pause = (sentence.str.extract_groups(it).struct for it in (_ATTEMPT, _WAIT))
+    unit = pause[1].str.to_lowercase()
+    scale = pl.when(unit.str.contains("^(ms|mil)")).then(0.001).when(unit.str.starts_with("m"))
+    return {
+        "attempt": pl.coalesce(number[index] for index in range(3)).cast(pl.Int32),
+        "wait": pause[0].cast(pl.Float64) * scale.then(60).otherwise(1),
     }
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -57,7 +56,7 @@ class Rows:
     @cached_property
     def gaps(self) -> list[float]:
         """The seconds from each row to the next."""
-        return [(later - at) / SECOND for at, later in pairwise(self.frame["at"])]
+        return (self.frame["at"].diff().slice(1) / SECOND).to_list()
 
     @cached_property
     def blur(self) -> float:
