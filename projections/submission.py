@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from typing import NamedTuple
 
-from retryledger.domain.commands.enqueue import DEFAULT_KIND as DEFAULT_KIND
+from retryledger.domain.identity import DEFAULT_KIND as DEFAULT_KIND
 from retryledger.domain.time import EPOCH, to_micros
 
 SECOND = 1_000_000
@@ -56,7 +56,7 @@ class Submission(NamedTuple):
     That is a task's id, an idempotency key, or an SDK call paired up by its retry lines.
     """
     attempt: int | None = None
-    """As logged, counted from 1."""
+    """As logged, counted from 1. It is 0 where a message tells of a retry and gives no number."""
     wait: float | None = None
     """Seconds that the client said it would wait after this one."""
     user: str | None = None
@@ -64,7 +64,10 @@ class Submission(NamedTuple):
     site: str | None = None
     """The `file.py:line` of the program's own code that made a guarded call."""
     calls: int = 1
-    """How many like calls the row stands for. A guard stores healthy calls as counts."""
+    """How many like calls the row stands for. A guard stores healthy calls as counts.
+
+    A row that was made from a log's message stands for none.
+    """
     span: float | None = None
     """The seconds from the first of those calls, which is at `at`, to the last."""
 

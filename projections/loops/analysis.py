@@ -22,7 +22,7 @@ from retryledger.projections.loops.clock_checks import clock_faults
 from retryledger.projections.loops.estimates import estimate
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
 from retryledger.projections.loops.judgement import Excused, Judge, Looping
-from retryledger.projections.loops.messages import Messages
+from retryledger.projections.loops.messages import Messages, stored
 from retryledger.projections.loops.patterns import change_for, diagnose, longest_run, retry_patterns
 from retryledger.projections.loops.rhythm import Rhythm
 from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
@@ -110,6 +110,7 @@ def analyse(
     thresholds, own = thresholds or Thresholds(), by_kind or {}
     fewest = fewest_failures(thresholds)
     end = max(end or 0, frame.select(pl.max("at")).item() or 0)
+    frame, told = stored(frame)
     faults = clock_faults(frame)
     warnings = [f"{fault.source}: {fault.words}" for fault in faults]
     broken = {fault.source for fault in faults if fault.hides_rhythm}
@@ -119,7 +120,7 @@ def analyse(
         return list(map(judge.judge, find_stretches(rows, thresholds)))
 
     said = None if messages is None or messages.is_empty() else Messages(messages, frame, fewest)
-    of_messages = verdicts(said.rows) if said else []
+    of_messages = verdicts(said.rows if said else told)
     frame = sameness.without_cache_busters(
         sameness.as_guarded(said.requests if said else frame), fewest
     )

@@ -130,10 +130,12 @@ class Judge:
         return self._by_identity(stretch, rhythm) if rhythm else _irregular(stretch)
 
     def _keeps_retrying(self, rows: Rows) -> bool:
-        """Whether a log says "retrying" more often within an hour than a day allows."""
+        """Whether a log says "retrying" more often within minutes than a day allows."""
         at = rows.frame["at"]
-        crowded = at.diff(min(self._thresholds.daily_failures, len(at))) < 3600 * SECOND
-        return rows.has("retrying") and crowded.any()
+        crowded = (
+            at.diff(min(self._thresholds.daily_failures, len(at))) < self._thresholds.gap * SECOND
+        )
+        return rows.has("message") and rows.retried and crowded.any()
 
     def _backed_off(self, stretch: Stretch) -> Excused | None:
         rows, allowed = stretch.failures, self._thresholds.daily_failures
@@ -164,8 +166,8 @@ class Judge:
     ) -> Looping | Excused:
         """Failures that the log shows to be several tasks, calls, payloads or ids in a path.
 
-        A new task, or a message's new subject, is new work. The others may be one loop, which makes a new call each time
-        round, or puts a new nonce in each request.
+        A new task, or a message's new subject, is new work. The others may be one loop, which
+        makes a new call each time round, or puts a new nonce in each request.
         """
         rows, count = stretch.failures, works.n_unique()
         sample = works.head(3000).to_list()

@@ -15,7 +15,7 @@ from retryledger.domain.masking import mask
 from retryledger.domain.text import storable
 from retryledger.domain.urls import digest, normalise
 from retryledger.projections.loops import causes, phrases
-from retryledger.projections.loops.frames import FAILED, SCHEMA, TIMED
+from retryledger.projections.loops.frames import CALLS, FAILED, SCHEMA, TIMED
 from retryledger.projections.loops.verdicts import Unexplained
 from retryledger.projections.submission import DEFAULT_KIND, SECOND
 
@@ -46,6 +46,14 @@ _AT = pl.col("at")
 def may_be_trouble(text: pl.Expr) -> pl.Expr:
     """A quick first test, which lets a reader drop most lines before it reads their times."""
     return text.str.contains_any(phrases.STEMS, ascii_case_insensitive=True)
+
+
+def stored(frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """A ledger's requests, and the rows that an import made from messages. Those count no calls."""
+    told = CALLS == 0
+    if not frame.select(told.any()).item():
+        return frame, frame.clear()
+    return frame.filter(~told), frame.filter(told).with_columns(message=pl.coalesce("cause", "url"))
 
 
 @dataclass
@@ -87,12 +95,14 @@ class Messages:
                 self._events.setdefault(job, []).extend(names)
                 rows.append(tries.with_columns(job=pl.lit(job, pl.Categorical)))
         self.rows = pl.concat(rows, how="diagonal")
-        """Submissions with two more columns: `message`, and `retrying` if the log says so."""
+        """Submissions with one more column, `message`."""
 
     def unexplained(self, judged: Iterable[str]) -> tuple[int, tuple[Unexplained, ...]]:
         """How many lines tell of a failure outside these jobs, and the commonest of them."""
-        told = [*self._echoes, *(name for job in judged for name in self._events[job])]
-        rest = self._lines.filter(pl.col("fails") | pl.col("suspect"), ~pl.col("template").is_in(told))
+        told = [*self._echoes, *(name for job in judged for name in self._events.get(job, ()))]
+        rest = self._lines.filter(
+            pl.col("fails") | pl.col("suspect"), ~pl.col("template").is_in(told)
+        )
         commonest = (
             rest.group_by("template")
             .agg(pl.first("message", "reason", "source", "line"), lines=pl.len())
@@ -120,19 +130,21 @@ class Messages:
             for payload, _, at in subjects.iter_rows()
         ]
         usual = _described(event, rows.slice(rows.height // 2, 1))
-        schema = {name: SCHEMA.get(name, pl.Categorical()) for name in usual} | {"payload": pl.Categorical()}
+        schema = {name: SCHEMA.get(name, pl.Categorical()) for name in usual} | {
+            "payload": pl.Categorical()
+        }
         described = pl.DataFrame([usual, *own], schema)
         places = rows.select("payload").join(
             described.with_row_index().slice(1), "payload", "left", nulls_equal=True,
             maintain_order="left",
         )  # fmt: skip
-        retrying = any(member.retries for member in event.members) or None
+        if "attempt" not in rows.columns and any(member.retries for member in event.members):
+            rows = rows.with_columns(attempt=pl.lit(0, pl.Int32))
         return (
             rows.drop("message", "reason", "template", "fails", "retries", "suspect")
             .hstack(described.drop("payload")[places["index"].fill_null(0)])
             .with_columns(
                 kind=pl.lit(DEFAULT_KIND, pl.Categorical),
-                retrying=pl.lit(retrying, pl.Boolean),
             )
         )
 

@@ -134,6 +134,8 @@ def _may_be_a_schedule(loop: Looping) -> bool:
 
 
 def _nested(run: Rows) -> Iterator[Finding]:
+    if run.has("message") and not run.retried:
+        return  # several threads that each log the failure make bursts too
     if (found := bursts(run.gaps, run.blur)) and are_retries(found, run.blur, run.program):
         size, inner, pause = found.size, found.inner, median(found.pauses)
     elif calls := _calls(run):

@@ -22,15 +22,16 @@ def _any(*lists: str) -> str:
 _STEMS = """err fail fatal critical severe warn exception traceback retr try reconnect restart
     refus reject denied unable cannot can't couldn not timeout timed time-out deadline exceed lost
     reset closed broken hang disconnect unreach unavail unauth forbid conflict invalid expired limit
-    many gateway econn epipe eai_ ehost enet backoff backing attempt
+    many gateway econn host resolution getaddr epipe eai_ enet backoff backing attempt
     fall falh échec Échec échou fehl gagal hata lỗi błąd intent reconect tenta versuch ulang
-    шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝 重试 重試
-    重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""
+    шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝
+    重试 重試 重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""
 STEMS = _STEMS.split()
 
 _NETWORK = (
     r"<E(CONN\w+|TIMEDOUT|NOTFOUND|AI_AGAIN|PIPE|(HOST|NET)UNREACH)>|net::ERR_|hang up"
     r"|connection.{0,30}(refused|reset|closed|lost|abort|broken)|lost connection|unreachable"
+    r"|unknown.?host|no such host|name resolution|getaddrinfo"
     r"|timed out|time-?out(error|exception|:| after| while| waiting| exceeded| of| expired)"
     r"|(read|connect\w*|request|i/o|gateway|socket) ?time-?out|deadline exceeded"
     r"|too many requests|rate.?limit\w* (exceeded|hit|reached)|rate.?limited|bad gateway"
@@ -39,7 +40,8 @@ _NETWORK = (
 )
 _FAILED = (
     # "Failed" before a noun, as in "checking for failed jobs", tells of no failure.
-    r"<fail(s|ed|ure|ing)?( (to|with|for|on|at|after|in|due|while|because|when|again|and)>| ?[^ a-z]|$)"
+    r"<fail(s|ed|ure|ing)?( (to|with|for|on|at|after|in|due|while|because|when|again|and)>"
+    r"| ?[^ a-z]|$)"
     r"|error>|<err>|exception>|<(refused|rejected|denied|unavailable)>"
     r"|<(unable to|cannot|can't|could not|couldn't)>|<not (available|reachable|responding)"
     r"|<(erro|erreur|errore|fehler|fallo|falh(a|ou)|gagal|hata)>|falló|échec|échou|fehlgeschlagen"
@@ -47,9 +49,9 @@ _FAILED = (
     r"|エラー|실패|오류|에러"
 )
 _RETRIES = (
-    r"<re-?(try|connect)ing>|<(will|to|before) re-?(try|connect)>|<(try|trying) again>|<backing off>"
+    r"<re-?(try|connect)ing>|<(will|to|before) re-?(try|connect)>|<(try|trying) again>"
     r"|<re-?(try|connect(ion)?) ?(in |after |attempt|#|\(?[0-9]|\.\.|$)"
-    r"|<restarting (the )?(consumer|connection|polling|stream)"
+    r"|<restarting (the )?(consumer|connection|polling|stream)|<backing off>"
     r"|<(reintent|reconect|nouvelle tentative|tentando novamente|erneuter versuch|mencoba ulang)"
     r"|повтор|переподключ|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
 )
@@ -64,7 +66,7 @@ _CALLS = (
 _PERHAPS_CALLS = (
     r"<(get(ting)?|retriev(e|ing)|receiv(e|ing)|sync\w*|ping|call(ing)?|regist(er|ering|ration)"
     r"|log ?in|auth\w*|token|refresh\w*|forward\w*|push\w*|scrap\w*|consum\w*|stream|host|server"
-    r"|health\w*|heart.?beat|updates|mongo\w*|obtener|enviar|buscar)>|получ|获取"
+    r"|health\w*|heart.?beat|updates|mongo(db)?|obtener|enviar|buscar)>|получ|获取"
 )
 """These speak of a call, unless the line goes on to name a fault in the program itself."""
 _BUGS = (
@@ -108,7 +110,7 @@ SUBJECT = (
     r"https?://[^\s\"'<>|\\?,]+|\s/[\w.~%@-]+(?:/[\w.~%@:-]+)*"
     rf"|(?i:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
     r"[ _]?(?:id)?[ #:='\"]+[\w-]*[0-9][\w-]*)(?:[ :,'\"]|$)"
-    r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol such as BTC/USD
+    r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol
 )
 """What a sentence is about, where that tells one piece of work from another."""
 
@@ -121,6 +123,7 @@ def body(line: pl.Expr) -> pl.Expr:
 def reason(continuation: pl.Expr) -> pl.Expr:
     """Of the lines after a message, the one that says most: a traceback's last error."""
     network, trouble = _any(_NETWORK), _any(_FAILED, _RETRIES)
+    continuation = continuation.str.replace_all(r'(?m)^\s+(?:at |File ").*', "")
     error = continuation.str.extract_all(_REASON).list.last()
     return pl.coalesce(
         pl.when(error.str.contains(network)).then(error),

@@ -36,7 +36,9 @@ def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
     # Plain Python, because a query for each of many small loops costs more than their rows do.
     columns = pl.DataFrame([rows[name] for name in ("at", "outcome", "status", "retry_after")])
     if rows.height > _MOST_FAILING_PHASES:  # a failure that is like the one before changes nothing
-        columns = columns.filter(SUCCEEDED | pl.struct(pl.exclude("at")).rle_id().is_first_distinct())
+        columns = columns.filter(
+            SUCCEEDED | pl.struct(pl.exclude("at")).rle_id().is_first_distinct()
+        )
     for micros, outcome, status, retry_after in columns.iter_rows():
         if outcome not in _KNOWN:
             continue

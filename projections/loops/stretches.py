@@ -70,7 +70,7 @@ class Rows:
     @cached_property
     def retried(self) -> bool:
         """Whether the log itself says that these are retries."""
-        return any(map(self.has, ("attempt", "wait", "retrying")))
+        return self.has("attempt") or self.has("wait")
 
     @cached_property
     def program(self) -> bool:

@@ -36,7 +36,7 @@ class Thresholds:
 
 def job_keys(thresholds: Thresholds) -> list[str]:
     """The columns whose rows are judged together."""
-    return ["kind", "job", "client"] if thresholds.per_client else ["kind", "job"]
+    return ["kind", "job", "client", "user"] if thresholds.per_client else ["kind", "job"]
 
 
 def fewest_failures(thresholds: Thresholds) -> int:

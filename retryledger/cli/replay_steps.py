@@ -7,25 +7,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import polars as pl
-
 from retryledger.adapters.files.scenario_json import write_scenario
 from retryledger.cli.findings import print_verdicts
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.wording import spelled_out
-from retryledger.domain.text import plural, printable
-from retryledger.domain.time import from_micros, read_moment
-from retryledger.projections.loops.frames import rows_by_job
+from retryledger.domain.text import plural
+from retryledger.domain.time import read_moment
 from retryledger.projections.loops.summary import period
 from retryledger.projections.recommendation.storm_scenarios import storm_scenario
-from retryledger.projections.submission import Submission
 from retryledger.services.log_replay import Investigation
 
 if TYPE_CHECKING:
     from retryledger.services.log_import import Imported
 
-_PROGRESS_STEP = 1000
 _MORE_ADVICE = (
     "For settings to paste: retryledger recommend LOG --for toml|tenacity|urllib3|celery|sidekiq"
 )
@@ -77,41 +72,6 @@ def save_scenario(
         f"or your own client with `retryledger reproduce {path} -- COMMAND`",
         "written",
     )
-
-
-def check_storable(found: Investigation) -> None:
-    """A ledger's rows are counted by day, so each needs a real date."""
-    if found.log.timeless:
-        raise InvalidInput(
-            f"--db needs a time for each submission, and {found.log.timeless:,} have none"
-        )
-    if found.log.dateless:
-        raise InvalidInput(
-            "--db needs dates, and the log's times have none; pass --date with the first line's"
-        )
-
-
-def store(
-    found: Investigation, db: str, label: str, logs: Sequence[str], replace: bool
-) -> "Imported":
-    from retryledger.services.log_import import import_submissions
-    from retryledger.services.log_retraction import LogFile, head_of
-
-    heads = {printable(log): head_of(log) for log in logs}
-    periods = found.frame.group_by("source").agg(first=pl.min("at"), last=pl.max("at"))
-    files = [
-        LogFile(name, heads.get(name), from_micros(first), from_micros(last))
-        for name, first, last in periods.iter_rows()
-    ]
-
-    def rows(advance: Callable[[int], None]) -> Iterator[Submission]:
-        for count, row in enumerate(rows_by_job(found.frame), 1):
-            if count % _PROGRESS_STEP == 0:
-                advance(_PROGRESS_STEP)
-            yield row
-
-    with progress("Storing", found.frame.height) as advance:
-        return import_submissions(db, rows(advance), label=label, files=files, replace=replace)
 
 
 def report(

@@ -170,3 +170,131 @@ def test_near_identical_loops_are_told_once_with_who_did_it():
     assert orders.when.startswith("2025-03-14 13:00:07 to 13:29:07 UTC (29 min)")
     assert "max_attempts" in orders.change
     assert (login.label, "Token expired" in login.what) == ("Loop 4", True)
+
+
+def by_chance(count, seconds, seed=1):
+    random = Random(seed)
+    return [random.uniform(0, seconds) for _ in range(count)]
+
+
+def in_turn(statuses, gap, **fields):
+    return [sent([n * gap], status, **fields)[0] for n, status in enumerate(statuses)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "failures"),
+    [
+        pytest.param(sent(every(2, 300)) + sent(by_chance(300, 600), 200), 300, id="healthy calls"),
+        pytest.param(sent(every(5, 60)) + sent(by_chance(900, 300), 200), 60, id="many of them"),
+        pytest.param(sent(every(2, 40)) + sent(every(2, 40, 1), 200), 40, id="every other call"),
+        pytest.param(in_turn(([503] * 5 + [200]) * 8, 2), 40, id="between successes"),
+        pytest.param(
+            sent(gaps(700, 90, 2000, 800, *[2] * 11, 900, 150, 3000, 410), **BROWSER),
+            12,
+            id="between pauses",
+        ),
+        pytest.param(sent(gaps(*[1, 2, 4, 9, 15, 30] * 5)), 31, id="a backoff that restarts"),
+        pytest.param(sent(every(5, 12), 307) + sent(every(5, 12, 0.1)), 12, id="after a redirect"),
+        pytest.param(each(60, lambda n: at(f"/orders/{n}/pay", [2 * n])), 60, id="a new id"),
+        pytest.param(each(60, lambda n: sent([2 * n], 400, payload=f"{n}")), 60, id="a new nonce"),
+    ],
+)
+def test_a_loop_need_not_be_one_clean_run(rows, failures):
+    (loop,) = analysis(rows).loops
+    assert loop.failures == failures
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pytest.param(
+            sent(by_chance(99, 600, 2)) + sent(by_chance(900, 600), 200), id="a flaky API"
+        ),
+        pytest.param(in_turn(([200] * 9 + [500]) * 30, 1), id="every tenth call"),
+        pytest.param(sent(every(9, 40), 401) + sent(every(9, 40, 0.1), 204), id="a handshake"),
+        pytest.param(each(300, lambda n: at(f"/p/{n}", [n], 404)), id="a scan"),
+        pytest.param(each(40, lambda n: at(f"/p/{n}", [n / 5])), id="a short list in an outage"),
+        pytest.param(
+            each(200, lambda n: at(f"/p/{n}", [n], 200 if n < 50 else 503)), id="a long one"
+        ),
+        pytest.param(sent(every(5, 99), 301, method="GET"), id="a check that is redirected"),
+        pytest.param(
+            each(50, lambda n: at(f"/p/{n}", [n / 9], 301, method="GET")), id="pages that moved"
+        ),
+    ],
+)
+def test_failures_that_only_look_like_one_are_no_loop(rows):
+    assert analysis(rows).loops == ()
+
+
+def test_two_pages_that_redirect_to_each_other_are_one_loop():
+    urls = [f"{('/home', '/login')[n % 2]}?next={n}" for n in range(20)]
+    rows = each(20, lambda n: at(urls[n], [n / 10], 302, method="GET", **BROWSER))
+    (loop,) = analysis(rows).loops
+    assert (loop.url, loop.submissions, loop.pattern) == ("/home", 20, "redirect_loop")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rows"),
+    [
+        ("missing_route", at("/healthz", every(10, 40), 404, method="GET", **PROGRAM)),
+        ("bad_credentials", at("/feed", every(60, 40), 401, method="GET", **PROGRAM)),
+        ("competing_pollers", at("/bot/getUpdates", gaps(1, 2, 4, 8, 16, 32, 64), 409)),
+        ("failing_schedule", in_turn([200] * 9 + [500] * 40, 2, method="GET")),
+    ],
+)
+def test_no_retry_setting_is_advised_where_a_failure_does_not_cause_the_next_try(pattern, rows):
+    found = analysis(rows)
+    (loop,) = found.loops
+    assert [(each.pattern, each.setting) for each in loop.findings] == [(pattern, None)]
+    assert found.of_retries().loops == ()
+
+
+def test_a_fetch_on_each_page_view_is_told_what_to_change():
+    times = [at + nth / 50 for at in PERSON for nth in range(2)]
+    (entry,) = analysis(at("/api/users/undefined", times, method="GET", **PROGRAM)).set_aside
+    assert entry.code == "page_views"
+    assert "a value that is missing" in entry.change
+
+
+def test_calls_that_all_meet_a_rate_limit_are_not_simulated_as_one_job():
+    found = analysis(at("https://mail.example/send", every(1.5, 30), 429))
+    assert ([loop.suspected for loop in found.loops], found.what_if.jobs) == ([True], 0)
+
+
+def test_two_users_behind_one_address_are_two_callers():
+    rows = each(4, lambda n: sent(every(4, 5, n), user=f"user-{n}"))
+    assert analysis(rows).loops == ()
+
+
+def test_an_even_storm_is_named_by_its_route():
+    (incident,) = incidents(analysis(each(40, retried)))
+    assert incident.name == "https://api.example/orders/{id}"
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_an_operators_resend_is_no_storm(status):
+    def job(n):
+        url, own = f"/orders/{n}", {"work": f"job-{n}", "attempt": 1}
+        return at(url, [n / 10], **own) + at(url, [40 + n / 10], status, **own)
+
+    assert analysis(each(30, job)).storms == ()
+
+
+SITE = {"site": "shop/pay.py:12"}
+
+
+def test_a_guarded_loop_with_a_new_request_each_time_names_its_line():
+    found = analysis(each(20, lambda n: sent([n / 4], job=f"j{n}", work=f"w{n}", **SITE)))
+    (loop,) = found.loops
+    assert (loop.submissions, loop.site, incidents(found)[0].who) == (20, *[SITE["site"]] * 2)
+
+
+def test_a_guards_repeated_successes_are_named_with_the_setting_that_limits_them():
+    counted = {"calls": 50, "span": 9.8, "work": "same", **SITE}
+    (loop,) = analysis(sent(every(10, 2), 200, **counted)).loops
+    (read,) = analysis(sent(every(10, 2), 200, method="GET", **counted)).set_aside
+    assert (loop.submissions, read.submissions, read.code) == (100, 100, "repeated_success")
+    assert "count_successes" in loop.change
+    assert "count_successes" in read.change
+    assert analysis(sent(every(10, 99), 200, **counted | {"work": None})).loops == ()

@@ -1,0 +1,206 @@
+"""Loops in logs that have no requests, only the same sentence again and again."""
+
+import json
+from datetime import timedelta
+from itertools import accumulate
+from random import Random
+
+import pytest
+from logs_samples import START, access_line, every, write
+from web_client import words
+
+from retryledger import replay
+
+REFUSED = "ERROR Could not reach the warehouse: connection refused"
+ODD_TIMES = list(accumulate([3, 170, 41, 9, 420, 66, 15, 260, 5, 98, 31, 530]))
+
+
+def lines(times, *texts):
+    """Each text at each time, with `{n}` counted from 1."""
+    return [
+        (at, f"{START + timedelta(seconds=at):%Y-%m-%d %H:%M:%S.%f} {text.replace('{n}', str(n))}")
+        for n, at in enumerate(times, 1)
+        for text in texts
+    ]
+
+
+@pytest.fixture
+def log(tmp_path):
+    def of(*parts, name="app.log"):
+        ordered = sorted((line for part in parts for line in part), key=lambda line: line[0])
+        return write(tmp_path, "".join(f"{text}\n" for _, text in ordered), name)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- app.sync - ERROR - Could not reach the warehouse: [Errno 111] Connection refused",
+        "WARN 41 --- [pool-{n}] c.e.Client   : java.net.SocketTimeoutException: timed out",
+        "[error] dial tcp 10.0.0.7:5432: i/o timeout",
+        "INFO Lost the broker, reconnecting in 3s",
+        "ERROR Task died\nTraceback (most recent call last):\n  File x\nConnectError: no route",
+        "ERROR request 7f3a{n}c0-91d2-4e failed after {n} ms: socket hang up",
+        "ERROR 无法连接到服务器",
+        "ERROR Ошибка подключения к серверу",
+        "WARNING Error de conexión, reintentando",
+        "ERREUR Échec de la requête vers l'API",
+    ],
+)
+def test_a_failed_call_that_repeats_is_a_suspected_loop(log, text):
+    found = replay(log(lines(every(3, 20), text)))
+    (loop,) = found.loops
+    assert (loop.submissions, loop.suspected, loop.rhythm) == (20, True, "every 3 s")
+    assert (found.submissions, found.unexplained_lines, found.recommended) == (0, 0, None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "INFO heartbeat ok, connection alive",
+        "WARNING DeprecationWarning: retry_on_error is deprecated; the request will fail in 3.0",
+        "INFO Sync finished: 12 sent, 0 failed",
+        "INFO Sent a batch to the API: ok=40 failed=2",
+        "INFO Checking for failed requests",
+        "DEBUG Connecting with timeout=30 retry=3",
+        "INFO Polling the export (attempt {n})",
+        "INFO Export not ready yet, retrying in 3 s",
+        "INFO Fetched https://status.example/errors?failed=1",
+        "WARNING Disk is 91% full",
+        "ERROR Server tick: TypeError: 'NoneType' object is not subscriptable",
+    ],
+)
+def test_what_repeats_but_is_no_failed_call_is_no_loop(log, text):
+    assert replay(log(lines(every(3, 40), text))).loops == ()
+
+
+@pytest.mark.parametrize(
+    ("times", "text"),
+    [
+        pytest.param(ODD_TIMES, REFUSED, id="whenever someone asks"),
+        pytest.param(ODD_TIMES, "WARNING Timed out, retrying (attempt 1)", id="single retries"),
+        pytest.param(every(2, 99), "ERROR Fetch failed for https://a.example/p/{n}", id="a crawl"),
+        pytest.param([2**n for n in range(10)], f"{REFUSED}; retrying", id="a backoff"),
+    ],
+)
+def test_failed_calls_that_are_not_retried_without_end_are_set_aside(log, times, text):
+    found = replay(log(lines(times, text)))
+    assert found.loops == ()
+    assert [entry.failures for entry in found.set_aside] == [len(times)]
+
+
+def test_a_count_of_tries_that_keeps_rising_needs_no_rhythm(log):
+    (loop,) = replay(log(lines(ODD_TIMES, f"{REFUSED} (attempt {{n}})"))).loops
+    assert loop.submissions == len(ODD_TIMES)
+
+
+def test_retries_with_full_jitter_are_found_by_their_number(log):
+    random = Random(3)
+    times = accumulate(random.expovariate(1 / 8) for _ in range(60))
+    assert len(replay(log(lines(times, f"{REFUSED}, retrying"))).loops) == 1
+
+
+def test_lines_that_fire_together_are_one_loop_with_the_cause_from_either(log):
+    failure = lines(every(5, 12), "ERROR Sync failed", "ERROR Cause: getaddrinfo ENOTFOUND db")
+    (loop,) = replay(log(failure, lines(every(5, 12, 4.9), "INFO Reconnecting now"))).loops
+    assert (loop.submissions, loop.message) == (12, "Sync failed")
+    assert "ENOTFOUND db" in loop.cause
+    assert loop.change.startswith("correct the host's name")
+    assert "multiplier" in loop.change
+
+
+def test_two_handlers_and_two_files_do_not_double_the_count(log):
+    twice = lines(every(5, 12), REFUSED, REFUSED)
+    (loop,) = replay([log(twice), log(twice, name="error.log")]).loops
+    assert (loop.submissions, loop.rhythm) == (12, "every 5 s")
+
+
+def test_each_url_that_keeps_failing_is_a_loop_of_its_own(log):
+    text = "ERROR PUT https://a.example/{}/sync failed with status 503"
+    found = replay(log(*(lines(every(2, 10, n), text.format(x)) for n, x in enumerate("ab"))))
+    assert [(loop.method, loop.url, loop.submissions) for loop in found.loops] == [
+        ("PUT", f"https://a.example/{name}/sync", 10) for name in "ab"
+    ]
+
+
+def test_the_logged_waits_say_whether_there_is_a_backoff(log):
+    slower = accumulate(5 + 2 * n for n in range(30))
+    (loop,) = replay(log(lines(slower, "ERROR Request timed out; retrying in 5 seconds"))).loops
+    assert "5 s at first, 5 s later" in loop.findings[0].evidence
+
+
+def test_messages_about_failed_requests_lend_their_words_and_are_no_second_loop(log):
+    requests = [(at, access_line(at, status=502)) for at in every(5, 12)]
+    (loop,) = replay(log(requests, lines(every(5, 12), REFUSED))).loops
+    assert (loop.url, loop.message) == ("/jobs", None)
+    assert "connection refused" in loop.cause
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern", "change"),
+    [
+        ("ERROR Conflict: terminated by other getUpdates request", "competing_pollers", "second"),
+        ("ERROR Heartbeat failed: connection refused", "failing_schedule", "start the service"),
+        ("ERROR Scheduled task: HTTP 401 from the API", "bad_credentials", "credentials"),
+        ("ERROR Health check got 404 Not Found", "missing_route", "add the route"),
+    ],
+)
+def test_no_retry_setting_is_advised_where_nothing_retries(log, text, pattern, change):
+    (loop,) = replay(log(lines(every(30, 40), text))).loops
+    assert [(each.pattern, each.setting) for each in loop.findings] == [(pattern, None)]
+    assert change in loop.change
+
+
+def test_a_long_line_is_quoted_with_the_words_that_name_its_cause(log):
+    text = f"ERROR Request failed: {'very long context ' * 25} because: Connection refused"
+    (loop,) = replay(log(lines(every(3, 9), text))).loops
+    assert loop.message.startswith("Request failed")
+    assert loop.message.endswith("Connection refused")
+    assert len(loop.message) <= 250
+
+
+def test_quoted_text_is_masked_and_stays_text_everywhere(cli, log):
+    secrets = "Authorization: Bearer madeUpToken0123456789 https://a.example/x?token=hunter2"
+    path = log(
+        lines(every(3, 20), f"ERROR Request <i>failed</i>: {secrets}"),
+        lines(ODD_TIMES, "ERROR Bad row <i>x</i> password=madeUpPassword"),
+    )
+    report = cli.folder / "report.html"
+    text = cli("replay", path, "--html", report, "--db", cli.db).stdout
+    shown = [text, report.read_text(), json.dumps(cli.json("replay", path))]
+    for output in (*shown, cli("export", "-").stdout):
+        assert "Request" in output
+        assert not [it for it in ("madeUpToken", "hunter2", "madeUpPassword") if it in output]
+    assert all("Bad row" in output for output in shown)
+    assert "<i>" not in report.read_text()
+
+
+def test_a_stored_loop_of_messages_is_found_again_and_is_no_submission(cli, log):
+    cli("replay", log(lines(every(3, 20), f"{REFUSED}, retrying")), "--db", cli.db)
+    audit = cli.json("audit", "--loops")
+    (loop,) = audit["loops"]
+    assert (audit["submissions"], loop["submissions"], loop["pattern"]) == (0, 20, "no_backoff")
+    assert "warehouse" in loop["message"]
+
+
+def test_trouble_that_was_not_understood_is_never_a_bare_no_loops(cli, log):
+    served = [(at, access_line(at, status=200)) for at in (0, 1)]
+    path = log(served, lines(every(2, 50), "ERROR Widget {n} is out of sorts"))
+    report = cli.folder / "report.html"
+    for output in (cli("replay", path, "--html", report).stdout, words(report.read_text())):
+        assert output.startswith("No loop found in 2 submissions, but 50 lines that look like")
+        assert "Widget 1 is out of sorts" in output
+    found = cli.json("replay", path)
+    assert (found["unexplained_lines"], found["unexplained"][0]["lines"]) == (50, 50)
+
+
+def test_lines_with_no_times_are_shown_but_not_judged(tmp_path):
+    found = replay(write(tmp_path, "Connection refused, retrying\n" * 30))
+    assert (found.loops, found.unexplained_lines) == ((), 30)
+
+
+def test_a_period_narrows_the_messages_too(log):
+    path = log(lines(every(3, 40), REFUSED))
+    (loop,) = replay(path, until=START + timedelta(seconds=30)).loops
+    assert (loop.submissions, loop.ending) == (10, "ongoing")
