@@ -3,16 +3,14 @@
 import json
 import logging
 import re
-import time
 import traceback
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Literal, TextIO
+from typing import Literal
 
+from retryledger.domain.masking import mask_text
 from retryledger.domain.text import printable
 from retryledger.domain.time import iso
-from retryledger.domain.urls import mask_text
 
 logger = logging.getLogger("retryledger")
 
@@ -24,7 +22,7 @@ _is_bare = re.compile(r"[!#-\[\]-~]+").fullmatch
 _is_plain = re.compile(r"[ !#-\[\]-~]+").fullmatch
 
 
-class _Line(Fields):
+class Line(Fields):
     """The fields of a record. As its message, they print as key=value only if anyone looks."""
 
     def __str__(self) -> str:
@@ -44,22 +42,20 @@ def log(
 ) -> None:
     """With `error`, the record carries its traceback."""
     if logger.isEnabledFor(_LEVELS[level]):
-        line = _Line(component=component, stage=stage, job=job, decision=decision, reason=reason)
+        reason = mask_text(reason)
+        line = Line(component=component, stage=stage, job=job, decision=decision, reason=reason)
         line.update(more)
-        logger.log(_LEVELS[level], line, exc_info=error, extra={"retryledger": line})
+        log_line(level, line, error)
 
 
-def log_all(lines: Sequence[tuple[Level, Fields]]) -> None:
-    """Many records, each with the fields that `log` takes."""
-    handler = _sole_handler()
-    # Error trackers watch the logging module itself, so all that is not routine goes through it.
-    if handler and all(level == "info" for level, _ in lines):
-        if lines and logger.isEnabledFor(logging.INFO):
-            handler.write_info([fields for _, fields in lines])
-        return
-    for level, fields in lines:
-        line = _Line(fields)
-        logger.log(_LEVELS[level], line, extra={"retryledger": line})
+def log_line(level: Level, line: Line, error: BaseException | None = None) -> None:
+    """For fields that are masked already, as those of events are."""
+    if logger.isEnabledFor(number := _LEVELS[level]):
+        trace = (type(error), error, error.__traceback__) if error else None
+        # `logger.log` would only add a search of the stack for this very line.
+        record = logger.makeRecord(logger.name, number, __file__, 0, line, (), trace)
+        record.retryledger = line
+        logger.handle(record)
 
 
 class LogFormatter(logging.Formatter):
@@ -73,53 +69,27 @@ class LogFormatter(logging.Formatter):
         self._json = json
 
     def format(self, record: logging.LogRecord) -> str:
-        line = _head(record.created, record.levelname.lower(), record.name)
-        line.update(getattr(record, "retryledger", None) or {"reason": record.getMessage()})
+        line: Fields = {
+            "time": _time(int(record.created * 1000)),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+        }
+        line |= getattr(record, "retryledger", None) or {"reason": mask_text(record.getMessage())}
         if not (record.exc_info and record.exc_info[1]):
-            return self.line(line)
+            return self._line(line)
         trace = mask_text("".join(traceback.format_exception(record.exc_info[1])))
         if self._json:
-            return self.line(line | {"traceback": trace})
+            return self._line(line | {"traceback": trace})
         # Indented, so that no text in an error's message can pass for a record.
-        return "\n  ".join([self.line(line), *map(printable, trace.splitlines())])
+        return "\n  ".join([self._line(line), *map(printable, trace.splitlines())])
 
-    def line(self, fields: Fields) -> str:
+    def _line(self, fields: Fields) -> str:
         return json.dumps(fields) if self._json else _text(fields)
 
 
-class LogHandler(logging.StreamHandler[TextIO]):
-    """The command's handler, for standard error. It can take a batch's lines in one write.
-
-    A record and a write for each line would cost a busy worker a fifth of its time.
-    """
-
-    def __init__(self, *, json: bool) -> None:
-        super().__init__()
-        self._formatter = self.formatter = LogFormatter(json=json)
-
-    def write_info(self, lines: Sequence[Fields]) -> None:
-        head, line = _head(time.time(), "info", logger.name), self._formatter.line
-        text = "\n".join([line(head | fields) for fields in lines])
-        self.acquire()
-        try:
-            self.stream.write(f"{text}\n")
-            self.stream.flush()
-        except (OSError, ValueError):
-            pass  # as in the logging module, a full disk or a closed pipe loses only the log
-        finally:
-            self.release()
-
-
-def _sole_handler() -> LogHandler | None:
-    """Our handler, unless the application has added handlers or filters of its own."""
-    handlers = logging.root.handlers
-    if len(handlers) != 1 or logger.handlers or logger.filters or not logger.propagate:
-        return None
-    return handlers[0] if isinstance(handlers[0], LogHandler) else None
-
-
-def _head(created: float, level: str, name: str) -> Fields:
-    return {"time": iso(datetime.fromtimestamp(created, UTC)), "level": level, "logger": name}
+@lru_cache(maxsize=1)  # a busy worker writes many lines a millisecond
+def _time(milliseconds: int) -> str:
+    return iso(datetime.fromtimestamp(milliseconds / 1000, UTC))
 
 
 def _text(fields: Fields) -> str:

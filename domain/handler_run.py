@@ -67,7 +67,7 @@ def schedule(before: Job, ending: ev.Succeeded | ev.Failed, handler: str) -> ev.
         job_version=ending.version,
         kind=before.kind,
         handler=handler,
-        payload=before.claim.payload if before.claim else None,
+        payload=held.payload if (held := before.claim or before.lapsed) else None,
         result=ending.reply.result,
         depth=before.depth,
     )

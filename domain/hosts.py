@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Annotated, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
@@ -15,7 +15,6 @@ from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import OptionalCount, Policy, Positive
 from retryledger.domain.quotas import Rate, Window
 from retryledger.domain.retry_rules import honoured_retry_after
-from retryledger.domain.setting_types import HostLimitsArguments
 from retryledger.domain.settings import Settings
 from retryledger.domain.time import DAY, EPOCH, Seconds, after
 
@@ -53,7 +52,7 @@ class HostLimits(Settings):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **settings: Unpack[HostLimitsArguments]) -> None: ...
+        def __init__(self, **settings: Any) -> None: ...
 
     @cached_property
     def quota(self) -> Rate | None:

@@ -14,6 +14,7 @@ from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.hosts import HostLimits
 from retryledger.domain.job import Job
+from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.quotas import Window
@@ -51,6 +52,10 @@ def of_host(name: str, rules: HostLimits) -> Limit:
 def of_url(kind: str, url: str, budget: int) -> Limit:
     """A kind's daily budget for a URL, which all of the kind's jobs for that URL share."""
     return Limit(digest(kind, url), "url", kind, url, _rules(f"{budget}/1d", None, 1))
+
+
+def endpoint_of(url: str) -> str:
+    return mask(url.partition("?")[0], None)
 
 
 def of_endpoint(kind: str, method: str, endpoint: str, failures: int, open_for: float) -> Limit:
@@ -159,7 +164,7 @@ class Standing:
         # A straggler from before the circuit opened is not the probe.
         straggler = self.opened_at is not None and sent_at < self.open_until
         state = self if straggler else replace(self, probe_until=EPOCH)
-        if reply.unsent == "local":  # it never left
+        if never_left(reply):
             return replace(state, window=state.window.remove(sent_at))
         if reply.unsent or reply.outcome == Outcome.UNKNOWN:
             return state  # it says nothing about the server
@@ -223,6 +228,10 @@ class Standing:
             period = rules.quota.period if rules.quota else 31 * DAY
             last = max(last, after(self.window.sends[-1][0], period))
         return after(last, DAY if self.failures else 0)
+
+
+def never_left(reply: Reply) -> bool:
+    return reply.unsent == "local" or not reply.left
 
 
 def _asked_of_everyone(rules: HostLimits, policy: Policy, reply: Reply) -> float:

@@ -12,14 +12,14 @@ from datetime import datetime, timedelta
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
+from retryledger.adapters.config.addresses import host_in
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http.address_guard import parse_url
 from retryledger.adapters.payloads import Result
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import SkippedItem
 from retryledger.domain.handler_run import published_key
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES, Reply
 from retryledger.domain.time import iso, seconds
@@ -100,7 +100,7 @@ class Completion:
             effects.asked[call] += 1
             checked = checked._replace(job_id=digest(call, str(effects.asked[call])))
         # A job that handlers send again may be driven by a schedule, though it began without one.
-        repeats = bool(policy.every or job.from_schedule or (effects.depth and job.generation > 1))
+        repeats = bool(policy.recurs or job.from_schedule or (effects.depth and job.generation > 1))
         effects.requests.append(checked._replace(from_schedule=repeats))
 
     def items(self, items: Iterable[T], key: Callable[[T], str] = str) -> Iterator["Item[T]"]:
@@ -192,5 +192,5 @@ def publish(url: str, *, kind: str = DEFAULT_KIND) -> Handler:
         key = published_key(completion.id)
         completion.enqueue(Request(url, kind=kind, key=key, json=event, if_new=True))
 
-    parse_url(url)
+    host_in(url)
     return publish

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
 from retryledger.domain.hosts import NO_LIMITS
-from retryledger.domain.limits import Limit, Scope, Standing, of_host
+from retryledger.domain.limits import Limit, Scope, Standing, endpoint_of, of_host
 from retryledger.domain.time import from_micros, to_micros
 from retryledger.projections.tables import Table, url_key
 
@@ -89,16 +89,20 @@ def endpoints(session: Session, kind: str, endpoint: str) -> list[str]:
     return [id for (id,) in session.execute(sql, kind, url_key(endpoint))]
 
 
-def forget_idle(session: Session, now: datetime) -> None:
-    """A wildcard makes a row for every host that is sent to, and most are soon of no use."""
-    session.execute("DELETE FROM rl_limits WHERE idle_at <= ?", to_micros(now))
+def forget_idle(session: Session, now: datetime) -> tuple[str, int]:
+    """The statement for it. A wildcard makes a row for every host, and most are soon of no use."""
+    idle = f"SELECT id FROM rl_limits WHERE idle_at <= ?{session.SKIP_LOCKED}"
+    return f"DELETE FROM rl_limits WHERE id IN ({idle})", to_micros(now)
 
 
-def forget(session: Session, now: datetime, hosts: Collection[str] = ()) -> None:
-    """After a purge. A limit that still runs on one of these hosts goes on without its name."""
-    forget_idle(session, now)
-    sql = "UPDATE rl_limits SET name = NULL WHERE scope = 'host' AND name = ANY(?)"
-    session.execute(sql, [name for host in hosts for name in (host, host.rpartition(":")[0])])
+def forget(
+    session: Session, now: datetime, hosts: Collection[str] = (), urls: Collection[str] = ()
+) -> None:
+    """After a purge. A limit that still runs on these hosts or URLs goes on without its name."""
+    session.execute(*forget_idle(session, now))
+    names = [name for host in hosts for name in (host, host.rpartition(":")[0])]
+    names += [url_key(endpoint_of(url)) for url in urls]
+    session.execute("UPDATE rl_limits SET name = NULL WHERE name = ANY(?)", names)
 
 
 def submissions_to(

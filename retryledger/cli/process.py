@@ -9,14 +9,15 @@ if TYPE_CHECKING:
 def start_logging(format: str, level: str) -> None:
     import logging
 
-    from retryledger.adapters.logger import LogHandler, logger
+    from retryledger.adapters.logger import LogFormatter, logger
     from retryledger.domain.errors import InvalidInput
 
     if format not in ("text", "json"):
         raise InvalidInput("--log-format is text or json")
     if level not in ("debug", "info", "warning", "error"):
         raise InvalidInput("--log-level is info, warning or error")
-    handler = LogHandler(json=format == "json")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter(json=format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logger.setLevel(level.upper())
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from retryledger.cli.options import DEFAULT_DB, Concurrency, ConfigFile, Db, Json, PolicyName
-from retryledger.cli.process import http_url, start_logging
+from retryledger.cli.process import start_logging
 
 if TYPE_CHECKING:
     from retryledger.ledger import Ledger
@@ -17,6 +17,7 @@ _LEFT = {
     "paused": "paused",
     "circuit_open": "with an open circuit",
     "host_circuit_open": "behind a host's open circuit",
+    "in_line": "behind another job with the same ordering key",
     "not_yet_due": "with a follow-up or recurrence not yet due",
     "unknown_kind": "of a kind that this configuration lacks",
     "damaged": "set aside as damaged",
@@ -87,32 +88,16 @@ def work(
 
 @contextmanager
 def _metrics(ledger: "Ledger", host: str | None, port: int | None) -> Iterator[None]:
-    """Served from threads of their own, so that a scrape never holds up a request."""
     if port is None:
         yield
         return
-    from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
-
     from retryledger.adapters.logger import log
-    from retryledger.domain.errors import InvalidInput
+    from retryledger.cli.metrics_server import serving_metrics
     from retryledger.metrics import collector
 
-    host = (host or "127.0.0.1").strip("[]")
-    registry = CollectorRegistry()
-    registry.register(collector(ledger))
-    ProcessCollector(registry=registry)
-    try:
-        server, _ = start_http_server(port, host, registry)
-    except OSError as error:
-        raise InvalidInput(
-            f"cannot serve metrics on {host}, port {port}: {error.strerror}"
-        ) from None
-    log("info", "metrics", "listen", decision="serve", address=f"{http_url(server.socket)}metrics")
-    try:
+    with serving_metrics(collector(ledger), host, port) as address:
+        log("info", "metrics", "listen", decision="serve", address=address)
         yield
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 async def _run(worker: "Worker", drain: bool, once: bool) -> "WorkReport":

@@ -18,6 +18,7 @@ import httpx
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.files.scenario_json import load_scenario
+from retryledger.adapters.http.client import OfflineClient
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
@@ -72,7 +73,7 @@ class Harness:
         self.replies = replies
         self._asked: Counter[str] = Counter()
         self._unscripted: list[str] = []
-        client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer), trust_env=False)
+        client = OfflineClient(transport=httpx.MockTransport(self._answer), trust_env=False)
         self.ledger = Ledger(db, config=config, client=client, clock=self.clock)
 
     def __enter__(self) -> Self:

@@ -1,31 +1,31 @@
 """One commit of a worker: it stores what has finished, and claims what is next."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from retryledger.adapters.config.hooks import described
-from retryledger.adapters.http.request_builder import method_of
 from retryledger.adapters.http.sender import Answer, Order
 from retryledger.adapters.payloads import Payload, result_head
+from retryledger.adapters.store.event_store import DamagedEvent
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import handler_run
 from retryledger.domain.commands import send, unsendable
 from retryledger.domain.commands.step import Step
-from retryledger.domain.errors import IllegalMove, StoreError
+from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Event, Failed, Succeeded
 from retryledger.domain.handler_run import HandlerRun, Verdict
-from retryledger.domain.hosts import HostState
 from retryledger.domain.job import Job
+from retryledger.domain.limits import Limit
 from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.services import enqueue, erasure, inbox
-from retryledger.services.host_limits import HostLimiter
+from retryledger.services import enqueue, erasure
+from retryledger.services.limiter import Change, Subject
 from retryledger.worker.handler_runner import Handled, Started, completion_for
-from retryledger.worker.scheduler import Pick, Plan
+from retryledger.worker.scheduler import Plan
 from retryledger.worker.setup import Setup
-from retryledger.worker.url_budgets import UrlBudgets
 
 # What reading damaged data raises, or applying a rule to it. A database's errors are not these.
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, IllegalMove)
@@ -35,8 +35,17 @@ Blobs = dict[tuple[str, str], bytes]
 
 class Sent(NamedTuple):
     order: Order
-    host: str
+    subject: Subject
     answer: Answer
+
+
+class InHand(NamedTuple):
+    """What a worker brings to a commit."""
+
+    sent: list[Sent]
+    handled: list[Handled]
+    own: Collection[str]
+    """The jobs and handler runs that it has started and not yet stored the end of."""
 
 
 @dataclass
@@ -44,108 +53,114 @@ class Batch:
     """What one commit holds. Nothing in it may be acted on before that commit."""
 
     plan: Plan | None = None
-    orders: list[tuple[Order, str]] = field(default_factory=list)
+    orders: list[tuple[Order, Subject, str]] = field(default_factory=list)
     """Each with the host that it goes to."""
     started: list[Started] = field(default_factory=list)
     journal: list[Appended] = field(default_factory=list)
     handled: list[tuple[HandlerRun, Event]] = field(default_factory=list)
-    hosts: list[tuple[HostState, HostState]] = field(default_factory=list)
+    limits: list[Change] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
     """The jobs that were taken off the schedule, each with the cause."""
+    kept_sent: list[Sent] = field(default_factory=list)
+    kept_handled: list[Handled] = field(default_factory=list)
+    """Results for the next commit, since another writer has their job or its limits in hand."""
 
 
-def write_batch(
-    transaction: Transaction,
-    setup: Setup,
-    sent: Sequence[Sent],
-    handled: Sequence[Handled],
-    plan: Callable[[Transaction, HostLimiter], Plan | None],
-    *,
-    read_inbox: bool = False,
-) -> Batch:
-    writer = _Writer(transaction, setup)
-    # Results first: one that arrived in time must not lose to its own claim's expiry.
-    writer.record(sent)
-    writer.finish_runs(handled)
-    if read_inbox and inbox.apply(transaction, setup.config):
-        transaction.flush()
-    if made := plan(transaction, writer.hosts):
-        writer.batch.plan = made
-        writer.advance(made.advance)
-        writer.claim(made.picks)
-        writer.start_runs(made.runs)
-    writer.budgets.save()
-    writer.batch.hosts = writer.hosts.save()
-    return writer.batch
+class Writer:
+    """It waits for no lock, so a writer that freezes holds up only what that one has in hand."""
 
-
-class _Writer:
-    def __init__(self, transaction: Transaction, setup: Setup) -> None:
+    def __init__(self, transaction: Transaction, setup: Setup, in_hand: InHand) -> None:
         self.batch = Batch(journal=transaction.journal)
-        self.hosts = setup.hosts(transaction)
-        self.budgets = UrlBudgets(transaction, setup.config)
+        self.limiter = setup.limiter(transaction)
         self._transaction = transaction
         self._setup = setup
-        self._now = transaction.now
+        self._in_hand = in_hand
         self._started = time.monotonic()
         self._policy = setup.config.policy_for
 
-    def record(self, sent: Sequence[Sent]) -> None:
-        claimed = {order.job_id: order.job for order, _, _ in sent if order.job}
-        self._transaction.adopt(due.unchanged(self._transaction.session, claimed))
-        jobs = self._transaction.jobs([one.order.job_id for one in sent])
-        self.hosts.load(host for _, host, answer in sent if self.hosts.heeds(host, answer.reply))
-        for order, host, (reply, blob) in sent:
+    def store_results(self) -> None:
+        self._record(self._in_hand.sent)
+        self._finish_runs(self._in_hand.handled)
+
+    def carry_out(self, plan: Plan, *, may_expire: bool) -> None:
+        """Unless `may_expire`, what other workers have started is not yet presumed lost."""
+        self.batch.plan = plan
+        jobs = self._due([*plan.advance, *plan.picks])
+        for job in (jobs[id] for id in plan.advance if id in jobs):
+            if not job.claim or (may_expire and job.id not in self._in_hand.own):
+                self._advance(job)
+        advanced = set(plan.advance)
+        self._claim_all([jobs[id] for id in plan.picks if id in jobs and id not in advanced])
+        runs = self._transaction.runs(plan.runs, wait=False).values()
+        self._transaction.jobs([run.origin.job_id for run in runs], wait=False)
+        for run in (run for run in runs if run.origin.job_id not in self._transaction.busy):
+            if run.status != "running" or (may_expire and run.id not in self._in_hand.own):
+                self._start_run(run)
+
+    def finish(self) -> Batch:
+        self.batch.limits = self.limiter.save()
+        return self.batch
+
+    def _record(self, sent: Sequence[Sent]) -> None:
+        transaction, limiter = self._transaction, self.limiter
+        jobs = transaction.jobs([one.order.job_id for one in sent], wait=False)
+        heeding = [limiter.counting(subject, answer.reply) for _, subject, answer in sent]
+        taken = limiter.try_lock(chain.from_iterable(heeding))
+        for one, limits in zip(sent, heeding, strict=True):
+            order, subject, (reply, blob) = one
+            if order.job_id in transaction.busy or any(limit.id in taken for limit in limits):
+                self.batch.kept_sent.append(one)
+                continue
             job = jobs.get(order.job_id)
             # If it was purged while its request was out, nothing of the reply may be stored:
             # not its host, and not under a new job that has the same id.
             if job is None or (order.job and order.job.salt != job.salt):
                 continue
-            self.hosts.answered(host, order.kind, reply, order.claimed_at)
+            if limits:
+                limiter.answered(subject, reply, order.claimed_at)
             if job.payload is None:  # forgotten while its request was out
                 reply, blob = reply.model_copy(update={"result": None}), None
             try:
-                step = send.record(job, order.token, reply, self._now, self._policy(job.kind))
+                step = send.record(job, order.token, reply, transaction.now, self._policy(job.kind))
             except _DAMAGE as error:
                 self._set_aside(job.id, described(error))
                 continue
-            if reply.unsent == "local" and order.ticket is None and step.status != "ignored":
-                self.budgets.load([job])
-                self.budgets.refund(job, order.claimed_at)
             jobs[job.id] = self._append(job, step)
             if blob is not None and reply.result:
-                self._transaction.put_blob(job.id, reply.result, _role(reply), blob)
+                transaction.put_blob(job.id, reply.result, _role(reply), blob)
 
-    def advance(self, ids: Sequence[str]) -> None:
-        for job in self._due(ids).values():
-            try:
-                step = send.advance(job, self._now, self._policy(job.kind))
-            except _DAMAGE as error:
-                self._set_aside(job.id, described(error))
-            else:
-                self._apply(job, step)
+    def _advance(self, job: Job) -> None:
+        try:
+            step = send.advance(job, self._transaction.now, self._policy(job.kind))
+        except _DAMAGE as error:
+            self._set_aside(job.id, described(error))
+        else:
+            self._apply(job, step)
 
-    def claim(self, picks: Sequence[Pick]) -> None:
-        jobs = self._due([pick.job_id for pick in picks])
-        self.budgets.load(jobs.values())
-        wanted = [(id, ref) for id, job in jobs.items() for ref in _refs(job)]
-        blobs = self._transaction.blobs(wanted)
-        for job_id, host in picks:
-            if (job := jobs.get(job_id)) is None:
+    def _claim_all(self, jobs: Sequence[Job]) -> None:
+        """The plan read the limits with no lock, so each is asked again under one."""
+        limiter, subjects = self.limiter, [Subject.of(job) for job in jobs]
+        counting = [limiter.counting(subject) for subject in subjects]
+        taken = limiter.try_lock(chain.from_iterable(counting))
+        blobs = self._transaction.blobs([(job.id, ref) for job in jobs for ref in _refs(job)])
+        for job, subject, limits in zip(jobs, subjects, counting, strict=True):
+            if any(
+                it.id in taken or (it.scope == "host" and not limiter.room(it)) for it in limits
+            ):
                 continue
             try:
-                step, order = self._claim(job, blobs)
+                step, order = self._claim(job, limits, blobs)
             except _DAMAGE as error:
-                self._set_aside(job_id, described(error))
+                self._set_aside(job.id, described(error))
                 continue
             self._apply(job, step)
             if order:
-                self.hosts.claimed(host)
-                self.batch.orders.append((order, host))
+                limiter.count(subject, limits)
+                self.batch.orders.append((order, subject, limiter.address(subject)))
 
-    def _claim(self, job: Job, blobs: Blobs) -> tuple[Step, Order | None]:
-        now, kind = self._now, self._setup.config.kind(job.kind)
-        if job.send_at is None or now < job.send_at:
+    def _claim(self, job: Job, limits: Sequence[Limit], blobs: Blobs) -> tuple[Step, Order | None]:
+        now, kind = self._transaction.now, self._setup.config.kind(job.kind)
+        if not job.is_due(now):
             return Step(job, (), "skipped"), None
         payload_ref, ticket_ref = _refs(job)
         payload = ticket = None
@@ -157,20 +172,18 @@ class _Writer:
             ticket = _ticket_of(blobs.get((job.id, ticket_ref)) if ticket_ref else b"")
             if ticket is None:
                 return unsendable.give_up(job, now, "its stored ticket is damaged"), None
-        if deferred := self.budgets.defer(job):
+        if deferred := self.limiter.defer(job, limits):
             return deferred, None
         step = send.claim(
             job,
             now,
             self._policy(job.kind),
-            method=method_of(kind, payload) if payload else None,
+            method=kind.method_for(payload) if payload else None,
             endpoint=self._setup.endpoints.get(job.kind),
         )
         held = step.job.claim
         if step.status not in ("claimed", "polling") or not (held and held.token):
             return step, None
-        if step.status == "claimed":
-            self.budgets.spend(job)
         conditional = kind.conditional and job.result
         earlier = self._transaction.blob(job.id, job.result) if conditional else None
         return step, Order(
@@ -186,35 +199,33 @@ class _Writer:
             last_result=result_head(earlier),
         )
 
-    def start_runs(self, ids: Sequence[str]) -> None:
-        runs = self._transaction.runs(ids)
-        for id in ids:
-            run = runs.get(id)
-            if run is None:  # it is damaged, and the store has said so
-                continue
-            if run.due_at is None or self._now < run.due_at:
-                due.reschedule_run(self._transaction.session, id, run.due_at)
-                continue
-            policy = self._policy(run.origin.kind)
-            run = self._append_to_run(run, handler_run.start(run, self._now, policy))
-            if run.status != "running":
-                continue
-            try:
-                completion = completion_for(self._transaction, self._setup.config, run)
-            except (*_DAMAGE, AssertionError, StoreError):
-                verdict = Verdict("failed", "what is stored of its job is damaged", final=True)
-                self._append_to_run(run, handler_run.finish(run, verdict, self._now, policy))
-            else:
-                self.batch.started.append(Started(run, completion))
+    def _start_run(self, run: HandlerRun) -> None:
+        now, policy = self._transaction.now, self._policy(run.origin.kind)
+        if run.due_at is None or now < run.due_at:
+            due.reschedule_run(self._transaction.session, run.id, run.due_at)
+            return
+        run = self._append_to_run(run, handler_run.start(run, now, policy))
+        if run.status != "running":
+            return
+        try:
+            completion = completion_for(self._transaction, self._setup.config, run)
+        except (*_DAMAGE, AssertionError, DamagedEvent):
+            verdict = Verdict("failed", "what is stored of its job is damaged", final=True)
+            self._append_to_run(run, handler_run.finish(run, verdict, now, policy))
+        else:
+            self.batch.started.append(Started(run, completion))
 
-    def finish_runs(self, handled: Sequence[Handled]) -> None:
+    def _finish_runs(self, handled: Sequence[Handled]) -> None:
         transaction = self._transaction
-        runs = transaction.runs([done.run.id for done in handled])
-        for run, verdict, effects in handled:
+        runs = transaction.runs([done.run.id for done in handled], wait=False)
+        for done in handled:
+            run, verdict, effects = done
+            if run.id in transaction.busy:
+                self.batch.kept_handled.append(done)
             if run.id not in runs or runs[run.id].version != run.version:
-                continue  # it was purged, or presumed lost and has been or will be run again
+                continue  # else it was purged, or presumed lost and has been or will be run again
             policy = self._policy(run.origin.kind)
-            self._append_to_run(run, handler_run.finish(run, verdict, self._now, policy))
+            self._append_to_run(run, handler_run.finish(run, verdict, transaction.now, policy))
             enqueue.enqueue(transaction, self._setup.config, list(effects.requests))
             if effects.prune:
                 transaction.flush()
@@ -222,21 +233,21 @@ class _Writer:
 
     def _due(self, ids: Sequence[str]) -> dict[str, Job]:
         """The jobs that the schedule names. Any that it should not name are taken off it."""
-        jobs = self._transaction.jobs(ids)
+        jobs = self._transaction.jobs(ids, wait=False)
         for id in [id for id, job in jobs.items() if job.guarded]:
-            due.reschedule(self._transaction.session, id, None, None)
+            due.reschedule(self._transaction.session, id, None)
             del jobs[id]
         return jobs
 
     def _set_aside(self, job_id: str, cause: str) -> None:
         self.batch.damaged[job_id] = cause
-        due.reschedule(self._transaction.session, job_id, None, None)
+        due.reschedule(self._transaction.session, job_id, None)
 
     def _apply(self, job: Job, step: Step) -> None:
         if step.events:
             self._append(job, step)
         else:  # the schedule disagrees with the job, and would name it again and again
-            due.reschedule(self._transaction.session, job.id, job.send_at, job.tend_at)
+            due.reschedule(self._transaction.session, job.id, job)
 
     def _append(self, before: Job, step: Step) -> Job:
         self._transaction.append(step)

@@ -15,6 +15,7 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Failed, Succeeded
 from retryledger.domain.handler_run import HandlerRun, Verdict
+from retryledger.domain.masking import without_quotes
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.handlers import Completion, Effects, Fatal, Handler, Skip
@@ -109,11 +110,17 @@ async def handle(started: Started, handler: Handler | None, secrets: tuple[str, 
             "failed", f"no end within {spoken(timeout)}" if late else described(error)
         )
     secrets += effects.secrets
+
+    def storable(text: str) -> str:
+        """Events are never erased, so they hold no secret and no words of the reply."""
+        quoted = completion.result.text if text and completion.result else ""
+        return without_quotes(scrubbed(text, secrets), quoted)
+
     skipped = tuple(
-        item.model_copy(update={name: scrubbed(text, secrets) for name, text in item})
+        item.model_copy(update={name: storable(text) for name, text in item})
         for item in effects.skipped
     )
-    reason = scrubbed(verdict.reason, secrets)
+    reason = storable(verdict.reason)
     verdict = Verdict(verdict.status, reason, verdict.final, tuple(effects.done), skipped)
     return Handled(run, verdict, effects)
 

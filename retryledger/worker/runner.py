@@ -4,27 +4,29 @@ import asyncio
 import inspect
 import math
 import os
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.logger import log
+from retryledger.adapters.store import limits
 from retryledger.adapters.store.store import PATIENCE
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
+from retryledger.domain.policy import grown
 from retryledger.domain.text import plural
-from retryledger.domain.time import spoken, to_micros
-from retryledger.services import host_limits, inbox
+from retryledger.domain.time import after, spoken, to_micros
+from retryledger.services import inbox
 from retryledger.services.context import AnyLedger, context_of
-from retryledger.services.host_limits import HostLimiter
-from retryledger.worker.batch import Batch, write_batch
-from retryledger.worker.health import WorkerHealth
+from retryledger.services.limiter import Limiter
+from retryledger.worker.batch import Batch, InHand, Writer
 from retryledger.worker.in_flight import MOST_PER_BATCH, Flight
-from retryledger.worker.lease import Lease
 from retryledger.worker.scheduler import Capacity, Plan, Planner
 from retryledger.worker.setup import set_up, start_schedules
 from retryledger.worker.work_report import WorkReport as WorkReport
@@ -37,13 +39,33 @@ STOP_GRACE = 10.0
 """How long a stopping worker goes on trying to store its results in a store that fails."""
 STALLED_AFTER = 15.0
 """How long one call to the store may take before the worker counts as unhealthy."""
-_FORGET_EVERY = 600.0
-# After a batch, replies are usually moments away, and storing them plans the next one for free.
+_TIDY_EVERY = 600.0
+_FIRST_STEP_BACK, _LONGEST_STEP_BACK = 0.005, 0.25
+LEASE_LIFETIME = 30.0
+_SHORTEST_OUTAGE = 0.5
+_SHORTEST_TRUCE, _LONGEST_TRUCE = 3.0, 15.0
 _WAIT_PER_REQUEST = 0.003
 _GATHER = 0.001
 
 _MOST_GATHERS = 10
 _MOST_LOCAL_FAULTS = 5
+
+
+@dataclass(frozen=True)
+class WorkerHealth:
+    """True when the worker is healthy, so `if not worker.health():` reads as it should."""
+
+    state: Literal["running", "standing_by", "stalled", "stopped", "dead"]
+    reason: str
+    error: BaseException | None = None
+    """What ended a worker that is dead."""
+
+    @property
+    def healthy(self) -> bool:
+        return self.state in ("running", "standing_by")
+
+    def __bool__(self) -> bool:
+        return self.healthy
 
 
 class Look(NamedTuple):
@@ -54,14 +76,73 @@ class Look(NamedTuple):
     """Set when the run is over."""
 
 
+class _Outage:
+    """Other workers sat out the same outage, and may hold the replies to claims that it outlasted.
+
+    So this one calls a truce, in which it expires no claim, for as long as they may need to return.
+    """
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._truce_ends = 0.0
+
+    def failed(self, since: float) -> None:
+        if time.monotonic() > since + _SHORTEST_OUTAGE:  # else it only lost a race
+            self._since = min(since, self._since or since)
+
+    def ended(self) -> None:
+        if self._since is not None:
+            now = time.monotonic()
+            self._truce_ends = now + min(max(now - self._since, _SHORTEST_TRUCE), _LONGEST_TRUCE)
+            self._since = None
+
+    def is_over(self) -> bool:
+        return self._since is None and time.monotonic() >= self._truce_ends
+
+
+class Lease:
+    """The runner lease behind `--exclusive`."""
+
+    def __init__(self) -> None:
+        self.held = False
+        self._token = secrets.token_hex(16)
+        self._renew_at = 0.0
+
+    def hold(self, transaction: Transaction) -> bool:
+        """Take or refresh it. Claims share this transaction, so a lost lease claims nothing."""
+        # It looks before it locks, so that those who stand by never keep the holder out.
+        self.held = bool(
+            self._is_free(transaction)
+            and transaction.try_lock("limit", [limits.LEASE])
+            and self._is_free(transaction)
+        )
+        if self.held:
+            limits.hold_lease(transaction.session, self._token, self._expiry(transaction))
+        self._renew_at = time.monotonic() + (LEASE_LIFETIME / 6 if self.held else 1)
+        return self.held
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._renew_at
+
+    def release(self, transaction: Transaction) -> None:
+        limits.release_lease(transaction.session, self._token)
+
+    def _is_free(self, transaction: Transaction) -> bool:
+        now, expiry = to_micros(transaction.now), self._expiry(transaction)
+        return not limits.lease_is_taken(transaction.session, self._token, now, expiry)
+
+    def _expiry(self, transaction: Transaction) -> int:
+        return to_micros(after(transaction.now, LEASE_LIFETIME))
+
+
 class Worker:
     """Sends due jobs. Any number of workers, in any processes, may share a ledger.
 
     `await worker.run()` runs it; `async with worker:` runs it in the background of the block and
     stops it gracefully at the end.
 
-    concurrency: the most requests in flight. About one slot in 16 is kept for hosts that have
-        nothing in flight, so that a hanging host cannot take them all.
+    concurrency: the most requests in flight. A host or a tag gets more than a third of them only
+        while it answers.
     exclusive: work only while holding the ledger's runner lease.
     on_error: called, or awaited, with the exception as soon as one ends the worker. `run` and the
         end of the block still raise it.
@@ -148,12 +229,21 @@ class Worker:
         if once:
             await asyncio.to_thread(inbox.catch_up, self._store, context.config)
             self._cutoff = await asyncio.to_thread(self._store.read, lambda t: to_micros(t.now))
-        self._inbox_has_rows, self._forget_at = False, 0.0
+        self._can_send = False
+        if not (drain or once):  # those may well find nothing to send
+            await self._load_sender()
+        self._inbox_has_rows, self._tidy_at = False, 0.0
+        self._outage, self._fruitless, self._fruitless_since = _Outage(), 0, 0.0
         await self._before_first_batch()
         self._woken, self._planner, self._report = asyncio.Event(), Planner(), WorkReport()
         self._flight = Flight(self._setup, self._concurrency, self._woken)
         self._neglected: set[str] = set()
         self._pid, self._aborted = os.getpid(), False
+
+    async def _load_sender(self) -> None:
+        if not self._can_send:
+            await asyncio.to_thread(self._setup.sender.load)
+            self._can_send = True
 
     async def _before_first_batch(self) -> None:
         await asyncio.to_thread(start_schedules, self._store, self._setup.config)
@@ -193,7 +283,6 @@ class Worker:
 
         self._wake = wake
         self._thread = ThreadPoolExecutor(1, "retryledger-store")
-        self._setup.sender.open()
         self._store.listeners.append(wake)
         stop_listening = self._store.backend.listen(wake)
         self._announce()
@@ -251,12 +340,13 @@ class Worker:
     async def _look_and_act(self) -> bool:
         idle = self._flight.is_empty()
         look = partial(self._look, capacity=self._flight.capacity(self._cutoff), idle=idle)
-        read = partial(
-            self._store.read,
-            look,
-            self._patience(),
-            give_up=lambda: self._stopping or self._aborted,
-        )
+        began = time.monotonic()
+
+        def give_up() -> bool:
+            self._outage.failed(began)
+            return self._stopping or self._aborted
+
+        read = partial(self._store.read, look, self._patience(), give_up=give_up)
         plan, left = await self._off_loop(read)
         self._note(plan)
         if left is not None:
@@ -269,16 +359,18 @@ class Worker:
         return False
 
     def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
-        hosts = self._setup.hosts(transaction)
-        plan = self._plan(transaction, hosts, capacity)
-        if plan.inbox and self._cutoff is None and inbox.waiting(transaction, hosts.config):
+        limiter = self._setup.limiter(transaction)
+        plan = self._start_plan(transaction, capacity)(limiter)
+        if plan.inbox and self._cutoff is None and inbox.waiting(transaction, limiter.config):
             plan.upkeep = True
         if idle and not plan.has_work() and (self._drain or (self._cutoff and not plan.queueing)):
-            return Look(plan, left_over(transaction, hosts, plan, only_if_drained=self._drain))
+            return Look(plan, left_over(transaction, limiter, plan, only_if_drained=self._drain))
         return Look(plan)
 
-    def _plan(self, transaction: Transaction, hosts: HostLimiter, capacity: Capacity) -> Plan:
-        return self._planner.plan(transaction, hosts, capacity)
+    def _start_plan(
+        self, transaction: Transaction, capacity: Capacity
+    ) -> Callable[[Limiter], Plan]:
+        return self._planner.start(transaction, capacity)
 
     def _note(self, plan: Plan) -> None:
         self._flight.pace.saw_time(plan.now)
@@ -289,57 +381,80 @@ class Worker:
                 log_neglected(kind, self._setup.config)
 
     async def _write(self) -> None:
+        await self._load_sender()
         flight, began = self._flight, time.monotonic()
-        sent, handled = list(flight.sent), list(flight.handled)
-        capacity, patience = flight.capacity(self._cutoff), self._patience()
-        read_inbox = self._inbox_has_rows and self._cutoff is None and not self._stopping
-        forget = began >= self._forget_at
-
-        def plan(transaction: Transaction, hosts: HostLimiter) -> Plan | None:
-            # Asked under the write lock, which may have been a long time coming.
-            leased = self._lease is None or self._lease.hold(transaction)
-            if self._stopping or self._aborted or not leased:
-                return None
-            return self._plan(transaction, hosts, capacity)
-
-        def write(transaction: Transaction) -> Batch:
-            batch = write_batch(
-                transaction, self._setup, sent, handled, plan, read_inbox=read_inbox
-            )
-            if forget:
-                host_limits.forget_idle(transaction, self._setup.config)
-            return batch
+        in_hand, capacity = flight.in_hand(), flight.capacity(self._cutoff)
+        patience, storing = self._patience(), flight.has_results()
+        write = partial(
+            self._write_batch, in_hand=in_hand, capacity=capacity, tidy=began >= self._tidy_at
+        )
 
         def give_up() -> bool:
-            if not (self._stopping and (sent or handled)):
+            self._outage.failed(began)
+            if not (self._stopping and storing):
                 return self._stopping or self._aborted
-            return self._aborted or time.monotonic() > max(began, self._stop_asked_at) + STOP_GRACE
+            return self._aborted or self._is_out_of_grace(began)
 
         def commit() -> Batch:
-            batch = self._store.write(write, patience, give_up=give_up, quiet=self._wake)
-            del flight.sent[: len(sent)], flight.handled[: len(handled)]
+            batch = self._store.write(
+                write, patience, give_up=give_up, quiet=self._wake, exclusive=False
+            )
+            flight.stored(in_hand, batch)
             log_batch(batch)
             tally(self._report, batch)
             return batch
 
         batch = await self._off_loop(commit)
-        sent.clear()  # the bodies of the replies may be large
-        if forget:
-            self._forget_at = began + _FORGET_EVERY
+        in_hand.sent.clear()  # the bodies of the replies may be large
+        if began >= self._tidy_at:
+            self._tidy_at = began + _TIDY_EVERY
         if batch.plan:
             self._note(batch.plan)
         flight.launch(batch)
+        if batch.journal or batch.handled:
+            self._fruitless = 0
+        else:
+            await self._stand_back(began)
         if 0 < len(batch.orders) < MOST_PER_BATCH:
             await self._await_replies(min(_WAIT_PER_REQUEST * len(batch.orders), 0.1))
 
-    async def _await_replies(self, seconds: float) -> None:
-        """On PostgreSQL its own commit wakes it, and looking then would make the plan twice."""
-        flight, until = self._flight, time.monotonic() + seconds
-        while not (flight.has_results() or self._stopping) and time.monotonic() < until:
+    def _write_batch(
+        self, transaction: Transaction, in_hand: InHand, capacity: Capacity, tidy: bool
+    ) -> Batch:
+        writer = Writer(transaction, self._setup, in_hand)
+        # Asked only now, since this transaction may have been a long time coming.
+        leased = self._lease is None or self._lease.hold(transaction)
+        claiming = leased and not (self._stopping or self._aborted)
+        if claiming and self._inbox_has_rows and self._cutoff is None:
+            inbox.apply(transaction, self._setup.config)
+            transaction.flush()
+        finish_plan = self._start_plan(transaction, capacity) if claiming else None
+        writer.store_results()
+        if finish_plan:
+            writer.carry_out(finish_plan(writer.limiter), may_expire=self._outage.is_over())
+        if tidy:
+            transaction.at_commit(*limits.forget_idle(transaction.session, transaction.now))
+        return writer.finish()
+
+    def _is_out_of_grace(self, since: float) -> bool:
+        return time.monotonic() > max(since, self._stop_asked_at) + STOP_GRACE
+
+    async def _stand_back(self, began: float) -> None:
+        """After commits that stored nothing, what there is to do is in another writer's hand."""
+        self._fruitless += 1
+        if self._fruitless == 1:
+            self._fruitless_since = began
+        elif self._stopping and self._is_out_of_grace(self._fruitless_since):
+            raise StoreUnavailable("another writer has not let go of their jobs")
+        elif not self._aborted:
             self._woken.clear()
-            await self._sleep(until - time.monotonic())
-            if not flight.is_full():
-                return
+            await self._sleep(grown(_FIRST_STEP_BACK, 2, self._fruitless - 2, _LONGEST_STEP_BACK))
+
+    async def _await_replies(self, seconds: float) -> None:
+        """Replies are usually moments away, and storing them plans the next batch for free."""
+        self._woken.clear()
+        if not (self._flight.has_results() or self._stopping):
+            await self._sleep(seconds)
 
     async def _gather_replies(self) -> None:
         """While replies keep arriving, wait briefly so that they share one commit."""
@@ -369,7 +484,9 @@ class Worker:
     async def _off_loop(self, work: Callable[[], T]) -> T:
         self._in_store_since = time.monotonic()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            done = await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            self._outage.ended()
+            return done
         finally:
             self._in_store_since = None
 
@@ -381,7 +498,9 @@ class Worker:
                 if self._flight.has_results():
                     await self._write()
                 if lease := self._lease:
-                    await self._off_loop(lambda: self._store.write(lease.release, patience=2))
+                    await self._off_loop(
+                        lambda: self._store.write(lease.release, patience=2, exclusive=False)
+                    )
                     self._lease = Lease()
         finally:
             self._thread.shutdown(wait=False)

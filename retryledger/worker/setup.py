@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-
-import httpx
+from typing import TYPE_CHECKING
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.http.sender import Sender
@@ -11,11 +10,14 @@ from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import send
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.handlers import Handler
-from retryledger.services.host_limits import HostLimiter
+from retryledger.services.limiter import Limiter
 from retryledger.worker.handler_runner import load_handlers
+
+if TYPE_CHECKING:
+    import httpx
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ class Setup:
     endpoints: dict[str, str]
     """The same endpoints as events show them: with no value from the environment but the host."""
 
-    def hosts(self, transaction: Transaction) -> HostLimiter:
-        return HostLimiter(transaction, self.config, self.endpoint_hosts)
+    def limiter(self, transaction: Transaction) -> Limiter:
+        return Limiter(transaction, self.config, self.endpoint_hosts)
 
 
-def set_up(config: Config, client: httpx.AsyncClient | None) -> Setup:
+def set_up(config: Config, client: "httpx.AsyncClient | None") -> Setup:
     for kind in (None, *config.kinds):
         policy = config.policy_for(kind)
         if policy.guarded and kind is None:
@@ -69,17 +71,20 @@ def is_unknown(kind: due.KindDue, config: Config) -> bool:
 
 
 def start_schedules(store: Store, config: Config) -> None:
-    """Jobs that finished before their kind had `every` recur from now on."""
+    """Jobs that finished before their kind had its present `every` or `cron` follow it now."""
 
     def page(transaction: Transaction, kind: str, after_id: str) -> list[str]:
-        ids = due.resting(transaction.session, kind, after_id, 1000)
-        for job in transaction.jobs(ids).values():
-            if job.payload and not job.guarded:
-                transaction.append(send.advance(job, transaction.now, config.policy_for(kind)))
+        policy = config.policy_for(kind)
+        ids = due.finished(transaction.session, kind, after_id, 1000, resting=not policy.cron)
+        for job in transaction.jobs(ids, wait=False).values():
+            if job.payload and not (job.guarded or job.claim):
+                transaction.append(send.advance(job, transaction.now, policy))
         return ids
 
     for kind in store.read(lambda transaction: due.kinds(transaction.session)):
-        if config.policy_for(kind.name).every and not is_unknown(kind, config):
+        if config.policy_for(kind.name).recurs and not is_unknown(kind, config):
             ids = [""]
-            while ids := store.write(partial(page, kind=kind.name, after_id=ids[-1])):
+            while ids := store.write(
+                partial(page, kind=kind.name, after_id=ids[-1]), exclusive=False
+            ):
                 pass

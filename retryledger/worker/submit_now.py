@@ -2,9 +2,12 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from retryledger.adapters.payloads import Result, load_result
+from retryledger.adapters.store import ordering
 from retryledger.adapters.store.queries import due, jobs
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Status, status_of
@@ -16,9 +19,9 @@ from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import to_micros
 from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.enqueue import Request, enqueue_all
-from retryledger.services.host_limits import HostLimiter
+from retryledger.services.limiter import Limiter, Subject, waiting_for
 from retryledger.worker.runner import Look, Worker
-from retryledger.worker.scheduler import Capacity, Pick, Plan
+from retryledger.worker.scheduler import Capacity, Plan, closed
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class _OneJob(Worker):
             enqueue_all, self._store, self._setup.config, [self._request]
         )
         self._stopping = self._receipt.status != "queued" or self._receipt.job.guarded
-        self._forget_at = math.inf
+        self._tidy_at = math.inf
 
     def _announce(self) -> None:
         """Log no start: the lines for its claim and its result say enough."""
@@ -68,17 +71,26 @@ class _OneJob(Worker):
         # Another worker may have taken the claim. Its submission is ours just the same.
         return job.claim is None and job.submissions > self._receipt.job.submissions
 
-    def _plan(self, transaction: Transaction, hosts: HostLimiter, capacity: Capacity) -> Plan:
-        job, plan = self._job(transaction), Plan(to_micros(transaction.now))
-        runs = [run for run in jobs.handler_runs(transaction.session, job.id) if not run.attempts]
+    def _start_plan(
+        self, transaction: Transaction, capacity: Capacity
+    ) -> Callable[[Limiter], Plan]:
+        return partial(self._plan, transaction, capacity)
+
+    def _plan(self, transaction: Transaction, capacity: Capacity, limiter: Limiter) -> Plan:
+        session, job = transaction.session, self._job(transaction)
+        plan = Plan(to_micros(transaction.now))
+        runs = [run for run in jobs.handler_runs(session, job.id) if not run.attempts]
         plan.runs = [run.id for run in runs if run.due_at][: capacity.handlers]
         if job.claim and job.tend_at:
             plan.advance = plan.due([(job.id, to_micros(job.tend_at))], plan.now)
         elif job.send_at and capacity.free and not self._is_settled(job):
-            host = hosts.host_of_job(job)
-            if plan.due([(job.id, to_micros(job.send_at))], plan.now) and plan.admits(hosts, host):
-                plan.picks = [Pick(job.id, host)]
-        plan.upkeep = bool(hosts.changes())
+            if not job.is_due(transaction.now):
+                plan.wake_at(to_micros(job.send_at))
+            elif why := closed(limiter, limiter.address(Subject.of(job)), plan.now):
+                plan.wait_for(why)
+            elif not (job.ordering_key and ordering.ahead_of(session, job.id)):
+                plan.picks = [job.id]
+        plan.upkeep = bool(limiter.changed())
         return plan
 
     def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
@@ -102,4 +114,5 @@ class _OneJob(Worker):
                 data = transaction.blob(job.id, reply.result)
                 result = None if data is None else load_result(data)
                 return Submitted(job, status_of(event), describe(event), reply, result)
-        return Submitted(job, "deferred", explain(job, transaction.now))
+        waits = waiting_for(transaction, self._setup.config, [job]).values()
+        return Submitted(job, "deferred", " ".join([explain(job, transaction.now), *waits]))

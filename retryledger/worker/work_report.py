@@ -4,19 +4,20 @@ import logging
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache, partial
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.logger import Fields, Level, log, log_all, logger
+from retryledger.adapters.logger import Level, Line, log, log_line, logger
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import status_of
 from retryledger.domain.descriptions import describe
-from retryledger.domain.hosts import HostState
+from retryledger.domain.limits import Standing
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.time import iso
-from retryledger.services.host_limits import HostLimiter
+from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch
 from retryledger.worker.scheduler import Plan
 
@@ -51,27 +52,31 @@ def tally(report: WorkReport, batch: Batch) -> None:
 
 
 def left_over(
-    transaction: Transaction, hosts: HostLimiter, plan: Plan, *, only_if_drained: bool
+    transaction: Transaction, limiter: Limiter, plan: Plan, *, only_if_drained: bool
 ) -> dict[str, int] | None:
     """The unfinished jobs by reason, or None if asked for a drain that still has one to await."""
     session, now, unknown = transaction.session, plan.now, plan.unknown
-    if only_if_drained and due.overview(session, unknown, now, 0, 1).runs:
+    if only_if_drained and due.overview(session, unknown, 0, 1)().runs:
         return None
     # With nothing due and nothing to come, a job that still waits has dropped off the schedule.
     stranded = only_if_drained and plan.next_at is None and not plan.queueing
     left: Counter[str] = Counter()
     damaged = []
     with closing(due.unfinished(session)) as jobs:
-        for id, kind, url_host, hold, send_at, scheduled in jobs:
+        for id, kind, url_host, hold, send_at, scheduled, in_line in jobs:
             if kind in unknown:
                 left["unknown_kind"] += 1
             elif hold == "paused":
                 left["paused"] += 1
+            elif in_line:  # the job that it waits for decides whether to wait
+                left["in_line"] += 1
             elif stranded or not scheduled:
                 damaged.append(id)
             elif send_at and hold == "circuit" and send_at > now:
                 left["circuit_open"] += 1
-            elif send_at and hosts.has_open_circuit(hosts.endpoints.get(kind, url_host)):
+            elif send_at and _is_open(
+                limiter, limiter.endpoints.get(kind, url_host), transaction.now
+            ):
                 left["host_circuit_open"] += 1
             elif only_if_drained:
                 return None
@@ -84,15 +89,16 @@ def left_over(
     return dict(+left)
 
 
+def _is_open(limiter: Limiter, host: str, now: datetime) -> bool:
+    limit = limiter.of_host(host)
+    return bool(limit.rules.circuit_failures) and now < limiter.standing(limit).open_until
+
+
 def log_batch(batch: Batch) -> None:
     verbose = logger.isEnabledFor(logging.INFO)
-    log_all(
-        [
-            _line(appended)
-            for appended in batch.journal
-            if verbose or not isinstance(appended.event, ev.Claimed | ev.Succeeded)
-        ]
-    )
+    for appended in batch.journal:
+        if verbose or not isinstance(appended.event, ev.Claimed | ev.Succeeded):
+            log_line(*_line(appended))
     for run, event in batch.handled:
         if isinstance(event, ev.HandlerFinished):
             level: Level = "warning" if event.skipped else "info"
@@ -106,8 +112,8 @@ def log_batch(batch: Batch) -> None:
             )
     for id, cause in batch.damaged.items():
         _log_damage(id, cause)
-    for before, host in batch.hosts:
-        _log_host(before, host)
+    for limit, before, after in batch.limits:
+        _log_limit(limit.name, before, after)
 
 
 def log_neglected(kind: str, config: Config) -> None:
@@ -121,8 +127,8 @@ def _log_damage(id: str, cause: str) -> None:
     log("error", "worker", "schedule", job=id, decision="set_aside", reason=reason)
 
 
-def _log_host(before: HostState, host: HostState) -> None:
-    say = partial(log, component="host", host=host.name)
+def _log_limit(name: str, before: Standing, host: Standing) -> None:
+    say = partial(log, component="host", host=name)
     if host.opened_at and host.opened_at != before.opened_at:
         reason = f"{host.failures} failures in a row; open until {iso(host.open_until, 'seconds')}"
         say("warning", stage="circuit", decision="circuit_opened", reason=reason)
@@ -134,21 +140,21 @@ def _log_host(before: HostState, host: HostState) -> None:
         say("info", stage="limits", decision="held", reason=reason)
 
 
-def _line(appended: Appended) -> tuple[Level, Fields]:
+def _line(appended: Appended) -> tuple[Level, Line]:
     before, event, job = appended
     reply: Reply | None = event.__dict__.get("reply")  # pydantic is slow to say that there is none
     held = job.claim or (before.claim if before else None)
     stage = _STAGES.get(type(event), "result" if reply else "schedule")
     decision = status_of(event)
-    fields: Fields = {
-        "component": "worker",
-        "stage": stage,
-        "job": job.id,
-        "decision": event.type if decision == "applied" else decision,
-        "reason": "it was due" if stage == "claim" else describe(event),
-        "url": held.url if held else job.url,
-        "kind": job.kind,
-    }
+    fields = Line(
+        component="worker",
+        stage=stage,
+        job=job.id,
+        decision=event.type if decision == "applied" else decision,
+        reason="it was due" if stage == "claim" else describe(event),
+        url=held.url if held else job.url,
+        kind=job.kind,
+    )
     if held and stage != "late_reply":
         fields["claim"] = str(held.version)
     if held and stage == "claim":

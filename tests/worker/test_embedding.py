@@ -14,7 +14,7 @@ from processes import until
 from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, Worker
 from retryledger.adapters.store.backends.postgres import PostgresBackend
 from retryledger.testing import Harness, VirtualClock
-from retryledger.worker.lease import LIFETIME, Lease
+from retryledger.worker.runner import LEASE_LIFETIME, Lease
 
 
 def test_the_async_ledger_has_every_method_as_a_coroutine():
@@ -102,9 +102,9 @@ def test_a_lease_expires_and_only_its_holder_refreshes_or_releases_it(db):
         write = ledger._store.write
         assert (write(first.hold), write(second.hold)) == (True, False)
         write(second.release)
-        clock.advance(LIFETIME - 1)
+        clock.advance(LEASE_LIFETIME - 1)
         assert (write(second.hold), write(first.hold)) == (False, True)
-        clock.advance(LIFETIME - 1)
+        clock.advance(LEASE_LIFETIME - 1)
         assert not write(second.hold)
         clock.advance(1)
         assert write(second.hold)

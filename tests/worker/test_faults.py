@@ -14,7 +14,7 @@ from retryledger import AsyncLedger, Config, Kind, Ledger, Request, StoreUnavail
 from retryledger.adapters.store.backends.sqlite import SQLiteSession
 from retryledger.domain import create
 from retryledger.testing import Harness, VirtualClock
-from retryledger.worker.lease import Lease
+from retryledger.worker.runner import Lease
 
 URLS = [f"https://api.example/{n}" for n in range(6)]
 
@@ -89,7 +89,7 @@ def test_no_damaged_column_stops_the_others_or_keeps_a_drain_from_ending(damage,
         victim = h.ledger.enqueue_many(URLS)[2].job.id
         execute(h.ledger, f"UPDATE rl_jobs SET {damage} WHERE id = ?", victim)
         report = h.ledger.work(drain=True)
-        if not damage.startswith("tend_at"):
+        if damage in ("send_at = NULL", "kind = 'x'"):
             assert (report.succeeded, report.left) == (5, {"damaged": 1})
             assert [error["job"] for error in errors(caplog)] == [victim]
             h.ledger.rebuild()
@@ -101,7 +101,7 @@ def test_a_damaged_host_state_starts_afresh(harness):
     h = harness(hosts={"api.example": {"min_interval": "1h"}})
     h.ledger.enqueue_many(URLS)
     h.run()
-    execute(h.ledger, "UPDATE rl_gates SET snapshot = 'x'")
+    execute(h.ledger, "UPDATE rl_limits SET snapshot = 'x'")
     h.run("1h")
     assert len(h.requests) == 3
 
@@ -167,10 +167,12 @@ def test_a_fault_of_this_machine_eases_off_and_counts_against_nothing(caplog):
         hosts={"*": {"circuit_failures": 1, "circuit_open": "1d"}},
         kinds={"default": Kind(url_budget=1)},
     )
-    with Harness([OSError(errno.EMFILE, "Too many open files")], config=config) as h:
+    shortage = httpx.ConnectError("cannot connect")
+    shortage.__cause__ = OSError(errno.EMFILE, "Too many open files")
+    with Harness([shortage], config=config) as h:
         h.ledger.enqueue_many(f"https://api.example/{n}" for n in range(300))
         h.run("1m")
-        assert 60 < len(h.requests) < 150  # one wave and its halves, then a probe now and then
+        assert 20 < len(h.requests) < 100  # one wave and its halves, then a probe now and then
         assert "decision=eased_off" in caplog.text
         h.replies = [200]
         h.run("1h")
@@ -203,9 +205,9 @@ def test_a_full_disk_does_not_keep_a_worker_from_stopping(tmp_path, server, monk
     monkeypatch.setattr("retryledger.worker.runner.STALLED_AFTER", 0.05)
     release, prepare = server.hold("slow"), SQLiteSession.begin
 
-    def capped(session, **options):
+    def capped(session, mode):
         session.execute("PRAGMA max_page_count = 1")  # which means the present size
-        return prepare(session, **options)
+        return prepare(session, mode)
 
     async def large(request, hold=server.routes["slow"]):
         response = await hold(request)

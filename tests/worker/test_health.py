@@ -12,7 +12,7 @@ from aiohttp import web
 from processes import until
 
 from retryledger import AsyncLedger, LogFormatter, StoreError, Worker
-from retryledger.adapters.logger import LogHandler, log, log_all, logger
+from retryledger.adapters.logger import log
 
 
 async def soon(condition):
@@ -76,16 +76,12 @@ def test_a_traceback_is_logged_without_secrets_and_cannot_forge_a_record(caplog)
     assert all(line.startswith("  ") for line in text.splitlines()[1:])
 
 
-@pytest.mark.parametrize("as_json", [False, True])
-def test_lines_written_together_are_those_that_records_would_give(monkeypatch, capsys, as_json):
-    monkeypatch.setattr(logging.root, "handlers", [LogHandler(json=as_json)])
-    monkeypatch.setattr(logger, "isEnabledFor", lambda level: True)
-    fields = {"stage": "claim", "time": "now", "reason": 'a "b"\n', "job": None, "url": "a b"}
-    log_all([("info", fields)] * 2)
-    together = capsys.readouterr().err
-    monkeypatch.setattr(logger, "filters", [lambda record: True])
-    log_all([("info", fields)] * 2)
-    assert (together, together.count("\n")) == (capsys.readouterr().err, 2)
+def test_a_secret_in_a_reason_or_in_another_librarys_record_is_masked(caplog):
+    text = "cannot reach https://api.example/?token=hunter2"
+    log("warning", "store", "contention", decision="retry", reason=text)
+    logging.getLogger("library").warning(text)
+    lines = [LogFormatter().format(record) for record in caplog.records]
+    assert [("api.example" in line, "hunter2" in line) for line in lines] == [(True, False)] * 2
 
 
 FORKING = """

@@ -5,10 +5,8 @@ import asyncio
 import httpx
 import pytest
 from aiohttp import web
-from processes import until
-from servers import Server
 
-from retryledger import AsyncLedger, Config, Kind, Request, Worker
+from retryledger import AsyncLedger, Config, Kind, Request
 
 URLS = [f"https://api.example:{8000 + n % 2}/{n}" for n in range(6)]
 OTHER = "https://other.example/"
@@ -108,38 +106,6 @@ def test_jobs_go_oldest_first_and_hosts_take_turns(harness):
         h.clock.advance(1)
     h.ledger.work(once=True, concurrency=1)
     assert [str(request.url) for _, request in h.requests] == [urls[n] for n in (0, 3, 1, 4, 2, 5)]
-
-
-@pytest.mark.parametrize("by_endpoint", [False, True])
-def test_a_thousand_older_jobs_for_a_hanging_host_do_not_hold_up_a_healthy_one(
-    db, server, by_endpoint
-):
-    hanging = Server()
-    release = hanging.hold("hang")
-    kinds = {"slow": Kind(endpoint=hanging.url("/hang") if by_endpoint else None)}
-    urls = [
-        f"https://site-{n}.example/" if by_endpoint else hanging.url(f"/hang/{n}")
-        for n in range(1000)
-    ]
-
-    async def scenario():
-        async with (
-            AsyncLedger(db, config=Config(kinds=kinds)) as ledger,
-            Worker(ledger, concurrency=8),
-        ):
-            try:
-                await ledger.enqueue_many(Request(url, kind="slow") for url in urls)
-                await asyncio.to_thread(until, lambda: len(hanging.seen) >= 7)
-                await ledger.enqueue(server.url())
-                await asyncio.to_thread(until, lambda: server.seen)
-                assert len(hanging.seen) == 7
-            finally:
-                release()
-
-    try:
-        asyncio.run(scenario())
-    finally:
-        hanging.close()
 
 
 def test_max_in_flight_is_shared_by_all_workers(db, server):

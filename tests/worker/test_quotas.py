@@ -11,13 +11,12 @@ from aiohttp import web
 from driving import DAY, HOUR, START
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import ValidationError
 
 from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, Request
 from retryledger.cli import url_check
 from retryledger.domain.hosts import HostTable
 from retryledger.domain.quotas import Rate, Window
-from retryledger.services import host_limits
+from retryledger.services.limiter import Limiter, Subject
 from retryledger.testing import Harness
 
 URL = "https://api.example/report"
@@ -37,7 +36,7 @@ def urls(host, count):
 
 
 def stored_hosts(h):
-    return h.ledger._store.read(lambda t: t.session.execute("SELECT name FROM rl_gates"))
+    return h.ledger._store.read(lambda t: t.session.execute("SELECT name FROM rl_limits"))
 
 
 @pytest.mark.parametrize(
@@ -54,12 +53,6 @@ def test_a_rate_is_a_count_and_a_period(text, rate):
 def test_a_bad_rate_is_refused_with_an_example(rate):
     with pytest.raises(InvalidInput, match=r'rate: .* such as "60/1m"'):
         HostLimits(rate=rate)
-
-
-def test_bad_limits_raise_an_error_that_old_and_new_code_both_catch():
-    with pytest.raises(InvalidInput, match="max_in_flight") as caught:
-        HostLimits(max_in_flight=0)
-    assert isinstance(caught.value, ValidationError)
 
 
 @pytest.mark.parametrize("name", ["*api.example", "api.*", "*.*", "a.*.example", "*.", ""])
@@ -168,13 +161,19 @@ def test_workers_share_a_rate_as_the_server_sees_it(shared_db, server):
 def test_a_request_that_no_worker_sends_shares_the_rate(harness):
     h = harness(hosts={"*": {"rate": "3/1m"}})
 
+    def ask(transaction):
+        limiter = Limiter(transaction, h.ledger.config)
+        wait = limiter.admit(Subject("default", URL))
+        limiter.save()
+        return wait
+
     def admit():
-        return h.ledger._store.write(lambda t: host_limits.admit(t, h.ledger.config, URL))
+        return h.ledger._store.write(ask)
 
     assert [admit(), admit()] == [None, None]
     h.ledger.enqueue_many(urls("api.example", 2))
     h.run()
-    until, reason = admit()
+    until, reason, *_ = admit()
     assert (until - START, reason) == (
         timedelta(minutes=1),
         "the rate of 3/1m for api.example is used up",

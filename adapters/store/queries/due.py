@@ -1,42 +1,50 @@
 """What a worker asks of the store: what is due, and what is in flight.
 
-`rl_lanes` has the first due time of each kind and host. A job's `tend_at` is when its claim
-expires, or when its follow-up or recurrence falls due. Other writers wait out every round trip
-that a worker makes under the write lock, so these queries ask for many things at once.
+A question that is asked for every batch returns a function that gives its answer, so that several
+can share a round trip. Each reads a bounded number of entries of one index.
 """
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Generator, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import to_micros
+from retryledger.projections.queue import READY, READY_BY_AGE, STILL_WAITS
 
 Due = tuple[str, int]
 """A name, and when it is due."""
+Group = Literal["host", "tag"]
+BY: dict[Group, str] = {"host": "host", "tag": "coalesce(tag, '')"}
 
-_MOST_IN_A_UNION = 64
+_MOST_MADE_READY = 5000
+_MOST_REWOUND = 1000
 # SQLite lets a damaged time be text, which it sorts after every number.
 _IS_TIME = f"< {2**62}"
-_KINDS = (
-    f"name, (SELECT min(send_at) FROM rl_lanes WHERE kind = name AND send_at {_IS_TIME}), "
-    "configured FROM rl_kinds"
+_BEST_FIRST = "priority DESC, send_at, seq"
+_FIRST_READY = (
+    f"(SELECT send_at + 0 FROM rl_jobs WHERE kind = name AND {READY_BY_AGE} "
+    f"ORDER BY {_BEST_FIRST} LIMIT 1)"
 )
-_TO_ADVANCE = (
-    "SELECT 1, id, tend_at, 0 FROM (SELECT id, tend_at FROM rl_jobs "
-    "WHERE tend_at {} AND kind <> ALL(?) ORDER BY tend_at LIMIT ?) j"
+_FIRST_TIMER = (
+    f"(SELECT send_at FROM rl_jobs WHERE kind = name AND waits = 'time' AND send_at {_IS_TIME} "
+    "ORDER BY send_at LIMIT 1)"
 )
 _OVERVIEW = " UNION ALL ".join(
     (
-        f"SELECT 0, {_KINDS}",
-        _TO_ADVANCE.format("<= ?"),
-        _TO_ADVANCE.format(f"> ? AND tend_at {_IS_TIME}"),
-        "SELECT 2, id, due_at, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
+        f"SELECT 0, name, configured, {_FIRST_READY}, {_FIRST_TIMER} FROM rl_kinds",
+        "SELECT 1, id, tend_at, 0, 0 FROM (SELECT id, tend_at FROM rl_jobs "
+        f"WHERE tend_at {_IS_TIME} AND kind <> ALL(?) ORDER BY tend_at LIMIT ?) j",
+        "SELECT 2, id, due_at, 0, 0 FROM (SELECT id, due_at FROM rl_handler_runs "
         f"WHERE due_at {_IS_TIME} AND kind <> ALL(?) ORDER BY due_at LIMIT ?) r",
-        "SELECT 3, name, 0, 0 FROM (SELECT name FROM rl_gates LIMIT 1) g",
-        "SELECT 4, id, 0, 0 FROM (SELECT id FROM rl_inbox ORDER BY at, id LIMIT 1) i",
+        "SELECT 3, id, 0, 0, 0 FROM (SELECT id FROM rl_limits ORDER BY id LIMIT 1) g",
+        "SELECT 4, id, 0, 0, 0 FROM (SELECT id FROM rl_inbox ORDER BY at, id LIMIT 1) i",
+        "SELECT 5, job, 0, 0, 0 FROM (SELECT job FROM rl_lines WHERE called = 1 "
+        "ORDER BY place LIMIT 1) l",
     )
 )
 
@@ -44,19 +52,44 @@ _OVERVIEW = " UNION ALL ".join(
 class KindDue(NamedTuple):
     name: str
     configured: bool
-    send_at: int | None
+    ready_at: int | None
+    """When the first of its ready jobs fell due."""
+    wakes_at: int | None
+    """When the first of the jobs that wait for a time falls due."""
+
+    @property
+    def ready(self) -> bool:
+        return self.ready_at is not None
+
+    @property
+    def send_at(self) -> int | None:
+        return min((at for at in (self.ready_at, self.wakes_at) if at is not None), default=None)
 
 
 class Overview(NamedTuple):
     kinds: list[KindDue]
     to_advance: list[Due]
-    """The jobs whose `tend_at` has come, and the one whose `tend_at` is next."""
+    """The first jobs by `tend_at`, due or not."""
     runs: list[Due]
     """The first handler runs, due or not."""
-    host_states: bool
-    """Whether any host has a stored state."""
+    limits: bool
+    """Whether any limit has a row."""
     inbox: bool
     """Whether the inbox has any rows."""
+    called: bool
+    """Whether any job has just come first in its ordering key's line."""
+
+
+class Candidate(NamedTuple):
+    """A ready job. They sort best first."""
+
+    rank: int
+    send_at: int
+    seq: int
+    id: str
+    kind: str
+    host: str
+    tag: str
 
 
 class Unfinished(NamedTuple):
@@ -66,109 +99,159 @@ class Unfinished(NamedTuple):
     hold: str | None
     send_at: int | None
     scheduled: bool
+    in_line: bool
 
 
 def kinds(session: Session) -> list[KindDue]:
-    return [_kind(*row) for row in session.execute(f"SELECT {_KINDS}")]
-
-
-def _kind(name: str, send_at: int | None, configured: int) -> KindDue:
-    return KindDue(name, bool(configured) and name != DEFAULT_KIND, send_at)
-
-
-def overview(session: Session, skipped: list[str], now: int, jobs: int, runs: int) -> Overview:
-    """At most `jobs` jobs and `runs` handler runs, of all kinds but those in `skipped`."""
-    rows = session.execute(_OVERVIEW, now, skipped, jobs, now, skipped, 1, skipped, runs)
-    return Overview(
-        [_kind(*row[1:]) for row in rows if row[0] == 0],
-        [(id, at) for part, id, at, _ in rows if part == 1],
-        [(id, at) for part, id, at, _ in rows if part == 2],
-        any(row[0] == 3 for row in rows),
-        any(row[0] == 4 for row in rows),
-    )
-
-
-def hosts_by_kind(session: Session, kinds: Sequence[str], page: int) -> list[Iterator[Due]]:
-    """For each kind, its hosts that have anything to send, with the first due time of each."""
-    sql = (
-        f"SELECT host, send_at FROM rl_lanes WHERE kind = ? AND send_at {_IS_TIME} ORDER BY send_at"
-    )
-    return _readers(session, sql, [(kind,) for kind in kinds], page, len(kinds))
-
-
-def jobs_by_host(
-    session: Session, queues: Sequence[tuple[str, str]], by: int, page: int, *, read_ahead: int
-) -> list[Iterator[Due]]:
-    """For each kind and host, its due jobs, oldest first."""
-    sql = (
-        "SELECT id, send_at FROM rl_jobs WHERE kind = ? AND host = ? AND send_at <= ? "
-        "ORDER BY send_at"
-    )
-    return _readers(session, sql, [(*queue, by) for queue in queues], page, read_ahead)
-
-
-def _readers(
-    session: Session, sql: str, each: Sequence[Sequence[object]], page: int, read_ahead: int
-) -> list[Iterator[Due]]:
-    """One query with many sets of parameters. The first `read_ahead` get their first page now."""
-    first: list[list[Due]] = [[] for _ in each[:read_ahead]]
-    for start in range(0, len(first), _MOST_IN_A_UNION):
-        chunk = each[start : min(len(first), start + _MOST_IN_A_UNION)]
-        if len(chunk) == 1:
-            first[start] = session.execute(f"{sql} LIMIT ?", *chunk[0], page)
-            continue
-        parts = (f"SELECT {n}, * FROM ({sql} LIMIT ?) q" for n in range(len(chunk)))
-        params = (value for given in chunk for value in (*given, page))
-        for n, name, at in session.execute(f"{' UNION ALL '.join(parts)} ORDER BY 3", *params):
-            first[start + n].append((name, at))
+    """Here `ready_at` also covers the lowest priority, which is the one that may starve."""
+    ready = f"FROM rl_jobs WHERE kind = name AND {READY_BY_AGE}"
+    lowest = f"SELECT priority {ready} ORDER BY priority LIMIT 1"
+    oldest = f"SELECT send_at + 0 {ready} AND priority = ({lowest}) ORDER BY send_at LIMIT 1"
+    sql = f"SELECT name, configured, {_FIRST_READY}, ({oldest}), {_FIRST_TIMER} FROM rl_kinds"
     return [
-        _paged(session, sql, params, page, first[n] if n < len(first) else None)
-        for n, params in enumerate(each)
+        _kind(name, configured, first and min(first, last), timer)
+        for name, configured, first, last, timer in session.execute(sql)
     ]
 
 
-def _paged(
-    session: Session, sql: str, params: Sequence[object], page: int, rows: list[Due] | None
-) -> Iterator[Due]:
-    """Read as far as the caller does. Ties have no fixed order, so each read starts over."""
-    seen: set[str] = set()
-    while True:
-        if rows is None:
-            rows = session.execute(f"{sql} LIMIT ?", *params, page)
-        yield from [row for row in rows if row[0] not in seen] if seen else rows
-        if len(rows) < page:
-            return
-        seen.update(name for name, _ in rows)
-        page, rows = page * 4, None
+def _kind(name: str, configured: int, ready_at: int | None, wakes_at: int | None) -> KindDue:
+    return KindDue(name, bool(configured) and name != DEFAULT_KIND, ready_at, wakes_at)
 
 
-def unchanged(session: Session, claimed: Mapping[str, Job]) -> dict[str, Job]:
-    """Those of the jobs that still exist and have had no event since their claim.
+def overview(session: Session, skipped: list[str], jobs: int, runs: int) -> Callable[[], Overview]:
+    """At most `jobs` jobs and `runs` handler runs, of all kinds but those in `skipped`."""
+    asked = session.later(_OVERVIEW, skipped, jobs, skipped, runs)
 
-    An event in the same microsecond would be missed here, and show as a version conflict. A job
-    that was purged and made again then would not, so its salt tells it apart.
+    def answer() -> Overview:
+        rows = asked()
+        parts = {row[0] for row in rows}
+        return Overview(
+            [_kind(*row[1:]) for row in rows if row[0] == 0],
+            [row[1:3] for row in rows if row[0] == 1],
+            [row[1:3] for row in rows if row[0] == 2],
+            *(part in parts for part in (3, 4, 5)),
+        )
+
+    return answer
+
+
+def names(
+    session: Session, kind: str, by: Group, start: str, count: int
+) -> Callable[[], list[str]]:
+    """Hosts or tags that have ready jobs of the kind, from `start` on and round to it again."""
+    name = BY[by]
+    first = (
+        f"SELECT {name} FROM rl_jobs WHERE kind = ? AND {READY} AND {name} {{}} ORDER BY 1 LIMIT 1"
+    )
+    sql = (
+        f"WITH RECURSIVE g(name) AS (SELECT ({first.format('>= ?')}) UNION ALL "
+        f"SELECT ({first.format('> g.name')}) FROM g WHERE name IS NOT NULL) "
+        "SELECT name FROM g WHERE name IS NOT NULL LIMIT ?"
+    )
+    asked = [session.later(sql, kind, at, kind, count) for at in dict.fromkeys((start, ""))]
+    return lambda: list(dict.fromkeys(name for rows in asked for (name,) in rows()))[:count]
+
+
+def after(names: Sequence[str]) -> str:
+    """The `start` that goes on from the last of these."""
+    return f"{names[-1]}\x01"
+
+
+class Candidates:
+    """The best ready jobs of a kind. A writer takes them in hand, and skips those of others.
+
+    leave: a stretch of due times whose jobs are not wanted.
     """
-    sql = "SELECT id, updated_at, snapshot FROM rl_jobs WHERE id = ANY(?)"
-    rows = session.execute(sql, list(claimed)) if claimed else []
-    return {
-        id: job
-        for id, at, snapshot in rows
-        if at == to_micros((job := claimed[id]).updated_at) and (job.salt or "") in str(snapshot)
-    }
+
+    def __init__(
+        self, transaction: Transaction, kind: str, leave: tuple[int, int] | None = None
+    ) -> None:
+        self._session, self._kind = transaction.session, kind
+        self._leave = leave or ()
+        self._best = (
+            f"{'AND NOT (send_at > ? AND send_at <= ?)' if leave else ''} ORDER BY {_BEST_FIRST} "
+            f"LIMIT ?{self._session.SKIP_LOCKED if transaction.writing else ''}"
+        )
+        self._select = f"SELECT 0 - priority, send_at + 0, seq, j.id, kind, host, {BY['tag']}"
+
+    def best(self, count: int) -> Callable[[], list[Candidate]]:
+        sql = f"{self._select} FROM rl_jobs j WHERE kind = ? AND {READY_BY_AGE} {self._best}"
+        return self._ask(sql, self._kind, *self._leave, count)
+
+    def best_of_each(
+        self, by: Group, names: list[str], slots: int
+    ) -> Callable[[], list[Candidate]]:
+        """Enough of each host's or tag's that any half of them could fill the slots."""
+        where = f"WHERE kind = ? AND {BY[by]} = g.value AND {READY} {self._best}"
+        given: object = names
+        if self._session.DIALECT == "postgres":
+            sql = (
+                "SELECT c.* FROM unnest(?::text[]) g(value), "
+                f"LATERAL ({self._select} FROM rl_jobs j {where}) c"
+            )
+        else:
+            given = json.dumps(names)
+            sql = (
+                f"{self._select} FROM json_each(?) g CROSS JOIN rl_jobs j "
+                f"ON seq IN (SELECT seq FROM rl_jobs {where})"
+            )
+        each = min(slots, 2 * slots // max(1, len(names)) + 1)
+        return self._ask(sql, given, self._kind, *self._leave, each)
+
+    def _ask(self, sql: str, *params: object) -> Callable[[], list[Candidate]]:
+        rows = self._session.later(sql, *params)
+        return lambda: list(map(Candidate._make, rows()))
 
 
-def in_flight(session: Session, claimed_by: int) -> list[tuple[str, str, int]]:
-    """Requests that are out, from all workers: kind, host and how many."""
+def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, called: bool) -> None:
+    """End the waits that are over: these kinds' for a time, and any job's for its turn."""
+    session, most = transaction.session, _MOST_MADE_READY
+    firsts = f"SELECT job FROM rl_lines WHERE called = 1 ORDER BY place LIMIT {most}"
+    sql = f"SELECT id FROM rl_jobs WHERE id IN ({firsts}){session.SKIP_LOCKED}"
+    if called and (ids := [id for (id,) in session.execute(sql)]):
+        # Asked again, since a job may have lost its place just before we had it in hand.
+        still = "SELECT job FROM rl_lines WHERE job = ANY(?) AND called = 1"
+        session.later(
+            "UPDATE rl_jobs SET waits = CASE WHEN send_at > ? AND send_at > updated_at "
+            f"THEN 'time' END WHERE id IN ({still})",
+            *(by, ids),
+        )
+        sql = f"UPDATE rl_lines SET called = {STILL_WAITS} WHERE job IN ({still})"
+        transaction.at_commit(sql, ids)
+    for kind in kinds:
+        session.later(
+            "UPDATE rl_jobs SET waits = NULL WHERE id IN (SELECT id FROM rl_jobs WHERE kind = ? "
+            "AND waits = 'time' AND send_at <= ? "
+            f"ORDER BY send_at LIMIT {most}{session.SKIP_LOCKED})",
+            *(kind, by),
+        )
+
+
+def misdated(session: Session, kind: str, after: int) -> list[str]:
+    """Waiting jobs whose latest event is dated after this. Theirs are the furthest waits."""
+    furthest = (
+        "SELECT id FROM (SELECT id, kind, updated_at FROM rl_jobs WHERE {0} > ? AND {0} "
+        f"{_IS_TIME} {{1}} ORDER BY {{0}} DESC LIMIT {_MOST_REWOUND}) j "
+        "WHERE kind = ? AND updated_at > ?"
+    )
+    timers = furthest.format("send_at", "AND waits = 'time' AND kind = ?")
+    sql = f"{timers} UNION {furthest.format('tend_at', '')}"
+    return [id for (id,) in session.execute(sql, after, kind, kind, after, after, kind, after)]
+
+
+def in_flight(session: Session, claimed_by: int, ended: list[str]) -> list[tuple[str, str, int]]:
+    """Requests that are out, from all workers, but for the `ended`: kind, host and how many."""
     return session.execute(
         "SELECT kind, host, count(*) FROM rl_jobs WHERE state = 'submitting' AND send_at IS NULL "
-        "AND tend_at + 0 IS NOT NULL AND updated_at <= ? GROUP BY kind, host",
-        claimed_by,
+        "AND tend_at + 0 IS NOT NULL AND updated_at <= ? AND id <> ALL(?) GROUP BY kind, host",
+        *(claimed_by, ended),
     )
 
 
 def unfinished(session: Session) -> Generator[Unfinished]:
     for row in session.stream(
-        "SELECT id, kind, host, hold, send_at + 0, coalesce(send_at, tend_at) IS NOT NULL "
+        "SELECT id, kind, host, hold, send_at + 0, coalesce(send_at, tend_at) IS NOT NULL, "
+        "coalesce(waits, '') = 'turn' "
         "FROM rl_jobs WHERE state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
     ):
         yield Unfinished(*row)
@@ -180,30 +263,27 @@ def pending_follow_ups(session: Session) -> int:
     return int(session.value(sql))
 
 
-def resting(session: Session, kind: str, after_id: str, limit: int) -> list[str]:
-    """Finished jobs of a kind that have nothing pending, in id order."""
+def finished(session: Session, kind: str, after_id: str, limit: int, *, resting: bool) -> list[str]:
+    """Finished jobs of a kind, in id order. Those that are `resting` have nothing pending."""
     rows = session.execute(
-        "SELECT id FROM rl_jobs WHERE id > ? AND kind = ? AND send_at IS NULL AND tend_at IS NULL "
-        "ORDER BY id LIMIT ?",
+        "SELECT id FROM rl_jobs WHERE id > ? AND kind = ? "
+        "AND state || '' IN ('succeeded', 'failed') "
+        f"{'AND tend_at IS NULL' if resting else ''} ORDER BY id LIMIT ?",
         *(after_id, kind, limit),
     )
     return [id for (id,) in rows]
 
 
-def reschedule(
-    session: Session, job_id: str, send_at: datetime | None, tend_at: datetime | None
-) -> None:
-    """Correct a damaged row's due times, with no event. A rebuild sets them afresh."""
-    times = (at and to_micros(at) for at in (send_at, tend_at))
-    session.execute("UPDATE rl_jobs SET send_at = ?, tend_at = ? WHERE id = ?", *times, job_id)
-    session.execute(
-        "UPDATE rl_lanes AS l SET send_at = (SELECT min(send_at) FROM rl_jobs j "
-        "WHERE j.kind = l.kind AND j.host = l.host AND j.send_at IS NOT NULL) "
-        "WHERE (kind, host) IN (SELECT kind, host FROM rl_jobs WHERE id = ?)",
-        job_id,
+def reschedule(session: Session, id: str, job: Job | None) -> None:
+    """Give a row the due times of its job, or none, with no event. A rebuild sets them afresh."""
+    send_at, tend_at = (job.send_at, job.tend_at) if job else (None, None)
+    session.later(
+        "UPDATE rl_jobs SET send_at = ?, tend_at = ?, waits = CASE WHEN ? = 1 "
+        "THEN coalesce(waits, 'time') END WHERE id = ?",
+        *(send_at and to_micros(send_at), tend_at and to_micros(tend_at), int(bool(send_at)), id),
     )
 
 
 def reschedule_run(session: Session, run_id: str, due_at: datetime | None) -> None:
     sql = "UPDATE rl_handler_runs SET due_at = ? WHERE id = ?"
-    session.execute(sql, due_at and to_micros(due_at), run_id)
+    session.later(sql, due_at and to_micros(due_at), run_id)
