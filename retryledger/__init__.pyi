@@ -1,6 +1,7 @@
 # The public names. Type checkers read this list, and __init__.py loads from it.
 from .adapters.config.kinds import Kind as Kind
 from .adapters.config.settings import Config as Config
+from .adapters.files.scenario_json import load_scenario as load_scenario
 from .adapters.http.classifier import Verdict as Verdict
 from .adapters.logger import LogFormatter as LogFormatter
 from .adapters.payloads import Result as Result
@@ -48,7 +49,7 @@ from .services.log_replay import Replay as Replay
 from .services.log_replay import replay as replay
 from .services.lookup import Select as Select
 from .services.purge import PurgeReport as PurgeReport
-from .worker.health import WorkerHealth as WorkerHealth
 from .worker.runner import Worker as Worker
+from .worker.runner import WorkerHealth as WorkerHealth
 from .worker.submit_now import Submitted as Submitted
 from .worker.work_report import WorkReport as WorkReport
