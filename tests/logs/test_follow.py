@@ -234,7 +234,7 @@ def test_nothing_is_stored_twice_by_a_restart_or_a_replay(follow, shared_db):
     assert json.loads(done.stdout)["imported"]["already_stored"] == 7
 
 
-SPLIT = ["rails", "openai", "rq", "sidekiq", "botocore", "retryledger", "w3c", "docker", "csv"]
+SPLIT = ["rails", "openai", "rq", "sidekiq", "botocore", "retryledger", "w3c", "cri", "csv"]
 
 
 @pytest.mark.parametrize("name", SPLIT)

@@ -1,14 +1,21 @@
 import re
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from logs_samples import URL, access_line, json_lines, read, rows
 
-from retryledger.adapters.logs.joining.identity import PLAIN_PATH
+from retryledger.adapters.logs.joining.identity import plain_urls
+from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.urls import mask, normalise
+from retryledger.domain.masking import mask
+from retryledger.domain.urls import normalise
 
+URL_LIKE = re.compile(
+    r"(/(hooks|services|catch|reset|token|T01|[A-Za-z0-9._~-]{1,24})){1,3}"
+    r"([?&](q|page|code|key|token|otp|api_key|state|sig)=([0-9]{1,8}|[A-Za-z0-9._~-]{1,24})){0,2}"
+)
 CALL = {"time": "2025-03-14T13:00:07Z", "url": URL, "status": 500}
 
 
@@ -39,10 +46,13 @@ def test_secrets_are_masked_without_merging_jobs(tmp_path):
     assert "hunter" not in first + second
 
 
-@settings(derandomize=True)
-@given(st.from_regex(re.compile(PLAIN_PATH), fullmatch=True))
-def test_the_paths_that_skip_tidying_never_needed_it(path):
-    assert mask(normalise(path, fold_slash=True, drop_query=True)) == path
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.lists(st.from_regex(URL_LIKE, fullmatch=True), min_size=20, max_size=20))
+def test_the_urls_that_skip_tidying_never_needed_it(some):
+    some = pl.Series([*some, "/a?page=2"])
+    plain = some.filter(plain_urls(some, ReadOptions())).to_list()
+    assert "/a?page=2" in plain
+    assert [mask(normalise(url, fold_slash=True)) for url in plain] == plain
 
 
 @pytest.mark.parametrize(

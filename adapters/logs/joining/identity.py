@@ -13,18 +13,24 @@ import polars as pl
 from retryledger.adapters.logs.fields import KEY_PREFIX
 from retryledger.adapters.logs.options import OWN_KEYS, ReadOptions
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.masking import MASK, mask, mask_text
+from retryledger.domain.masking import MASK, MAY_HOLD_SECRET, mask, mask_text
 from retryledger.domain.text import printable, storable
 from retryledger.domain.urls import normalise
 from retryledger.projections.loops.frames import SCHEMA
 from retryledger.projections.submission import DEFAULT_KIND
 
 # Text that tidying would not change, which is most of it, never leaves Polars.
-PLAIN_PATH = r"^(?:/[A-Za-z0-9._~-]+)+$"
-_PLAIN_NAME = r"^[0-9A-Fa-f.:-]*$"
+_PLAIN_URL = (
+    r"^(?:/[A-Za-z0-9._~-]+)+(?:\?[a-z_]+=[A-Za-z0-9._~-]+(?:&[a-z_]+=[A-Za-z0-9._~-]+)*)?$"
+)
+_PLAIN_ID = r"^[0-9A-Fa-f.:-]*$"
+_LIKE_SECRETS = ("482913", "Ab3dEf7hIj0kLm2")
 _TASK_NAME = r"^[A-Za-z_][A-Za-z0-9_.:\\<>#@ -]*$"
 _PLAIN_CLIENT = r"^[0-9.]*$"
 _ADDRESS = re.compile(r"\[([0-9A-Fa-f:.]+)\](?::[0-9]+)?|([0-9]{1,3}(?:\.[0-9]{1,3}){3}):[0-9]+")
+
+
+Plain = Callable[[pl.Series], pl.Series]
 
 
 class Masks:
@@ -68,12 +74,12 @@ def identify(
         )
         return masks(url)
 
-    tidiers: dict[str, tuple[str, Callable[[str], str]]] = {
-        "url": (PLAIN_PATH, safe_url),
-        "method": ("^[A-Z]*$", _safe_method),
-        "client": (_PLAIN_CLIENT, _safe_client),
-        **dict.fromkeys(("id", "job", "kind", "user", "work"), (_PLAIN_NAME, _safe)),
-        **dict.fromkeys(("agent", "referer", "cause"), ("^$", _safe_remark)),
+    tidiers: dict[str, tuple[Plain, Callable[[str], str]]] = {
+        "url": (partial(plain_urls, options=options), safe_url),
+        "method": (_fitting("^[A-Z]*$"), _safe_method),
+        "client": (_fitting(_PLAIN_CLIENT), _safe_client),
+        **dict.fromkeys(("id", "job", "kind", "user", "work"), (_fitting(_PLAIN_ID), _safe)),
+        **dict.fromkeys(("agent", "referer", "cause"), (_fitting("^$"), _safe_remark)),
     }
     rows = rows.with_columns(
         _tidied(rows[name], *tidier) for name, tidier in tidiers.items() if name in rows.columns
@@ -109,16 +115,35 @@ def _key(rows: pl.DataFrame, options: ReadOptions, masks: Masks) -> pl.Expr:
             raise InvalidInput(f"--key {name}: no submission in the log has this field")
         values = rows[column]
         if name not in OWN_KEYS:
-            values = _tidied(values, "^$", partial(_safe_field, masks, name))
+            values = _tidied(values, _fitting("^$"), partial(_safe_field, masks, name))
         parts.append(pl.lit(values).cast(pl.String))
     key = pl.concat_str(parts, separator=" ", ignore_nulls=True)
     # Rows with no part of the key fall back on their URL instead of merging into one job.
     return pl.when(key != "").then(key).cast(pl.Categorical)
 
 
-def _tidied(values: pl.Series, plain: str, tidy: Callable[[str], str]) -> pl.Series:
+def plain_urls(urls: pl.Series, options: ReadOptions) -> pl.Series:
+    """Which are normal and hold no secret. Of short values, only the name can make one secret."""
+    plain = urls.str.contains(_PLAIN_URL)
+    plain &= ~urls.str.replace_all("=", "&", literal=True).str.contains(MAY_HOLD_SECRET)
+    names = urls.filter(plain).str.extract_all("[?&][a-z_]+=").explode().drop_nulls().unique()
+    doubtful = [
+        name
+        for name in names
+        if options.ignore_query
+        or name[1:-1] in options.ignore_params
+        or any(MASK in mask(f"/?{name[1:]}{value}") for value in _LIKE_SECRETS)
+    ]
+    return plain & ~urls.str.contains_any(doubtful) if doubtful else plain
+
+
+def _fitting(pattern: str) -> Plain:
+    return lambda values: values.str.contains(pattern)
+
+
+def _tidied(values: pl.Series, plain: Plain, tidy: Callable[[str], str]) -> pl.Series:
     distinct = values.drop_nulls().unique(maintain_order=True)
-    doubtful = distinct.filter(~distinct.cast(pl.String).str.contains(plain))
+    doubtful = distinct.filter(~plain(distinct.cast(pl.String)))
     tidy_ones = pl.Series([tidy(value) for value in doubtful.to_list()], dtype=pl.Categorical)
     changed = doubtful != tidy_ones
     if not changed.any():

@@ -44,7 +44,7 @@ from retryledger.adapters.logs.tally import Tally
 from retryledger.adapters.logs.values.spellings import time_within
 
 _WRAPPINGS = 4
-_FEW = 2
+_FEW, _MANY = 2, 5000
 _OPENS_OBJECT = r'\{\s*"'
 _PART_OF_OBJECT = r'^\s*\{|":[^:]*\}$'
 
@@ -164,7 +164,7 @@ class Matcher:
         for format in formats:
             if lines.is_empty():
                 break
-            likely, lines = split(lines, TEXT.str.contains(format.hint or ""))
+            likely, lines = _hinted(format, lines)
             if likely.is_empty():
                 continue
             found, unfit = match_lines(format, likely, self._keys, seen=format.name in self._seen)
@@ -322,6 +322,17 @@ class Matcher:
                 self._found.setdefault(format.name, (format, []))[1].append(entries)
             if role != "skip":
                 self._seen[format.name] = format
+
+
+def _hinted(format: Format, lines: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The lines that are worth offering to a format, and the others. In most logs all are."""
+    if format.hint is None:
+        return lines, lines.clear()
+    if lines.height > _MANY and "logfmt" not in format.reads:
+        sample = lines["text"].gather_every(lines.height // 100)
+        if sample.str.contains(format.hint).all():
+            return lines, lines.clear()
+    return split(lines, TEXT.str.contains(format.hint))
 
 
 def _without(rows: pl.DataFrame, lines: pl.Series) -> pl.DataFrame:

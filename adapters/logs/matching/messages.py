@@ -110,6 +110,8 @@ def _with_continuations(rows: pl.DataFrame) -> pl.DataFrame:
 
     Other untimed lines, such as a program's prints, are messages of their own.
     """
+    # A healthy line before an untimed one may head a traceback. No other healthy line matters.
+    rows = rows.filter(pl.col("bad") | ~_TIMED | ~_TIMED.shift(-1, fill_value=True))
     rows = rows.with_columns(frame=TEXT.str.contains(_FRAME), indented=TEXT.str.contains(_INDENTED))
     rows = rows.with_columns(timed=_TIMED & ~pl.col("frame"))
     begins = _TIMED | (_LINE.diff() > 1).fill_null(True)

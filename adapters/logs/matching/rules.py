@@ -19,6 +19,7 @@ VALUE = "."
 """Starts the name of a column that holds a group or a record's value, so that none can clash."""
 
 _BLANKS = pl.Series(sorted(BLANKS)).implode()
+_LONGEST_BLANK = max(map(len, BLANKS))
 _SHARE = 5000
 _HAS_NO_TIME = ("detail", "preface", "context", "wrapper", "skip")
 
@@ -92,7 +93,7 @@ def entries_of(format: Format, rule: Rule, hits: pl.DataFrame, keys: Sequence[st
     elif rule.role != "wrapper":
         exact = bool(rule.pattern and format.hint)  # such patterns capture no padding
         hits = hits.with_columns(
-            _unblanked(hits[name] if exact else hits[name].str.strip_chars()) for name in used
+            _unblanked(hits[name] if exact else _stripped(hits[name])) for name in used
         )
     fields: dict[str, pl.Expr] = {}
     for field, choices in templates.items():
@@ -147,8 +148,16 @@ def _groups(texts: pl.Series, pattern: str) -> pl.DataFrame:
     return groups.select(pl.col(names).name.prefix(VALUE)).rechunk()
 
 
+def _stripped(values: pl.Series) -> pl.Series:
+    """Looking is much quicker than copying, and few logs pad their values."""
+    padded = values.str.starts_with(" ") | values.str.ends_with(" ") | values.str.ends_with("\n")
+    return values.str.strip_chars() if padded.any() else values
+
+
 def _unblanked(values: pl.Series) -> pl.Series:
     """Null for the usual ways to say nothing."""
+    if not values.str.len_bytes().le(_LONGEST_BLANK).any():
+        return values
     blank = values.is_in(_BLANKS)
     return values.set(blank, None) if blank.any() else values
 

@@ -15,7 +15,7 @@ from retryledger.adapters.logs.tally import Tally
 from retryledger.adapters.logs.values.durations import LONGEST, UNITS, seconds
 from retryledger.adapters.logs.values.replies import with_reply
 from retryledger.adapters.logs.values.times import TimeReader
-from retryledger.domain.outcomes import parse_retry_after
+from retryledger.domain.rate_limits import parse_retry_after
 from retryledger.domain.text import storable
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import digest
