@@ -9,6 +9,9 @@ from retryledger.domain.outcomes import FAILURES, SUCCESSES
 
 Subject = Literal["host", "kind"]
 
+# A host is failing if most of its recent submissions failed, or if its very latest all did.
+_RECENT, _IN_A_ROW = 20, 3
+
 
 class Cause(NamedTuple):
     outcome: str
@@ -28,12 +31,23 @@ class Cell(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The failures since the latest success. It may have begun before the period in view."""
+    """Some of the latest submissions that have ended."""
 
-    first: int
-    failures: int
-    success: int | None
-    """The time of that success, or None if the ledger has none."""
+    first: int = 0
+    """The time of the earliest."""
+    failures: int = 0
+    successes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.failures + self.successes
+
+    @property
+    def excess(self) -> int:
+        return self.failures - self.successes
+
+    def back_to(self, at: int, failed: bool, calls: int) -> "Run":
+        return Run(at, self.failures + calls * failed, self.successes + calls * (not failed))
 
 
 @dataclass
@@ -44,7 +58,13 @@ class Health:
     last_success: int | None = None
     last_failure: int | None = None
     last_cause: Cause | None = None
-    run: Run | None = None
+    recent: Run = field(default_factory=Run)
+    """The latest in the period, which decide whether it is failing."""
+    trouble: Run = field(default_factory=Run)
+    """The latest stretch in which failures most outnumber successes. It may begin before the
+    period, and a stray success does not end it."""
+    _seen: Run = field(default_factory=Run)
+    _in_a_row: int = 0
 
     @property
     def failures(self) -> int:
@@ -52,10 +72,24 @@ class Health:
 
     @property
     def is_failing(self) -> bool:
-        """Whether a failure came after its latest success."""
-        if self.last_failure is None:
-            return False
-        return self.last_success is None or self.last_success < self.last_failure
+        return self.recent.excess > 0 or self._in_a_row >= _IN_A_ROW
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether earlier submissions would add nothing."""
+        calm_before = self.trouble.excess - self._seen.excess >= _RECENT
+        return self._seen.size >= _RECENT and (calm_before or not self.is_failing)
+
+    def look_back(self, at: int, failed: bool, calls: int, *, recent: bool) -> None:
+        """Take in the submissions that have ended, the latest first."""
+        self._seen = self._seen.back_to(at, failed, calls)
+        if recent and self.recent.size < _RECENT:
+            self.recent = self.recent.back_to(at, failed, min(calls, _RECENT - self.recent.size))
+            self._in_a_row = self._in_a_row if self._seen.successes else self._seen.failures
+        if self._seen.excess > self.trouble.excess:
+            self.trouble = self._seen
+        if not failed and self.last_success is None:
+            self.last_success = at
 
 
 def health_by(subject: Subject, cells: Iterable[Cell]) -> dict[str, Health]:
@@ -73,7 +107,7 @@ def health_by(subject: Subject, cells: Iterable[Cell]) -> dict[str, Health]:
 
 
 def worst_first(health: Health) -> tuple[int, int, int, str]:
-    run = health.run.failures if health.run else 0
+    run = health.trouble.failures * health.is_failing
     return -run, -health.failures, -health.submissions, health.name
 
 

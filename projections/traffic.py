@@ -22,10 +22,14 @@ def _column(name: str) -> str:
     return f'"{name}" {types[held]}'
 
 
-DETAILS = tuple(f'"{name}"' for name in Submission._fields[2:])
-"""The columns that a stored submission shares with a logged one, apart from its time and job.
+_OWN_JOB = ""  # as a submission's `work`, which spares storing the job's id twice
+DETAILS = tuple(
+    f"CASE work WHEN '{_OWN_JOB}' THEN job_id ELSE work END" if name == "work" else f'"{name}"'
+    for name in Submission._fields[2:]
+)
+"""The SQL for what a stored submission shares with a logged one, apart from its time and job.
 
-They are quoted because PostgreSQL takes a bare `user` for the name of the current role.
+Names are quoted because PostgreSQL takes a bare `user` for the name of the current role.
 """
 PURGED = "purged"
 """The label under which the `submissions` counter holds those that are only counts now."""
@@ -283,7 +287,7 @@ class Traffic(Projection):
             retry_after=reply.retry_after,
             payload=held.payload,
             cause=(reply.detail or None) if failed else None,
-            work=job.id,
+            work=_OWN_JOB,
             attempt=job.episode.submissions if job.episode else None,
             wait=wait,
             site=held.site,
@@ -335,7 +339,7 @@ class Traffic(Projection):
     def _day_purged(self, stream: str, event: ev.DayPurged) -> None:
         url, kind = event.url, event.kind
         day = (stream, to_micros(event.day), kind, url, _host(url), _route(url), event.tag)
-        further = {outcome: counts for outcome, *counts in vars(event).get("further", ())}
+        further = {outcome: counts for outcome, *counts in event.further}
         for outcome, count in event.outcomes:
             led_to = further.get(outcome, [0, 0, 0])
             self._daily.append((*day, outcome, count, *led_to))

@@ -1,24 +1,23 @@
 """Prometheus metrics, read from the store's running totals at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.guard_state import open_circuits
-from retryledger.adapters.store.queries import dashboard, due, jobs
+from retryledger.adapters.store import guard_state, limits
+from retryledger.adapters.store.queries import dashboard, due
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import DEFAULT_KIND
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import HandlerStatus, Hold, RefusalReason
+from retryledger.domain.guard import GUARD_KIND
+from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
 from retryledger.domain.states import State
 from retryledger.domain.time import to_micros
-from retryledger.guarding.guards import GUARD_KIND
 from retryledger.services.context import AnyLedger, context_of
 
 __all__ = ["collector"]
@@ -32,14 +31,21 @@ _FAMILIES = {
     "deferrals_total": (("kind", "reason"), "Times a job was held without using an attempt."),
     "refusals_total": (
         ("kind", "reason", "mode"),
-        "Calls that a guard refused, or in observe mode would have refused.",
+        "Calls that a guard slowed, held or refused, or in observe mode would have.",
     ),
+    "observed_successes_total": (
+        ("kind", "reason"),
+        "Calls that an observing guard would have stopped, and that then succeeded.",
+    ),
+    "guard_mode": (("mode",), "1 for the mode that is set for every guard on the ledger."),
+    "unsent_total": (("kind",), "Claims whose request never left this machine."),
     "polls_total": (("kind",), "Polls of jobs that a server accepted."),
     "redirects_total": (("kind",), "Redirect hops followed."),
+    "resends_total": (("kind",), "Further requests that auth flows made."),
     "handler_runs_total": (("kind", "status"), "Tries of completion handlers that have ended."),
     "jobs": (("kind", "state"), "Jobs in each state."),
     "queue_lag_seconds": (("kind",), "How long the oldest due job has been due."),
-    "open_circuits": (("scope",), "Jobs, hosts and guarded endpoints whose circuit is open."),
+    "open_circuits": (("scope",), "Jobs, hosts and endpoints whose circuit is open."),
     "store_up": ((), "1 if the store could be read for this scrape."),
 }
 
@@ -89,27 +95,17 @@ def _families(samples: Iterable[_Sample]) -> list[Metric]:
     return list(families.values())
 
 
-def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_Sample]:
+def _samples(transaction: Transaction, configured: Collection[str]) -> Iterator[_Sample]:
     session, now = transaction.session, to_micros(transaction.now)
     first_due = {kind.name: kind.send_at for kind in due.kinds(session)}
+    rows = session.execute("SELECT metric, kind, label, value FROM rl_counters")
     totals: Counter[tuple[str, str, str]] = Counter()
-    for metric in (
-        "jobs",
-        "submissions",
-        "outcomes",
-        "deferrals",
-        "polls",
-        "redirects",
-        "handlers",
-    ):
-        for kind, label, value in jobs.counters(session, metric):
-            totals[metric, kind, label] = value
-    for kind, label, value in jobs.counters(session, "purged_submissions"):
-        totals["submissions", kind, label] += value  # a counter must not fall
+    for metric, kind, label, value in rows:
+        totals[metric.removeprefix("purged_"), kind, label] += value  # a counter must not fall
 
-    yield from _refusals(session)
     # A guard's healthy calls make no job, so their kind may be known only from its counters.
     sending = {kind for metric, kind, _ in totals if metric == "outcomes"}
+    guarded = {kind for metric, kind, _ in totals if metric in ("refusals", "would_refuse")}
 
     # Every series starts at 0, since `increase` cannot see the step that creates one.
     for kind in sorted({DEFAULT_KIND, *configured, *first_due, *sending}):
@@ -124,18 +120,22 @@ def _samples(transaction: Transaction, configured: Iterable[str]) -> Iterator[_S
         yield "claims_total", (kind,), totals["submissions", kind, "sent"] + forced
         yield "forced_claims_total", (kind,), forced
         yield "expired_claims_total", (kind,), totals["outcomes", kind, Outcome.CLAIM_EXPIRED]
-        yield "polls_total", (kind,), totals["polls", kind, ""]
-        yield "redirects_total", (kind,), totals["redirects", kind, ""]
+        for metric in ("unsent", "polls", "redirects", "resends"):
+            yield f"{metric}_total", (kind,), totals[metric, kind, ""]
         yield "queue_lag_seconds", (kind,), max(0, now - (first_due.get(kind) or now)) / 1e6
+    for kind in sorted({GUARD_KIND, *configured, *guarded}):
+        for reason in get_args(RefusalReason):
+            for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
+                yield "refusals_total", (kind, reason, mode), totals[metric, kind, reason]
+            yield (
+                "observed_successes_total",
+                (kind, reason),
+                totals["observed_successes", kind, reason],
+            )
+    chosen = guard_state.mode(session)
+    yield from (("guard_mode", (mode,), int(mode == chosen)) for mode in guard_state.MODES)
+    circuits = Counter(each.scope for each in limits.shut(session, transaction.now) if each.circuit)
     yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
-    yield "open_circuits", ("host",), dashboard.count_host_circuits(session, now)
-    yield "open_circuits", ("endpoint",), len(open_circuits(session, transaction.now))
+    yield "open_circuits", ("host",), circuits["host"]
+    yield "open_circuits", ("endpoint",), circuits["endpoint"]
     yield "store_up", (), 1
-
-
-def _refusals(session: Session) -> Iterator[_Sample]:
-    for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
-        counts = Counter({(kind, why): n for kind, why, n in jobs.counters(session, metric)})
-        for kind in sorted({GUARD_KIND, *(kind for kind, _ in counts)}):
-            for reason in get_args(RefusalReason):
-                yield "refusals_total", (kind, reason, mode), counts[kind, reason]

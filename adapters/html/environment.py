@@ -1,5 +1,7 @@
 """The templates, and the one place where a value becomes text on a page."""
 
+import re
+import shlex
 from base64 import b64encode
 from datetime import datetime
 from functools import cache
@@ -41,8 +43,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     made.filters |= {"plural": plural, "spoken": spoken, "shade": shade, "clip": _clip}
-    made.filters |= {"percent": _percent, "words": _words}
+    made.filters |= {"percent": _percent, "words": _words, "quoted": shlex.quote}
     made.filters |= {"readable": readable, "cause": cause, "plainly": plainly}
+    made.tests |= {"job_id": re.compile("[0-9a-f]{32}").fullmatch}
     made.globals |= {"plot": plot, "SHADES": SHADES}
     made.globals |= {"STYLE": Markup(_source("style.css")), "CSP": content_security_policy()}
     return made

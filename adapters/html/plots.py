@@ -1,13 +1,7 @@
-"""Timelines as inline SVG, drawn by leather.
-
-leather is pure Python with no dependencies, and writes no scripts or styles, so its output
-passes a strict Content-Security-Policy. The style sheet gives it its colours and type.
-"""
+"""Timelines as inline SVG, with no script or style, so that it passes a strict content policy."""
 
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
-from xml.etree.ElementTree import Element, SubElement, tostring
 
 from markupsafe import Markup
 
@@ -16,80 +10,59 @@ from retryledger.domain.text import plural
 from retryledger.domain.time import EPOCH, spoken
 from retryledger.projections.submission import logged_time
 
-_WIDTH = 800
-_MARGIN = _WIDTH // 20  # which leather leaves on every side
-_LABELS = 22  # the height that it takes for the time axis
+_WIDTH, _LEFT, _ABOVE, _BELOW = 720, 30, 10, 26
 _SHORTEST_COLUMN = 3  # one submission beside thousands must still show
 
-# The chart has a fixed size. This frame scales it to the page, and hides most of its margins.
-_FRAME = Markup('<svg role="img" aria-label="{}" viewBox="{} {} {} {}">{}</svg>')
-
-
-class _Block(NamedTuple):
-    column: str
-    reach: float
-    """From the baseline to its top. Lower blocks are painted over it."""
-    shade: str
-    title: str
+_FRAME = Markup(
+    '<svg role="img" aria-label="{}" viewBox="{} {} {} {}">'
+    '<g>{}</g>{}<g class="bottom">{}</g></svg>'
+)
+_LEVEL = Markup(
+    '<line x2="{0}" y1="{1:g}" y2="{1:g}"/><text x="-6" y="{1:g}" dy=".35em" text-anchor="end">{2}'
+    "</text>"
+)
+_TICK = Markup('<g class="tick"><text x="{:.1f}" y="{}" dy="1.2em" text-anchor="{}">{}</text></g>')
+_BLOCK = Markup(
+    '<rect class="{}" x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"><title>{}</title></rect>'
+)
 
 
 def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Markup:
     """Stacked columns. Plots that are given the same `peak` share a scale."""
-    import leather
-
-    class UpTo(leather.Scale):  # type: ignore[misc]
-        """leather's own Linear may stretch its domain, to ticks that are not whole numbers."""
-
-        def __init__(self, end: int) -> None:
-            self.end = end
-
-        def contains(self, value: int | str) -> bool:
-            return True
-
-        def project(self, value: float | str, low: int, high: int) -> float:
-            return round((low + (high - low) * float(value) / self.end) * 4) / 4
-
-        def project_interval(self, value: str, low: int, high: int) -> tuple[float, float]:
-            return self.project(value, low, high), self.project(int(value) + 0.85, low, high)
-
-    class Blocks(leather.Columns):  # type: ignore[misc]
-        """Columns that carry their shade, and a tooltip."""
-
-        def to_svg(self, *arguments: object) -> Element:
-            drawn: Element = super().to_svg(*arguments)
-            for rect, block in zip(drawn, blocks, strict=False):
-                rect.set("class", block.shade)
-                SubElement(rect, "title").text = block.title
-            return drawn
-
-    top = _round_up(max(peak, timeline.peak))
-    blocks = list(_blocks(timeline, top * _SHORTEST_COLUMN / height))
-    times = {str(index): label for index, label in timeline.bins.ticks().items()}
-    if timeline.bins.time(0).year == EPOCH.year:  # the log gave no date, so none is shown
-        times = {index: f"{timeline.bins.time(int(index)):%H:%M:%S}" for index in times}
+    bins, top = timeline.bins, _round_up(max(peak, timeline.peak))
+    step = _WIDTH / bins.count
+    times = bins.ticks()
+    if bins.time(0).year == EPOCH.year:  # the log gave no date, so none is shown
+        times = {index: f"{bins.time(index):%H:%M:%S}" for index in times}
     counts = [0, top // 2, top] if top % 2 == 0 and height >= 100 else [0, top]
-    chart = leather.Chart()
-    chart.set_x_scale(UpTo(timeline.bins.count))
-    chart.set_y_scale(UpTo(top))
-    chart.add_x_axis(list(times), lambda column, *_: times[column])
-    chart.add_y_axis(counts, lambda count, *_: _short(count))
-    chart.add_series(leather.Series(blocks or [_Block("0", 0, "", "")]), Blocks("none"))
-    drawn = chart.to_svg_group(_WIDTH, height + _LABELS + 2 * _MARGIN)
-    view = (_MARGIN - 16, _MARGIN - 12, _WIDTH - 2 * _MARGIN + 32, height + _LABELS + 24)
-    return _FRAME.format(_summary(timeline, name), *view, Markup(tostring(drawn, "unicode")))
+    levels = (_LEVEL.format(_WIDTH, height - height * n / top, _short(n)) for n in counts)
+    ticks = (
+        _TICK.format(index * step, height + 2, _anchor(index / bins.count), label)
+        for index, label in times.items()
+    )
+    return _FRAME.format(
+        _summary(timeline, name),
+        *(-_LEFT, -_ABOVE, _WIDTH + _LEFT, height + _ABOVE + _BELOW),
+        *(Markup().join(parts) for parts in (levels, _blocks(timeline, height, top), ticks)),
+    )
 
 
-def _blocks(timeline: Timeline, least: float) -> Iterator[_Block]:
+def _blocks(timeline: Timeline, height: int, top: int) -> Iterator[Markup]:
+    """Each reaches from the baseline to its top, and the lower ones are painted over it."""
+    step = _WIDTH / timeline.bins.count
     for index, column in sorted(timeline.columns.items()):
-        when = logged_time(timeline.bins.time(index))
-        rest = column.total()
-        stretch = max(1.0, least / rest)
+        when, rest = logged_time(timeline.bins.time(index)), column.total()
+        scale = max(height / top, _SHORTEST_COLUMN / max(rest, 1))
         for shade in reversed(SHADES):
             if found := column[shade]:
-                yield _Block(
-                    str(index), rest * stretch, shade, f"{when}, {SHADES[shade]}: {found:,}"
-                )
+                title, reach = f"{when}, {SHADES[shade]}: {found:,}", rest * scale
+                yield _BLOCK.format(shade, index * step, height - reach, step * 0.85, reach, title)
                 rest -= found
+
+
+def _anchor(place: float) -> str:
+    """A label at either edge stays within the plot."""
+    return "start" if place < 0.05 else "end" if place > 0.95 else "middle"
 
 
 def _round_up(peak: int) -> int:

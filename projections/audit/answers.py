@@ -25,9 +25,16 @@ class Group:
     outcome: str | None = None
     status: int | None = None
     tag: str | None = None
+    route: str | None = None
+    prefix: str | None = None
+    method: str | None = None
+    status_class: str | None = None
+    user: str | None = None
+    site: str | None = None
     day: date | None = None
-    """In UTC."""
     hour: datetime | None = None
+    requests: int = 0
+    """Its submissions with their polls, redirect hops and resends."""
     urls: int = 1
     repeat_share: float = 0.0
     """The share of its submissions that were not the group's first of their URL."""
@@ -77,14 +84,26 @@ class Audit:
     """Of the submissions, those that were free to pass the budget and a Retry-After."""
     polls: int
     redirects: int
+    resends: int
+    """Further requests that auth flows made, as Digest does after its challenge."""
+    requests: int
+    """What a server would count: the submissions with their polls, redirect hops and resends."""
+    unanswered: int
+    """Of the submissions, those that timed out or lost their connection. Some never arrived."""
     groups: int = 0
     """How many groups there are, of which `top` has the largest."""
     purged: int = 0
     """Of the submissions, those that remain only as daily counts."""
+    folded: int = 0
+    """Of the submissions, those that a guard counted under their route and not their URL."""
     refused: int = 0
     """Calls that a guard refused. They were not sent, so they are not among the submissions."""
+    slowed: int = 0
+    """Calls that a guard delayed. They were sent."""
     would_refuse: int = 0
     """Calls that a guard in observe mode let go, but would have refused."""
+    would_refuse_succeeded: int = 0
+    would_slow: int = 0
     notes: tuple[str, ...] = ()
     """What the answer leaves out, and why."""
     over_quota: tuple[OverQuota, ...] | None = None

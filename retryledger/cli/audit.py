@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from retryledger.cli import findings, options
+from retryledger.cli import findings
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, PolicyName
 
 if TYPE_CHECKING:
@@ -16,8 +16,16 @@ if TYPE_CHECKING:
     from retryledger.services.context import Context
 
 
-def _only(metavar: str, what: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"Count only {what}.")
+Many = list[str] | None
+
+
+def _only(metavar: str, help: str) -> Any:
+    panel = "Filters (repeat one to mean any of its values)"
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
+
+
+def _time(help: str) -> Any:
+    return typer.Option(metavar="TIME", help=f"{help} A date, ISO 8601, or an age like 24h.")
 
 
 def audit(
@@ -30,23 +38,42 @@ def audit(
             "by time alone.",
         ),
     ] = None,
-    since: Annotated[str | None, options.moment("Count from this time on.")] = None,
-    until: Annotated[str | None, options.moment("Count only what came before this time.")] = None,
-    by: Annotated[
+    since: Annotated[str | None, _time("Count from this time on.")] = None,
+    until: Annotated[str | None, _time("Count only what came before this time.")] = None,
+    timezone: Annotated[
         str,
         typer.Option(
-            metavar="FIELDS",
-            help="Group by any of these, with commas between: url, job, host, endpoint, kind, "
-            "client, outcome, status, tag, day, hour.",
+            metavar="ZONE",
+            help="Such as Europe/Paris. Days, hours and times without an offset are in it.",
         ),
-    ] = "url",
-    url: Annotated[str | None, _only("URL", "this URL, or the job with this id")] = None,
-    host: Annotated[str | None, _only("HOST", "jobs of this host, and requests sent to it")] = None,
-    kind: Annotated[str | None, _only("KIND", "this kind")] = None,
-    client: Annotated[str | None, _only("CLIENT", "this client, as a log named it")] = None,
-    tag: Annotated[str | None, _only("TAG", "jobs with this tag")] = None,
-    outcome: Annotated[str | None, _only("OUTCOME", "this outcome, such as timeout")] = None,
-    status: Annotated[int | None, _only("N", "this HTTP status")] = None,
+    ] = "UTC",
+    by: Annotated[
+        Many,
+        typer.Option(
+            metavar="FIELDS",
+            help="Group by any of these, with commas between: url (the default), route, prefix, "
+            "job, host, endpoint, kind, tag, client, user, site, method, outcome, status, "
+            "status_class, day, hour.",
+        ),
+    ] = None,
+    url: Annotated[Many, _only("URL", "This URL, or the job with this id.")] = None,
+    route: Annotated[Many, _only("ROUTE", "URLs of this shape, such as /orders/{id}.")] = None,
+    prefix: Annotated[Many, _only("TEXT", "URLs, or paths, that begin so.")] = None,
+    host: Annotated[Many, _only("HOST", "Jobs of this host, and requests sent to it.")] = None,
+    kind: Annotated[Many, _only("KIND", "This kind.")] = None,
+    tag: Annotated[Many, _only("TAG", "Jobs with this tag.")] = None,
+    client: Annotated[Many, _only("CLIENT", "This client, as a log named it.")] = None,
+    user: Annotated[Many, _only("USER", "This authenticated user, as a log named it.")] = None,
+    site: Annotated[Many, _only("FILE:LINE", "Guarded calls from this line.")] = None,
+    method: Annotated[Many, _only("METHOD", "This HTTP method.")] = None,
+    outcome: Annotated[Many, _only("OUTCOME", "This outcome, such as timeout.")] = None,
+    status: Annotated[Many, _only("STATUS", "This HTTP status, or a class such as 5xx.")] = None,
+    rows: Annotated[
+        bool,
+        typer.Option(
+            "--rows", help="Print each submission as CSV, or with --json as one object a line."
+        ),
+    ] = False,
     quota: Annotated[
         str | None,
         typer.Option(
@@ -54,7 +81,7 @@ def audit(
             help="Exit 1 if a URL was submitted over N times in any WINDOW, as in 24/24h.",
         ),
     ] = None,
-    compare: Annotated[str | None, options.moment("Compare before and after this time.")] = None,
+    compare: Annotated[str | None, _time("Compare before and after this time.")] = None,
     csv: Annotated[
         bool, typer.Option("--csv", help="Print the groups, or the URLs over --quota, as CSV.")
     ] = False,
@@ -81,49 +108,61 @@ def audit(
     from retryledger.adapters.store.queries.audit import map_into_memory
     from retryledger.adapters.store.store import Store
     from retryledger.cli import audit_output
-    from retryledger.cli.output import print_json, warn
+    from retryledger.cli.output import print_json, say, warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import read_moment
     from retryledger.projections.audit.questions import groupings
     from retryledger.services import audit
     from retryledger.services.context import Context
 
-    loops, fields = loops or fail_on_loop, groupings(by)
+    loops, fields = loops or fail_on_loop, groupings(by or "url")
     if top is None:  # a series in time with its quiet hours missing would mislead
         top = sys.maxsize if csv or {"day", "hour"}.issuperset(fields) else 20
     if csv and (json or loops):
         raise InvalidInput("--csv prints one table alone; leave out --json and --loops")
+    if rows and (loops or html or quota or compare):
+        raise InvalidInput("--rows prints the submissions alone; ask for the rest separately")
+    filters = audit.Filters(
+        url=url, route=route, prefix=prefix, host=host, kind=kind, tag=tag, client=client,
+        user=user, site=site, method=method, outcome=outcome, status=status, timezone=timezone,
+    )  # fmt: skip
     thresholds = analysis = None
     if loops or html:
         thresholds = findings.thresholds_from(
             loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
         )
+    zone, now = audit.zone_of(filters), datetime.now(UTC)
     start, end, moment = (
-        None if text is None else read_moment(text, datetime.now(UTC))
-        for text in (since, until, compare)
+        None if text is None else read_moment(text, now, zone) for text in (since, until, compare)
+    )
+    if start and start == end:
+        raise InvalidInput("--until is not counted, so this period is empty; name a later time")
+    period = " ".join(
+        f"{word} {at.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
+        for word, at in (("from", start), ("up to", end))
+        if at
     )
     settings = load_config(config)
     # A Ledger would load the HTTP client, which takes as long as a filtered audit does.
     with closing(Store(db, create=False)) as store:
         context = Context(store, settings)
+        scope = audit.scope_for(context, start, end, filters)
+        if rows:
+            audit_output.print_rows(audit.pages(context, start, end, **filters), json)
+            for note in audit.without_rows(context, scope):
+                warn(note, "note")
+            return
         store.read(lambda t: map_into_memory(t.session))
         if html:
             from retryledger.services.html_report import check_destination
 
             check_destination(html, [context.store.backend.name, config, policy])
-        scope = audit.scope_of(
-            *(settings, start, end),
-            url=url,
-            host=host,
-            kind=kind,
-            client=client,
-            tag=tag,
-            outcome=outcome,
-            status=status,
-        )
-        found = audit.ask(context, scope, fields, top, quota, moment)
+        found = audit.count(
+            context, since=start, until=end, by=fields, top=top, quota=quota, compare=moment,
+            **filters,
+        )  # fmt: skip
         if thresholds:
-            analysed = _diagnose(context, scope, thresholds, policy, html, top)
+            analysed = _diagnose(context, scope, thresholds, policy, html, top, period)
             analysis = analysed if loops else None
 
     if json:
@@ -131,8 +170,11 @@ def audit(
     elif csv:
         audit_output.print_as_csv(found, fields)
     else:
-        audit_output.print_audit(found, fields, quota, top, filtered=bool(scope.filters))
+        audit_output.print_audit(
+            found, fields, quota, top, period=period, filtered=bool(scope.filters)
+        )
         if analysis:
+            say()
             findings.print_verdicts(analysis, found.submissions - found.purged, top)
             for warning in analysis.warnings:
                 warn(warning)
@@ -147,22 +189,23 @@ def _diagnose(
     policy: str | None,
     html: Path | None,
     top: int,
+    period: str,
 ) -> "Analysis":
     from dataclasses import replace
 
     from retryledger.adapters.config.settings import load_policy
-    from retryledger.adapters.store.queries.audit import SqlReader
+    from retryledger.adapters.store.queries.audit import submissions, within
     from retryledger.cli.output import warn
-    from retryledger.projections.audit.auditor import unseen_by
     from retryledger.projections.loops.analysis import analyse
-    from retryledger.services.audit_frames import for_diagnosis
+    from retryledger.projections.loops.frames import frame_of
+    from retryledger.services.auditor import unseen_by
     from retryledger.services.html_report import write_report
 
     config = context.config
     frame, unseen = context.store.read(
         lambda t: (
-            for_diagnosis(t.session, scope),
-            unseen_by("the search for loops", SqlReader(t.session), scope),
+            frame_of(submissions(t.session, within(t.session, scope))),
+            unseen_by("the search for loops", t.session, scope),
         )
     )
     chosen = load_policy(policy) if policy else config.policy_for()
@@ -170,21 +213,12 @@ def _diagnose(
     analysis = analyse(frame, chosen, thresholds, by_kind=own)
     analysis = replace(analysis, warnings=(*analysis.warnings, *unseen))
     if html:
+        notes = [f"Only submissions {period} are counted."] if period else []
+        notes += [
+            f"Only submissions whose {name} is {' or '.join(getattr(scope, name))} are counted."
+            for name in scope.filters
+        ]
         sources = [context.store.backend.name]
-        write_report(html, frame, analysis, sources=sources, top=top, notes=_left_out(scope))
+        write_report(html, frame, analysis, sources=sources, top=top, notes=notes, policy=chosen)
         warn(f"the report is in {html}", "written")
     return analysis
-
-
-def _left_out(scope: "Scope") -> list[str]:
-    from retryledger.domain.time import from_micros, iso
-
-    notes = [
-        f"Submissions {word} {iso(from_micros(at), 'seconds')} are left out."
-        for word, at in (("before", scope.since), ("at or after", scope.until))
-        if at is not None
-    ]
-    for name in scope.filters:
-        value = scope.url[0] if scope.url and name == "url" else getattr(scope, name)
-        notes.append(f"Only submissions whose {name} is {value} are counted.")
-    return notes

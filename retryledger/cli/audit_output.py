@@ -1,14 +1,15 @@
 """An audit as text, JSON and CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from datetime import date, datetime
+from datetime import date
 from typing import Any
 
-from retryledger.cli.output import print_csv, print_table, say, warn
+from retryledger.cli.output import print_csv, print_json_lines, print_table, say, warn
 from retryledger.domain.text import plural
-from retryledger.domain.time import iso, spoken
+from retryledger.domain.time import spoken
 from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
+from retryledger.services.audit import ROW_FIELDS
 
 _OVER_QUOTA = ("url", "peak", "first", "last")
 
@@ -17,6 +18,14 @@ def as_json(found: Audit) -> dict[str, Any]:
     """A question that was not asked has no field."""
     fields = asdict(found, dict_factory=lambda pairs: {name: _plain(v) for name, v in pairs})
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def print_rows(pages: Iterable[list[dict[str, Any]]], as_json: bool) -> None:
+    rows = (row | {"at": _plain(row["at"])} for page in pages for row in page)
+    if as_json:
+        print_json_lines(rows)
+    else:
+        print_csv(ROW_FIELDS, (list(row.values()) for row in rows))
 
 
 def print_as_csv(found: Audit, by: Sequence[str]) -> None:
@@ -29,6 +38,7 @@ def print_as_csv(found: Audit, by: Sequence[str]) -> None:
         columns += ["repeat_share"] if list(by) != ["url"] else []
         columns += ["before", "after"] if found.before else []
         columns += ["endpoint"] if "host" in by and "endpoint" not in by else []
+        columns += ["requests"] if found.requests > found.submissions else []
         rows = _in_order(found.top, by)
     print_csv(columns, ([_plain(getattr(row, name)) for name in columns] for row in rows))
     for note in found.notes:
@@ -36,23 +46,14 @@ def print_as_csv(found: Audit, by: Sequence[str]) -> None:
 
 
 def print_audit(
-    found: Audit, by: Sequence[str], quota: str | None, top: int, *, filtered: bool
+    found: Audit, by: Sequence[str], quota: str | None, top: int, *, period: str, filtered: bool
 ) -> None:
     sent, urls = plural(found.submissions, "submission"), plural(found.urls, "URL")
     say(f"{sent} of {urls}; {found.repeat_share:.1%} were repeats", "bold")
-    asides = (
-        (found.imported, f"{found.imported:,} from imported logs"),
-        (found.purged, f"{found.purged:,} from the daily counts of a purge"),
-        (found.forced, f"{found.forced:,} forced"),
-        (found.polls, f"also {plural(found.polls, 'poll')}"),
-        (found.redirects, f"also {plural(found.redirects, 'redirect hop')}"),
-        (found.refused, f"a guard refused {plural(found.refused, 'more call')}"),
-        (found.would_refuse, f"an observing guard would have refused {found.would_refuse:,}"),
-    )
-    if shown := [text for count, text in asides if count]:
-        say("; ".join(shown))
+    for line in filter(None, [period, *_asides(found)]):
+        say(line)
     if filtered and not found.submissions:
-        say("Nothing matches. Filters are exact; group --by a field to see the values it has.")
+        say("Nothing matches. Group --by a field to see the values that it has.")
     if found.before and found.after:
         say()
         _print_sides(found.before, found.after)
@@ -67,9 +68,46 @@ def print_audit(
         warn(note, "note")
 
 
+def _asides(found: Audit) -> list[str]:
+    def listed(*parts: tuple[int, str], between: str = ", ") -> str:
+        return between.join(text.replace("#", f"{count:,}") for count, text in parts if count)
+
+    further = listed(
+        (found.polls, plural(found.polls, "poll")),
+        (found.redirects, plural(found.redirects, "redirect hop")),
+        (found.resends, plural(found.resends, "auth resend")),
+    )
+    among = listed(
+        (found.imported, "# from imported logs"),
+        (found.purged, "# from the daily counts of a purge"),
+        (found.folded, "# counted by route"),
+        (found.forced, "# forced"),
+        (found.unanswered, "# got no reply, so may not have arrived"),
+        between="; ",
+    )
+    guard = listed(
+        (found.slowed, "slowed # of them"),
+        (found.refused, f"kept {plural(found.refused, 'more call')} from being sent"),
+        between=", and ",
+    )
+    succeeded = f"{found.would_refuse_succeeded:,}"
+    observing = listed(
+        (found.would_slow, "slowed # of them"),
+        (found.would_refuse, f"held # of them, of which {succeeded} then succeeded"),
+        between=", and ",
+    )
+    return [
+        further and f"{plural(found.requests, 'request')} in all, with {further}",
+        among,
+        guard and f"A guard {guard}",
+        observing and f"An observing guard would have {observing}",
+    ]
+
+
 def _print_groups(found: Audit, by: Sequence[str]) -> None:
     groups, names = _in_order(found.top, by), _names(by)
     counts = ["submissions", "failures", "repeat_share"]
+    counts += ["requests"] if found.requests > found.submissions else []
     counts += ["urls"] if {"url", "job"}.isdisjoint(by) else []
     counts += ["refused"] if any(group.refused for group in groups) else []
     counts += ["before", "after"] if found.before else []
@@ -80,8 +118,8 @@ def _print_groups(found: Audit, by: Sequence[str]) -> None:
         value = getattr(group, name)
         if name == "repeat_share":
             return f"{value:7.1%}"
-        if name == "status" and value:
-            return str(value)
+        if name in ("status", "hour") and value:
+            return str(_plain(value))
         return "-" if name in by and value in (None, "") else value
 
     # Names come last, where a long URL pushes nothing out of line. A series starts with its time.
@@ -98,7 +136,7 @@ def _print_sides(before: Period, after: Period) -> None:
         length = spoken((side.until - side.since).total_seconds())
         rate = "" if side.per_hour is None else f"{side.per_hour:8,.1f}"
         counts = [side.submissions, rate, side.failures, f"{side.repeat_share:7.1%}", side.urls]
-        return [name, *counts, side.since, length]
+        return [name, *counts, _plain(side.since.replace(microsecond=0)), length]
 
     print_table(
         ["", "submissions", "per hour", "failures", "repeats", "urls", "from", "for"],
@@ -128,6 +166,4 @@ def _in_order(groups: Sequence[Group], by: Sequence[str]) -> Sequence[Group]:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, datetime):
-        return iso(value)
-    return value.isoformat() if isinstance(value, date) else value
+    return value.isoformat().replace("+00:00", "Z") if isinstance(value, date) else value

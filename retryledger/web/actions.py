@@ -4,47 +4,80 @@ The page that asks for confirmation carries the ids of the jobs that it counted.
 goes to exactly those, however the filter's matches have changed in the meantime.
 """
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import get_args
+from typing import NamedTuple, Self, get_args
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import jobs, tags
+from retryledger.adapters.store.queries import jobs, pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.control import Action
+from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
-from retryledger.services import lookup
+from retryledger.services import control, lookup
 from retryledger.services.context import Context
-from retryledger.services.control import operate, step_of
-from retryledger.services.lookup import Select, Target
-from retryledger.web.job_filter import JobFilter
+from retryledger.services.lookup import Select
+from retryledger.web.job_filter import JobFilter, job_filter
+from retryledger.web.traces import Trace
+from retryledger.web.visit import Values, Visit
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
-DONE = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
 MOST_JOBS = 50_000
 
 _SAMPLE, _AT_A_TIME = 10, 1000
 
 
-@dataclass(frozen=True)
+class Whole(NamedTuple):
+    """A tag or a host, which is paused and resumed with its later jobs too."""
+
+    field: str
+    value: str
+    paused: bool
+
+
+@dataclass
 class Plan:
     action: Action
-    ids: Mapping[str, list[str]]
+    force: bool
+    whole: Whole | None
+    ids: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The jobs that the command would change, by their state."""
-    count: int
-    sample: list[Job]
-    spared: list[tuple[str, int]]
+    count: int = 0
+    sample: list[Job] = field(default_factory=list)
+    spared: Counter[str] = field(default_factory=Counter)
     """Why the other matches would be left alone, and how many for each reason."""
-    unread: int
+    held: Counter[str | None] = field(default_factory=Counter)
+    """Of the jobs that would be retried, how many each sort of hold would still keep waiting."""
+    unread: int = 0
     """The matches beyond what one command takes."""
-    tag: str | None
-    """A tag that is paused or resumed as a whole, which holds for its later jobs too."""
-    other_budget: bool
+    other_budget: bool = False
     """Some job was last sent under another budget than the one in our own configuration."""
+
+
+class Done(NamedTuple):
+    """What a command did. It travels in the address of the page that says so."""
+
+    trace: Trace
+    changed: int
+    held: int
+    """Further jobs that a retry reset, but that are still held."""
+    left: int
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        found = re.fullmatch(r"([\w-]+)\.(\d{1,9})\.(\d{1,9})\.(\d{1,9})", text)
+        try:
+            return found and cls(Trace.parse(found[1]), *map(int, found.groups()[1:]))
+        except InvalidInput:
+            return None
 
 
 def action_named(name: str) -> Action:
@@ -53,59 +86,103 @@ def action_named(name: str) -> Action:
     return name
 
 
-def why_not(
-    action: Action, job: Job, now: datetime, config: Config, given: Mapping[str, str]
-) -> str | None:
-    """Why the command would leave a job alone that the filter `given` matches, if it would."""
-    select = None if "job" in given else Select(state=given.get("state"))
-    step = step_of(action, job, now, config, select)
-    return step.reason if step.status == "skipped" else None
+def whole(paused: pauses.Pauses, given: Mapping[str, str]) -> Whole | None:
+    """The tag or host that is the only filter, if one is."""
+    if list(given) == ["tag"]:
+        return Whole("tag", given["tag"], given["tag"] in paused.tags)
+    if list(given) == ["host"]:
+        is_paused = any(lookup.is_at(Select(host=given["host"]), host) for host in paused.hosts)
+        return Whole("host", given["host"], is_paused)
+    return None
 
 
-def plan(transaction: Transaction, config: Config, action: Action, found: JobFilter) -> Plan:
-    session = transaction.session
-    matches = jobs.job_ids(session, found.where)
-    ids: defaultdict[str, list[str]] = defaultdict(list)
-    spared: Counter[str] = Counter()
-    sample: list[Job] = []
-    count, other_budget = 0, False
+def step_of(
+    action: Action,
+    job: Job,
+    now: datetime,
+    config: Config,
+    found: JobFilter | None,
+    *,
+    force: bool = False,
+) -> Step:
+    """What the command would do to a job that the filter matched, or that was named."""
+    is_named = found is None or "job" in found.given
+    select = None if is_named or found is None else Select.of(state=found.select.values("state"))
+    return control.step_of(action, job, now, config, select, force=force)
+
+
+def confirmation(visit: Visit, action: str) -> Values:
+    named, transaction = action_named(action), visit.transaction
+    found = job_filter(
+        transaction, visit.config, visit.query, stopping=named in ("pause", "cancel")
+    )
+    force = named == "retry" and bool(visit.query.text("force", lambda text: "1" * bool(text)))
+    return {
+        "plan": _plan(transaction, visit.config, named, found, force),
+        "given": found.given,
+        "states": found.select.values("state"),
+        "position": transaction.session.last_position(),
+    }
+
+
+def _plan(
+    transaction: Transaction, config: Config, action: Action, found: JobFilter, force: bool
+) -> Plan:
+    paused = pauses.read(transaction.session)
+    lasting = whole(paused, found.given)
+    is_news = lasting and action == ("resume" if lasting.paused else "pause")
+    plan = Plan(action, force, lasting if is_news else None)
+    matches = jobs.job_ids(transaction.session, found.where)
     for start in range(0, len(matches), _AT_A_TIME):
-        if count >= MOST_JOBS:
+        if plan.count >= MOST_JOBS:
             break
         for job in transaction.jobs(matches[start : start + _AT_A_TIME]).values():
-            if reason := why_not(action, job, transaction.now, config, found.given):
-                spared[reason.partition(";")[0]] += 1
-                continue
-            count += 1
-            ids[job.state].append(job.id)
-            sample += [job] * (count <= _SAMPLE)
-            other_budget |= job.submissions > 0 and job.budget != config.policy_for(job.kind).budget
-    tag = found.given["tag"] if list(found.given) == ["tag"] else None
-    if tag and (
-        action not in ("pause", "resume") or (action == "pause") == (tag in tags.held(session))
-    ):
-        tag = None
-    unread = len(matches) - count - spared.total()
-    return Plan(action, ids, count, sample, spared.most_common(5), unread, tag, other_budget)
+            step = step_of(action, job, transaction.now, config, found, force=force)
+            what = paused.holding(job, config.kind(job.kind).endpoint)
+            if step.status == "skipped":
+                plan.spared[step.reason.partition(";")[0]] += 1
+            elif what and action in ("retry", "resume") and not {what, "job"} & found.given.keys():
+                plan.spared[f"its {what} is paused"] += 1
+            else:
+                plan.count += 1
+                plan.ids[job.state].append(job.id)
+                plan.sample += [job] * (plan.count <= _SAMPLE)
+                if action == "retry" and step.job.state == State.DEFERRED:
+                    plan.held[step.job.hold] += 1
+                budget = config.policy_for(job.kind).budget
+                plan.other_budget |= job.submissions > 0 and job.budget != budget
+    plan.unread = len(matches) - plan.count - plan.spared.total()
+    return plan
 
 
-def carry_out(
-    context: Context, action: Action, form: Mapping[str, str], by: str
-) -> tuple[int, int]:
-    """Give the command that a page confirmed. Returns how many jobs it changed, and did not."""
-    # Each is selected for the state that it was counted in, and is left alone if it has moved on.
-    targets: list[Target] = [
-        Select(url=id, state=state) for state in State for id in _ids(form.get(state, ""))
-    ]
-    counted = len(targets)
-    if (tag := form.get("tag")) and action in ("pause", "resume"):
-        targets = [Select(tag=tag)]
-    changed = sum(r.status != "skipped" for r in operate(context, action, targets, by=by))
-    return changed, max(0, counted - changed)
+def carry_out(context: Context, action: Action, form: Mapping[str, str], by: str) -> Done:
+    """Give the command that a page confirmed. Sent twice, a form does its work once."""
+    seen = {id: str(state) for state in State for id in form.get(state, "").split()}
+    position = form.get("position", "")
+    if not (all(map(lookup.is_id, seen)) and re.fullmatch("[0-9]{1,18}", position)):
+        raise InvalidInput("the form is damaged, so nothing was changed")
+    lasting = {name: form[name] for name in pauses.FIELDS if name in form}
 
+    def changed_since(transaction: Transaction) -> dict[str, int]:
+        upto = transaction.session.last_position()
+        found = Trace.of(action, int(position), upto, by).jobs(transaction.session)
+        return {id: at for id, at in found.items() if lasting or id in seen}
 
-def _ids(text: str) -> Sequence[str]:
-    ids = text.split()
-    if not all(map(lookup.is_id, ids)):
-        raise InvalidInput("the form names something that is not a job's id")
-    return ids
+    if lasting and action in ("pause", "resume"):
+        receipts = control.operate(context, action, Select.of(**lasting), by=by)
+    else:
+        # A job that was retried by the first click may have failed again by the second.
+        earlier = context.store.read(changed_since) if action == "retry" else {}
+        rest = {id: state for id, state in seen.items() if id not in earlier}
+        receipts = control.operate_on(context, action, rest, by=by, force="force" in form)
+    after = {receipt.job.id: receipt.job for receipt in receipts if receipt.status != "skipped"}
+
+    def done(transaction: Transaction) -> Done:
+        positions = changed_since(transaction)
+        changed = after | transaction.jobs([id for id in positions if id not in after])
+        held = sum(job.state == State.DEFERRED for job in changed.values()) * (action == "retry")
+        first, last = min(positions.values(), default=1), max(positions.values(), default=0)
+        trace = Trace.of(action, first - 1, last, by)
+        return Done(trace, len(changed) - held, held, len(seen.keys() - changed.keys()))
+
+    return context.store.read(done)

@@ -1,9 +1,10 @@
 """The routes. An endpoint that is a plain function is run off the event loop by Starlette."""
 
-import re
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+from urllib.parse import urlencode
 
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
@@ -18,18 +19,15 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store.queries import dashboard
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, NotFound, StoreError
-from retryledger.domain.text import plural, printable
+from retryledger.domain.text import printable
 from retryledger.domain.time import from_micros
 from retryledger.metrics import _StoreCollector
 from retryledger.projections.health import Subject
 from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.lookup import is_id
-from retryledger.web import actions, diagnoses, forms, job_pages, overviews
-from retryledger.web.pagination import Query
+from retryledger.web import access, actions, diagnoses, health, job_pages, overviews
 from retryledger.web.readings import Readings
-from retryledger.web.time_range import PRESETS, TimeRange, around
-from retryledger.web.traffic import read_traffic
-from retryledger.web.visit import Values, Visit
+from retryledger.web.visit import PRESETS, Query, TimeRange, Values, Visit, around
 
 T = TypeVar("T")
 
@@ -68,11 +66,12 @@ class _Pages:
         self._allow_actions = allow_actions
         self._show_replies = show_replies
         self._readings = Readings()
+        self._one_at_a_time = threading.Lock()
 
     def front(self, request: Request) -> Response:
         values = self._view(request, overviews.front)
         span, imported = values["span"], values["totals"].imported
-        traffic = self._slow(values, read_traffic, span, "host", None)
+        traffic = self._slow(values, health.read_traffic, span, "host", None)
         diagnosis = self._slow(values, diagnoses.of_range, span)
         logs = self._slow(values, _logs) if imported else []
         return self._page(request, "front", values, traffic=traffic, diagnosis=diagnosis, logs=logs)
@@ -82,8 +81,8 @@ class _Pages:
         query = values["query"]
         name = query.text(subject, printable)
         name = "" if (subject, name) == ("host", _NO_HOST) else name
-        traffic = self._slow(values, read_traffic, values["span"], subject, name)
-        view = partial(overviews.healths, subject=subject, name=name, traffic=traffic)
+        traffic = self._slow(values, health.read_traffic, values["span"], subject, name)
+        view = partial(health.standings, subject=subject, name=name, traffic=traffic)
         values |= self._view(request, view, query)
         template = "healths" if name is None else "health"
         return self._page(
@@ -98,9 +97,8 @@ class _Pages:
         return self._page(request, "jobs", values)
 
     def job(self, request: Request) -> Response:
-        id = request.path_params["id"]
-        values = self._view(request, partial(job_pages.job, id=id))
-        diagnosis = self._slow(values, diagnoses.of_job, id)
+        values = self._view(request, partial(job_pages.job, id=request.path_params["id"]))
+        diagnosis = self._slow(values, diagnoses.of_job, values["job"].id)
         return self._page(request, "job", values, diagnosis=diagnosis)
 
     def urls(self, request: Request) -> Response:
@@ -126,22 +124,26 @@ class _Pages:
         )
 
     def confirm(self, request: Request) -> Response:
-        view = partial(job_pages.confirmation, action=request.path_params["action"])
-        token = forms.token_for(request)
+        view = partial(actions.confirmation, action=request.path_params["action"])
+        token = access.token_for(request)
         response = self._page(request, "confirm", self._view(request, view), csrf=token)
-        forms.remember(request, response, token)
+        access.remember(request, response, token)
         return response
 
     async def act(self, request: Request) -> Response:
         action = actions.action_named(request.path_params["action"])
-        form, by = await forms.own_form(request), forms.operator(request)
-        changed, left = await run_in_threadpool(
-            lambda: actions.carry_out(context_of(self._given), action, form, by)
-        )
-        log("info", "dashboard", action, decision="applied", reason=f"by {by}", jobs=changed)
-        done, id = f"done={action}.{changed}.{left}", request.query_params.get("job", "")
-        back = f"/{id}?{done}" if is_id(id) else f"?{request.url.query}&{done}"
-        return RedirectResponse(f"../jobs{back}", 303)
+        form, by = await access.own_form(request), access.operator(request)
+
+        def carry_out() -> actions.Done:
+            with self._one_at_a_time:  # so that a second click finds what the first one did
+                return actions.carry_out(context_of(self._given), action, form, by)
+
+        done = await run_in_threadpool(carry_out)
+        log("info", "dashboard", action, decision="applied", reason=f"by {by}", jobs=done.changed)
+        given = {name: v for name, v in request.query_params.items() if name != "force"}
+        id = given.pop("job", "")
+        path, kept = (f"/{id}", {}) if is_id(id) else ("", given)
+        return RedirectResponse(f"../jobs{path}?{urlencode(kept | {'done': str(done)})}", 303)
 
     def metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
@@ -191,7 +193,7 @@ class _Pages:
             "root": "../" * (path.count("/") - 1) or "./",
             "span": TimeRange(),
             "reading": False,
-            "notice": _notice(request.query_params.get("done", "")),
+            "done": actions.Done.parse(request.query_params.get("done", "")),
             "allow_actions": self._allow_actions,
             "show_replies": self._show_replies,
             "from_micros": from_micros,
@@ -204,12 +206,3 @@ class _Pages:
 
 def _logs(transaction: Transaction) -> list[dashboard.Log]:
     return dashboard.logs(transaction.session)
-
-
-def _notice(done: str) -> str | None:
-    found = re.fullmatch(rf"({'|'.join(actions.DONE)})\.([0-9]{{1,9}})\.([0-9]{{1,9}})", done)
-    if not found:
-        return None
-    changed, left = int(found[2]), int(found[3])
-    rest = f" {left:,} had moved on since the count, and were left alone." if left else ""
-    return f"{plural(changed, 'job')} {actions.DONE[found[1]]}.{rest}"

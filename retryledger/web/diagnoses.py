@@ -7,9 +7,9 @@ import polars as pl
 
 from retryledger.adapters.html.timeline import Bins, Timeline
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries import dashboard, jobs
-from retryledger.adapters.store.queries.audit import within
-from retryledger.adapters.store.queries.jobs import Where
+from retryledger.adapters.store.queries import dashboard
+from retryledger.adapters.store.queries.audit import ROUTE, has_more_than, submissions, within
+from retryledger.adapters.store.queries.jobs import ALL, Where
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import HOUR, Scope
@@ -17,8 +17,9 @@ from retryledger.projections.loops.analysis import analyse
 from retryledger.projections.loops.frames import frame_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import Loop, SetAside, Storm
+from retryledger.projections.submission import Submission
 from retryledger.services.html_report import timeline_of
-from retryledger.web.time_range import TimeRange
+from retryledger.web.visit import TimeRange
 
 _THRESHOLDS = Thresholds()
 _MOST_ROWS, _MOST_ROWS_OF_A_JOB = 200_000, 20_000
@@ -44,8 +45,8 @@ def of_range(transaction: Transaction, span: TimeRange) -> Diagnosis:
     session, (since, until) = transaction.session, span.bounds(transaction)
     scope = Scope(since=since, until=until)
     where = within(session, scope)
-    if not dashboard.has_more_than(session, where, _MOST_ROWS):
-        return _diagnosis(transaction, frame_of(jobs.submissions(session, where)), until)
+    if not has_more_than(session, where, _MOST_ROWS):
+        return _diagnosis(transaction, frame_of(submissions(session, where)), until)
     frame, partial = _suspects(session, scope)
     return replace(_diagnosis(transaction, frame, until), sampled=True, partial=partial)
 
@@ -53,41 +54,52 @@ def of_range(transaction: Transaction, span: TimeRange) -> Diagnosis:
 def of_job(transaction: Transaction, id: str) -> Diagnosis | None:
     """None if the job never repeated enough to be judged."""
     session, own = transaction.session, Where(("job_id = ?", id))
-    if not dashboard.suspects(session, own, _THRESHOLDS):
+    if not dashboard.repeating(session, own, "job_id", 2, _THRESHOLDS.daily_successes):
         return None
-    rows = dashboard.latest_submissions(session, own, _MOST_ROWS_OF_A_JOB)
+    rows = list(submissions(session, own, _MOST_ROWS_OF_A_JOB))
     # The traffic around a job can excuse it, or show it to be part of a storm.
     around = within(session, Scope(since=rows[0].at - HOUR, until=rows[-1].at + HOUR))
-    alone = dashboard.has_more_than(session, around, 2 * _MOST_ROWS_OF_A_JOB)
-    frame = frame_of(rows if alone else jobs.submissions(session, around))
+    alone = has_more_than(session, around, 2 * _MOST_ROWS_OF_A_JOB)
+    frame = frame_of(rows if alone else submissions(session, around))
     found = _diagnosis(transaction, frame, rows[-1].at + 1, id)
     return replace(found, sampled=alone, partial=int(len(rows) == _MOST_ROWS_OF_A_JOB))
 
 
 def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
-    suspects = dashboard.suspects(session, within(session, scope), _THRESHOLDS)
-    whole, rows, room = [], [], _MOST_ROWS
-    for id, size in suspects:
-        if room <= 0:
-            break
-        room -= min(size, _MOST_ROWS_OF_A_JOB)
-        if size <= _MOST_ROWS_OF_A_JOB:
-            whole.append(id)
-        else:
-            where = within(session, replace(scope, job=id))
-            rows += dashboard.latest_submissions(session, where, _MOST_ROWS_OF_A_JOB)
-    rows += jobs.submissions(session, within(session, scope, ("job_id = ANY(?)", whole)))
-    return frame_of(rows), len(suspects) - len(whole)
+    """The jobs that repeated, and then the routes that failed often under ever new ids."""
+    rows: list[Submission] = []
+    read: list[str] = []
+    unread, room = 0, _MOST_ROWS
+    for column, failures, repeats in (
+        ("job_id", 2, _THRESHOLDS.daily_successes),
+        (ROUTE, _THRESHOLDS.failures, ALL),
+    ):
+        rest = within(session, scope, ("job_id <> ALL(?)", read or None))
+        found, whole = dashboard.repeating(session, rest, column, failures, repeats), []
+        for name, size in found:
+            if room <= 0:
+                break
+            room -= min(size, _MOST_ROWS_OF_A_JOB)
+            if size <= _MOST_ROWS_OF_A_JOB:
+                whole.append(name)
+            else:
+                own = Where(rest.condition, (f"{column} = ?", name))
+                rows += submissions(session, own, _MOST_ROWS_OF_A_JOB)
+        rows += submissions(session, Where(rest.condition, (f"{column} = ANY(?)", whole)))
+        unread, read = unread + len(found) - len(whole), [name for name, _ in found]
+    return frame_of(rows), unread
 
 
 def _diagnosis(
     transaction: Transaction, frame: pl.DataFrame, until: int, job: str | None = None
 ) -> Diagnosis:
     found = analyse(frame, None, _THRESHOLDS)
+    # A loop over new ids, or one in a log's messages, is named for its URL and not for a job.
+    names = {job, *frame.filter(pl.col("job") == job)["url"].unique()} if job else None
     return Diagnosis(
         read_at=transaction.now,
         until=from_micros(until - 1),
-        loops=[(c.loop, _drawn(c.rows)) for c in found.cases if job in (None, c.loop.job)],
+        loops=[(c.loop, _drawn(c.rows)) for c in found.cases if not names or c.loop.job in names],
         storms=[
             (case.storm, _drawn(case.rows))
             for case in found.storm_cases

@@ -4,29 +4,34 @@ import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import unquote
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import dashboard, health, jobs
+from retryledger.adapters.store.queries import dashboard, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_key, shown_url
+from retryledger.domain.masking import MASK, UNKEYED, mask, secrets_in
+from retryledger.domain.states import State
 from retryledger.domain.text import printable
-from retryledger.domain.time import read_moment
-from retryledger.domain.urls import MASK, host_matches, mask, secrets_in
-from retryledger.projections.read_models import url_key
+from retryledger.domain.time import iso, read_moment
+from retryledger.projections.tables import url_key
 from retryledger.services import lookup
-from retryledger.services.audit import host_name
 from retryledger.services.lookup import Select
-from retryledger.web.pagination import Query
+from retryledger.web.traces import Trace
+from retryledger.web.visit import Query, read_end
 
 _FLAGS = ("state", "kind", "host", "tag", "since", "until")
+_IN_TURN = [State.QUEUED, State.SUBMITTING]
 
 
 @dataclass(frozen=True)
 class JobFilter:
     given: dict[str, str]
     """The parameters that have a value, as they were cleaned."""
+    select: Select
+    """As much of the filter as the command line could say too."""
     where: Where
     observed: Where | None
     """The same for submissions that belong to no job, unless only a job can meet the filter."""
@@ -36,38 +41,54 @@ class JobFilter:
     """The same selection on the command line, if that can make it."""
 
 
-def job_filter(transaction: Transaction, config: Config, query: Query) -> JobFilter:
-    text, url = query.text("q", _searchable), query.text("url", _exact)
-    state, kind, tag, hold, id, since, until = (
-        query.text(name, printable if name == "tag" else shown_key)
-        for name in ("state", "kind", "tag", "hold", "job", "since", "until")
+def job_filter(
+    transaction: Transaction, config: Config, query: Query, *, stopping: bool = False
+) -> JobFilter:
+    """A job that is being retried is queued and submitting by turns, so `stopping` takes both."""
+    text = query.text("q", partial(_searchable, transaction))
+    url, host = query.text("url", _exact), query.text("host", lookup.host_name)
+    state, kind, tag, hold, line, id, acted, since, until = (
+        query.text(name, printable if name in ("tag", "line") else shown_key)
+        for name in ("state", "kind", "tag", "hold", "line", "job", "acted", "since", "until")
     )
-    host = query.text("host", host_name)
-    start, end = (read_moment(at, transaction.now) if at else None for at in (since, until))
-    select = Select(state=state, kind=kind, tag=tag, since=start, until=end)
-
+    end = until and read_end(until, transaction.now)
+    select = Select.of(
+        state=_IN_TURN if stopping and state in _IN_TURN else state,
+        kind=kind,
+        host=host,
+        tag=tag,
+        since=since and read_moment(since, transaction.now),
+        until=end,
+    )
     exact = _exactly(transaction, config, text) if text else None
     search = _anywhere(text, exact) if text and exact else ("", None)
-    on_host, through_endpoint = _on_host(transaction, host) if host else (("", None), False)
     where = Where(
         lookup.where(transaction, config, select).condition,
-        *(search, on_host, ("url_key = ?", url), ("hold = ?", hold), ("id = ?", id)),
+        *(search, ("url_key = ?", url), ("hold = ?", hold), ("id = ?", id)),
+        ("id IN (SELECT job FROM rl_lines WHERE ordering_key = ?)", line),
+        ("id = ANY(?)", list(Trace.parse(acted).jobs(transaction.session)) if acted else None),
     )
     given = query.kept
-    only_jobs = given.keys() - {"q", "url", "kind"}
-    flags = " ".join(shlex.quote(f"--{name}={given[name]}") for name in _FLAGS if name in given)
+    observed = Where(search, ("url_key = ?", url), ("kind = ?", kind), dashboard.url_on(host))
+    typed = given | ({"until": iso(end, "seconds")} if end else {})
+    flags = " ".join(shlex.quote(f"--{name}={typed[name]}") for name in _FLAGS if name in given)
     return JobFilter(
         given=given,
+        select=select,
         where=where,
-        observed=None if only_jobs else Where(search, ("url_key = ?", url), ("kind = ?", kind)),
+        observed=None if given.keys() - {"q", "url", "kind", "host"} else observed,
         exact=exact,
-        flags=None if through_endpoint or given.keys() - set(_FLAGS) else flags or "--all",
+        flags=None if given.keys() - set(_FLAGS) else flags or "--all",
     )
 
 
-def _searchable(text: str) -> str:
+def _searchable(transaction: Transaction, text: str) -> str:
     """A pasted URL is masked as the stored one was, so it is found and never shown in full."""
-    return shown_url(text) if secrets_in(text) else printable(text)
+    if not secrets_in(text):
+        return printable(text)
+    former = shown_url(text, UNKEYED)
+    is_stored = dashboard.knows_url(transaction.session, former)
+    return former if is_stored else shown_url(text, transaction.secret)
 
 
 def _exact(key: str) -> str:
@@ -79,7 +100,11 @@ def _exactly(transaction: Transaction, config: Config, text: str) -> Condition:
     """A job's id or the start of it, its key, or its whole URL, with or without the scheme."""
     keyed = jobs.job_ids(transaction.session, lookup.where(transaction, config, Select(key=text)))
     typed = [text] if "://" in text else [text, f"https://{text}", f"http://{text}"]
-    urls = {url_key(url) for each in typed for url in lookup.spellings(config, each, None)}
+    urls = {
+        url_key(url)
+        for each in typed
+        for url in lookup.spellings(config, each, None, transaction.secret)
+    }
     sql, params = "id = ANY(?) OR url_key = ANY(?)", [keyed, sorted({text, *urls})]
     if re.fullmatch(r"[0-9a-f]{8,32}", text):
         return f"{sql} OR (id >= ? AND id < ?)", (*params, text, f"{text}g")
@@ -98,11 +123,3 @@ def _anywhere(text: str, exact: Condition) -> Condition:
     # Only the start of a very long URL is in the column that is searched.
     sql, patterns = dashboard.containing(spelling[:400] for spelling in sorted(spellings))
     return f"({exact[0]} OR {sql})", (*exact[1], *patterns)
-
-
-def _on_host(transaction: Transaction, host: str) -> tuple[Condition, bool]:
-    """The jobs of a host and of the kinds that send to it, and whether there are such kinds."""
-    session = transaction.session
-    kinds = [kind for kind, endpoint in health.endpoints(session) if host_matches(host, endpoint)]
-    own, params = jobs.job_filter(session, None, None, host).condition
-    return (f"({own} OR kind = ANY(?))", (*params, kinds)), bool(kinds)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from retryledger.adapters.store.queries import dashboard, jobs
-from retryledger.adapters.store.queries.audit import refused_within
+from retryledger.adapters.store import ordering
+from retryledger.adapters.store.queries import audit, dashboard, jobs, pauses
 from retryledger.adapters.store.queries.jobs import NO_ROW, Where
 from retryledger.domain.descriptions import describe
 from retryledger.domain.errors import NotFound
@@ -13,11 +13,10 @@ from retryledger.projections.audit.questions import DAY, Scope
 from retryledger.services import lookup
 from retryledger.services.history import explanation
 from retryledger.web import actions
+from retryledger.web.health import timeline
 from retryledger.web.job_filter import JobFilter, job_filter
 from retryledger.web.reply_excerpts import excerpts
-from retryledger.web.time_range import TimeRange, around
-from retryledger.web.traffic import timeline
-from retryledger.web.visit import Values, Visit
+from retryledger.web.visit import TimeRange, Values, Visit, around
 
 _JOB_PAGE = 25
 
@@ -44,6 +43,8 @@ def job_list(visit: Visit) -> Values:
         "counts": None if found.given else counts,
         "kinds": jobs.kind_names(session),
         "jobs": listed,
+        "ahead": ordering.ahead(session, [job.id for job in listed.rows]),
+        "whole": actions.whole(pauses.read(session), found.given),
         "observed": observed,
         "observed_first": _only_an_observation_is_exact(visit, found),
         "excerpts": excerpts(visit.transaction, listed.rows) if visit.show_replies else {},
@@ -65,38 +66,28 @@ def _commands(visit: Visit, found: JobFilter, listed: list[Job]) -> dict[str, st
     """For each action, the command that does it. Where flags cannot select, it names the jobs."""
     if found.flags is not None:
         return {action: f"retryledger {action} {found.flags}" for action in actions.ACTIONS}
-    return _naming(visit, listed, found.given)
+    return _naming(visit, listed, found)
 
 
-def _naming(visit: Visit, listed: list[Job], given: dict[str, str]) -> dict[str, str]:
+def _naming(visit: Visit, listed: list[Job], found: JobFilter | None) -> dict[str, str]:
     commands: dict[str, str] = {}
     for action in actions.ACTIONS:
         now, config = visit.transaction.now, visit.config
-        if ids := [j.id for j in listed if not actions.why_not(action, j, now, config, given)]:
+        steps = (actions.step_of(action, job, now, config, found) for job in listed)
+        if ids := [step.job.id for step in steps if step.status != "skipped"]:
             commands[action] = f"retryledger {action} {' '.join(ids)}"
     return commands
 
 
-def confirmation(visit: Visit, action: str) -> Values:
-    named = actions.action_named(action)
-    found = job_filter(visit.transaction, visit.config, visit.query)
-    return {
-        "plan": actions.plan(visit.transaction, visit.config, named, found),
-        "given": found.given,
-    }
-
-
 def job(visit: Visit, id: str) -> Values:
+    id = lookup.whole_id(visit.transaction, id) if lookup.is_id(id) else id
     session, mine = visit.session, Where(("job_id = ?", id))
     own = visit.transaction.job(id) if lookup.is_id(id) else None
     seen = dashboard.observed(session, Where(("id = ?", id)), 1) if lookup.is_id(id) else []
     if not own and not seen:
         raise NotFound("no job has that id; it may have been purged")
     shown, span = own or seen[0], TimeRange.of(visit.query)
-    first, last = (
-        dashboard.first_submission(session, mine),
-        dashboard.latest_submission(session, mine),
-    )
+    first, last = (audit.end(session, mine, latest=latest) for latest in (False, True))
     values: Values = {"job": shown, "own": own is not None, "span": span, "activity": None}
     if first is not None and last is not None:
         since = max(first, last + 1 - DAY) if own else first
@@ -107,12 +98,12 @@ def job(visit: Visit, id: str) -> Values:
             "lifetime": around(first, last),
         }
     guarded = own.guarded if own else not seen[0].imported
-    refused = refused_within(Scope(url=(shown.url,), kind=shown.kind))
+    refused = audit.refused_within(session, Scope(url=(shown.url,), kind=(shown.kind,)))
     values |= {
         "refusals": dashboard.refusals(session, refused) if guarded else [],
         "attempts": visit.query.page(
             "attempts",
-            shown.submissions,
+            dashboard.count_attempts(session, id),
             lambda *at: dashboard.attempts(session, id, *at),
             _JOB_PAGE,
         ),
@@ -134,8 +125,9 @@ def _story(visit: Visit, job: Job) -> Values:
     runs = sorted(jobs.handler_runs(session, job.id), key=lambda run: -run.origin.job_version)
     return {
         "explanation": explanation(transaction, visit.config, job),
+        "ahead": ordering.ahead(session, [job.id]),
         "excerpts": excerpts(transaction, [job]) if visit.show_replies else {},
-        "commands": _naming(visit, [job], {"job": job.id}),
+        "commands": _naming(visit, [job], None),
         "events": query.page("events", job.version, events, _JOB_PAGE),
         "episodes": query.page("episodes", job.episode.number if job.episode else 0, episodes, 10),
         "handlers": query.page_of("handlers", runs, 10),

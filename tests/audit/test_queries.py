@@ -15,13 +15,14 @@ from retryledger import Config, InvalidInput, Ledger
 from retryledger.adapters.store.queries import audit as sql
 from retryledger.domain.quotas import Rate
 from retryledger.domain.time import to_micros
-from retryledger.projections.audit.auditor import over_quota
 from retryledger.projections.audit.questions import GROUPINGS
+from retryledger.services.auditor import over_quota
 from retryledger.testing import Harness
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 A, B, SITE = "https://a.example/x", "https://b.example:8443/y", "https://site.example/page"
+FIELDS = [name for name in GROUPINGS if name != "prefix"]
 TO_AN_ENDPOINT = {"endpoint": "https://api.example/optimize?u={url}"}
 
 
@@ -41,7 +42,8 @@ def mixed(shared_db, tmp_path):
             "url": pick.choice([A, B, "/bare", f"{A}/{number % 7}"]),
             "status": pick.choice([200, 200, 404, 503]),
             "client": pick.choice(["10.0.0.1", "10.0.0.2", None]),
-            "method": "POST",
+            "method": pick.choice(["POST", "GET"]),
+            "remote_user": pick.choice(["ann", "bo", None]),
         }
         for number in range(190)
     ]
@@ -59,7 +61,8 @@ def rows_of(ledger):
     for row in ledger.submissions().iter_rows(named=True):
         at = row["at"]
         hour = at.replace(minute=0, second=0, microsecond=0)
-        yield row | {"job": row["job_id"], "day": at.date(), "hour": hour}
+        group = row["status"] and f"{row['status'] // 100}xx"
+        yield row | {"job": row["job_id"], "day": at.date(), "hour": hour, "status_class": group}
 
 
 def counted(rows, by):
@@ -85,7 +88,8 @@ def audited(found, by):
 def test_any_mix_of_groups_equals_a_plain_count(mixed):
     rows = list(rows_of(mixed))
     assert len(rows) == 190 + sum(job.submissions for job in mixed.jobs())
-    for by in [*combinations(GROUPINGS, 1), *combinations(GROUPINGS, 2), GROUPINGS]:
+    assert {row["user"] for row in rows} == {"ann", "bo", None}
+    for by in [*combinations(FIELDS, 1), *combinations(FIELDS, 2), FIELDS]:
         found = mixed.audit(by=by, top=1000)
         assert audited(found, by) == counted(rows, by), by
         assert (found.submissions, found.groups) == (len(rows), len(found.top))
@@ -115,11 +119,25 @@ def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
             lambda r: r["outcome"] == "ok" and r["at"] >= START - HOUR * 5,
         ),
         ({"until": START}, lambda r: r["imported"]),
+        ({"url": [B, "/bare"]}, lambda r: r["url"] in (B, "/bare")),
+        ({"url": [job[:8], "/bare"]}, lambda r: r["job"] == job or r["url"] == "/bare"),
+        ({"host": ["b.example", "site.example"]}, lambda r: r["url"] in (B, SITE)),
+        ({"status": ["5XX", 404]}, lambda r: r["status"] != 200),
+        ({"method": "post", "user": "bo"}, lambda r: (r["method"], r["user"]) == ("POST", "bo")),
+        ({"route": "/x/{id}"}, lambda r: r["url"].startswith(f"{A}/")),
+        ({"route": [f"{A}/99?page=2", "/bare"]}, lambda r: r["url"] not in (A, B, SITE)),
+        ({"prefix": "/x"}, lambda r: r["url"].startswith(A)),
+        ({"prefix": ["a.example/x/", "/ba"]}, lambda r: r["url"] not in (A, B, SITE)),
+        ({"prefix": "HTTPS://b.example:8443"}, lambda r: r["url"] == B),
     ]:
         wanted = counted(filter(keep, rows), ["url"])
         assert wanted, filters
         assert audited(mixed.audit(top=99, **filters), ["url"]) == wanted, filters
-    for nothing in ({"host": "example"}, {"host": "b.example:1"}, {"client": "' OR 1=1 --"}):
+        assert mixed.submissions(**filters).height == sum(n for n, *_ in wanted.values())
+    for nothing in (
+        *({"host": "example"}, {"host": "b.example:1"}, {"client": "' OR 1=1 --"}, {"tag": []}),
+        *({"prefix": text} for text in ("/%", "/_", "/X", "/a.example", "http://a.example/")),
+    ):
         assert (mixed.audit(**nothing).submissions, mixed.audit(**nothing).top) == (0, ())
 
 
@@ -186,6 +204,7 @@ def test_silence_after_a_fix_counts_up_to_now_in_a_live_ledger():
 def test_purged_days_stay_in_the_totals_and_say_what_they_cannot_answer(mixed):
     questions = [
         {"by": "url"},
+        {"by": "route,prefix", "prefix": ["/x", "/x/"]},
         {"by": "day,host,kind,outcome,tag"},
         {"by": "day", "host": "a.example", "since": START - DAY, "until": START + DAY},
         {"by": "url", "compare": START - DAY},
@@ -212,14 +231,14 @@ def test_purged_days_stay_in_the_totals_and_say_what_they_cannot_answer(mixed):
     by_hour = mixed.audit(by="hour")
     assert (by_hour.submissions, sum(g.submissions for g in by_hour.top)) == (total, live)
     assert by_hour.notes == (
-        "A purge left only daily counts of 190 submissions from 2029-12-30 to 2029-12-31, which "
-        "have no hour, so they are in the totals but in no group.",
+        "A purge left only counts by UTC day of 190 submissions from 2029-12-30 to 2029-12-31, "
+        "which have no hour, so they are in the totals but in no group.",
     )
     assert "no client, so they are left out" in mixed.audit(client="10.0.0.1").notes[0]
     assert "the quota check does not cover them" in mixed.audit(quota="24/24h").notes[0]
     assert "neither as before nor as after" in mixed.audit(compare=START - HOUR).notes[0]
     part = mixed.audit(since=START - DAY - HOUR, by="day")
-    assert "only part of a purged day, so 96 submissions" in part.notes[0]
+    assert "only part of such a day, so 96 submissions" in part.notes[0]
     assert min(g.day for g in part.top) == date(2029, 12, 31)
     assert mixed.audit(since=START, by="hour", quota="24/24h").notes == ()
 
@@ -227,7 +246,10 @@ def test_purged_days_stay_in_the_totals_and_say_what_they_cannot_answer(mixed):
 @pytest.mark.parametrize(
     ("question", "cause"),
     [
-        ({"by": "host,site"}, "cannot group by 'site'"),
+        ({"by": "host,shop"}, "cannot group by 'shop'"),
+        ({"by": "prefix"}, "give each prefix"),
+        ({"timezone": "Paris"}, "no time zone is called"),
+        ({"status": "5x"}, "not an HTTP status"),
         ({"by": []}, "cannot group by"),
         ({"quota": "24"}, "not a quota"),
         ({"quota": "24/24"}, "not a quota"),
@@ -247,7 +269,7 @@ def test_a_bad_question_is_refused_with_the_cause(question, cause):
 
 def test_an_empty_ledger_answers_every_question(db):
     with Ledger(db) as ledger:
-        found = ledger.audit(by=GROUPINGS, quota="1/1h", compare=START)
+        found = ledger.audit(by=GROUPINGS, prefix=A, quota="1/1h", compare=START)
         assert (found.submissions, found.top, found.over_quota) == (0, (), ())
         assert (found.after.submissions, found.after.per_hour) == (0, None)
-        assert ledger.submissions().shape == (0, 23)
+        assert ledger.submissions().shape == (0, 28)

@@ -17,7 +17,7 @@ from retryledger.adapters.store import rebuild
 COLUMNS = {
     "rl_view_submissions": "at job_id url host endpoint kind tag method outcome status failed "
     "imported forced client agent cause attempt duration retry_after polls redirects source line "
-    "at_micros",
+    "at_micros route user_name site resends span",
     "rl_view_daily": "day url host kind tag outcome submissions failures purged",
     "rl_view_jobs": "job_id url kind key tag state hold reason submissions last_outcome "
     "last_status updated_at send_at",
@@ -48,9 +48,12 @@ def test_the_views_keep_their_columns_and_agree_with_the_audit_and_the_frame(sha
             assert [column[0] for column in found] == names.split()
 
         frame = ledger.submissions()
-        assert frame.columns == COLUMNS["rl_view_submissions"].split()[:-1]
-        rows = sql.execute("SELECT * FROM rl_view_submissions ORDER BY at_micros, job_id")
-        assert [(as_time(at), *rest) for at, *rest, _ in rows] == frame.rows()
+        shared = COLUMNS["rl_view_submissions"].replace(" at_micros", "").split()
+        assert frame.columns == [name.removesuffix("_name") for name in shared]
+        rows = sql.execute(
+            f"SELECT {', '.join(shared)} FROM rl_view_submissions ORDER BY at_micros, job_id"
+        )
+        assert [(as_time(at), *rest) for at, *rest in rows] == frame.rows()
 
         daily = sql.execute(
             "SELECT day, url, sum(submissions), sum(failures) FROM rl_view_daily GROUP BY 1, 2"

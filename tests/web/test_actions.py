@@ -36,13 +36,16 @@ class Confirmation:
         data = self.form | (form or {})
         return fetch(self.app, self.path, "POST", headers=headers, data=data, **options)
 
+    def confirm(self):
+        return self.post(follow_redirects=True)
+
 
 def test_the_command_goes_to_the_jobs_that_were_counted_and_have_not_moved_on(ledger):
     asked = Confirmation(ledger, "/actions/pause?state=failed")
     assert "Pause 3 jobs?" in asked.text
     ledger.retry(f"{BAD}/0")
     ledger.cancel(ledger.enqueue(f"{BAD}/late").job)
-    assert asked.post().headers["location"] == "../jobs?state=failed&done=pause.2.1"
+    assert "2 jobs paused. Show them . 1 job had moved on" in words(asked.confirm().text)
     assert {job.url for job in ledger.jobs() if job.paused} == {f"{BAD}/1", f"{BAD}/2"}
 
 

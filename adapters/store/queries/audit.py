@@ -1,230 +1,475 @@
-"""The audit's reader, in SQL. Times are microseconds since 1970."""
+"""The audit's SQL. Times are microseconds since 1970.
+
+A row of `rl_submissions` stands for `calls` submissions: many if a guard counted them together,
+and none if it is only a log's message.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC
+from typing import Any, NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.jobs import ALL, Condition, Where
+from retryledger.adapters.store.queries.jobs import ALL, NO_ROW, Condition, Where, among
 from retryledger.domain.outcomes import FAILURES, Outcome
-from retryledger.projections.audit.questions import DAY, HOUR, Grouping, Scope
-from retryledger.projections.audit.reader import PurgedDays, Refusals, Tally, Totals
-from retryledger.projections.read_models import url_key
+from retryledger.domain.urls import ID, host_of
+from retryledger.projections.audit.questions import DAY, HOUR, Grouping, Question, Scope, offsets
+from retryledger.projections.submission import Submission
+from retryledger.projections.tables import Row, url_key
+from retryledger.projections.traffic import AUDIT, DETAILS, FURTHER, UNANSWERED
 
 DESTINATION = "coalesce(endpoint, host)"
 """The host that a submission went to."""
+ROUTE = "coalesce(route, url)"
+FOLDED = "(url LIKE ? OR url LIKE ? OR url LIKE ?)", (f"%{ID}%", "%/*", "%?*")
+"""As `traffic.is_folded`."""
+
+FLAGS = ("failed", "imported", "forced")
+COLUMNS = {
+    name: {"endpoint": DESTINATION, "route": ROUTE}.get(name, f'"{name}"')
+    for name in (
+        *("job_id", "url", "host", "endpoint", "kind", "tag", "method", "outcome", "status"),
+        *(*FLAGS, "client", "agent", "cause", "attempt", "duration", "retry_after", "polls"),
+        *("redirects", "source", "line", "route", "user", "site", "resends", "span"),
+    )
+}
+"""What users get of a submission after its time: in rows, in a data frame and in the SQL view."""
 
 # Past this many rows, reading the whole table is quicker than going through its index by time.
 _WORTH_AN_INDEX = 60_000
 
 
-def among(outcomes: Iterable[Outcome]) -> str:
+class Totals(NamedTuple):
+    submissions: int
+    imported: int
+    forced: int
+    polls: int
+    redirects: int
+    resends: int
+    unanswered: int
+    folded: int
+    urls: int
+    firsts: int
+    """The submissions that are no repeats: the first of each URL, and all that were folded."""
+    groups: int
+    failures: int | None = None
+    """This and `first` may be left out when the scope is the whole ledger."""
+    first: int | None = None
+
+
+class Tally(NamedTuple):
+    """The counts of one group."""
+
+    fields: dict[str, Any]
+    """What names the group. An hour is its start, and a day is its start on the zone's clocks."""
+    submissions: int
+    failures: int
+    requests: int
+    urls: int
+    firsts: int
+    before: int | None = None
+    after: int | None = None
+
+
+class PurgedDays(NamedTuple):
+    submissions: int
+    first: int
+    last: int
+
+
+class Refusals(NamedTuple):
+    key: Row
+    slowed: bool
+    enforced: bool
+    calls: int
+    succeeded: int
+
+
+def one_of(outcomes: Iterable[Outcome]) -> str:
     return "outcome IN ({})".format(", ".join(f"'{outcome}'" for outcome in sorted(outcomes)))
 
 
-def start_of(step: int) -> str:
-    """A submission's time, rounded down. `%` alone would round up before 1970."""
-    return f"at - (at % {step} + {step}) % {step}"
+def past(time: str, step: int) -> str:
+    """How far a time is into its step. `%` alone would be negative before 1970."""
+    return f"(({time}) % {step} + {step}) % {step}"
 
 
-_OF_SUBMISSIONS = {
-    "job": "job_id",
-    "endpoint": DESTINATION,
-    "day": start_of(DAY),
-    "hour": start_of(HOUR),
-}
-
-
-def on_host(name: str | None, *columns: str) -> Condition:
-    """The condition that any of the columns is that host. No port in the name means any."""
-    if name is None:
-        return "", None
-    bare = re.sub(r":(80|443)$", "", name)  # a scheme's own port is not stored
-    if re.search(r":[0-9]+$", name):
-        test, params = "{0} IN (?, ?)", [name, bare]
-    else:
-        test, params = "{0} = ? OR ({0} > ? AND {0} < ?)", [name, f"{name}:", f"{name};"]
-    return f"({' OR '.join(map(test.format, columns))})", tuple(params * len(columns))
+# Which rows a scope means
 
 
 def within(session: Session, scope: Scope, *more: Condition) -> Where:
     """The conditions on `rl_submissions`."""
-    at, jobs = "at", _jobs_that_sent(session, scope.url) if scope.url else None
-    if jobs is not None:
-        at = "at + 0"
-    elif scope.job is None and (scope.since, scope.until) != (None, None):
+    senders = _jobs_that_sent(session, scope.url) if scope.url else []
+    jobs = (
+        None if senders is None or not (scope.url or scope.job) else [*senders, *(scope.job or ())]
+    )
+    at = "at + 0" if senders else "at"
+    if jobs is None and (scope.since, scope.until) != (None, None):
         period = Where(("at >= ?", scope.since), ("at < ?", scope.until))
-        sql = f"SELECT 1 FROM rl_submissions {period} LIMIT 1 OFFSET {_WORTH_AN_INDEX}"
-        at = "at + 0" if session.value(sql, *period.params) else "at"
+        at = "at + 0" if has_more_than(session, period, _WORTH_AN_INDEX) else "at"
+    statuses = (
+        ("status BETWEEN ? AND ?", (int(each.replace("x", "0")), int(each.replace("x", "9"))))
+        for each in scope.status or ()
+    )
     return Where(
-        *_shared(scope, at),
-        on_host(scope.host, "host", "endpoint"),
-        ("job_id = ?", scope.job),
-        ("job_id = ANY(?)", jobs),
-        ("client = ?", scope.client),
-        ("status = ?", scope.status),
+        _any(statuses, scope.status),
+        among("job_id", jobs),
+        *(among(f'"{name}"', getattr(scope, name)) for name in ("method", "client", "user")),
+        _on_hosts(scope.host, "host", "endpoint"),
+        *_shared(session, scope, at),
         *more,
     )
 
 
+def refused_within(session: Session, scope: Scope) -> Where:
+    """The conditions on `rl_refusals`."""
+    return Where(_on_hosts(scope.host, "host"), *_shared(session, scope, "at"))
+
+
+def _days(session: Session, scope: Scope) -> Where:
+    return Where(_on_hosts(scope.host, "host"), *_shared(session, scope, "day"))
+
+
+def has_more_than(session: Session, where: Where, rows: int) -> bool:
+    sql = f"SELECT 1 FROM rl_submissions {where} LIMIT 1 OFFSET ?"
+    return bool(session.value(sql, *where.params, rows))
+
+
+def _shared(session: Session, scope: Scope, at: str) -> list[Condition]:
+    named = [among("url", scope.url), among("job_id", scope.job)]
+    return [
+        (f"{at} >= ?", scope.since),
+        (f"{at} < ?", scope.until),
+        _any(named, scope.job if scope.url is None else scope.url),
+        _any(map(_on_route, scope.route or ()), scope.route),
+        _any((_under(session, prefix) for prefix in scope.prefix or ()), scope.prefix),
+        *(among(name, getattr(scope, name)) for name in ("kind", "tag", "site", "outcome")),
+    ]
+
+
+def _any(conditions: Iterable[Condition], values: Sequence[str] | None) -> Condition:
+    """One of the conditions that a filter's values make, if the filter is given."""
+    each = [where.condition for where in map(Where, conditions) if str(where)]
+    if values is None or not each:
+        return ("", None) if values is None else NO_ROW
+    return f"({' OR '.join(sql for sql, _ in each)})", tuple(p for _, ps in each for p in ps)
+
+
+def _on_hosts(names: Sequence[str] | None, *columns: str) -> Condition:
+    """Any of the columns is one of those hosts. No port in a name means any."""
+
+    def is_at(column: str, name: str) -> Condition:
+        if re.search(r":[0-9]+$", name):  # a scheme's own port is not stored
+            return f"{column} IN (?, ?)", (name, re.sub(r":(80|443)$", "", name))
+        return f"{column} = ? OR ({column} > ? AND {column} < ?)", (name, f"{name}:", f"{name};")
+
+    return _any((is_at(column, name) for name in names or () for column in columns), names)
+
+
+def _on_route(route: str) -> Condition:
+    if not route.startswith("/"):
+        return f"{ROUTE} = ?", route
+    # The length rules out most rows before any text is joined.
+    sql = f"length({ROUTE}) - length(host) - {len(route)} IN (0, 7, 8)"
+    return f"{sql} AND {ROUTE} IN (?, 'https://' || host || ?, 'http://' || host || ?)", (
+        route,
+    ) * 3
+
+
+def _under(session: Session, prefix: str) -> Condition:
+    """A URL may have a login before its host, so its path is looked for after the host."""
+    place = "strpos" if session.DIALECT == "postgres" else "instr"
+    scheme, is_absolute, rest = prefix.partition("://") if prefix[:1] != "/" else ("", "", "")
+    if not is_absolute and prefix[:1] != "/":
+        return f"{place}(url, ?) = 1", prefix
+    path = "/" + rest.partition("/")[2] if is_absolute else prefix
+    return Where(
+        ("host = ?", host_of(prefix) if is_absolute else None),
+        (f"{place}(url, ?) = 1", f"{scheme}:" if is_absolute else None),
+        (f"{place}(url, ?) > 0", path),
+        (f"{place}(url, host || ?) = {place}(url, host || '/')", path),
+    ).condition
+
+
 def _jobs_that_sent(session: Session, urls: Sequence[str]) -> list[str] | None:
-    """The jobs behind all of a URL's submissions, or None if only a search can find them.
+    """The jobs behind all of these URLs' submissions, or None if only a search can find them.
 
     Submissions have no index by URL, which would slow every write, but jobs do. A job may have
     moved on to another URL, so the URL's running total tells whether these are all of them.
     """
-    keys = list(map(url_key, urls))
-    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key = ANY(?)"
-    total = session.value(sql, keys) or 0
+    total = submissions_of(session, urls)
     if total > _WORTH_AN_INDEX:
         return None
-    sql = "SELECT id FROM {} WHERE url_key = ANY(?)"
+    sql, keys = "SELECT id FROM {} WHERE url_key = ANY(?)", list(map(url_key, urls))
     rows = session.execute(f"{sql.format('rl_jobs')} UNION {sql.format('rl_observed')}", keys, keys)
     ids = [id for (id,) in rows]
-    found = session.value(
-        "SELECT count(*) FROM rl_submissions WHERE job_id = ANY(?) AND url = ANY(?)",
-        ids,
-        list(urls),
+    sql = "SELECT sum(calls) FROM rl_submissions WHERE job_id = ANY(?) AND url = ANY(?)"
+    return ids if (session.value(sql, ids, list(urls)) or 0) == total else None
+
+
+def submissions_of(session: Session, urls: Iterable[str]) -> int:
+    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key = ANY(?)"
+    return int(session.value(sql, list(map(url_key, urls))) or 0)
+
+
+# Counting
+
+
+def count(
+    session: Session, question: Question, daily: Scope | None, *, group_daily: bool
+) -> tuple[Totals, list[Tally]]:
+    """The totals, and the largest groups.
+
+    The daily counts in the scope `daily` are added to the totals and, with `group_daily`, to the
+    groups. The table is read once, into a cell for each group and URL. All else comes from those.
+    """
+    by, top, split = question.by, min(question.top, ALL), question.compare
+    if question.scope == Scope() and by == ("url",) and split is None:
+        return running_totals(session), _busiest(session, top)
+
+    keys = [f"k{number}" for number in range(len(by))]
+    named = _keys(session, question, by)
+    extras, sides = _extras(by), [] if split is None else ["earlier", "later"]
+    source, params = _source(session, question.scope, daily, group_daily)
+    placed, last = ("placed", "last_at") if daily else ("1", "at")
+    sums = {
+        "n": "calls",
+        "failures": "failed * calls",
+        "imported": "imported * calls",
+        **{name: name for name in ("forced", *FURTHER)},
+        "unanswered": f"CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls ELSE 0 END",
+    }
+    if split is not None:
+        sums["earlier"] = f"CASE WHEN {last} < {split:d} THEN calls ELSE 0 END"
+        sums["later"] = f"CASE WHEN at >= {split:d} THEN calls ELSE 0 END"
+    grouped = [f"{sql} AS {key}" for (sql, _), key in zip(named, keys, strict=True)]
+    grouped += ["url AS address", f"{placed} AS placed"]
+    columns = [
+        *grouped,
+        f"CASE WHEN {FOLDED[0]} THEN 1 ELSE 0 END AS folded, min(at) AS first",
+        *(f"sum({sql}) AS {name}" for name, sql in sums.items()),
+        *(["min(kind) AS of_kind"] if "kind" in extras else []),
+        *(["min(endpoint) AS low, max(endpoint) AS high"] if "endpoint" in extras else []),
+    ]
+    grouping = ", ".join(str(n) for n in range(1, len(grouped) + bool(daily)))
+    firsts = "sum(CASE WHEN folded = 1 THEN n ELSE 1 END)"
+    measures = [
+        *keys,
+        *(f"{sql} AS x_{name}" for name, sql in extras.items()),
+        f"sum(n) AS sent, sum(failures), sum(n + {' + '.join(FURTHER)}), count(*), {firsts}",
+        *(f"sum({name})" for name in sides),
+    ]
+    order = "sent DESC, " + ", ".join(f"{key} NULLS FIRST" for key in keys)
+    rows = session.execute(
+        f"WITH cells AS (SELECT {', '.join(columns)} FROM {source} GROUP BY {grouping}), "
+        f"tallies AS (SELECT {', '.join(measures)} FROM cells WHERE placed = 1"
+        f"  GROUP BY {', '.join(keys)}), "
+        "urls AS (SELECT folded, sum(n) AS n FROM cells GROUP BY address, folded) "
+        "SELECT * FROM (SELECT sum(n), sum(imported), sum(forced), sum(polls), sum(redirects),"
+        "  sum(resends), sum(unanswered), sum(n * folded) FROM cells) t "
+        f"CROSS JOIN (SELECT count(*), {firsts} FROM urls) u "
+        "CROSS JOIN (SELECT count(*) FROM tallies) n "
+        "CROSS JOIN (SELECT sum(failures), min(first) FROM cells) f "
+        f"LEFT JOIN (SELECT * FROM tallies ORDER BY {order} LIMIT ?) g ON 1 = 1 ORDER BY {order}",
+        *(*Where(*named).params, *FOLDED[1], *params, top),
     )
-    return ids if found == total else None
+    size, names = len(Totals._fields), [*by, *extras]
+    *summed, first = rows[0][:size]
+    tallies = [
+        Tally(dict(zip(names, row[size:], strict=False)), *map(int, row[size + len(names) :]))
+        for row in rows
+        if row[-1] is not None
+    ]
+    return Totals._make([*(int(value or 0) for value in summed), first]), tallies
 
 
-def refused_within(scope: Scope) -> Where:
-    """The conditions on `rl_refusals`."""
-    return Where(*_shared(scope, "at"), on_host(scope.host, "host"))
+def _source(
+    session: Session, scope: Scope, daily: Scope | None, group_daily: bool
+) -> tuple[str, list[Any]]:
+    """The submissions, and after them any daily counts in the same shape."""
+    where = within(session, scope, ("calls > ?", 0))
+    if daily is None:
+        return f"rl_submissions {where}", where.params
+    days = _days(session, daily)
+    both = f"url, host, route, kind, tag, outcome, {', '.join(FURTHER)}"
+    lost = ("job_id", "endpoint", "client", '"user"', "site", "method", "status")
+    return (
+        f"(SELECT {both}, {', '.join(lost)}, at, at AS last_at, calls, {', '.join(FLAGS)}, "
+        f"1 AS placed FROM rl_submissions {where} UNION ALL "
+        f"SELECT {both}, {'NULL, ' * len(lost)} day, day + {DAY - 1}, submissions, "
+        f"CASE WHEN {one_of(FAILURES)} THEN 1 ELSE 0 END, 0, 0, {int(group_daily)} "
+        f"FROM rl_daily {days}) s"
+    ), [*where.params, *days.params]
 
 
-def _shared(scope: Scope, at: str) -> list[Condition]:
-    urls = f"url IN ({', '.join('?' * len(scope.url or ()))})"
+def _keys(session: Session, question: Question, by: Sequence[Grouping]) -> list[Condition]:
+    """The SQL for each field that is grouped by, with its parameters."""
+    offset = _offset(session, question) if {"day", "hour"} & set(by) else "0"
+    plain = COLUMNS | {
+        "job": "job_id",
+        "status_class": "CAST(status / 100 AS text) || 'xx'",
+        "day": f"at + {offset} - {past(f'at + {offset}', DAY)}",
+        "hour": f"at - {past(f'at + {offset}', HOUR)}",
+    }
+    longest_first = sorted(question.scope.prefix or (), key=len, reverse=True)
+    tests = [(Where(_under(session, prefix)).condition, prefix) for prefix in longest_first]
+    prefix = (
+        f"CASE {' '.join(f'WHEN {sql} THEN CAST(? AS text)' for (sql, _), _ in tests)} END",
+        tuple(each for (_, params), name in tests for each in (*params, name)),
+    )
+    return [prefix if name == "prefix" else (plain[name], ()) for name in by]
+
+
+def _offset(session: Session, question: Question) -> str:
+    """The zone's offset at a row's time. Both databases thus follow the same rules as Python."""
+    scope = question.scope
+    period = Where(("at >= ?", scope.since), ("at < ?", scope.until))
+    ends = [
+        at
+        for table in ("rl_submissions", "rl_refusals")
+        for end in ("min", "max")
+        if question.zone is not UTC
+        and (at := session.value(f"SELECT {end}(at) FROM {table} {period}", *period.params))
+    ]
+    if not ends:
+        return "0"
+    (_, earliest), *changes = offsets(question.zone, min(ends), max(ends))
+    cases = "".join(f"WHEN at >= {at:d} THEN {offset:d} " for at, offset in reversed(changes))
+    return f"CASE {cases}ELSE {earliest:d} END" if changes else f"({earliest:d})"
+
+
+def _extras(by: Sequence[Grouping]) -> dict[str, str]:
+    """What helps a reader to recognise a group, though it was not grouped by it."""
+    extras = {"url": "min(address)", "kind": "min(of_kind)"} if "job" in by else {}
+    if "host" in by:
+        extras["endpoint"] = "CASE WHEN min(low) = max(high) THEN min(low) END"
+    return {name: sql for name, sql in extras.items() if name not in by}
+
+
+def running_totals(session: Session) -> Totals:
+    """These cost the same however long the history is."""
+    totals: Counter[tuple[str, str | None]] = Counter()
+    for metric, label, value in session.execute("SELECT metric, label, value FROM rl_counters"):
+        totals[metric, label] += value
+        totals[metric, None] += value
+    urls, folded = totals["urls", None], totals[AUDIT, "folded"]
+    sql = f"SELECT count(*) FROM rl_url_counts WHERE {FOLDED[0]}"
+    unsent = totals[AUDIT, "unsent"] + totals[AUDIT, "unsent forced"]
+    return Totals(
+        submissions=totals["submissions", None] - unsent,
+        imported=totals["submissions", "imported"],
+        forced=totals["submissions", "forced"] - totals[AUDIT, "unsent forced"],
+        polls=totals[AUDIT, "polls"],
+        redirects=totals[AUDIT, "redirects"],
+        resends=totals[AUDIT, "resends"],
+        unanswered=totals[AUDIT, "unanswered"],
+        folded=folded,
+        urls=urls,
+        firsts=urls + (folded and folded - session.value(sql, *FOLDED[1])),
+        groups=urls,
+    )
+
+
+def _busiest(session: Session, top: int) -> list[Tally]:
+    rows = session.execute(
+        f"SELECT url, submissions, failures, submissions + further, 1, "
+        f"CASE WHEN {FOLDED[0]} THEN submissions ELSE 1 END "
+        "FROM rl_url_counts ORDER BY submissions DESC, url_key LIMIT ?",
+        *(*FOLDED[1], top),
+    )
+    return [Tally({"url": url}, *counts) for url, *counts in rows]
+
+
+def purged(session: Session, scope: Scope) -> PurgedDays | None:
+    """The daily counts of the days that start within the scope."""
+    days = _days(session, scope)
+    sql = f"SELECT sum(submissions), min(day), max(day) FROM rl_daily {days}"
+    total, first, last = session.execute(sql, *days.params)[0]
+    return PurgedDays(int(total), first, last) if total else None
+
+
+def refusals(session: Session, question: Question, by: Sequence[Grouping]) -> Iterator[Refusals]:
+    """The calls that guards refused or slowed, in every group."""
+    keys = _keys(session, question, ["host" if name == "endpoint" else name for name in by])
+    columns = ["reason = 'slowed'", "enforced = 1", *(sql for sql, _ in keys)]
+    where = refused_within(session, question.scope)
+    rows = session.execute(
+        f"SELECT {', '.join(columns)}, sum(calls), sum(succeeded) FROM rl_refusals {where} "
+        f"GROUP BY {', '.join(str(n + 1) for n in range(len(columns)))}",
+        *(*Where(*keys).params, *where.params),
+    )
+    for slowed, enforced, *key, calls, succeeded in rows:
+        yield Refusals(tuple(key), bool(slowed), bool(enforced), int(calls), int(succeeded))
+
+
+def refused(session: Session, url: str, kind: str | None, until: int | None) -> int:
+    """How many calls to a URL the guards did not let go."""
+    scope = Scope(url=(url,), kind=(kind,) if kind else None, until=until)
+    found = refusals(session, Question(scope), ())
+    return sum(each.calls for each in found if each.enforced and not each.slowed)
+
+
+def folded_urls(session: Session, hosts: Sequence[str] | None) -> list[str]:
+    """What guards have counted many URLs under, on those hosts or on any."""
+    starts = [f"{scheme}://{host}" for host in hosts or () for scheme in ("http", "https")]
+    on_host = (("url_key > ? AND url_key < ?", (f"{each}/", f"{each}0")) for each in starts)
+    where = Where(_any(on_host, hosts), FOLDED)
     return [
-        (f"{at} >= ?", scope.since),
-        (f"{at} < ?", scope.until),
-        (urls, scope.url),
-        ("kind = ?", scope.kind),
-        ("tag = ?", scope.tag),
-        ("outcome = ?", scope.outcome),
+        url for (url,) in session.execute(f"SELECT url FROM rl_url_counts {where}", *where.params)
     ]
 
 
-def _days(scope: Scope) -> Where:
-    return Where(*_shared(scope, "day"), on_host(scope.host, "host"))
+# Single submissions
 
 
-@dataclass(frozen=True)
-class SqlReader:
-    session: Session
+def times(session: Session, scope: Scope, more_than: int) -> Iterator[tuple[str, int]]:
+    """The URL and time of each submission whose URL is known, in any order.
 
-    def count(
-        self,
-        scope: Scope,
-        by: Sequence[Grouping],
-        top: int,
-        *,
-        split: int | None,
-        daily: Scope | None,
-        group_daily: bool,
-    ) -> tuple[Totals, list[Tally]]:
-        top = min(top, ALL)
-        if scope == Scope() and list(by) == ["url"] and split is None:
-            return self._from_running_totals(top)
+    URLs that were never submitted more often than `more_than` are left out.
+    """
+    often = f"url IN (SELECT url FROM rl_url_counts WHERE submissions > ? AND NOT {FOLDED[0]})"
+    where = within(session, scope, (often, (more_than, *FOLDED[1])))
+    sql = f"SELECT url, at, calls FROM rl_submissions {where}"
+    return (
+        (url, at) for url, at, calls in session.stream(sql, *where.params) for _ in range(calls)
+    )
 
-        # The table is read once, into a cell for each group and URL. All else comes from those.
-        keys = [f"k{number}" for number in range(len(by))]
-        extras = _extras(by)
-        sides = {} if split is None else _sides(split)
-        where = within(self.session, scope)
-        columns = [
-            *(
-                f"{_OF_SUBMISSIONS.get(name, name)} AS {key}"
-                for name, key in zip(by, keys, strict=True)
-            ),
-            "url AS address, 1 AS grouped, count(*) AS n, sum(failed) AS failures, "
-            "sum(imported) AS imported, sum(forced) AS forced, sum(polls) AS polls, "
-            "sum(redirects) AS redirects, min(at) AS first",
-            *(f"{cell} AS {name}" for name, (cell, _) in sides.items()),
-            *(["min(kind) AS of_kind"] if "kind" in extras else []),
-            *(["min(endpoint) AS low, max(endpoint) AS high"] if "endpoint" in extras else []),
-        ]
-        grouping = ", ".join(map(str, range(1, len(by) + 2)))
-        cells = f"SELECT {', '.join(columns)} FROM rl_submissions {where} GROUP BY {grouping}"
-        params = where.params
-        if daily:
-            columns = [
-                *(name if group_daily else "NULL" for name in by),
-                f"url, {int(group_daily)}, submissions, "
-                f"CASE WHEN {among(FAILURES)} THEN submissions ELSE 0 END, 0, 0, 0, 0, day",
-                *(cell for _, cell in sides.values()),
-                *(["kind"] if "kind" in extras else []),
-                *(["NULL, NULL"] if "endpoint" in extras else []),
-            ]
-            cells += f" UNION ALL SELECT {', '.join(columns)} FROM rl_daily {_days(daily)}"
-            params = [*params, *_days(daily).params]
 
-        # Without daily counts, a group's cells all have different URLs.
-        urls = "count(DISTINCT address)" if daily else "count(*)"
-        measures = [
-            *keys,
-            *(f"{sql} AS x_{name}" for name, sql in extras.items()),
-            f"sum(n) AS sent, sum(failures) AS failed, {urls} AS urls",
-            *(f"sum({name}) AS {name}" for name in sides),
-        ]
-        order = "sent DESC, " + ", ".join(f"{key} NULLS FIRST" for key in keys)
-        rows = self.session.execute(
-            f"WITH cells AS ({cells}), tallies AS ("
-            f"  SELECT {', '.join(measures)} FROM cells WHERE grouped = 1"
-            f"  GROUP BY {', '.join(keys)}"
-            ") SELECT * FROM ("
-            "   SELECT sum(n), (SELECT count(*) FROM (SELECT DISTINCT address FROM cells) u),"
-            "   sum(imported), sum(forced), sum(polls), sum(redirects),"
-            "   (SELECT count(*) FROM tallies), sum(failures), min(first) FROM cells"
-            f") t LEFT JOIN (SELECT * FROM tallies ORDER BY {order} LIMIT ?) g ON 1 = 1 "
-            f"ORDER BY {order}",
-            *(*params, top),
-        )
-        size, names = len(Totals._fields), [*by, *extras]
-        *sums, first = rows[0][:size]
-        tallies = [
-            Tally(dict(zip(names, row[size:], strict=False)), *map(int, row[size + len(names) :]))
-            for row in rows
-            if row[-1] is not None
-        ]
-        return Totals._make([*(int(value or 0) for value in sums), first]), tallies
+def page(session: Session, scope: Scope, after: Row | None, size: int) -> list[Row]:
+    """The next rows in time order. Each is its key, its `calls` and then its `COLUMNS`."""
+    select = f"SELECT at, job_id, seq, calls, {', '.join(COLUMNS.values())} FROM rl_submissions"
+    if after is None:
+        # A few matches are found quickest without the index by time, and sorted afterwards.
+        where = within(session, scope)
+        rows = session.execute(f"{select} {where} LIMIT ?", *where.params, size)
+        if len(rows) < size:
+            return sorted(rows, key=lambda row: row[:3])
+    where = within(session, replace(scope, since=None, until=None))
+    where = Where(
+        ("at >= ?", after[0] if after else scope.since),
+        ("at < ?", scope.until),
+        ("(at, job_id, seq) > (?, ?, ?)", after),
+        where.condition,
+    )
+    return session.execute(f"{select} {where} ORDER BY 1, 2, 3 LIMIT ?", *where.params, size)
 
-    def _from_running_totals(self, top: int) -> tuple[Totals, list[Tally]]:
-        """The commonest question costs the same however long the history is."""
-        rows = self.session.execute(
-            "SELECT url, submissions, failures FROM rl_url_counts "
-            "ORDER BY submissions DESC, url_key LIMIT ?",
-            top,
-        )
-        return running_totals(self.session), [Tally({"url": u}, n, bad, 1) for u, n, bad in rows]
 
-    def purged(self, scope: Scope) -> PurgedDays | None:
-        sql = f"SELECT sum(submissions), min(day), max(day) FROM rl_daily {_days(scope)}"
-        count, first, last = self.session.execute(sql, *_days(scope).params)[0]
-        return PurgedDays(int(count), first, last) if count else None
+def submissions(session: Session, where: Where, latest: int | None = None) -> Iterator[Submission]:
+    """In the shape that a log's have, so that both get the same verdicts."""
+    select = f"SELECT at, job_id, {', '.join(DETAILS)} FROM rl_submissions {where} ORDER BY"
+    if latest is None:
+        return map(Submission._make, session.stream(f"{select} job_id, at, seq", *where.params))
+    rows = session.execute(f"{select} at DESC, seq DESC LIMIT ?", *where.params, latest)
+    return map(Submission._make, reversed(rows))
 
-    def refusals(self, scope: Scope, by: Sequence[Grouping]) -> Iterable[Refusals]:
-        keys = ["host" if name == "endpoint" else _OF_SUBMISSIONS.get(name, name) for name in by]
-        where = refused_within(scope)
-        sql = (
-            f"SELECT sum(calls * enforced), sum(calls), {', '.join(keys) or 'NULL'} "
-            f"FROM rl_refusals {where} {'GROUP BY' if by else ''} {', '.join(keys)}"
-        )
-        for refused, calls, *key in self.session.execute(sql, *where.params):
-            if calls:
-                yield Refusals(tuple(key) if by else (), int(refused), int(calls - refused))
 
-    def times(self, scope: Scope, more_than: int) -> Iterable[tuple[str, int]]:
-        often = "url IN (SELECT url FROM rl_url_counts WHERE submissions > ?)"
-        where = within(self.session, scope, (often, more_than or None))
-        return self.session.stream(f"SELECT url, at FROM rl_submissions {where}", *where.params)
-
-    def last_imported(self) -> int | None:
-        last: int | None = self.session.value(
-            "SELECT at FROM rl_submissions WHERE imported = 1 ORDER BY at DESC LIMIT 1"
-        )
-        return last
+def end(session: Session, where: Where, *, latest: bool) -> int | None:
+    """The time of the first submission that matches, or of the latest."""
+    sql = f"SELECT at FROM rl_submissions {where} ORDER BY at {'DESC' * latest} LIMIT 1"
+    found: int | None = session.value(sql, *where.params)
+    return found
 
 
 def map_into_memory(session: Session) -> None:
@@ -237,37 +482,11 @@ def map_into_memory(session: Session) -> None:
         session.execute(f"PRAGMA mmap_size = {2**31}")
 
 
-def running_totals(session: Session) -> Totals:
-    rows = session.execute("SELECT metric, label, value FROM rl_counters")
+class SqlReader(NamedTuple):
+    """Until `history` calls `refused`."""
 
-    def total(metric: str, label: str | None = None) -> int:
-        return sum(n for m, found, n in rows if m == metric and label in (None, found))
+    session: Session
 
-    return Totals(
-        submissions=total("submissions"),
-        urls=total("urls"),
-        imported=total("submissions", "imported"),
-        forced=total("submissions", "forced"),
-        polls=total("polls"),
-        redirects=total("redirects"),
-        groups=total("urls"),
-    )
-
-
-def _extras(by: Sequence[Grouping]) -> dict[str, str]:
-    """What helps a reader to recognise a group, though it was not grouped by it."""
-    extras = {"url": "min(address)", "kind": "min(of_kind)"} if "job" in by else {}
-    if "host" in by:
-        extras["endpoint"] = "CASE WHEN min(low) = max(high) THEN min(low) END"
-    return {name: sql for name, sql in extras.items() if name not in by}
-
-
-def _sides(split: int) -> dict[str, tuple[str, str]]:
-    """How to count each side of the moment: in the submissions, and in the daily counts."""
-    return {
-        name: (
-            f"sum(CASE WHEN at {sign} {split:d} THEN 1 ELSE 0 END)",
-            f"CASE WHEN day {sign} {edge:d} THEN submissions ELSE 0 END",
-        )
-        for name, sign, edge in (("earlier", "<", split // DAY * DAY), ("later", ">=", split))
-    }
+    def refusals(self, scope: Any, _: object) -> list[Any]:
+        calls = refused(self.session, scope.url[0], scope.kind, scope.until)
+        return [type("Calls", (), {"refused": calls})]

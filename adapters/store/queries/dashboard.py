@@ -1,16 +1,16 @@
 """What the dashboard and the metrics read. Times are microseconds since 1970."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.queries.jobs import NO_ROW, Condition, Where
 from retryledger.adapters.store.snapshots import jobs_of
 from retryledger.domain.job import Job
-from retryledger.projections.loops.thresholds import Thresholds, suspects_sql
-from retryledger.projections.read_models import DETAILS
-from retryledger.projections.submission import Submission
+from retryledger.projections.tables import url_key
 
 # The state comes first so that its index spares every job that is not deferred.
 _OPEN_CIRCUIT = "FROM rl_jobs WHERE state = 'deferred' AND hold = 'circuit' AND send_at > ?"
@@ -56,13 +56,51 @@ class Attempt(NamedTuple):
     line: int | None
     cause: str | None
     endpoint: str | None
+    resends: int
+    calls: int
+    site: str | None
+    user: str | None
+
+
+class Refusal(NamedTuple):
+    """The calls from one line that guards slowed or stopped for one reason."""
+
+    reason: str
+    enforced: bool
+    site: str | None
+    url: str
+    """One of their URLs."""
+    calls: int
+    succeeded: int
+    last: int
 
 
 def containing(texts: Iterable[str]) -> tuple[str, tuple[str, ...]]:
     """The condition that a row's URL holds any of the texts, in either case."""
-    literals = (re.sub("[!%_]", r"!\g<0>", text.lower()) for text in texts)
-    patterns = tuple(f"%{literal}%" for literal in literals)
-    return " OR ".join(["lower(url_key) LIKE ? ESCAPE '!'"] * len(patterns)), patterns
+    return _like([f"%{_literal(text)}%" for text in texts])
+
+
+def url_on(host: str | None) -> Condition:
+    """The condition that a row's URL is on the host. No port in its name means any."""
+    if host is None:
+        return "", None
+    name = _literal(re.sub(r":(80|443)$", "", host))
+    starts = ("http://", "https://", "http%://%@")
+    sql, patterns = _like([f"{start}{name}{end}%" for start in starts for end in "/:"])
+    return f"({sql})", patterns
+
+
+def _like(patterns: list[str]) -> tuple[str, tuple[str, ...]]:
+    return " OR ".join(["lower(url_key) LIKE ? ESCAPE '!'"] * len(patterns)), tuple(patterns)
+
+
+def _literal(text: str) -> str:
+    return re.sub("[!%_]", r"!\g<0>", text.lower())
+
+
+def knows_url(session: Session, url: str) -> bool:
+    sql = "SELECT 1 FROM {} WHERE url_key = ? LIMIT 1"
+    return any(session.value(sql.format(t), url_key(url)) for t in ("rl_jobs", "rl_observed"))
 
 
 def busiest_urls(session: Session, limit: int, offset: int = 0) -> list[UrlRow]:
@@ -101,26 +139,47 @@ def count_imported(session: Session, where: Where) -> int:
 def logs(session: Session) -> list[Log]:
     """The imported logs, the latest first."""
     rows = session.execute(
-        "SELECT source, min(at), max(at), count(*), sum(failed) FROM rl_submissions "
+        "SELECT source, min(at), max(at), sum(calls), sum(calls * failed) FROM rl_submissions "
         "WHERE imported = 1 GROUP BY source ORDER BY 3 DESC, 1"
     )
-    return [Log(source, first, last, n, int(failed)) for source, first, last, n, failed in rows]
+    return [Log(name, first, last, int(n), int(failed)) for name, first, last, n, failed in rows]
 
 
-def refusals(session: Session, where: Where) -> list[tuple[str, bool, int, int]]:
-    """For each reason, whether it was enforced, how many calls it met, and when it last did."""
+def refusals(session: Session, where: Where) -> list[Refusal]:
     rows = session.execute(
-        f"SELECT reason, enforced, sum(calls), max(at) FROM rl_refusals {where} "
-        "GROUP BY 1, 2 ORDER BY 3 DESC, 1",
+        "SELECT reason, enforced, site, min(url), sum(calls), sum(succeeded), max(at) "
+        f"FROM rl_refusals {where} GROUP BY 1, 2, 3 ORDER BY 5 DESC, 1, 4 LIMIT 20",
         *where.params,
     )
-    return [(reason, bool(enforced), int(calls), at) for reason, enforced, calls, at in rows]
+    return [
+        Refusal(reason, bool(enforced), site, url, int(calls), int(succeeded), at)
+        for reason, enforced, site, url, calls, succeeded, at in rows
+    ]
+
+
+def commands(
+    session: Session, types: Iterable[str], after: int, upto: int
+) -> Iterator[tuple[str, int, str]]:
+    """The job, position and operator of each event of these types that has an operator."""
+    topics = [f"{name}.v%" for name in types]
+    rows = session.stream(
+        f"SELECT originator_id, {session.POSITION}, state FROM rl_events "
+        f"WHERE {session.POSITION} > ? AND {session.POSITION} <= ? "
+        f"AND ({' OR '.join(['topic LIKE ?'] * len(topics))}) ORDER BY 2",
+        *(after, upto, *topics),
+    )
+    return ((id, at, by) for id, at, data in rows if (by := json.loads(as_bytes(data)).get("by")))
+
+
+def count_attempts(session: Session, job_id: str) -> int:
+    return int(session.value("SELECT count(*) FROM rl_submissions WHERE job_id = ?", job_id))
 
 
 def attempts(session: Session, job_id: str, limit: int, offset: int) -> list[Attempt]:
     """The latest first."""
+    columns = ", ".join(f'"{name}"' for name in Attempt._fields)
     sql = (
-        f"SELECT {', '.join(Attempt._fields)} FROM rl_submissions WHERE job_id = ? "
+        f"SELECT {columns} FROM rl_submissions WHERE job_id = ? "
         "ORDER BY at DESC, seq DESC LIMIT ? OFFSET ?"
     )
     return list(map(Attempt._make, session.execute(sql, job_id, limit, offset)))
@@ -135,45 +194,23 @@ def job_circuits(session: Session, now: int, limit: int, offset: int = 0) -> lis
     return jobs_of(session, session.execute(sql, now, limit, offset))
 
 
-def count_host_circuits(session: Session, now: int) -> int:
-    return int(session.value("SELECT count(*) FROM rl_gates WHERE open_until > ?", now))
-
-
-def latest_submission(session: Session, where: Where) -> int | None:
-    sql = f"SELECT at FROM rl_submissions {where} ORDER BY at DESC LIMIT 1"
-    latest: int | None = session.value(sql, *where.params)
-    return latest
-
-
-def first_submission(session: Session, where: Where) -> int | None:
-    sql = f"SELECT at FROM rl_submissions {where} ORDER BY at LIMIT 1"
-    first: int | None = session.value(sql, *where.params)
-    return first
-
-
 def activity(session: Session, where: Where, start: int, step: int) -> list[tuple[int, str, int]]:
     """How many submissions had each outcome in each `step` from `start`."""
-    sql = f"SELECT (at - ?) / ?, outcome, count(*) FROM rl_submissions {where} GROUP BY 1, 2"
-    return session.execute(sql, start, step, *where.params)
+    sql = f"SELECT (at - ?) / ?, outcome, sum(calls) FROM rl_submissions {where} GROUP BY 1, 2"
+    rows = session.execute(sql, start, step, *where.params)
+    return [(index, outcome, int(calls)) for index, outcome, calls in rows if calls]
 
 
-def has_more_than(session: Session, where: Where, rows: int) -> bool:
-    sql = f"SELECT 1 FROM rl_submissions {where} LIMIT 1 OFFSET ?"
-    return bool(session.value(sql, *where.params, rows))
+def repeating(
+    session: Session, where: Where, column: str, failures: int, submissions: int
+) -> list[tuple[str, int]]:
+    """The values with so many failures, or over so many submissions, the most failures first.
 
-
-def suspects(session: Session, where: Where, thresholds: Thresholds) -> list[tuple[str, int]]:
-    """The jobs that may be in a loop or a storm, each with its size, the most failures first."""
+    Each comes with its number of rows.
+    """
     # `|| ''` keeps the planner on the time index, off a walk through all history in job order.
     sql = (
-        f"SELECT job_id || '', count(*) FROM rl_submissions {where} GROUP BY 1 "
-        f"HAVING {suspects_sql(thresholds, storms=True)} ORDER BY sum(failed) DESC, 2 DESC, 1"
+        f"SELECT {column} || '', count(*) FROM rl_submissions {where} GROUP BY 1 "
+        "HAVING sum(failed) >= ? OR sum(calls) > ? ORDER BY sum(failed) DESC, 2 DESC, 1"
     )
-    return session.execute(sql, *where.params)
-
-
-def latest_submissions(session: Session, where: Where, limit: int) -> list[Submission]:
-    """One job's last `limit` submissions, in time order."""
-    columns = f"at, job_id, {', '.join(DETAILS)}"
-    sql = f"SELECT {columns} FROM rl_submissions {where} ORDER BY at DESC, seq DESC LIMIT ?"
-    return list(map(Submission._make, reversed(session.execute(sql, *where.params, limit))))
+    return session.execute(sql, *where.params, failures, submissions)

@@ -1,14 +1,14 @@
 """What the pages by host and by kind read. Times are microseconds since 1970."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.audit import DESTINATION, among, within
-from retryledger.adapters.store.queries.jobs import Where
-from retryledger.domain.outcomes import SUCCESSES
+from retryledger.adapters.store.queries.audit import DESTINATION, one_of
+from retryledger.adapters.store.queries.jobs import Where, among
+from retryledger.domain.outcomes import FAILURES, SUCCESSES
 from retryledger.projections.audit.questions import Scope
-from retryledger.projections.health import Cell, Health, Run, Subject
+from retryledger.projections.health import Cell, Subject
 
 COLUMN: dict[Subject, str] = {"host": DESTINATION, "kind": "kind"}
 
@@ -25,39 +25,53 @@ class Failure(NamedTuple):
     cause: str | None
 
 
+class Site(NamedTuple):
+    """The guarded calls of one line of a program."""
+
+    site: str
+    submissions: int
+    failures: int
+    last: int
+
+
 def cells(session: Session, where: Where) -> list[Cell]:
     sql = (
-        f"SELECT {DESTINATION}, kind, outcome, status, count(*), max(at) FROM rl_submissions "
+        f"SELECT {DESTINATION}, kind, outcome, status, sum(calls), max(at) FROM rl_submissions "
         f"{where} GROUP BY 1, 2, 3, 4"
     )
-    return list(map(Cell._make, session.execute(sql, *where.params)))
+    return [Cell(*key, int(n), at) for *key, n, at in session.execute(sql, *where.params)]
 
 
-def runs(
-    session: Session, subject: Subject, failing: Sequence[Health], until: int
-) -> dict[str, Run]:
-    """Where a period holds no success, this looks back through all that came before it."""
-    if not failing:
-        return {}
-    successes = [health.last_success for health in failing if health.last_success is not None]
-    scope = Scope(since=min(successes) if len(successes) == len(failing) else None, until=until)
-    column = COLUMN[subject]
-    where = within(session, scope, (f"{column} = ANY(?)", [health.name for health in failing]))
-    rows = session.execute(
-        f"WITH successes AS (SELECT {column} AS name, max(at) AS success FROM rl_submissions "
-        f"  {where} AND {among(SUCCESSES)} GROUP BY 1) "
-        f"SELECT {column}, min(at), count(*), min(success) FROM rl_submissions "
-        f"LEFT JOIN successes ON name = {column} "
-        f"{where} AND failed = 1 AND (success IS NULL OR at > success) GROUP BY 1",
-        *where.params * 2,
+def endings(
+    session: Session, subject: Subject, names: list[str], scope: Scope
+) -> Iterator[tuple[str, int, int, int]]:
+    """The name, time, failure and calls of these hosts' or kinds' submissions, the latest first."""
+    where = Where(
+        ("at >= ?", scope.since),
+        ("at < ?", scope.until),
+        among(COLUMN[subject], names),
+        (f"calls > 0 AND {one_of(SUCCESSES | FAILURES)}", ()),
     )
-    return {name: Run(*run) for name, *run in rows}
+    sql = (
+        f"SELECT {COLUMN[subject]}, at, failed, calls FROM rl_submissions {where} ORDER BY at DESC"
+    )
+    return session.stream(sql, *where.params) if names else iter(())
+
+
+def sites(session: Session, where: Where, limit: int) -> list[Site]:
+    """Those with the most failures first. `where` must have a condition."""
+    rows = session.execute(
+        f"SELECT site, sum(calls), sum(calls * failed), max(at) FROM rl_submissions {where} "
+        "AND site IS NOT NULL GROUP BY 1 ORDER BY 3 DESC, 2 DESC, 1 LIMIT ?",
+        *(*where.params, limit),
+    )
+    return [Site(site, int(calls), int(failed), at) for site, calls, failed, at in rows]
 
 
 def latest_failures(session: Session, where: Where, limit: int) -> list[Failure]:
     """`where` must have a condition."""
     jobs = session.execute(
-        f"SELECT job_id || '', count(*), max(at) FROM rl_submissions {where} AND failed = 1 "
+        f"SELECT job_id || '', sum(calls), max(at) FROM rl_submissions {where} AND failed = 1 "
         "GROUP BY 1 ORDER BY 3 DESC, 1 LIMIT ?",
         *(*where.params, limit),
     )
@@ -65,7 +79,7 @@ def latest_failures(session: Session, where: Where, limit: int) -> list[Failure]
         "SELECT url, outcome, status, cause FROM rl_submissions "
         "WHERE job_id = ? AND at = ? AND failed = 1 ORDER BY seq DESC LIMIT 1"
     )
-    return [Failure(id, n, at, *session.execute(sql, id, at)[0]) for id, n, at in jobs]
+    return [Failure(id, int(n), at, *session.execute(sql, id, at)[0]) for id, n, at in jobs]
 
 
 def endpoints(session: Session) -> list[tuple[str, str]]:

@@ -4,16 +4,9 @@ The tables beneath them may change in any release. A view may gain columns, but 
 """
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.audit import DESTINATION, among, start_of
+from retryledger.adapters.store.queries.audit import COLUMNS, FLAGS, one_of, past
 from retryledger.domain.outcomes import FAILURES
 from retryledger.projections.audit.questions import DAY
-
-FLAGS = ("failed", "imported", "forced")
-SUBMISSION_COLUMNS = (
-    *("job_id", "url", "host", "endpoint", "kind", "tag", "method", "outcome", "status", *FLAGS),
-    *("client", "agent", "cause", "attempt", "duration", "retry_after", "polls", "redirects"),
-    *("source", "line"),
-)
 
 _SQLITE = {
     "time": "strftime('%Y-%m-%d %H:%M:%S', ({0}) / 1000000, 'unixepoch') "
@@ -23,6 +16,7 @@ _SQLITE = {
     "count": "{0}",
     "text_at": "json_extract(snapshot, '$.{0}')",
     "int_at": "json_extract(snapshot, '$.{0}')",
+    "copies": "json_each('[' || substr(replace(hex(zeroblob({0})), '00', ',0'), 2) || ']')",
 }
 _POSTGRES = {
     "time": "timestamptz 'epoch' + ({0}) * interval '1 microsecond'",
@@ -31,6 +25,7 @@ _POSTGRES = {
     "count": "({0})::bigint",
     "text_at": "snapshot::json #>> string_to_array('{0}', '.')",
     "int_at": "(snapshot::json #>> string_to_array('{0}', '.'))::bigint",
+    "copies": "generate_series(1, {0})",
 }
 
 
@@ -68,9 +63,13 @@ def detach(session: Session) -> None:
 
 
 def _definitions(dialect: dict[str, str]) -> dict[str, str]:
-    time, date, flag, count, text_at, int_at = (form.format for form in dialect.values())
-    computed = {"endpoint": DESTINATION} | {name: flag(name) for name in FLAGS}
-    submissions = (f"{computed.get(name, name)} AS {name}" for name in SUBMISSION_COLUMNS)
+    time, date, flag, count, text_at, int_at, copies = (form.format for form in dialect.values())
+    # PostgreSQL would take a bare `user` for the name of the current role.
+    submissions = [
+        f"{flag(sql) if name in FLAGS else sql} AS {name.replace('user', 'user_name')}"
+        for name, sql in COLUMNS.items()
+    ]
+    submissions.insert(list(COLUMNS).index("line") + 1, "at AS at_micros")
     jobs = {
         "job_id": "id",
         "url": text_at("url"),
@@ -88,16 +87,16 @@ def _definitions(dialect: dict[str, str]) -> dict[str, str]:
     }
     return {
         "rl_view_submissions": (
-            f"SELECT {time('at')} AS at, {', '.join(submissions)}, at AS at_micros "
-            "FROM rl_submissions"
+            f"SELECT {time('at')} AS at, {', '.join(submissions)} "
+            f"FROM rl_submissions CROSS JOIN {copies('calls')} AS copies"
         ),
         "rl_view_daily": (
             f"SELECT {date('day')} AS day, url, host, kind, tag, outcome, "
             f"{count('sum(n)')} AS submissions, "
-            f"{count(f'sum(CASE WHEN {among(FAILURES)} THEN n ELSE 0 END)')} AS failures, "
+            f"{count(f'sum(CASE WHEN {one_of(FAILURES)} THEN n ELSE 0 END)')} AS failures, "
             f"{count('sum(n * purged)')} AS purged FROM ("
-            f"SELECT {start_of(DAY)} AS day, url, host, kind, tag, outcome, 1 AS n, 0 AS purged "
-            "FROM rl_submissions UNION ALL "
+            f"SELECT at - {past('at', DAY)} AS day, url, host, kind, tag, outcome, calls AS n, "
+            "0 AS purged FROM rl_submissions WHERE calls > 0 UNION ALL "
             "SELECT day, url, host, kind, tag, outcome, submissions, 1 FROM rl_daily"
             ") d GROUP BY 1, url, host, kind, tag, outcome"
         ),
