@@ -431,8 +431,6 @@ class DayPurged(Event):
     url: str
     tag: str | None = None
     outcomes: tuple[tuple[str, int], ...]
-    polls: int = 0
-    redirects: int = 0
     further: tuple[tuple[str, int, int, int], ...] = ()
     """For each outcome that had any: its polls, redirects and resends."""
     marks: str = ""
