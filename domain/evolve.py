@@ -290,9 +290,7 @@ def _polled(job: Job, event: ev.Polled) -> Job:
 
 
 def _still_pending(job: Job, event: ev.Accepted | ev.Polled) -> Job:
-    held = _claim_of(job)
-    redirects = held.redirects + event.reply.redirects
-    claim = altered(held, token=None, due_at=event.poll_at, redirects=redirects)
+    claim = altered(_claim_of(job), token=None, due_at=event.poll_at)
     return altered(job, claim=claim, last_reply=event.reply, put_off=0, put_off_since=None)
 
 

@@ -43,7 +43,6 @@ class Claim:
     """A reference to what the server's acceptance said to poll."""
     site: str | None = None
     polls: int = 0
-    redirects: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,7 @@ Span = tuple[int, int]
 
 _KEY = re.compile(
     r"(?<![A-Za-z0-9])(?:"
-    r"(?:[sr]k_(?:live|test)|whsec|gh[pousr]|github_pat|shp(?:at|ss|ca)|dop_v1)_[\w+=-]{8,}"
+    r"(?:[sr]k[_-](?:live|test|proj|ant)|whsec|gh[pousr]|github_pat|shp(?:at|ss|ca))[_-][\w+=-]{8,}"
     r"|(?:sk|xox[a-z]|xapp|glpat|xkeysib)-(?=[\w-]{0,40}[0-9A-Z])[\w-]{12,}"
     r"|(?:hf|npm|gsk|r8)_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|(?:ya29|SG)\.[\w.-]{20,}|eyJ[\w-]{8,2000}\.[\w-]{2,}\.[\w-]*"
@@ -89,7 +89,7 @@ _SURE = (
     "|(?:api|app|access|account|auth|private|secret|license|signing|subscription)[ _-]?key|jwt|otp"
 )
 _NAMED = re.compile(
-    rf"(?i)(?:(?P<sure>{_SURE})|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
+    rf"(?i)(?:(?P<sure>{_SURE})(?:s(?=\W{{1,5}}\[\W))?|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
     r"""(?:\\*["']?\]? ?(?P<sign>=>|[:=]|>(?=[^<]{1,200}</)|(?<=["']),) *"""
     r"|(?: (?:is|was|provided|given|used):?)? (?P<bare>))"
 )

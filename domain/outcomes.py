@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from retryledger.domain.rate_limits import parse_retry_after as parse_retry_after
 from retryledger.domain.text import storable
 
 

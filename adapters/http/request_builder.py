@@ -35,10 +35,6 @@ class Outgoing:
     auth: Any = None
 
 
-def method_of(kind: Kind, payload: Payload) -> str:
-    return kind.method_for(payload)
-
-
 def submission(kind: Kind, payload: Payload, idempotency_key: str) -> Outgoing:
     values = _values(kind, payload)
     content, content_type = payload.body, payload.content_type

@@ -48,9 +48,6 @@ class Sender:
         if self._given is None:
             client.default_transport()
 
-    def open(self) -> None:
-        self.load()
-
     async def close(self) -> None:
         while self._clients:
             await self._clients.popitem()[1].close()

@@ -9,8 +9,7 @@ from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.evolve import evolve
-from retryledger.domain.identity import DEFAULT_KIND as DEFAULT_KIND
-from retryledger.domain.identity import job_id as job_id
+from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import Job
 from retryledger.domain.masking import mask, mask_text
 from retryledger.domain.policy import Policy

@@ -109,6 +109,7 @@ def test_a_secret_in_text_is_known_by_its_context_and_nothing_else_goes(shown, s
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
+        ('{"tokens": ["abc", "def"], "max_tokens": 5}', '{"tokens": [***], "max_tokens": 5}'),
         ("password: swordfish", "password: ***"),
         ('password="two words" user=ann', 'password="***" user=ann'),
         ("Cookie: theme=dark; sid=hunter2 was refused", "Cookie: *** was refused"),
