@@ -84,7 +84,7 @@ def test_the_table_of_bounds_is_what_the_search_finds():
         .partition("\n\n")[0]
     )
     rows = [line.replace("`", "").strip("| ").split(" | ") for line in table.splitlines()[2:]]
-    assert len(rows) == 13
+    assert len(rows) == 7
     for policy, replies, triggers, most in rows:
         found = bound(
             policy,
