@@ -154,8 +154,8 @@ def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
 
     # The checksum leaves out line ends and blank lines, which a copy may well have changed.
     # Any file may be given by mistake, so little is read until its header has been seen.
-    raw = iter(lambda: file.readline(_LONGEST_LINE if first else _LONGEST_HEADER), b"")
     first = b""
+    raw = iter(lambda: file.readline(_LONGEST_LINE if first else _LONGEST_HEADER), b"")
     stripped = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in raw)
     lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
     _, first = next(lines, (0, b""))

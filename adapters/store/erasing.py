@@ -1,14 +1,14 @@
 """The one eraser: it deletes rows, and then the copies of them that SQLite keeps in its files."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from datetime import datetime
 
-from retryledger.adapters.store import ordering
+from retryledger.adapters.store import limits, ordering
 from retryledger.adapters.store.backends.base import PREFIX, Session
-from retryledger.adapters.store.snapshots import write_changes
 from retryledger.adapters.store.tables import META
+from retryledger.domain.urls import host_of
 from retryledger.projections import read_models
 from retryledger.projections.footprint import OF_ONE_STREAM, Footprint
-from retryledger.projections.projector import Changes
 
 _STALE = "stale:"
 
@@ -34,13 +34,28 @@ def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> No
     # Emptied rows would still name a URL or a host.
     session.execute("DELETE FROM rl_url_counts WHERE url_key = ANY(?) AND submissions = 0", urls)
     session.execute("DELETE FROM rl_kinds WHERE jobs = 0")
-    due_times = Changes()
-    due_times.lanes = footprint.lanes
-    write_changes(session, due_times)
-    note_all_stale(session)
+    _note_all_stale(session)
 
 
-def note_all_stale(session: Session) -> None:
+def forget_limits(
+    session: Session, now: datetime, urls: Collection[str], kept: Collection[str]
+) -> None:
+    """Limits go on running, but no longer name those of the URLs and their hosts that are gone.
+
+    The hosts that are `kept` are in the configuration, and so personal to nobody.
+    """
+    counted = "SELECT url_key FROM rl_url_counts WHERE url_key = ANY(?)"
+    gone = set(urls).difference(key for (key,) in session.execute(counted, list(urls)))
+    hosts = {host_of(url, with_default_port=True) for url in gone if host_of(url) not in kept}
+    in_use = "SELECT DISTINCT host FROM rl_jobs WHERE host = ANY(?)"
+    hosts.difference_update(
+        host for (host,) in (session.execute(in_use, list(hosts)) if hosts else ())
+    )
+    limits.forget(session, now, hosts, gone)
+    _note_stale(session, ["rl_limits", "rl_pauses"])
+
+
+def _note_all_stale(session: Session) -> None:
     if session.DIALECT == "sqlite":
         sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB ?"
         _note_stale(session, (name for (name,) in session.execute(sql, f"{PREFIX}*")))

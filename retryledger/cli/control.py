@@ -145,8 +145,8 @@ def _operate(
             when = f"; runs at {iso(run_at, 'seconds')}" if run_at else ""
             say(f"{label} {receipt.job.url}{note}{when}")
     say(", ".join(f"{n:,} {label}" for label, n in counts.items() if n or label != "held"), "bold")
-    if counts.get("held"):
-        say("Give --force to send the held jobs now.")
+    if any(receipt.job.state == "deferred" for receipt in groups.get("held", ())):
+        say("Give --force to send them in spite of their budget, Retry-After or pause.")
     if name == "pause" and lasts(targets[0]):
         for field in targets[0].given:
             say(f"Later jobs with this {field} will be paused too, until the {field} is resumed.")

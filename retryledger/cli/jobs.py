@@ -75,6 +75,8 @@ def jobs(
 
     from retryledger.cli.inputs import existing, moment, selection
     from retryledger.cli.output import print_json, print_table, say
+    from retryledger.services.context import context_of
+    from retryledger.services.history import holds
 
     limit = (sys.maxsize if json else 100) if limit is None else limit
     filters = {"state": state, "kind": kind, "host": host, "tag": tag}
@@ -82,26 +84,22 @@ def jobs(
     with existing(db, config) as ledger:
         found = ledger.jobs(select, limit=limit, offset=offset)
         counts = ledger.counts(replace(select, state=None))
+        waits, paused = holds(context_of(ledger), found)
     total = sum(counts[name] for name in set(select.values("state") or counts))
     if json:
-        print_json({"counts": counts, "total": total, "jobs": [job_json(job) for job in found]})
+        listed = [job_json(job) | {"waits_for": waits.get(job.id)} for job in found]
+        print_json({"counts": counts, "total": total, "paused": paused, "jobs": listed})
         return
     say(", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    for field, names in paused.items():
+        if names:
+            say(f"Paused {field}: {', '.join(names)}")
     if found:
         say()
+        why = {job.id: "paused" if job.paused else job.reason for job in found} | waits
         print_table(
-            ("state", "sent", "next", "kind", "url", "why"),
-            (
-                (
-                    j.state,
-                    j.submissions,
-                    j.run_at,
-                    j.kind,
-                    j.url,
-                    "paused" if j.paused else j.reason,
-                )
-                for j in found
-            ),
+            ("id", "state", "sent", "next", "kind", "url", "why"),
+            ((j.id[:8], j.state, j.submissions, j.run_at, j.kind, j.url, why[j.id]) for j in found),
         )
     if offset + len(found) < total:
         say(f"... and {total - offset - len(found):,} more (see --limit and --offset)")

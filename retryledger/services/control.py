@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import partial
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain import operating
@@ -21,7 +20,12 @@ from retryledger.services import inbox, lookup
 from retryledger.services.context import Context
 from retryledger.services.intake import PER_COMMIT, Receipt
 from retryledger.services.job_requests import check_tag
+from retryledger.services.limiter import Limiter, waiting_for
 from retryledger.services.lookup import One, Select, Targets
+
+
+class _Held(Receipt):
+    """Of a job that was retried, and that a limit, a pause or its ordering key still holds."""
 
 
 def operate(
@@ -72,7 +76,7 @@ def lasts(select: Select) -> bool:
 
 def stays_held(receipt: Receipt) -> bool:
     """Whether a job that was retried has still to wait, for the reason in its receipt."""
-    return receipt.status != "skipped" and receipt.job.state == State.DEFERRED
+    return isinstance(receipt, _Held)
 
 
 def step_of(
@@ -112,31 +116,45 @@ def _carry_out(
 ) -> list[Receipt]:
     config = context.config
 
-    def step(job: Job, transaction: Transaction, paused: pauses.Pauses) -> Step:
-        select, now = chosen[job.id], transaction.now
+    def step(job: Job, now: datetime, paused: pauses.Pauses, limiter: Limiter) -> Step:
+        select = chosen[job.id]
         taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
         if action in ("retry", "resume") and select.is_bulk and taken.events and not force:
             # A sweep that does not mention a paused tag or host must not send its jobs.
             what = paused.holding(job, config.kind(job.kind).endpoint)
             if what and what not in select.given:
                 return _still_paused(taken, job, what, action, now)
-        is_guarded_retry = action == "retry" and job.guarded
-        lifted = is_guarded_retry and guard_state.close_circuits(transaction.session, job, now)
+        lifted = action == "retry" and job.guarded and limiter.lift(job.kind, job.url)
         if lifted and taken.status == "skipped":
-            return replace(taken, status="applied", reason="the circuit of its endpoint is closed")
+            return replace(taken, status="applied", reason="the circuit that held it is closed")
         return taken
 
     def apply(transaction: Transaction, ids: list[str]) -> list[Receipt]:
         jobs = transaction.jobs(ids).values()
-        paused = pauses.read(transaction.session)
-        return [Receipt.of(transaction.append(step(job, transaction, paused))) for job in jobs]
+        paused, limiter = pauses.read(transaction.session), Limiter(transaction, config)
+        steps = [transaction.append(step(job, transaction.now, paused, limiter)) for job in jobs]
+        limiter.save()
+        return [Receipt.of(taken) for taken in steps]
 
     ids, receipts = list(chosen), []
     for start in range(0, len(ids), PER_COMMIT):
-        receipts += context.store.write(
-            partial(apply, ids=ids[start : start + PER_COMMIT]), exclusive=False
-        )
+        batch = partial(apply, ids=ids[start : start + PER_COMMIT])
+        done = context.store.write(batch, exclusive=False)
+        receipts += _with_holds(context, done) if action == "retry" else done
     return receipts
+
+
+def _with_holds(context: Context, receipts: list[Receipt]) -> list[Receipt]:
+    retried = [receipt.job for receipt in receipts if receipt.status != "skipped"]
+    waits = context.store.read(lambda t: waiting_for(t, context.config, retried))
+    held = {job.id for job in retried if job.state == State.DEFERRED and not job.guarded}
+
+    def told(receipt: Receipt) -> Receipt:
+        if wait := waits.get(receipt.job.id):
+            return _Held(**vars(receipt) | {"reason": wait[0].lower() + wait[1:].rstrip(".")})
+        return _Held(**vars(receipt)) if receipt.job.id in held else receipt
+
+    return list(map(told, receipts))
 
 
 def _whole_loop(transaction: Transaction, config: Config, select: Select) -> Select:

@@ -9,23 +9,22 @@ from itertools import takewhile
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import health, jobs, limits
+from retryledger.adapters.store.queries import jobs, pauses
 from retryledger.adapters.store.queries.audit import SqlReader
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.descriptions import describe, explain, explain_host
+from retryledger.domain.descriptions import describe, explain
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Event, HandlerFinished, Sighting
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
 from retryledger.domain.text import plural
-from retryledger.domain.time import iso, to_micros, utc
-from retryledger.domain.urls import host_of
+from retryledger.domain.time import to_micros, utc
 from retryledger.projections.audit.questions import Scope
 from retryledger.projections.episodes import fold_episodes, observed_episodes
-from retryledger.projections.health import limited_under
 from retryledger.services import lookup
-from retryledger.services.host_limits import HostLimiter
+from retryledger.services.context import Context
+from retryledger.services.limiter import waiting_for
 from retryledger.services.lookup import Target
 
 _MOST_OTHERS = 20
@@ -98,8 +97,7 @@ def history(
 def explanation(transaction: Transaction, config: Config, job: Job) -> str:
     """What the job is doing now, including holds and refusals that are not in its history."""
     sentences: list[str | None] = [explain(job, transaction.now)]
-    if job.send_at:
-        sentences.append(_hold_on_host(transaction, config, job))
+    sentences.append(waiting_for(transaction, config, [job]).get(job.id))
     if job.site:
         sentences.append(f"It is called from {job.site}.")
     if job.guarded:
@@ -107,18 +105,15 @@ def explanation(transaction: Transaction, config: Config, job: Job) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _hold_on_host(transaction: Transaction, config: Config, job: Job) -> str | None:
-    """The store says where the kind's requests went, since we may lack the workers' settings."""
-    session = transaction.session
-    hosts = [host for kind, host in health.endpoints(session) if kind == job.kind]
-    url = config.kind(job.kind).endpoint or job.url
-    names = [name for host in hosts or [host_of(url)] for name in limited_under(host)]
-    for state in limits.host_states(session, names).values():
-        if words := explain_host(state, transaction.now):
-            return words
-    # Only the settings can say whether a rate is used up.
-    wait = HostLimiter(transaction, config).wait(host_of(url, with_default_port=True))
-    return wait and f"Its host takes no request until {iso(wait.until, 'seconds')}: {wait.reason}."
+def holds(context: Context, listed: list[Job]) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """What each of these jobs waits for, if not its own time, and the tags and hosts on pause."""
+
+    def read(transaction: Transaction) -> tuple[dict[str, str], dict[str, list[str]]]:
+        paused = pauses.read(transaction.session)
+        names = {"tags": list(paused.tags), "hosts": paused.hosts}
+        return waiting_for(transaction, context.config, listed), names
+
+    return context.store.read(read)
 
 
 def _refused(
@@ -160,7 +155,7 @@ def _sightings(
     if len(select.values("url") or ()) != 1 or select.values("key") or isinstance(target, Job):
         return None
     ids, urls = lookup.ids_and_urls(transaction, config, select)
-    kinds, upto = lookup.stored(select.values("kind")), as_of and to_micros(as_of)
+    kinds, upto = lookup.stored(select.values("kind")), to_micros(as_of) if as_of else None
     return find_sightings(transaction.session, ids, urls, kinds, upto)
 
 

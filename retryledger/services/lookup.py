@@ -125,12 +125,17 @@ def any_of(name: str, value: Texts) -> tuple[str, ...] | None:
 
 
 def _texts(name: str, value: object) -> tuple[str, ...]:
-    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-    values = tuple(value) if several else (value,)  # type: ignore[arg-type, var-annotated]
+    values = _listed(value)
     for each in values:
         if not isinstance(each, str):
             raise InvalidInput(f"the filter `{name}` must be text, not {type(each).__name__}")
     return tuple(map(str, values))
+
+
+def _listed(given: object) -> tuple[Any, ...]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        return tuple(given)
+    return (given,)
 
 
 def refuse_none(**filters: object) -> None:
@@ -144,8 +149,7 @@ def refuse_none(**filters: object) -> None:
 
 def to_change(targets: Targets) -> list[Select]:
     """The targets of a call that changes jobs, each as a selection that says what it means."""
-    several = isinstance(targets, Iterable) and not isinstance(targets, str)
-    selections = [as_select(each) for each in (targets if several else [targets])]  # type: ignore[union-attr, list-item]
+    selections = [as_select(each) for each in _listed(targets)]
     for select in selections:
         refuse_none(**select.given)
         for name in _TEXT_FILTERS:
@@ -223,11 +227,11 @@ def _ids_of_keys(transaction: Transaction, select: Select) -> list[str] | None:
 
 
 def _on_hosts(transaction: Transaction, config: Config, select: Select) -> Condition:
-    if select.values("host") is None:
+    if (names := select.values("host")) is None:
         return "", None
-    hosts = [host for host in jobs.hosts(transaction.session) if is_at(select, host)]
     kinds = [kind for kind, host in endpoints(transaction, config) if is_at(select, host)]
-    return jobs.either(("host = ANY(?)", hosts), ("kind = ANY(?)", kinds))
+    sql, params = jobs.on_hosts(map(host_name, names))
+    return (f"({sql} OR kind = ANY(?))", (*params, kinds)) if kinds else (sql, params)
 
 
 def is_at(select: Select, host: str) -> bool:

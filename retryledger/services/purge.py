@@ -77,14 +77,16 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
     if age is None and not all(select.given for select in selections):
         raise InvalidInput("say what to purge: give an age, a tag or some jobs")
     inbox.catch_up(store, config, every_kind=True)
-    report = PurgeReport()
+    report, urls = PurgeReport(), set()
     everything = store.read(partial(_find_all, config=config, selections=selections, age=age))
     for found in everything:
         for batch in _batches(found) if dry_run else _until_none_is_left(context, found):
-            report += _purge_batch(context, batch, dry_run)
+            done, footprint = _purge_batch(context, batch, dry_run)
+            report += done
+            urls.update(footprint.url_keys())
     if not dry_run:
         subjects = [found.select for found in everything if found.at_once]
-        store.write(partial(_sweep, config=config, subjects=subjects), exclusive=True)
+        store.write(partial(_sweep, config=config, selections=subjects, urls=urls), exclusive=True)
         erasure.leave_no_copies(store)
     return report
 
@@ -184,7 +186,7 @@ def _batches(found: _Found) -> Iterator[_Found]:
 # Deleting
 
 
-def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> PurgeReport:
+def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> tuple[PurgeReport, Footprint]:
     """The events are read first, so that other writers are held up only while rows are deleted."""
     judge = partial(_judge, config=context.config, batch=batch)
 
@@ -193,7 +195,7 @@ def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> PurgeReport:
         ids = () if dry_run else doomed.versions
         return doomed, *salvage.footprint_of(transaction.session, ids)
 
-    def delete(transaction: Transaction) -> PurgeReport:
+    def delete(transaction: Transaction) -> tuple[PurgeReport, Footprint]:
         session, unchanged = transaction.session, judge(transaction) == weighed[0]
         doomed, footprint, exact = weighed if unchanged else weigh(transaction)
         if ids := list(doomed.versions):
@@ -203,11 +205,11 @@ def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> PurgeReport:
             if not exact:  # what a damaged event added to the totals cannot be subtracted
                 transaction.flush()
                 rebuild(session)
-        return doomed.report
+        return doomed.report, footprint
 
     weighed = context.store.read(weigh)
     if dry_run or not weighed[0].versions:
-        return weighed[0].report
+        return weighed[0].report, weighed[1]
     return context.store.write(delete, exclusive=True)
 
 
@@ -256,12 +258,11 @@ def _published(transaction: Transaction, jobs: list[Job]) -> list[Job]:
     return list(transaction.jobs(wanted - ids).values())
 
 
-def _sweep(transaction: Transaction, config: Config, subjects: Sequence[Select]) -> None:
-    """Delete the rows that belong to no history, but name a host or a tag that is gone."""
-    session = transaction.session
-    for select in subjects:
+def _sweep(
+    transaction: Transaction, config: Config, selections: list[Select], urls: set[str]
+) -> None:
+    """Delete the rows that belong to no history, but name a URL, a host or a tag that is gone."""
+    for select in selections:
         if set(select.given) == {"tag"}:
-            pauses.release(session, "tag", select.values("tag") or ())
-    session.execute(
-        "DELETE FROM rl_lanes WHERE (kind, host) NOT IN (SELECT kind, host FROM rl_jobs)"
-    )
+            pauses.release(transaction.session, "tag", select.values("tag") or ())
+    erasing.forget_limits(transaction.session, transaction.now, urls, config.hosts)

@@ -166,6 +166,18 @@ def test_retry_says_what_stays_held(cli, server):
     assert "1 retried, 0 skipped" in cli("retry", "--all", "--force").stdout
 
 
+def test_jobs_and_history_say_what_a_job_waits_for(cli):
+    first = cli.json("enqueue", A, "--ordering-key", "k", "--delay", "1h")["jobs"][0]["id"]
+    cli("enqueue", f"{A}2", "--ordering-key", "k", "--priority", 5)
+    cli("pause", "--host", "other.example")
+    listed = cli("jobs").stdout
+    assert "Paused hosts: other.example" in listed
+    [row] = [line for line in listed.splitlines() if f"waits for job {first}" in line]
+    told = cli("history", row.split()[0]).stdout
+    assert "priority 5; ordering key k" in told
+    assert f"waits for job {first}" in told
+
+
 def test_verify_exits_1_until_a_rebuild(cli):
     cli("enqueue", A)
     with closing(sqlite3.connect(cli.db)) as connection, connection:

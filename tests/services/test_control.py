@@ -211,3 +211,14 @@ def test_a_bulk_retry_sends_no_job_before_its_time_and_says_what_stays_held(harn
     assert not any(map(control.stays_held, h.ledger.retry(Select(url=URL), force=True)))
     h.run()
     assert bodies(h) == ["delayed", "spent", "spent"]
+
+
+def test_a_retry_says_that_a_host_or_an_earlier_job_still_holds_it(harness):
+    h = harness([404], hosts={"other.example": {"rate": "1/1d"}})
+    first, second = (h.ledger.enqueue(URL, body=body, ordering_key="k").job for body in "ab")
+    limited = h.ledger.enqueue(OTHER).job
+    h.run("1h")
+    receipts = h.ledger.retry([first, second, limited])
+    assert [control.stays_held(receipt) for receipt in receipts] == [False, True, True]
+    assert f"waits for job {first.id}" in receipts[1].reason
+    assert "its host takes no request until" in receipts[2].reason

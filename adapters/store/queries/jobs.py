@@ -1,6 +1,6 @@
 """Reading jobs, with their counters, episodes, handler runs and submissions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from retryledger.adapters.store.backends.base import Session
@@ -9,7 +9,6 @@ from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
 from retryledger.domain.time import from_micros
-from retryledger.domain.urls import host_matches
 from retryledger.projections.submission import Submission
 from retryledger.projections.traffic import DETAILS
 
@@ -72,23 +71,16 @@ def state_counts(session: Session, where: Where | None = None) -> dict[str, int]
     return counts
 
 
-def hosts(session: Session) -> list[str]:
-    """Each `host:port` that has a job."""
-    return [host for (host,) in session.execute("SELECT DISTINCT host FROM rl_lanes")]
+def on_hosts(names: Iterable[str]) -> Condition:
+    """The job's URL is on one of these hosts. A name with no port stands for every port."""
+    # The column holds `host:port`, so with a colon more, a match is the start of it.
+    starts = [f"{name}:" for name in names]
+    sql = " OR ".join(f"substr(host || ':', 1, {len(start)}) = ?" for start in starts)
+    return (f"({sql})", tuple(starts)) if starts else NO_ROW
 
 
-def job_filter(
-    session: Session, state: str | None, kind: str | None, host: str | None, *more: Condition
-) -> Where:
-    hosts = None
-    if host is not None:
-        known = session.execute("SELECT DISTINCT host FROM rl_lanes")
-        hosts = [name for (name,) in known if host_matches(host, name)]
-    # `|| ''` keeps a planner without statistics from preferring these to a URL's index.
-    weak = " || ''" if any(value for _, value in more) else ""
-    return Where(
-        (f"state{weak} = ?", state), (f"kind{weak} = ?", kind), ("host = ANY(?)", hosts), *more
-    )
+def job_filter(session: Session, state: None, kind: None, host: str) -> Where:
+    return Where(on_hosts([host]))
 
 
 def list_jobs(
