@@ -5,13 +5,15 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from functools import partial, wraps
+from itertools import islice
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
 from retryledger.ledger import Guarding, Ledger, as_config
+from retryledger.services.audit import Filters, Moment
 from retryledger.services.context import Context, context_of
 from retryledger.services.enqueue import Receipt, Request
 from retryledger.services.event_feed import FeedEvent, events_async
@@ -91,6 +93,15 @@ class AsyncLedger(Guarding):
         async with aclosing(events_async(context.store, after, follow)) as feed:
             async for event in feed:
                 yield event
+
+    async def audit_rows(
+        self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[dict[str, Any]]:
+        """The submissions behind an audit's total, oldest first, in constant memory."""
+        rows = await asyncio.to_thread(lambda: self._opened().audit_rows(since, until, **filters))
+        while page := await asyncio.to_thread(lambda: list(islice(rows, 1000))):
+            for row in page:
+                yield row
 
     async def work(
         self, *, drain: bool = False, once: bool = False, concurrency: int = 64

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from retryledger.adapters.config.settings import Config, load_config
 from retryledger.adapters.payloads import Result
@@ -32,7 +33,7 @@ from retryledger.services import (
     purge,
     transfer,
 )
-from retryledger.services.audit import Audit
+from retryledger.services.audit import Audit, Filters, Moment
 from retryledger.services.context import Context
 from retryledger.services.control import operate
 from retryledger.services.enqueue import Receipt, Request
@@ -296,49 +297,42 @@ class Ledger(Guarding):
     def audit(
         self,
         *,
-        since: datetime | None = None,
-        until: datetime | None = None,
+        since: Moment = None,
+        until: Moment = None,
         by: str | Iterable[str] = "url",
         top: int = 20,
-        url: str | None = None,
-        host: str | None = None,
-        kind: str | None = None,
-        client: str | None = None,
-        tag: str | None = None,
-        outcome: str | None = None,
-        status: int | None = None,
         quota: str | None = None,
-        compare: datetime | None = None,
+        compare: Moment = None,
+        **filters: Unpack[Filters],
     ) -> Audit:
         """Count the submissions that match the filters, from `since` up to but not at `until`.
 
-        by: any of url, job, host, endpoint, kind, client, outcome, status, tag, day and hour.
+        by: what to group them by, such as url, route, host, status, user, site or day.
         quota: such as "24/24h". The URLs that broke it in any such window are in `over_quota`.
         compare: a moment, such as a deploy's. The answer then has `before` and `after`.
         """
-        self._flush_guards()
-        scope = audit.scope_of(
-            self.config,
-            *(since, until),
-            url=url,
-            host=host,
-            kind=kind,
-            client=client,
-            tag=tag,
-            outcome=outcome,
-            status=status,
+        return audit.count(
+            self._flushed(),
+            since=since,
+            until=until,
+            by=by,
+            top=top,
+            quota=quota,
+            compare=compare,
+            **filters,
         )
-        return audit.ask(self._context(), scope, by, top, quota, compare)
+
+    def audit_rows(
+        self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
+    ) -> Iterator[dict[str, Any]]:
+        """The submissions behind an audit's total, oldest first, in constant memory."""
+        return chain.from_iterable(audit.pages(self._flushed(), since, until, **filters))
 
     def submissions(
-        self, since: datetime | None = None, until: datetime | None = None
+        self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
     ) -> "pl.DataFrame":
-        """Each submission from `since` up to but not at `until`, oldest first."""
-        self._flush_guards()
-        from retryledger.services import audit_frames  # Polars is slow to load
-
-        scope = audit.scope_of(self.config, since, until)
-        return self._store.read(lambda t: audit_frames.submissions(t.session, scope))
+        """The same rows as `audit_rows`, in one frame."""
+        return audit.frame(self._flushed(), since, until, **filters)
 
     def events(self, after: int = 0, follow: bool = False) -> Iterator[FeedEvent]:
         """Every event past the position `after`, in commit order. `follow` waits for more."""
@@ -354,15 +348,15 @@ class Ledger(Guarding):
         A selection leaves succeeded, cancelled and delayed jobs alone. To take those too, select
         that state, or set `cancelled` or `force`.
         """
-        return operate(self._context(), "retry", targets, force=force, cancelled=cancelled)
+        return operate(self._flushed(), "retry", targets, force=force, cancelled=cancelled)
 
     def cancel(self, targets: Targets) -> list[Receipt]:
         """Fail each job, and drop whatever it has pending."""
-        return operate(self._context(), "cancel", targets)
+        return operate(self._flushed(), "cancel", targets)
 
     def pause(self, targets: Targets) -> list[Receipt]:
         """Hold each job until it is resumed. A whole tag or host holds its later jobs too."""
-        return operate(self._context(), "pause", targets)
+        return operate(self._flushed(), "pause", targets)
 
     def resume(self, targets: Targets) -> list[Receipt]:
         """Put paused jobs back as they were."""
@@ -401,8 +395,7 @@ class Ledger(Guarding):
         it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
         """
         lookup.refuse_none(older_than=older_than)
-        self._flush_guards()
-        return purge.purge(self._context(), targets, _age(older_than), dry_run=dry_run)
+        return purge.purge(self._flushed(), targets, _age(older_than), dry_run=dry_run)
 
     def forget(self, targets: Targets) -> Erased:
         """Erase each named job's payloads and results, cancelling it if it still had work to do."""
@@ -422,8 +415,7 @@ class Ledger(Guarding):
 
     def export(self, path: str | PathLike[str]) -> backup.Transferred:
         """Write one consistent snapshot of the ledger, secrets in payloads included."""
-        self._flush_guards()
-        return transfer.export(self._context(), Path(path))
+        return transfer.export(self._flushed(), Path(path))
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:
         """Fill this ledger, which must be empty, from an export: all of it or none."""
@@ -432,6 +424,11 @@ class Ledger(Guarding):
 
     def _context(self) -> Context:
         return Context(self._store, self.config, self._client)
+
+    def _flushed(self) -> Context:
+        """Guards store healthy calls in batches, which a count or an export must not miss."""
+        self._flush_guards()
+        return self._context()
 
     def _read(self, work: Callable[[Transaction], T]) -> T:
         return inbox.read_caught_up(self._store, self.config, work)

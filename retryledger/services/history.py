@@ -10,7 +10,7 @@ from typing import Any
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.queries import jobs, pauses
-from retryledger.adapters.store.queries.audit import SqlReader
+from retryledger.adapters.store.queries.audit import refused
 from retryledger.adapters.store.queries.imported import Sightings, find_sightings
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.descriptions import describe, explain
@@ -20,7 +20,6 @@ from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
 from retryledger.domain.text import plural
 from retryledger.domain.time import to_micros, utc
-from retryledger.projections.audit.questions import Scope
 from retryledger.projections.episodes import fold_episodes, observed_episodes
 from retryledger.services import lookup
 from retryledger.services.context import Context
@@ -119,8 +118,7 @@ def holds(context: Context, listed: list[Job]) -> tuple[dict[str, str], dict[str
 def _refused(
     transaction: Transaction, url: str, kind: str | None, as_of: datetime | None
 ) -> str | None:
-    scope = Scope(url=(url,), kind=kind, until=to_micros(as_of) + 1 if as_of else None)
-    calls = sum(group.refused for group in SqlReader(transaction.session).refusals(scope, ()))
+    calls = refused(transaction.session, url, kind, to_micros(as_of) + 1 if as_of else None)
     return f"A guard refused {plural(calls, 'call')} to this URL." if calls else None
 
 

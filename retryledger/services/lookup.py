@@ -254,7 +254,7 @@ def endpoints(transaction: Transaction, config: Config) -> Iterator[tuple[str, s
             yield name, host
 
 
-def spellings(config: Config, url: str, kind: str | None, secret: bytes = UNKEYED) -> list[str]:
+def spellings(config: Config, url: str, kind: str | None, secret: bytes) -> list[str]:
     """The URL as each kind that might own it would have stored it, now or in an older format."""
     names = [kind] if kind else [DEFAULT_KIND, *config.kinds]
     return sorted(

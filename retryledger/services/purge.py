@@ -83,7 +83,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
         for batch in _batches(found) if dry_run else _until_none_is_left(context, found):
             done, footprint = _purge_batch(context, batch, dry_run)
             report += done
-            urls.update(footprint.url_keys())
+            urls.update(footprint.url_keys() if found.at_once else ())
     if not dry_run:
         subjects = [found.select for found in everything if found.at_once]
         store.write(partial(_sweep, config=config, selections=subjects, urls=urls), exclusive=True)

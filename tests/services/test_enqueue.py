@@ -1,5 +1,7 @@
 """What a caller can say about each job, and reading it back."""
 
+import asyncio
+import inspect
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -7,7 +9,7 @@ import httpx
 import pytest
 from in_process import Command
 
-from retryledger import InvalidInput, Kind, Ledger, Select
+from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, Select
 
 URL = "https://api.example/hook"
 
@@ -144,3 +146,18 @@ def test_a_long_file_is_reported_whole_and_a_broken_body_is_not_sent(cli):
     assert len({job["id"] for job in found["jobs"]}) == 1200
     assert found["duplicates"][-1] == {"line": 2501, "reason": "the same job as line 101"}
     assert "not valid JSON" in found["rejections"][0]["reason"]
+
+
+def test_the_async_ledger_takes_the_same_arguments_and_streams_rows(server):
+    async def main():
+        async with AsyncLedger(":memory:") as ledger:
+            job = (await ledger.enqueue(server.url("/a"), priority=2, ordering_key="k")).job
+            await ledger.work(once=True)
+            return job, [row["url"] async for row in ledger.audit_rows(status="2xx")]
+
+    job, urls = asyncio.run(main())
+    assert (job.priority, job.ordering_key, urls) == (2, "k", [server.url("/a")])
+    for name, method in inspect.getmembers(Ledger, inspect.isfunction):
+        if not name.startswith("_"):
+            mirrored = inspect.signature(getattr(AsyncLedger, name))
+            assert mirrored.parameters == inspect.signature(method).parameters

@@ -1,6 +1,6 @@
 """Reading jobs, with their counters, episodes, handler runs and submissions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from retryledger.adapters.store.backends.base import Session
@@ -9,8 +9,6 @@ from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Episode, Job
 from retryledger.domain.states import State
 from retryledger.domain.time import from_micros
-from retryledger.projections.submission import Submission
-from retryledger.projections.traffic import DETAILS
 
 ALL = 2**62
 """More rows than any table has. A LIMIT or OFFSET past 64 bits is an error in both databases."""
@@ -79,10 +77,6 @@ def on_hosts(names: Iterable[str]) -> Condition:
     return (f"({sql})", tuple(starts)) if starts else NO_ROW
 
 
-def job_filter(session: Session, state: None, kind: None, host: str) -> Where:
-    return Where(on_hosts([host]))
-
-
 def list_jobs(
     session: Session, where: Where, limit: int, offset: int = 0, first: Condition | None = None
 ) -> list[Job]:
@@ -148,9 +142,3 @@ def episodes(session: Session, job: Job, limit: int) -> list[Episode]:
         )
         for number, started_at, submissions, failures, ended_at, ending in reversed(rows)
     ] + newest
-
-
-def submissions(session: Session, where: Where) -> Iterator[Submission]:
-    details = ", ".join(DETAILS)
-    sql = f"SELECT at, job_id, {details} FROM rl_submissions {where}"
-    return map(Submission._make, session.stream(f"{sql} ORDER BY job_id, at, seq", *where.params))
