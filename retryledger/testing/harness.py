@@ -17,13 +17,9 @@ from typing import NamedTuple, Self
 import httpx
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.adapters.http.client import OfflineClient
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.policy import Policy
-from retryledger.domain.simulation.scenario import Scenario
-from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import after, from_micros, seconds, to_micros, utc
 from retryledger.ledger import Ledger
 from retryledger.worker.runner import Look, Worker
@@ -132,10 +128,3 @@ class _Skipping(Worker):
             self._clock.now = from_micros(plan.next_at)
         else:
             await super()._wait(plan)
-
-
-def run_scenario(
-    scenario: Scenario | str | PathLike[str], policy: Policy | str = "default"
-) -> Simulation:
-    """Simulate a scenario file, such as one that `replay` wrote from a production loop."""
-    return simulate(scenario if isinstance(scenario, Scenario) else load_scenario(scenario), policy)

@@ -6,9 +6,9 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, Self, TypeVar
@@ -42,7 +42,7 @@ STALLED_AFTER = 15.0
 _TIDY_EVERY = 600.0
 _FIRST_STEP_BACK, _LONGEST_STEP_BACK = 0.005, 0.25
 LEASE_LIFETIME = 30.0
-_SHORTEST_OUTAGE = 0.5
+_LOST_RACE, _SLOW_CALL = 0.5, 1.5
 _SHORTEST_TRUCE, _LONGEST_TRUCE = 3.0, 15.0
 _WAIT_PER_REQUEST = 0.003
 _GATHER = 0.001
@@ -76,28 +76,45 @@ class Look(NamedTuple):
     """Set when the run is over."""
 
 
-class _Outage:
-    """Other workers sat out the same outage, and may hold the replies to claims that it outlasted.
+class _Contact:
+    """How the calls to the store have been going.
 
-    So this one calls a truce, in which it expires no claim, for as long as they may need to return.
+    Other workers sit out the same outages, and may hold replies to the claims that one outlasted.
+    So after each there is a truce, in which no claim is expired, to give them time to come back.
     """
 
     def __init__(self) -> None:
-        self._since: float | None = None
+        self._began: float | None = None
+        self._has_failed = self._was_slow = False
         self._truce_ends = 0.0
 
-    def failed(self, since: float) -> None:
-        if time.monotonic() > since + _SHORTEST_OUTAGE:  # else it only lost a race
-            self._since = min(since, self._since or since)
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        self._began, self._has_failed = time.monotonic(), False
+        try:
+            yield
+        finally:
+            if self._is_outage():
+                truce = min(max(self.waited(), _SHORTEST_TRUCE), _LONGEST_TRUCE)
+                self._truce_ends = max(self._truce_ends, time.monotonic() + truce)
+            self._was_slow, self._began = self.waited() > _SLOW_CALL, None
 
-    def ended(self) -> None:
-        if self._since is not None:
-            now = time.monotonic()
-            self._truce_ends = now + min(max(now - self._since, _SHORTEST_TRUCE), _LONGEST_TRUCE)
-            self._since = None
+    def try_failed(self) -> None:
+        self._has_failed = True
 
-    def is_over(self) -> bool:
-        return self._since is None and time.monotonic() >= self._truce_ends
+    def waited(self) -> float:
+        """For how long the present call has lasted."""
+        began = self._began
+        return 0 if began is None else time.monotonic() - began
+
+    def may_expire(self) -> bool:
+        return not self._is_outage() and time.monotonic() >= self._truce_ends
+
+    def _is_outage(self) -> bool:
+        """A race that is quickly lost is none, and nor is a store that is always slow."""
+        if self._has_failed:
+            return self.waited() > _LOST_RACE
+        return self.waited() > _SLOW_CALL and not self._was_slow
 
 
 class Lease:
@@ -169,7 +186,7 @@ class Worker:
         """The process in which it is running, if it is."""
         self._ending = WorkerHealth("stopped", "it has not been started")
         self._stop_asked_at = 0.0
-        self._in_store_since: float | None = None
+        self._contact = _Contact()
         self._cutoff: int | None = None
         self._wake: Callable[[], None] = lambda: None
 
@@ -185,8 +202,8 @@ class Worker:
             return self._ending
         if self._is_inherited():
             return WorkerHealth("stopped", "it runs in the process that this one was forked from")
-        since, pace = self._in_store_since, self._flight.pace
-        if since is not None and (waited := time.monotonic() - since) >= STALLED_AFTER:
+        pace = self._flight.pace
+        if (waited := self._contact.waited()) >= STALLED_AFTER:
             reason = f"the store has been locked, full or out of reach for {spoken(waited)}"
             return WorkerHealth("stalled", reason)
         if pace.faults >= _MOST_LOCAL_FAULTS:
@@ -233,7 +250,7 @@ class Worker:
         if not (drain or once):  # those may well find nothing to send
             await self._load_sender()
         self._inbox_has_rows, self._tidy_at = False, 0.0
-        self._outage, self._fruitless, self._fruitless_since = _Outage(), 0, 0.0
+        self._fruitless, self._fruitless_since = 0, 0.0
         await self._before_first_batch()
         self._woken, self._planner, self._report = asyncio.Event(), Planner(), WorkReport()
         self._flight = Flight(self._setup, self._concurrency, self._woken)
@@ -340,10 +357,9 @@ class Worker:
     async def _look_and_act(self) -> bool:
         idle = self._flight.is_empty()
         look = partial(self._look, capacity=self._flight.capacity(self._cutoff), idle=idle)
-        began = time.monotonic()
 
         def give_up() -> bool:
-            self._outage.failed(began)
+            self._contact.try_failed()
             return self._stopping or self._aborted
 
         read = partial(self._store.read, look, self._patience(), give_up=give_up)
@@ -390,7 +406,7 @@ class Worker:
         )
 
         def give_up() -> bool:
-            self._outage.failed(began)
+            self._contact.try_failed()
             if not (self._stopping and storing):
                 return self._stopping or self._aborted
             return self._aborted or self._is_out_of_grace(began)
@@ -431,7 +447,7 @@ class Worker:
         finish_plan = self._start_plan(transaction, capacity) if claiming else None
         writer.store_results()
         if finish_plan:
-            writer.carry_out(finish_plan(writer.limiter), may_expire=self._outage.is_over())
+            writer.carry_out(finish_plan(writer.limiter), may_expire=self._contact.may_expire())
         if tidy:
             transaction.at_commit(*limits.forget_idle(transaction.session, transaction.now))
         return writer.finish()
@@ -482,13 +498,8 @@ class Worker:
             timer.cancel()
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
-        self._in_store_since = time.monotonic()
-        try:
-            done = await asyncio.get_running_loop().run_in_executor(self._thread, work)
-            self._outage.ended()
-            return done
-        finally:
-            self._in_store_since = None
+        with self._contact.call():
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def _wind_up(self) -> None:
         try:

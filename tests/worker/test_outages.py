@@ -54,13 +54,14 @@ def test_the_first_worker_back_from_an_outage_leaves_another_time_to_store_its_r
     async def scenario(holder, other):
         async with Worker(holder) as worker:
             await soon(lambda: len(server.seen) == 5)
-            async with Worker(other):
+            async with Worker(other) as other_worker:
                 await asyncio.sleep(0.2)
                 for proxy in (far, near):
                     proxy.silence()
                 release()
                 await soon(lambda: worker.health().reason.startswith("0 "))
                 clock.advance("1h")
+                await soon(lambda: other_worker._contact.waited() > 1)
                 near.cut()
                 near.resume()
                 ledger.enqueue(server.url("/next"))
@@ -123,7 +124,9 @@ def test_a_writer_that_freezes_holds_up_only_the_jobs_and_limits_in_its_hand(pos
     async def scenario(ledger):
         async with Worker(ledger):
             await soon(lambda: server.seen)
-            frozen = asyncio.create_task(asyncio.to_thread(ledger._store.write, freeze))
+            frozen = asyncio.create_task(
+                asyncio.to_thread(ledger._store.write, freeze, exclusive=False)
+            )
             try:
                 await soon(holding.is_set)
                 release()

@@ -1,3 +1,0 @@
-"""Moved to `runner`."""
-
-from retryledger.worker.runner import WorkerHealth as WorkerHealth
