@@ -8,14 +8,13 @@ import json
 import os
 import sys
 
-import aiohttp
 import asyncpg
 import httpx
 import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 from pgqueuer.types import QueueExecutionMode
 
-from retryledger.adapters.http.aiohttp_transport import Transport
+from retryledger.adapters.http.client import default_transport
 
 
 async def connect() -> Queries:
@@ -24,7 +23,7 @@ async def connect() -> Queries:
 
 async def drain(concurrency: int | None = None) -> None:
     manager = QueueManager(await connect())
-    transport = Transport(httpx.create_ssl_context(), aiohttp.ThreadedResolver())
+    transport = default_transport()()
     async with httpx.AsyncClient(transport=transport, trust_env=False) as http:
 
         @manager.entrypoint("post")

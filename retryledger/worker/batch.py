@@ -65,6 +65,12 @@ class Batch:
     kept_handled: list[Handled] = field(default_factory=list)
     """Results for the next commit, since another writer has their job or its limits in hand."""
 
+    def is_thwarted(self) -> bool:
+        """There was something to do, and none of it could be done."""
+        if self.journal or self.handled or self.limits or (self.plan and self.plan.made_ready):
+            return False
+        return bool(self.kept_sent or self.kept_handled or (self.plan and self.plan.has_work()))
+
 
 class Writer:
     """It waits for no lock, so a writer that freezes holds up only what that one has in hand."""

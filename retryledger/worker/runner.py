@@ -427,10 +427,10 @@ class Worker:
         if batch.plan:
             self._note(batch.plan)
         flight.launch(batch)
-        if batch.journal or batch.handled:
-            self._fruitless = 0
-        else:
+        if batch.is_thwarted():
             await self._stand_back(began)
+        else:
+            self._fruitless = 0
         if 0 < len(batch.orders) < MOST_PER_BATCH:
             await self._await_replies(min(_WAIT_PER_REQUEST * len(batch.orders), 0.1))
 
@@ -456,7 +456,7 @@ class Worker:
         return time.monotonic() > max(since, self._stop_asked_at) + STOP_GRACE
 
     async def _stand_back(self, began: float) -> None:
-        """After commits that stored nothing, what there is to do is in another writer's hand."""
+        """Wait ever longer while another writer has in hand all that there is to do."""
         self._fruitless += 1
         if self._fruitless == 1:
             self._fruitless_since = began

@@ -77,6 +77,8 @@ class Plan:
     """The inbox has rows, though perhaps only for other workers."""
     upkeep: bool = False
     """There is something else to write: a wait that is over, the inbox, or a limit's dates."""
+    made_ready: bool = False
+    """Making the plan has ended the waits of some jobs."""
     next_at: int | None = None
     """The next time at which there may be more."""
     queueing: bool = False
@@ -161,7 +163,8 @@ class Planner:
             if made.unknown != self._unknown:
                 self._unknown = made.unknown
                 seen = ask_overview()()
-            if self._take_stock(transaction, made, seen, capacity):
+            self._take_stock(transaction, made, seen, capacity)
+            if made.made_ready:
                 names.clear()
                 seen = ask_overview()()
             made.advance += self._misdated(transaction, made, seen)
@@ -179,8 +182,8 @@ class Planner:
 
     def _take_stock(
         self, transaction: Transaction, made: Plan, seen: due.Overview, capacity: Capacity
-    ) -> bool:
-        """Note all that is due but the sending, and say whether any job was made ready."""
+    ) -> None:
+        """Note all that is due but the sending. A writer also ends the waits that are over."""
         by = min(made.now, capacity.cutoff or made.now)
         made.advance, made.runs = made.due(seen.to_advance, by), made.due(seen.runs, made.now)
         made.inbox = seen.inbox
@@ -192,8 +195,7 @@ class Planner:
         woken = made.due(timers, by)
         made.upkeep = bool(woken or seen.called)
         if made.upkeep and transaction.writing:
-            due.make_ready(transaction, woken, by, called=seen.called)
-        return made.upkeep and transaction.writing
+            made.made_ready = due.make_ready(transaction, woken, by, called=seen.called)
 
     def _misdated(self, transaction: Transaction, made: Plan, seen: due.Overview) -> list[str]:
         """Now and then, look for jobs whose waits were dated by a clock that was ahead."""

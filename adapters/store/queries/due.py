@@ -203,12 +203,21 @@ class Candidates:
         return lambda: list(map(Candidate._make, rows()))
 
 
-def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, called: bool) -> None:
-    """End the waits that are over: these kinds' for a time, and any job's for its turn."""
-    session, most = transaction.session, _MOST_MADE_READY
-    firsts = f"SELECT job FROM rl_lines WHERE called = 1 ORDER BY place LIMIT {most}"
+def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, called: bool) -> bool:
+    """End the waits that are over: these kinds' for a time, and any job's for its turn.
+
+    It returns False if other writers have all those jobs in hand.
+    """
+    session, some = transaction.session, f"LIMIT {_MOST_MADE_READY}"
+    timers = (
+        "UPDATE rl_jobs SET waits = NULL WHERE id IN (SELECT id FROM rl_jobs WHERE kind = ? "
+        f"AND waits = 'time' AND send_at <= ? ORDER BY send_at {some}{session.SKIP_LOCKED}) "
+        "RETURNING 1"
+    )
+    woken = [session.later(timers, kind, by) for kind in kinds]
+    firsts = f"SELECT job FROM rl_lines WHERE called = 1 ORDER BY place {some}"
     sql = f"SELECT id FROM rl_jobs WHERE id IN ({firsts}){session.SKIP_LOCKED}"
-    if called and (ids := [id for (id,) in session.execute(sql)]):
+    if ids := [id for (id,) in session.execute(sql)] if called else []:
         # Asked again, since a job may have lost its place just before we had it in hand.
         still = "SELECT job FROM rl_lines WHERE job = ANY(?) AND called = 1"
         session.later(
@@ -218,13 +227,7 @@ def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, calle
         )
         sql = f"UPDATE rl_lines SET called = {STILL_WAITS} WHERE job IN ({still})"
         transaction.at_commit(sql, ids)
-    for kind in kinds:
-        session.later(
-            "UPDATE rl_jobs SET waits = NULL WHERE id IN (SELECT id FROM rl_jobs WHERE kind = ? "
-            "AND waits = 'time' AND send_at <= ? "
-            f"ORDER BY send_at LIMIT {most}{session.SKIP_LOCKED})",
-            *(kind, by),
-        )
+    return bool(ids) or any(rows() for rows in woken)
 
 
 def misdated(session: Session, kind: str, after: int) -> list[str]:
