@@ -25,6 +25,7 @@ from retryledger.projections.loops.rhythm import (
     growth,
     machine_rhythm,
     rises,
+    starts_with_backoff,
 )
 from retryledger.projections.loops.stretches import Rows, Stretch
 from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
@@ -34,7 +35,6 @@ from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_ur
 _MOSTLY = 0.8
 _BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
 _SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
-_FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
 _PAGE_LOAD = 5 * SECOND
 
 
@@ -127,7 +127,21 @@ class Judge:
             reason = "a browser asks for this missing file on each page view"
             change = "add the file, or take it out of the page"
             return Excused(stretch, Excuse.MISSING_ASSET, reason, change)
-        return self._by_identity(stretch, rhythm) if rhythm else _irregular(stretch)
+        if rhythm is None:
+            return _irregular(stretch)
+        return (self._by_words if rows.has("message") else self._by_identity)(stretch, rhythm)
+
+    def _by_words(self, stretch: Stretch, rhythm: Rhythm) -> Looping | Excused:
+        """A machine wrote these messages. A few quick ones may still be no more than a blip."""
+        rows = stretch.failures
+        if not (rhythm.timed or rhythm.period or rows.retried) and len(rows) < _BATCH_OF_A_PAGE:
+            reason = "they came all at once, as when a batch of different work fails"
+            return Excused(stretch, Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
+        found = bursts(rows.gaps, rows.blur)
+        few = len(rows) <= self._thresholds.daily_failures
+        if few and found and max(found.pauses) > 5 * min(found.pauses):
+            return _irregular(stretch)
+        return self._loop(stretch, rhythm)
 
     def _keeps_retrying(self, rows: Rows) -> bool:
         """Whether a log says "retrying" more often within minutes than a day allows."""
@@ -203,8 +217,6 @@ class Judge:
         """A machine sent these. What is left to ask is whether they were one piece of work."""
         rows = stretch.failures
         first = rows.first
-        if rows.has("message"):
-            return self._loop(stretch, rhythm, identified=False)
         if stretch.identified or traffic.names_a_page(first.url):
             return self._loop(stretch, rhythm)
         reads, record = first.method in READS, traffic.names_a_record(first.url)
@@ -350,8 +362,7 @@ def _at_the_usual_pace(stretch: Stretch) -> bool:
     """Whether the job was sent about as often while it was succeeding, just before."""
     before = Rows(stretch.job.slice(0, stretch.start).tail(20)).where("succeeded")
     rows = stretch.failures
-    # Waits that grow step by step from the first failure are a retry layer's, not the usual work's.
-    if len(before) < 5 or rises(rows.gaps[:_FIRST_WAITS], rows.blur):
+    if len(before) < 5 or starts_with_backoff(rows.gaps, rows.blur):
         return False
     usual = (rows.start - before.start) / SECOND / len(before)
     return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2

@@ -37,6 +37,7 @@ _MOST_TEMPLATES, _MOST_SUBJECTS, _MOST_SHOWN = 200, 50, 5
 _SHORTEST_CLAUSE = 15  # characters; a shorter one, such as "Error", says nothing of the call
 _MOST_COUNTED = 20_000  # lines; a client has shown how it counts and waits long before
 _TOGETHER = 0.7  # the share of a template's lines that must come with another's
+_OFTEN = 0.25
 _NEAR, _AT_ONCE = SECOND, SECOND // 20
 _VALUES = r"""https?://\S+|\s/\S+|[\w.+-]*0[\w.:+-]*|'[^'\s]*'"""
 
@@ -69,7 +70,11 @@ class _Template:
 
     @property
     def members(self) -> list["_Template"]:
-        return [self, *self.partners]
+        """Itself, and the partners that come with it often enough to say what it is."""
+        return [
+            self,
+            *(it for it in self.partners if it.lines.height >= _OFTEN * self.lines.height),
+        ]
 
 
 class Messages:
@@ -87,7 +92,7 @@ class Messages:
             counted = any(it.fails for it in members) and any(it.retries for it in members)
             if not (counted or any(it.suspect for it in members)):
                 continue
-            tries, names = self._rows(event), [it.name for it in members]
+            tries, names = self._rows(event), [it.name for it in (event, *event.partners)]
             if self._echoes_requests(tries):
                 self._echoes += names
             else:
@@ -184,7 +189,7 @@ def _continued(tries: pl.DataFrame, others: list[pl.DataFrame]) -> str | None:
 def _each(values: pl.Series, compute: pl.Expr) -> pl.Series:
     """`compute` runs once for each distinct value, since a loop repeats its lines."""
     distinct = values.unique().to_frame()
-    results = distinct.with_columns(result=compute)
+    results = distinct.lazy().with_columns(result=compute).collect(engine="streaming")
     joined = values.to_frame().join(
         results, values.name, "left", nulls_equal=True, maintain_order="left"
     )
@@ -258,6 +263,8 @@ def _merged(templates: list[_Template]) -> list[_Template]:
 
 def _comes_with(rarer: _Template, other: _Template) -> bool:
     times, others = rarer.lines["at"], other.lines["at"]
+    if len(times) < _OFTEN * len(others) and not other.suspect:
+        return False  # any line is near one of a flood
     reach = _NEAR
     # "Reconnecting" may come at the end of the wait, and not with the failure.
     if rarer.fails != other.fails and len(times) >= _TOGETHER * len(others):
@@ -301,10 +308,9 @@ def _with_counts(rows: pl.DataFrame, member: _Template) -> pl.DataFrame:
 def _described(event: _Template, example: pl.DataFrame) -> dict[str, object]:
     """The call, the quotation and the cause, from one line and those that came with it."""
     lines = [example.select("line", "fails", "message", "reason").head(1)]
-    for partner in event.partners:
-        if partner.lines.height >= event.lines.height / 4:
-            nearest = (partner.lines["at"] - example["at"][0]).abs().arg_min() or 0
-            lines.append(partner.lines.select(lines[0].columns)[nearest])
+    for partner in event.members[1:]:
+        nearest = (partner.lines["at"] - example["at"][0]).abs().arg_min() or 0
+        lines.append(partner.lines.select(lines[0].columns)[nearest])
     told = pl.concat(lines).sort("line").select("fails", sentence=_sentence())
     failures: list[str] = told.filter("fails")["sentence"].to_list()
     message = failures[0] if failures else told["sentence"][0]

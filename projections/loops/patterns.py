@@ -289,9 +289,9 @@ def _resubmission(repeats: Rows) -> Finding:
 
 def _failures(run: Rows) -> str:
     pairs = zip(run.sample("status"), run.sample("outcome"), strict=True)
-    replies = Counter(str(status or outcome) for status, outcome in pairs)
+    replies = Counter(status or outcome for status, outcome in pairs)
     # A task's exception has no status, and its cause says more than "unexpected" does.
-    named = [reply for reply, _ in replies.most_common(3) if reply != Outcome.UNEXPECTED]
+    named = [str(reply) for reply, _ in replies.most_common(3) if reply != Outcome.UNEXPECTED]
     commonest = f" ({', '.join(named)})" if named else ""
     return f"{len(run):,} failures{commonest} in {spoken(run.seconds)}"
 

@@ -108,7 +108,7 @@ _WAIT += rf"([0-9]+(?:\.[0-9]+)?) ?({_UNIT}){_B}"
 _URL = r"https?://[^\s\"'<>|\\]*[^\s\"'<>|\\.,:;)}\]]"
 SUBJECT = (
     r"https?://[^\s\"'<>|\\?,]+|\s/[\w.~%@-]+(?:/[\w.~%@:-]+)*"
-    rf"|(?i:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
+    rf"|(?i-u:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
     r"[ _]?(?:id)?[ #:='\"]+[\w-]*[0-9][\w-]*)(?:[ :,'\"]|$)"
     r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol
 )
@@ -140,7 +140,8 @@ def meaning(line: pl.Expr, sentence: pl.Expr) -> dict[str, pl.Expr]:
         return words.str.contains(_any(*lists))
 
     # A URL's own words, as in `/errors?timeout=30`, say nothing of how the call went.
-    words = sentence.str.replace_all(r"https?://\S+|\s/\S+", " http ")
+    words = sentence.str.replace(r'\{"exception":.*', "")  # a dump of the stack
+    words = words.str.replace_all(r"https?://\S+|\s/\S+", " http ")
     words = words.str.replace_all(_any(_HARMLESS), " ")
     severe = line.str.contains(rf"^.{{0,90}}?{_B}(?:{_SEVERE}){_B}|^\W*(?i:{_SEVERE}){_B}")
     fails = says(_NETWORK, _FAILED) | (severe & ~sentence.str.contains(_any(_HARMLESS)))

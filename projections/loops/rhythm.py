@@ -20,6 +20,7 @@ LONGER = 1.5
 
 _LARGEST_BURST = 12
 _MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
+_FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
 _WINDOW = 30
 _PAUSES = (3600.0, 600.0, 60.0, 10.0)  # seconds, at which a run with no rhythm is cut in turn
 _LATENCY = 0.1  # seconds by which replies differ, with no wait meant
@@ -107,9 +108,9 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         period = median(found.pauses) if ticks else None
         return Rhythm(f"in bursts of {found.size}", timed, together, found.size, period)
     middle = median(gaps)
+    pace = None if starts_with_backoff(gaps, blur) else middle
     if _steady(gaps, blur, program):
-        period = None if growth(gaps, blur)[2] else middle
-        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=period)
+        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=pace)
     if cycle := _cycle(gaps, blur):
         count, length = cycle
         # Two timers are likelier than a retry's two waits, but four are not.
@@ -120,8 +121,7 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     if _too_many(gaps, _TIGHT if program and middle < 1 else _INHUMAN):
         return Rhythm(_speed(gaps), False)
     if _tireless(gaps, program):
-        period = None if growth(gaps, blur)[2] else middle
-        return Rhythm(f"about every {spoken(middle)}, with no rest", program, period=period)
+        return Rhythm(f"about every {spoken(middle)}, with no rest", program, period=pace)
     if period := _beat(gaps, blur):
         return Rhythm(f"at times every {spoken(period)}", period >= _TIMER, period=period)
     return None
@@ -177,6 +177,11 @@ def rises(gaps: Gaps, blur: float) -> bool:
     steps = [later >= 0.7 * earlier - blur for earlier, later in pairwise(gaps)]
     records = len({round(log(longest + blur + 1e-3, LONGER)) for longest in accumulate(gaps, max)})
     return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps) and records >= 3
+
+
+def starts_with_backoff(gaps: Gaps, blur: float) -> bool:
+    """Waits that grow step by step from the first failure are a retry layer's, not a schedule's."""
+    return rises(gaps[:_FIRST_WAITS], blur)
 
 
 def are_retries(found: Bursts, blur: float, program: bool) -> bool:

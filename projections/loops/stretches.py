@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -17,7 +18,6 @@ from retryledger.projections.loops.thresholds import (
     Thresholds,
     fewest_failures,
     job_keys,
-    suspects_sql,
 )
 from retryledger.projections.submission import CALL, SECOND, Submission
 
@@ -33,6 +33,7 @@ class Rows:
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self.frame = frame
+        self._commonest: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return self.frame.height
@@ -56,7 +57,7 @@ class Rows:
     @cached_property
     def gaps(self) -> list[float]:
         """The seconds from each row to the next."""
-        return (self.frame["at"].diff().slice(1) / SECOND).to_list()
+        return [(later - at) / SECOND for at, later in pairwise(self.frame["at"].to_list())]
 
     @cached_property
     def blur(self) -> float:
@@ -94,8 +95,10 @@ class Rows:
         return values.to_list()
 
     def commonest(self, column: str) -> Any:
-        counts = Counter(filter(None, self.sample(column))) if self.has(column) else None
-        return counts.most_common(1)[0][0] if counts else None
+        if column not in self._commonest:
+            counts = Counter(filter(None, self.sample(column))) if self.has(column) else None
+            self._commonest[column] = counts.most_common(1)[0][0] if counts else None
+        return self._commonest[column]
 
     def cause(self) -> str | None:
         """Why the rows failed, in the log's words if it has any."""
@@ -208,10 +211,12 @@ def _suspects(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     suspects = (
         frame.lazy()
         .filter(FAILED | _WROTE)
-        .with_columns(failed=FAILED.cast(pl.UInt8))
         .group_by(keys)
-        .agg(suspect=pl.sql_expr(suspects_sql(thresholds)))
-        .filter("suspect")
+        .agg(lost=FAILED.sum(), wrote=_WROTE.sum())
+        .filter(
+            (pl.col("lost") >= fewest_failures(thresholds))
+            | (pl.col("wrote") > thresholds.daily_successes)
+        )
         .select(keys)
         .collect()
     )

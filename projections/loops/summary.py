@@ -80,8 +80,11 @@ class Dismissal:
     noun: str
 
 
-def headline(found: Verdicts, submissions: int, timed: bool = True) -> str:
-    """The verdict in one line. It is a bare "No loops" only if nothing is left in doubt."""
+def headline(found: Verdicts, submissions: int, timed: bool = True, lines: int = 0) -> str:
+    """The verdict in one line. It is a bare "No loops" only if nothing is left in doubt.
+
+    `lines` are those of the logs, if it is of logs.
+    """
     total = plural(submissions, "submission")
     loops = [loop for loop in found.loops if not loop.message]
     told = [loop for loop in found.loops if loop.message]
@@ -107,7 +110,7 @@ def headline(found: Verdicts, submissions: int, timed: bool = True) -> str:
         return f"No loop found{f' in {total}' * bool(submissions)}, but {' and '.join(doubt)}"
     if submissions:
         return f"No loops in {total}"
-    return "No submissions"
+    return f"No loops in {plural(lines, 'line')}, and no submissions" if lines else "No submissions"
 
 
 def doubts(found: Verdicts) -> list[str]:
@@ -116,7 +119,7 @@ def doubts(found: Verdicts) -> list[str]:
         entry.failures
         for entry in found.set_aside
         if entry.code in (Excuse.UNKNOWN_WORK, Excuse.NO_CLOCK)
-        or (entry.message and entry.code == Excuse.NO_RHYTHM)
+        or (entry.message and entry.code != Excuse.BACKED_OFF)
     )
     words = [f"{unclear:,} repeated failures could not be tied to retries"] if unclear else []
     return [*words, *filter(None, [not_understood(found)])]

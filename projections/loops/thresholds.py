@@ -6,7 +6,6 @@ This module does not load Polars, so the store's queries can use it too.
 from dataclasses import dataclass
 
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.outcomes import SUCCESSES
 
 READS = ("GET", "HEAD", "OPTIONS")
 
@@ -42,18 +41,3 @@ def job_keys(thresholds: Thresholds) -> list[str]:
 def fewest_failures(thresholds: Thresholds) -> int:
     """The shortest run of failures that can pass."""
     return min(thresholds.failures, thresholds.daily_failures + 1)
-
-
-def suspects_sql(thresholds: Thresholds, *, storms: bool = False) -> str:
-    """The condition on a job's rows without which it cannot pass the thresholds.
-
-    It reads the columns `failed` (0 or 1), `outcome` and `method`. The store runs it as a HAVING
-    clause, and Polars as an aggregate. `storms` also admits jobs that failed only twice.
-    """
-    successes = ", ".join(f"'{outcome.value}'" for outcome in sorted(SUCCESSES))
-    reads = ", ".join(f"'{method}'" for method in READS)
-    wrote = f"outcome IN ({successes}) AND (method IS NULL OR method NOT IN ({reads}))"
-    return (
-        f"sum(failed) >= {2 if storms else int(fewest_failures(thresholds))} "
-        f"OR sum(CASE WHEN {wrote} THEN 1 ELSE 0 END) > {int(thresholds.daily_successes)}"
-    )

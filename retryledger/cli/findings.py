@@ -80,6 +80,7 @@ def print_verdicts(
     policy: str = "",
     timed: bool = True,
     what_if: bool = True,
+    lines: int = 0,
 ) -> None:
     """The `top` largest incidents, then what was set aside and what was not understood.
 
@@ -91,7 +92,7 @@ def print_verdicts(
 
     every = incidents(found)
     clean = timed and not (every or doubts(found))
-    say(headline(found, submissions, timed), "bold green" if clean else "bold")
+    say(headline(found, submissions, timed, lines), "bold green" if clean else "bold")
     for incident in every[: min(top, 1)]:
         print_incident(incident, top, what_if)
     if advice:

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retryledger.adapters.files.scenario_json import write_scenario
 from retryledger.cli.findings import print_verdicts
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
@@ -15,7 +14,6 @@ from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural
 from retryledger.domain.time import read_moment
 from retryledger.projections.loops.summary import period
-from retryledger.projections.recommendation.storm_scenarios import storm_scenario
 from retryledger.services.log_replay import Investigation
 
 if TYPE_CHECKING:
@@ -55,6 +53,9 @@ def save_scenario(
     found: Investigation, loop: int | None, storm: int | None, path: Path, logs: Sequence[str]
 ) -> None:
     """With no number, the largest loop, or else the largest storm."""
+    from retryledger.adapters.files.scenario_json import write_scenario
+    from retryledger.projections.recommendation.storm_scenarios import storm_scenario
+
     loops, storms = found.analysis.cases, found.analysis.storm_cases
     of_storm = storm is not None or (loop is None and bool(storms) and not loops)
     noun, count, number = ("storm", len(storms), storm) if of_storm else ("loop", len(loops), loop)
@@ -91,7 +92,9 @@ def report(
             spelled_out(found.policy),
             replay.first is not None or not replay.submissions,
         )
-        print_verdicts(replay, replay.submissions, top, advice, policy, timed, what_if)
+        print_verdicts(
+            replay, replay.submissions, top, advice, policy, timed, what_if, replay.lines
+        )
         _print_totals(found)
         if imported:
             say()

@@ -72,6 +72,7 @@ def write_replay(
         notes=[read, *replay.notes],
         advice=advice,
         policy=found.policy,
+        lines=replay.lines,
     )
 
 
@@ -85,6 +86,7 @@ def write_report(
     notes: Sequence[str] = (),
     advice: Advice | None = None,
     policy: Policy | None = None,
+    lines: int = 0,
 ) -> None:
     """`notes` say what was assumed or skipped in reading `sources`. `policy` was simulated."""
     cases = tuple(replace(case, loop=_without_ids(case.loop)) for case in analysis.cases)
@@ -115,7 +117,7 @@ def write_report(
     page = render(
         "report.html",
         headline=summary.headline(
-            analysis, totals.submissions, timed.height > 0 or frame.is_empty()
+            analysis, totals.submissions, timed.height > 0 or frame.is_empty(), lines
         ),
         sources=sources,
         period=totals.first and totals.last and summary.period(totals.first, totals.last),

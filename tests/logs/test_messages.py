@@ -81,6 +81,12 @@ def test_what_repeats_but_is_no_failed_call_is_no_loop(log, text):
         pytest.param(ODD_TIMES, REFUSED, id="whenever someone asks"),
         pytest.param(ODD_TIMES, "WARNING Timed out, retrying (attempt 1)", id="single retries"),
         pytest.param(every(2, 99), "ERROR Fetch failed for https://a.example/p/{n}", id="a crawl"),
+        pytest.param(every(0.1, 60), "ERROR API fetch failed", id="one batch"),
+        pytest.param(
+            [at * 9 + n for at in ODD_TIMES[:5] for n in range(3)],
+            f"{REFUSED}; retrying",
+            id="blips",
+        ),
         pytest.param([2**n for n in range(10)], f"{REFUSED}; retrying", id="a backoff"),
     ],
 )
@@ -108,6 +114,12 @@ def test_lines_that_fire_together_are_one_loop_with_the_cause_from_either(log):
     assert "ENOTFOUND db" in loop.cause
     assert loop.change.startswith("correct the host's name")
     assert "multiplier" in loop.change
+
+
+def test_a_flood_of_other_errors_does_not_hide_a_slow_loop(log):
+    flood = lines(every(0.5, 1000), "ERROR Widget is out of sorts")
+    (loop,) = replay(log(flood, lines(every(30, 12), REFUSED))).loops
+    assert loop.submissions == 12
 
 
 def test_two_handlers_and_two_files_do_not_double_the_count(log):

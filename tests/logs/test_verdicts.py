@@ -238,6 +238,7 @@ def test_two_pages_that_redirect_to_each_other_are_one_loop():
     ("pattern", "rows"),
     [
         ("missing_route", at("/healthz", every(10, 40), 404, method="GET", **PROGRAM)),
+        ("failing_schedule", at("/health", gaps(1, 0, 1, *[30] * 99), 502, method="GET")),
         ("bad_credentials", at("/feed", every(60, 40), 401, method="GET", **PROGRAM)),
         ("competing_pollers", at("/bot/getUpdates", gaps(1, 2, 4, 8, 16, 32, 64), 409)),
         ("failing_schedule", in_turn([200] * 9 + [500] * 40, 2, method="GET")),

@@ -1,10 +1,8 @@
 import pytest
 
-from retryledger import Result
 from retryledger.adapters.html.wording import cause, readable
 from retryledger.domain import Outcome
 from retryledger.domain.urls import normalise
-from retryledger.web.reply_excerpts import excerpt
 
 
 @pytest.mark.parametrize(
@@ -40,29 +38,3 @@ def test_every_outcome_has_words_and_any_status_is_named():
     assert cause("http_5xx", 503) == "503 Service Unavailable"
     assert cause("http_5xx", 529) == "529: server error"
     assert cause("parsing", 200) == "200 OK: the reply could not be parsed"
-
-
-@pytest.mark.parametrize(
-    ("body", "shown"),
-    [
-        ('{"code": "bad_key", "api_key": "hunter two"}', '{"code": "bad_key", "api_key": ***}'),
-        (r'{"echo": "{\"password\": \"a b\"}"}', r'{"echo": "{\"password\": ***}"}'),
-        ('{"tokens": ["abc", "def"], "n": 2}', '{"tokens": ***, "n": 2}'),
-        (
-            "<e><Secret>abc</Secret><Code>Denied</Code></e>",
-            "<e><Secret>***</Secret><Code>Denied</Code></e>",
-        ),
-        ("Authorization: Bearer abc\nis wrong", "Authorization: *** is wrong"),
-        (
-            "bad Bearer a1b2c3d4e5; use Basic authentication",
-            "bad Bearer ***; use Basic authentication",
-        ),
-        ("jo@shop.example paid with 4242 4242 4242 4242", "*** paid with ***"),
-        ("key sk-live-abcdefgh or 0123456789abcdef0123456789", "key *** or ***"),
-        ("<html><style>a{}</style><h1>Down</h1><p>Back&nbsp;soon</p><script>x", "Down Back soon"),
-        ("x " * 145 + "0123456789abcdef0123456789", "x " * 145 + "***"),
-        ("\0\1\2" * 10, "(30 bytes, not text)"),
-    ],
-)
-def test_an_excerpt_keeps_the_message_and_masks_what_looks_private(body, shown):
-    assert excerpt(Result(500, {}, body.encode())) == shown
