@@ -3,32 +3,40 @@
 import gc
 import os
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from retryledger.cli import (
-    audit,
-    control,
-    enqueue,
-    jobs,
-    maintenance,
-    policies,
-    purge,
-    recommend,
-    replay,
-    reproduce,
-    serve,
-    work,
-)
 from retryledger.cli.options import Command
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,  # it would print local variables, secrets included
-    rich_markup_mode=None,
-)
+# Each command, with its module and function.
+_COMMANDS = {
+    "replay": "replay.replay",
+    "reproduce": "reproduce.reproduce",
+    "recommend": "recommend.recommend",
+    "simulate": "policies.simulate",
+    "bound": "policies.bound",
+    "enqueue": "enqueue.enqueue",
+    "work": "work.work",
+    "check": "enqueue.check",
+    "jobs": "jobs.jobs",
+    "history": "jobs.history",
+    "result": "jobs.result",
+    "audit": "audit.audit",
+    "serve": "serve.serve",
+    "retry": "control.retry",
+    "cancel": "control.cancel",
+    "pause": "control.pause",
+    "resume": "control.resume",
+    "purge": "purge.purge",
+    "prune": "purge.prune",
+    "forget": "purge.forget",
+    "verify": "maintenance.verify",
+    "rebuild": "maintenance.rebuild",
+    "export": "maintenance.export",
+    "import": "maintenance.restore",
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,7 +47,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -49,39 +56,32 @@ def _root(
     """Stop, explain and bound HTTP resubmission loops."""
 
 
-for command in (
-    replay.replay,
-    reproduce.reproduce,
-    recommend.recommend,
-    policies.simulate,
-    policies.bound,
-    enqueue.enqueue,
-    work.work,
-    enqueue.check,
-    jobs.jobs,
-    jobs.history,
-    jobs.result,
-    audit.audit,
-    serve.serve,
-    control.retry,
-    control.cancel,
-    control.pause,
-    control.resume,
-    purge.purge,
-    purge.prune,
-    purge.forget,
-    maintenance.verify,
-    maintenance.rebuild,
-    maintenance.export,
-):
-    app.command(cls=Command)(command)
-app.command("import", cls=Command)(maintenance.restore)
+def application(wanted: str | None = None) -> typer.Typer:
+    """With only the `wanted` command if that is one, since building them all slows each start."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,  # it would print local variables, secrets included
+        rich_markup_mode=None,
+    )
+    app.callback()(_root)
+    for name in [wanted] if wanted and wanted in _COMMANDS else _COMMANDS:
+        module, function = _COMMANDS[name].split(".")
+        home = import_module(f"retryledger.cli.{module}")
+        app.command(name, cls=Command)(getattr(home, function))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(name)
+    return application()
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # rows and requests come in their thousands, and hold few cycles
     try:
-        app(prog_name="retryledger")
+        application(*sys.argv[1:2])(prog_name="retryledger")
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
