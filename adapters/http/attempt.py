@@ -11,8 +11,7 @@ from retryledger.adapters.config.hooks import described
 from retryledger.adapters.config.kinds import LOCATION
 from retryledger.adapters.http import classifier, kept_reply, redaction, redirects, request_builder
 from retryledger.adapters.http.classifier import Verdict
-from retryledger.adapters.http.client import Client as Client
-from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.client import Client, Received
 from retryledger.adapters.http.credentials import signature_headers
 from retryledger.adapters.http.orders import Answer, Order
 from retryledger.adapters.http.prepared_kind import PreparedKind

@@ -36,7 +36,8 @@ _PASSWORD_BOX = re.compile(r"""<input[^<>]{0,500}type\s*=\s*["']?password""")
 
 def parser(parse: Hook, code_dir: Path | None) -> Check:
     """The check behind a kind's `parse` setting. It raises if the body does not parse."""
-    built_in = {"json": json.loads, "xml": _xml}.get(parse) if isinstance(parse, str) else None
+    known: dict[str, Callable[[bytes], object]] = {"json": json.loads, "xml": _xml}
+    built_in = known.get(parse) if isinstance(parse, str) else None
     if built_in is None:
         hook = load_hook(parse, code_dir)
         return lambda response: call(hook, response.content)

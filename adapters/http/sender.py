@@ -53,7 +53,8 @@ class Sender:
             await self._clients.popitem()[1].close()
 
     async def send(self, order: Order) -> Answer:
-        from retryledger.adapters.http.attempt import Attempt, Client
+        from retryledger.adapters.http.attempt import Attempt
+        from retryledger.adapters.http.client import Client
 
         prepared = self.route(order.kind)
         if (client := self._clients.get(prepared.addresses)) is None:
