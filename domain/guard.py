@@ -1,53 +1,67 @@
-"""A guard's levels taken together: one request, its endpoint and its host.
+"""A guard's rules that need no job: which calls are the same, and how a loop is slowed.
 
-The same two functions decide in the store and, while that is down, in memory.
+A guard's action matches its evidence. A call with no failing history goes. A caller that comes
+straight back after each failure is slowed, which loses no work and invents no answer. Only the
+very same request is ever held, by the rules in `commands.guard`.
 """
 
-from dataclasses import dataclass, replace
-from datetime import datetime
+import re
+import zlib
+from collections.abc import Hashable, Iterable
+from hashlib import blake2b
 from typing import Literal, NamedTuple
 
-from retryledger.domain.commands import guard as commands
-from retryledger.domain.commands.enqueue import create
-from retryledger.domain.commands.guard import Refusal, Try
-from retryledger.domain.commands.step import Step
-from retryledger.domain.guard_limits import Circuit, Traffic
-from retryledger.domain.job import Job
-from retryledger.domain.outcomes import FAILURES, SUCCESSES, Reply
+from retryledger.domain.identity import changes_each_try
+from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import Policy
-from retryledger.domain.states import FINISHED
-from retryledger.domain.time import after
-from retryledger.domain.urls import digest
+from retryledger.domain.urls import digest, route
 
 GUARD_KIND = "guard"
 Mode = Literal["off", "observe", "enforce"]
 MODES: tuple[Mode, ...] = ("off", "observe", "enforce")
 """From the one that does least."""
 
+RUN_ENDS_AFTER = 5.0
+"""A caller that stays away for this many seconds has not come straight back."""
 
-class Subject(NamedTuple):
-    """What a call is for."""
+_OUTAGES = {Outcome.HTTP_5XX, Outcome.HTTP_429, Outcome.TIMEOUT, Outcome.CONNECTION}
+_SIGNED_PART = re.compile(
+    r'(?i)\b\w*(signature|nonce|nc|response|opaque|timestamp|ts|mac)=("[^"]*"|[^,\s]*)|/\d{8}/'
+)
+_CACHE_BUSTER = re.compile(r"(?i)(?<=[?&])(_|t|ts|cb|time(stamp)?|nonce|rand(om)?)=[^&]*")
+_MARK = 6
+_DOUBLED_GAPS = 10
+_MOST_CREDIT = 8
 
-    id: str
-    """The id of its job, whether or not there is one."""
-    kind: str
-    method: str | None
-    url: str
-    key: str | None = None
+
+def request_id(
+    kind: str, method: str, url: str, headers: Iterable[tuple[str, str]], body: bytes
+) -> str:
+    """Taking two users for one is far worse than the reverse, so nearly every header counts."""
+    telling = []
+    for name, value in headers:
+        name = name.lower()
+        if name == "content-type" and "boundary=" in value:  # it is new at each try
+            value, _, boundary = value.partition("boundary=")
+            body = body.replace(boundary.encode(errors="replace"), b"")
+        elif name == "authorization" and not value.lower().startswith(("bearer ", "basic ")):
+            value = _SIGNED_PART.sub("", value)
+        # A new idempotency key is how a caller says that this is new work.
+        if not changes_each_try(name) or "idempotency" in name:
+            telling.append(f"{name}:{value}")
+    head = "\n".join(("guarded", kind, method, url, *sorted(telling), "\0"))
+    found = blake2b(head.encode("utf-8", "surrogatepass"), digest_size=16 - _MARK // 2)
+    found.update(body)
+    return found.hexdigest() + url_mark(url)
 
 
-@dataclass(frozen=True)
-class Standing:
-    """Where a call stands at each level."""
+def url_mark(url: str) -> str:
+    """How the id of any request to this URL ends, which spares most calls working out their own."""
+    return f"{zlib.crc32(url.encode('utf-8', 'surrogatepass')) & 0xFFFFFF:06x}"
 
-    job: Job | None
-    circuit: Circuit
-    traffic: Traffic
-    steps: tuple[Step, ...] = ()
-    """What has just happened to the job, and has to be stored."""
 
-    def then(self, step: Step) -> "Standing":
-        return replace(self, job=step.job, steps=(*self.steps, step))
+def mark_of(id: str) -> str:
+    return id[-_MARK:]
 
 
 def keyed_id(kind: str, key: str) -> str:
@@ -55,72 +69,53 @@ def keyed_id(kind: str, key: str) -> str:
     return digest("guarded key", kind, key)
 
 
-def is_open(job: Job | None) -> bool:
-    """Whether the job's request has to ask before it leaves."""
-    return job is not None and job.state not in FINISHED
+def is_outage(reply: Reply) -> bool:
+    """Whether the failure gives no answer. Any other 4xx does, and could be false if repeated."""
+    return reply.outcome in _OUTAGES or reply.outcome is Outcome.UNEXPECTED
 
 
-def enter(
-    subject: Subject, standing: Standing, now: datetime, policy: Policy
-) -> Refusal | tuple[Standing, Try]:
-    """Refuse the call, or count it as it leaves."""
-    job = standing.job and commands.catch_up(standing.job, now, policy).job
-    circuit = standing.circuit.at(now, policy)
-    needs_claim = is_open(job) or policy.count_successes
-    # A call that joins another's claim is a caller of its own, not a retry.
-    is_retry = job is not None and is_open(job) and job.failures > 0 and job.claim is None
-    refusals = [commands.refusal(job, now, policy) if job and needs_claim else None]
-    if not (job and job.forced):
-        refusals.append(circuit.refusal(now, policy))
-        refusals.append(standing.traffic.refusal(now, policy) if is_retry else None)
-    if found := max(filter(None, refusals), key=lambda each: each.run_at, default=None):
-        return found
-
-    standing = replace(
-        standing, circuit=circuit.probed(now, policy) if circuit.is_open else circuit
-    )
-    if not needs_claim:
-        return standing, Try(now, subject.method)
-    traffic = standing.traffic.counted(now, policy, firsts=not is_retry, retries=is_retry)
-    standing, job = _with_job(subject, replace(standing, traffic=traffic), now)
-    step, tried = commands.admit(job, now, policy, subject.method)
-    return standing.then(step), tried
+def is_long_poll(previous: Reply, took: float, pause: float) -> bool:
+    """Whether a caller spends its time waiting for the server, so that no reply means no news."""
+    return (previous.outcome is Outcome.TIMEOUT or took >= 1) and pause < took / 2
 
 
-def leave(
-    subject: Subject, standing: Standing, tried: Try, reply: Reply, now: datetime, policy: Policy
-) -> Standing:
-    """Take note of how a call ended. If no step results, the call is no part of any job."""
-    job, circuit = standing.job, standing.circuit.at(now, policy)
-    failed = reply.outcome in FAILURES
-    # One request that has been failing for long says nothing new about its endpoint.
-    known_bad = failed and job is not None and is_open(job) and job.failures >= policy.free_tries
-    if circuit.is_open or not (known_bad and tried.token):
-        circuit = circuit.answered(reply, tried.sent_at, policy)
-    if job is None:  # it was purged, if the call has a claim
-        tried = Try(tried.sent_at, tried.method)
-    traffic = standing.traffic
-    if not tried.is_counted:
-        traffic = traffic.counted(now, policy, firsts=1)
-    standing = replace(standing, circuit=circuit, traffic=traffic)
-    if not (tried.is_counted or failed or _is_wanted_success(job, tried, reply, policy)):
-        return standing
-    standing, job = _with_job(subject, standing, now)
-    return standing.then(commands.settle(job, tried, reply, now, policy))
+class Aims(NamedTuple):
+    """What a call is after, from the widest reading to the narrowest."""
+
+    route: Hashable
+    path: Hashable
+    request: Hashable
+
+    @classmethod
+    def of(cls, method: str | None, url: str, body: bytes | None) -> "Aims":
+        content = object() if body is None else hash(body)
+        return cls(
+            (method, route(url)),
+            (method, url.partition("?")[0]),
+            (method, _CACHE_BUSTER.sub("", url), content),
+        )
+
+    def failed(self, status: int | None) -> Hashable:
+        """What a later call must share to be another try at what got this status.
+
+        Some statuses are answers about one thing, so asking about the next is no retry.
+        """
+        if status in (404, 409, 410, 412):
+            return self.request
+        return self.path if status == 403 or 300 <= (status or 0) < 400 else self.route
 
 
-def _is_wanted_success(job: Job | None, tried: Try, reply: Reply, policy: Policy) -> bool:
-    if reply.outcome not in SUCCESSES:
-        return False
-    if job is None or not is_open(job):
-        return policy.count_successes
-    # Successes are stored in batches, so this one may be older than the failures.
-    ended_at = after(tried.sent_at, reply.duration or 0)
-    return policy.count_successes or job.episode is None or ended_at >= job.episode.started_at
+def gap_after(tries: int, policy: Policy) -> float:
+    """The least time from a loop's try to its next.
+
+    The first gaps are doubled, so that the free tries cost the server nothing in the end.
+    """
+    if tries < policy.slow_after:
+        return 0
+    return policy.slow_gap * (2 if tries < policy.slow_after + _DOUBLED_GAPS else 1)
 
 
-def _with_job(subject: Subject, standing: Standing, now: datetime) -> tuple[Standing, Job]:
-    if standing.job:
-        return standing, standing.job
-    step = create(subject.url, now, kind=subject.kind, key=subject.key, id=subject.id, guarded=True)
-    return standing.then(step), step.job
+def next_turn(turn: float, sent_at: float, tries: int, policy: Policy) -> float:
+    """When a loop may send again. One that has been slower than it had to be is owed a little."""
+    gap = gap_after(tries, policy)
+    return min(max(turn, sent_at - _MOST_CREDIT * policy.slow_gap), sent_at) + gap

@@ -6,16 +6,11 @@ import stat
 from collections.abc import Iterable
 from typing import Any
 
-# Hashing all of a large upload would cost as much as sending it, and would stall an event loop.
-_END = 64 * 1024
-
-
-def ends(body: bytes) -> bytes:
-    return body if len(body) <= 2 * _END else body[:_END] + body[-_END:]
-
 
 def of_value(value: Any) -> bytes | None:
     """The body itself, or a stand-in for a file on disk. None if only reading it could tell."""
+    if value is None:
+        return b""
     value = getattr(value, "_file", value)  # asked for its number, a spooled file moves to disk
     if isinstance(value, bytes):
         return value
@@ -40,5 +35,5 @@ def of_parts(values: Iterable[Any]) -> bytes | None:
     for value in values:
         if (part := of_value(value)) is None:
             return None
-        parts.append(ends(part))
+        parts.append(part)
     return b"\0".join(parts)

@@ -1,18 +1,24 @@
-"""httpx and httpx2, sync and async: a wrapper around each of the client's transports.
+"""httpx and httpx2, sync and async: a wrapper around the transport.
 
-The transports are wrapped in place, because giving a client a `transport=` would make it ignore
+One client's transports are wrapped in place, because giving it a `transport=` would make it ignore
 the proxy settings of its environment.
 """
 
-import math
-from datetime import UTC, datetime
-from email.utils import format_datetime
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from retryledger.adapters.clients import bodies, replies
-from retryledger.adapters.clients.checkpoint import Checkpoint, Outgoing
-from retryledger.domain.errors import NotDue
+from retryledger.adapters.clients import bodies
+from retryledger.adapters.clients.exchange import (
+    Checkpoint,
+    Copy,
+    Exchange,
+    Finder,
+    Headers,
+    error_class,
+    text,
+)
 
 
 def install(client: Any, library: ModuleType, checkpoint: Checkpoint) -> None:
@@ -21,6 +27,27 @@ def install(client: Any, library: ModuleType, checkpoint: Checkpoint) -> None:
         pattern: transport and _guarded(transport, library, checkpoint)
         for pattern, transport in client._mounts.items()
     }
+
+
+def install_everywhere(library: ModuleType, find: Finder) -> None:
+    """Only the transports that use the network, so that mocks and test clients are left alone."""
+    send = library.HTTPTransport.handle_request
+    send_async = library.AsyncHTTPTransport.handle_async_request
+
+    @wraps(send)
+    def handle_request(self: Any, request: Any) -> Any:
+        if checkpoint := find():
+            return checkpoint.send(_Sync(library, partial(send, self), request))
+        return send(self, request)
+
+    @wraps(send_async)
+    async def handle_async_request(self: Any, request: Any) -> Any:
+        if checkpoint := find():
+            return await checkpoint.send_async(_Async(library, partial(send_async, self), request))
+        return await send_async(self, request)
+
+    library.HTTPTransport.handle_request = handle_request
+    library.AsyncHTTPTransport.handle_async_request = handle_async_request
 
 
 def _guarded(transport: Any, library: ModuleType, checkpoint: Checkpoint) -> Any:
@@ -42,66 +69,11 @@ class GuardedTransport:
         self._checkpoint = checkpoint
 
     def handle_request(self, request: Any) -> Any:
-        try:
-            call = self._checkpoint.enter(self._outgoing(request))
-        except NotDue as refusal:
-            return self._refused(request, refusal)
-        try:
-            response = self.inner.handle_request(request)
-        except BaseException as error:
-            self._checkpoint.leave(call, replies.of_error(error))
-            raise
-        reply = replies.of_response(response.status_code, response.headers, request.headers)
-        self._checkpoint.leave(call, reply)
-        return response
+        return self._checkpoint.send(_Sync(self._library, self.inner.handle_request, request))
 
     async def handle_async_request(self, request: Any) -> Any:
-        try:
-            call = await self._checkpoint.enter_async(self._outgoing(request))
-        except NotDue as refusal:
-            return self._refused(request, refusal)
-        try:
-            response = await self.inner.handle_async_request(request)
-        except BaseException as error:
-            await self._checkpoint.leave_async(call, replies.of_error(error))
-            raise
-        reply = replies.of_response(response.status_code, response.headers, request.headers)
-        try:
-            await self._checkpoint.leave_async(call, reply)
-        except BaseException:  # cancelled, and nobody else has the response to close
-            await response.aclose()
-            raise
-        return response
-
-    def _outgoing(self, request: Any) -> Outgoing:
-        headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in request.headers.raw]
-        body = self._body(request.stream)
-        return Outgoing(request.method, str(request.url), headers, body, request)
-
-    def _body(self, stream: Any) -> bytes | None:
-        if isinstance(stream, self._library.ByteStream):
-            return b"".join(stream)
-        if not hasattr(stream, "boundary"):
-            return bodies.of_value(getattr(stream, "_stream", None))
-        named = (
-            (field.render_headers(), field.file if hasattr(field, "file") else field.value)
-            for field in stream.fields
-        )
-        return bodies.of_parts(value for pair in named for value in pair)
-
-    def _refused(self, request: Any, refusal: NotDue) -> Any:
-        """The SDKs made by Stainless retry after any exception, but not after this reply."""
-        if "x-stainless-retry-count" not in request.headers:
-            raise refusal
-        wait = max(1, math.ceil((refusal.run_at - datetime.now(UTC)).total_seconds()))
-        headers = {
-            "x-should-retry": "false",
-            "retry-after": str(wait),
-            "date": format_datetime(datetime.now(UTC), usegmt=True),
-            "x-retryledger-refused": refusal.reason,
-        }
-        error = {"type": "rate_limit_error", "code": "retryledger_not_due", "message": str(refusal)}
-        return self._library.Response(429, headers=headers, json={"type": "error", "error": error})
+        exchange = _Async(self._library, self.inner.handle_async_request, request)
+        return await self._checkpoint.send_async(exchange)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("inner"), name)
@@ -119,3 +91,67 @@ class GuardedTransport:
 
     async def __aexit__(self, *error: Any) -> None:
         await self.inner.__aexit__(*error)
+
+
+class _Httpx(Exchange):
+    def __init__(self, library: ModuleType, send: Callable[[Any], Any], request: Any) -> None:
+        self._library = library
+        self._send = send
+        self.original = request
+        self.method = request.method
+        self.url = str(request.url)
+
+    def headers(self) -> Headers:
+        return _pairs(self.original.headers)
+
+    def body(self) -> bytes | None:
+        stream = self.original.stream
+        if isinstance(stream, self._library.ByteStream):
+            return b"".join(stream)
+        if not hasattr(stream, "boundary"):
+            return bodies.of_value(getattr(stream, "_stream", stream))
+        named = (
+            (field.render_headers(), field.file if hasattr(field, "file") else field.value)
+            for field in stream.fields
+        )
+        return bodies.of_parts(value for pair in named for value in pair)
+
+    def send(self) -> Any:
+        return self._send(self.original)
+
+    def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
+        return response.status_code, response.headers
+
+    def response(self, copy: Copy) -> Any:
+        headers = [(name, value.encode("latin-1", "replace")) for name, value in copy.headers]
+        stream = self._library.ByteStream(copy.body)
+        return self._library.Response(copy.status, headers=headers, stream=stream)
+
+    def error(self, name: str, message: str) -> Exception | None:
+        found = error_class(name, self._library)
+        return found(message) if found and issubclass(found, self._library.RequestError) else None
+
+
+class _Sync(_Httpx):
+    def copy(self, response: Any) -> Copy:
+        try:
+            body = b"".join(response.stream)
+        finally:
+            response.close()
+        return Copy.of(response.status_code, _pairs(response.headers), body)
+
+
+class _Async(_Httpx):
+    async def copy(self, response: Any) -> Copy:
+        try:
+            body = b"".join([part async for part in response.stream])
+        finally:
+            await response.aclose()
+        return Copy.of(response.status_code, _pairs(response.headers), body)
+
+    def discard(self, response: Any) -> Any:
+        return response.aclose()
+
+
+def _pairs(headers: Any) -> Headers:
+    return [(text(name), text(value)) for name, value in headers.raw]

@@ -1,20 +1,24 @@
 """A client's response or exception, as a Reply. No text of either is kept: it may be personal."""
 
+import traceback
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
-from typing import Any
 
 from retryledger.domain.errors import NotDue
-from retryledger.domain.outcomes import Outcome, Reply, logged_outcome_of
-from retryledger.domain.rate_limits import signals
+from retryledger.domain.outcomes import Outcome, Reply
+from retryledger.domain.policy import Policy
+from retryledger.domain.replies import reply_to
 
 SUCCESS = Reply(outcome=Outcome.OK)
 NOT_SENT = Reply(outcome=Outcome.UNKNOWN, unsent="local")
+CANCELLED = Reply(outcome=Outcome.TIMEOUT, detail="CancelledError")
+"""Its caller stopped waiting, as `asyncio.timeout` makes it do."""
 
-_HANDSHAKES = ("digest", "negotiate", "ntlm")
-# By name, since every client has classes of its own. The first that fits decides.
-_NEVER_LEFT = {"PoolTimeout", "EmptyPoolError", "UnsupportedProtocol"}
+# By name, since every client has classes of its own.
+_NEVER_LEFT = {"PoolTimeout", "EmptyPoolError", "UnsupportedProtocol", "LocalProtocolError"}
+# Where aiohttp and httpcore wait for a free connection. Neither has an error of its own for it.
+_POOL_WAITS = {"_wait_for_available_connection", "wait_for_connection"}
 _ERRORS = (
     ("NewConnectionError", Outcome.CONNECTION),  # urllib3 derives it from its ConnectTimeoutError
     ("Timeout", Outcome.TIMEOUT),
@@ -23,38 +27,28 @@ _ERRORS = (
 )
 
 
-def of_response(status: int, headers: Mapping[str, Any], sent: Mapping[str, Any]) -> Reply:
-    """`sent` are the request's headers. Neither set is read unless the status is an error."""
-    if status < 400:
-        return _plain(status)
-    lower = {name.lower(): str(value) for name, value in headers.items()}
-    asks_for_handshake = lower.get("www-authenticate", "").lower().startswith(_HANDSHAKES)
-    if status == 401 and asks_for_handshake and "authorization" not in sent:
-        return Reply(outcome=Outcome.OK, status=status)
-    found = signals(status, lower, datetime.now(UTC))
-    if exact := lower.get("retry-after-ms"):  # the SDKs that know this header obey only it
-        found = found._replace(
-            retry_after=signals(status, {"retry-after-ms": exact}, datetime.now(UTC)).reset_after
-        )
-    return Reply(outcome=logged_outcome_of(status), status=status, **found._asdict())
+@cache
+def healthy(status: int) -> Reply:
+    return Reply(outcome=Outcome.OK, status=status)
 
 
 def of_error(error: BaseException) -> Reply:
+    """Its `detail` is the error's name, from which a hook can make the same error again."""
     name = type(error).__name__
-    if not isinstance(error, Exception):  # a cancellation says nothing about the server
-        return Reply(outcome=Outcome.UNKNOWN, detail=name)
-    names = [each.__name__ for each in type(error).__mro__]
-    if _NEVER_LEFT.intersection(names):
+    if isinstance(error, NotDue) or _never_left(error):
         return NOT_SENT
+    if not isinstance(error, Exception):
+        is_cancelled = name.startswith("Cancelled")
+        return CANCELLED if is_cancelled else Reply(outcome=Outcome.UNKNOWN, detail=name)
+    if name == "URLError" and isinstance(reason := getattr(error, "reason", None), Exception):
+        error, name = reason, f"{name}: {type(reason).__name__}"
+    names = [each.__name__ for each in type(error).__mro__]
     found = (outcome for part, outcome in _ERRORS if any(part in each for each in names))
     return Reply(outcome=next(found, Outcome.UNEXPECTED), detail=name)
 
 
-def of_any_error(error: BaseException) -> Reply:
+def of_any_error(error: BaseException, now: datetime, policy: Policy) -> Reply:
     """For an `attempt`, whose error may carry the HTTP response that caused it."""
-    if isinstance(error, NotDue):  # from a guard further in
-        wait = max(0.0, (error.run_at - datetime.now(UTC)).total_seconds())
-        return Reply(outcome=Outcome.UNEXPECTED, retry_after=wait, detail="NotDue")
     response = getattr(error, "response", error)
     if isinstance(response, Mapping):  # botocore
         metadata = response.get("ResponseMetadata", {})
@@ -64,11 +58,19 @@ def of_any_error(error: BaseException) -> Reply:
         headers = getattr(response, "headers", None)
     if isinstance(status, int) and 400 <= status < 600:
         known = headers if headers is not None and hasattr(headers, "items") else {}
-        reply = of_response(status, known, {"authorization": ""})
+        reply = reply_to(status, {name: str(value) for name, value in known.items()}, now, policy)
         return reply.model_copy(update={"detail": type(error).__name__})
     return of_error(error)
 
 
-@cache
-def _plain(status: int) -> Reply:
-    return Reply(outcome=Outcome.OK, status=status)
+def _never_left(error: BaseException) -> bool:
+    if any(each.__name__ in _NEVER_LEFT for each in type(error).__mro__):
+        return True
+    cause: BaseException | None = error
+    for _ in range(3):  # aiohttp wraps the cancellation twice
+        if cause is None:
+            break
+        if any(f.f_code.co_name in _POOL_WAITS for f, _ in traceback.walk_tb(cause.__traceback__)):
+            return True
+        cause = cause.__cause__
+    return False

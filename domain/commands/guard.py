@@ -1,28 +1,38 @@
 """A guarded job: whether its caller's next try may leave, and what a reply makes of it.
 
-The caller's own client sends every request, so nothing here ever makes one due. A job exists
-only once its request has failed, or if the policy counts successes against a budget.
+The caller's own client sends every request, so nothing here ever makes one due. A job exists only
+once its request has met an outage or been stopped, or if the policy has a budget to count.
+
+A request is held once it has long been failing, or while a wait that its server named lasts. Its
+waits grow with how long it has been failing, and not with how often, so the guard makes nobody
+much later than the outage did.
 """
 
 from datetime import datetime
 from typing import NamedTuple
 
 from retryledger.domain import events as ev
-from retryledger.domain.commands.enqueue import hold, request
+from retryledger.domain.commands import send
 from retryledger.domain.commands.step import Draft, Step
+from retryledger.domain.guard import is_outage
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy
-from retryledger.domain.retry_rules import budget_frees_at, decide, poll_wait
+from retryledger.domain.retry_rules import Decision, budget_frees_at, jittered
 from retryledger.domain.states import FINISHED
 from retryledger.domain.text import plural
-from retryledger.domain.time import after, to_micros
+from retryledger.domain.time import after, spoken, to_micros
+
+# Slowing covers a named wait of up to this many seconds, and needs to invent no answer.
+_TOO_SHORT_TO_HOLD = 2.0
 
 
 class Refusal(NamedTuple):
     reason: ev.RefusalReason
     run_at: datetime
     why: str
+    failure: Reply | None = None
+    """How a held call has to fail. A limit that the user set has none, and raises NotDue."""
 
 
 class Try(NamedTuple):
@@ -30,6 +40,7 @@ class Try(NamedTuple):
 
     sent_at: datetime
     method: str | None = None
+    site: str | None = None
     token: str | None = None
     """Its claim."""
     joined: int | None = None
@@ -40,6 +51,59 @@ class Try(NamedTuple):
         return self.token is not None or self.joined is not None
 
 
+def is_open(job: Job | None) -> bool:
+    return job is not None and job.state not in FINISHED
+
+
+def must_claim(job: Job | None, policy: Policy) -> bool:
+    """Whether a try has to be stored before it leaves, so that other processes know of it."""
+    if job is None or not is_open(job):
+        return policy.count_successes
+    return bool(policy.budget or job.hold or job.claim or job.forced)
+
+
+def named_wait(reply: Reply, policy: Policy) -> float:
+    """How long the server has asked this request to stay away, if that is worth a hold."""
+    wait = reply.retry_after if reply.status in policy.retry_after_statuses else None
+    return min(wait, policy.retry_after_max) if wait and wait > _TOO_SHORT_TO_HOLD else 0
+
+
+def counts_against(reply: Reply, policy: Policy) -> bool:
+    """Whether a job has to remember the failure."""
+    if reply.outcome not in FAILURES:
+        return False
+    return is_outage(reply) or bool(named_wait(reply, policy) or policy.budget)
+
+
+def paused(now: datetime, policy: Policy) -> Refusal:
+    return Refusal("paused", after(now, policy.max_delay), "an operator has paused it")
+
+
+def refusal(job: Job, now: datetime, policy: Policy) -> Refusal | None:
+    """Why a try may not leave now, if it may not."""
+    job = catch_up(job, now, policy).job
+    if job.paused or job.pausing:
+        return paused(now, policy)
+    if job.forced or not must_claim(job, policy):
+        return None
+    if (frees_at := budget_frees_at(job, policy)) and frees_at > now:
+        why = f"its budget of {plural(policy.budget or 0, 'request')} in 24 h is used up"
+        return Refusal("budget", frees_at, why)
+    last = job.last_reply
+    if last is None or not is_open(job):
+        return None
+    if job.not_before and job.not_before > now:
+        return Refusal("retry_after", job.not_before, "its server asked it to wait", last)
+    # One try goes after each wait, however many callers there are.
+    until = job.due_at
+    if job.claim:
+        until = after(job.claim.at, _wait(job, job.failures, last, job.claim.at, policy))
+    if until > now and job.failures and job.hold != "budget":
+        why = f"it has been failing for {spoken(_age(job, now))} ({last.brief() or last.outcome})"
+        return Refusal("backoff", until, why, last)
+    return None
+
+
 def catch_up(job: Job, now: datetime, policy: Policy) -> Step:
     """Do what time alone has made due: end a lost claim, and an episode that nobody pursues."""
     draft = Draft(job, now)
@@ -47,49 +111,38 @@ def catch_up(job: Job, now: datetime, policy: Policy) -> Step:
     return draft.done("applied" if draft.events else "skipped")
 
 
-def refusal(job: Job, now: datetime, policy: Policy) -> Refusal | None:
-    """Why a try may not leave now, if it may not."""
-    job = catch_up(job, now, policy).job
-    if job.paused or job.pausing:
-        return Refusal("paused", after(now, policy.max_delay), "an operator has paused it")
-    if job.forced:
-        return None
-    holds = []
-    if (frees_at := budget_frees_at(job, policy)) and frees_at > now:
-        why = f"its budget of {plural(policy.budget or 0, 'request')} in 24 h is used up"
-        holds.append(Refusal("budget", frees_at, why))
-    if job.state not in FINISHED:
-        if job.not_before and job.not_before > now:
-            holds.append(Refusal("retry_after", job.not_before, "the server asked it to wait"))
-        last = job.last_reply and (job.last_reply.brief() or job.last_reply.outcome)
-        failing = f"it keeps failing ({last})"
-        if job.due_at > now and job.hold != "budget":
-            holds.append(Refusal("backoff", job.due_at, failing))
-        elif job.claim and job.failures >= policy.free_tries:
-            until = after(now, policy.backoff(job.failures))
-            holds.append(Refusal("backoff", until, f"{failing}, and another try is out"))
-    return max(holds, key=lambda each: each.run_at, default=None)
-
-
-def admit(job: Job, now: datetime, policy: Policy, method: str | None = None) -> tuple[Step, Try]:
+def admit(job: Job, tried: Try, policy: Policy) -> tuple[Step, Try]:
     """Count a try for which there is no `refusal`. Store the events before it leaves."""
-    draft = Draft(job, now)
+    draft = Draft(job, tried.sent_at)
     _catch_up(draft, policy)
-    # Callers that overlap are not retrying each other, so one blip must not make them queue.
-    if draft.offer(ev.Joined, method=method, budget=policy.budget):
-        return draft.done("claimed"), Try(draft.now, method, joined=draft.job.version)
+    shared = {"method": tried.method, "site": tried.site, "budget": policy.budget}
+    if draft.offer(ev.Joined, **shared):
+        return draft.done("claimed"), tried._replace(joined=draft.job.version)
     _reopen(draft)
     token = f"{draft.job.version + 1}-{to_micros(draft.now):x}"
     draft.add(
         ev.Claimed,
         token=token,
         expires_at=after(draft.now, policy.claim_timeout),
-        method=method,
-        budget=policy.budget,
         forced=draft.job.forced,
         max_attempts=policy.max_attempts,
+        **shared,
     )
-    return draft.done("claimed"), Try(draft.now, method, token=token)
+    return draft.done("claimed"), tried._replace(token=token)
+
+
+def concerns(job: Job | None, tried: Try, reply: Reply, policy: Policy) -> bool:
+    """Whether the reply belongs in the job's history, which it may have to begin."""
+    if tried.is_counted or counts_against(reply, policy):
+        return True
+    if reply.outcome is Outcome.UNKNOWN:
+        return False
+    if policy.count_successes or job is None or not is_open(job):
+        return policy.count_successes
+    # Replies are stored in batches, so this one may be older than the failures.
+    if job.episode and after(tried.sent_at, reply.duration or 0) < job.episode.started_at:
+        return False
+    return reply.outcome in SUCCESSES or job.failures > 0
 
 
 def settle(job: Job, tried: Try, reply: Reply, now: datetime, policy: Policy) -> Step:
@@ -109,16 +162,43 @@ def settle(job: Job, tried: Try, reply: Reply, now: datetime, policy: Policy) ->
     return draft.done("applied", draft.job.reason)
 
 
+def slow(job: Job, now: datetime, policy: Policy, site: str | None, *, enforced: bool) -> Step:
+    """Note that its caller is a loop, and keep the job open for an operator to act on."""
+    draft = Draft(job, now)
+    _catch_up(draft, policy)
+    _reopen(draft)
+    draft.offer(ev.Slowed, site=site, enforced=enforced)
+    return draft.done("applied")
+
+
 def lift(job: Job, now: datetime, *, force: bool = False, by: str | None = None) -> Step:
-    """An operator's `retry`: the next try goes, and the free tries start again."""
-    policy = Policy.of("guard", budget=job.budget)
+    """An operator's `retry`: the next try goes whatever stopped it, and the free tries start again.
+
+    It sends nothing, so it needs no `force`.
+    """
     draft = Draft(job, now)
     if job.claim:
-        _catch_up(draft, policy)
-    if draft.job.state in FINISHED and not force:
-        return draft.done("skipped", "it is guarded, and its episode is over")
-    step = request(draft.job, now, policy, trigger="explicit", force=force, by=by)
-    return Step(step.job, (*draft.events, *step.events), step.status, step.reason)
+        lost = Reply(outcome=Outcome.UNKNOWN, detail="an operator did not wait for it")
+        _end_claim(draft, lost, draft.now, Policy.of("guard"))
+    draft.add(ev.Requeued, trigger="explicit", due_at=draft.now, forced=True, by=by)
+    return draft.done("queued", "the guard lets its next try go")
+
+
+def _age(job: Job, now: datetime) -> float:
+    is_failing = job.episode and not job.episode.ending
+    return (now - job.episode.started_at).total_seconds() if job.episode and is_failing else 0
+
+
+def _wait(job: Job, failures: int, reply: Reply, ended_at: datetime, policy: Policy) -> float:
+    """How long the request is held after this many failures, of which the last was `reply`."""
+    if not is_outage(reply):
+        return 0
+    if policy.max_attempts and failures >= policy.max_attempts:
+        return policy.abandon_after  # a guard cannot make its caller give up, only wait
+    age = _age(job, ended_at)
+    if failures < policy.free_tries or (age < policy.hold_after and not named_wait(reply, policy)):
+        return 0
+    return min(max(age * (policy.multiplier - 1), policy.base_delay), policy.max_delay)
 
 
 def _catch_up(draft: Draft, policy: Policy) -> None:
@@ -126,7 +206,7 @@ def _catch_up(draft: Draft, policy: Policy) -> None:
     if held and draft.now >= held.due_at:
         lost = Reply(outcome=Outcome.CLAIM_EXPIRED, detail="its caller did not report in time")
         _end_claim(draft, lost, held.due_at, policy)
-    if draft.now >= after(draft.job.due_at, policy.abandon_after):
+    if draft.now >= after(max(draft.job.due_at, draft.job.updated_at), policy.abandon_after):
         draft.offer(ev.Abandoned)
 
 
@@ -136,62 +216,54 @@ def _reopen(draft: Draft) -> None:
 
 
 def _end_claim(draft: Draft, reply: Reply, ended_at: datetime, policy: Policy) -> None:
-    job = draft.job
-    if reply.outcome in SUCCESSES:
-        draft.add(ev.Succeeded, reply=reply)
-    elif reply.outcome in FAILURES:
-        due_at, reason = _backoff(job, reply, ended_at, policy)
-        draft.add(ev.RetryScheduled, reply=reply, reason=reason, due_at=due_at)
-        asked = _asked_until(job, reply, ended_at, policy)
-        if asked and asked >= due_at:
-            why = "the server asked it to wait"
-            draft.add(ev.Deferred, hold="retry_after", reason=why, due_at=asked)
-        hold(draft, policy)
-    else:
-        wait = policy.backoff(job.failures) if job.failures else 0
-        due_at = max(job.due_at, after(ended_at, wait))
-        draft.add(
-            ev.RetryScheduled, reply=reply, reason="it was cut off", due_at=due_at, counted=False
-        )
-    if draft.job.pausing:
-        draft.add(ev.Paused)
+    counted = counts_against(reply, policy)
+    decision = Decision("retry" if counted else "resend", 0, _reason(draft.job, reply, counted))
+    send.settle(draft, reply, policy, decision)
+    _hold(draft, reply, ended_at, policy)
 
 
 def _report(draft: Draft, tried: Try, reply: Reply, ended_at: datetime, policy: Policy) -> None:
     verdict: dict[str, object] = {}
-    if reply.outcome in FAILURES:
+    if counts_against(reply, policy):
         _catch_up(draft, policy)
         _reopen(draft)
-        job = draft.job
-        verdict["not_before"] = _asked_until(job, reply, ended_at, policy)
-        # Requests that were out together failed for one reason, so they earn one wait.
-        if job.failures < policy.free_tries or tried.sent_at >= job.due_at:
-            due_at, reason = _backoff(job, reply, ended_at, policy)
-            verdict |= {"counted": True, "due_at": due_at, "reason": reason}
+        verdict = {"counted": True, "reason": _reason(draft.job, reply, True), "due_at": ended_at}
     draft.add(
         ev.Reported,
         sent_at=tried.sent_at,
         reply=reply,
         method=tried.method,
+        site=tried.site,
         joined=tried.joined,
         budget=policy.budget,
         **verdict,
     )
-    if verdict and not draft.job.claim and not draft.job.paused:
-        hold(draft, policy)
+    _hold(draft, reply, ended_at, policy)
 
 
-def _backoff(job: Job, reply: Reply, ended_at: datetime, policy: Policy) -> tuple[datetime, str]:
-    """Unlike a worker's, a reply that names a wait is a failure too, so its waits grow."""
-    plain = Reply(outcome=reply.outcome, status=reply.status, should_retry=reply.should_retry)
-    action, wait, reason = decide(job, plain, ended_at, policy)
-    if action not in ("retry", "open_circuit"):
-        wait = policy.abandon_after  # a guard cannot make its caller give up, only wait
-    due_at = after(ended_at, wait)
-    return max(job.due_at, due_at) if job.failures else due_at, reason
+def _reason(job: Job, reply: Reply, counted: bool) -> str:
+    return f"{reply.outcome} was failure {job.failures + 1}" if counted else str(reply)
 
 
-def _asked_until(job: Job, reply: Reply, ended_at: datetime, policy: Policy) -> datetime | None:
-    """With no jitter, since a client that waits exactly as it was told has to get through."""
-    wait = poll_wait(job, reply, policy.model_copy(update={"jitter": 0.0}))
-    return max(after(ended_at, wait), job.not_before or ended_at) if wait else None
+def _hold(draft: Draft, reply: Reply, ended_at: datetime, policy: Policy) -> None:
+    job = draft.job
+    if job.claim or job.paused or not is_open(job):
+        return
+    if reply.outcome not in FAILURES or reply.outcome is Outcome.CLAIM_EXPIRED:
+        return
+    if not counts_against(reply, policy):
+        if job.failures:  # the server answers again, so its outage is over
+            draft.add(ev.Requeued, trigger="explicit", due_at=draft.now, by="an answer")
+        return
+    # The wait that comes with a 5xx is only an estimate, so it is not taken at its word.
+    named = 0 if reply.outcome is Outcome.HTTP_5XX else named_wait(reply, policy)
+    wait = jittered(_wait(job, job.failures, reply, ended_at, policy), job, policy)
+    if (frees_at := budget_frees_at(job, policy)) and frees_at > draft.now:
+        why = f"the budget of {policy.budget} submissions in 24 h is used up"
+        draft.add(ev.Deferred, hold="budget", reason=why, due_at=frees_at, budget=policy.budget)
+    elif named and named >= wait:
+        why = "its server asked it to wait"
+        draft.add(ev.Deferred, hold="retry_after", reason=why, due_at=after(ended_at, named))
+    elif wait:
+        why = f"it has been failing for {spoken(_age(job, ended_at))}"
+        draft.add(ev.Deferred, hold="backoff", reason=why, due_at=after(ended_at, wait))

@@ -4,16 +4,17 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from retryledger.adapters.clients import replies
+from retryledger.adapters.clients import replies, stacks
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.guard import keyed_id
+from retryledger.domain.guard import Aims, keyed_id
 from retryledger.guarding import waiting
-from retryledger.guarding.call import Call
+from retryledger.guarding.call import Call, without_traceback
 from retryledger.guarding.checker import Checker
 from retryledger.guarding.client_guard import Key
 from retryledger.guarding.waiting import Waits
+from retryledger.services.limiter import Limiter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +24,7 @@ class _NotStarted(InvalidInput):
 
 
 class Attempt:
-    """Entering it raises NotDue if the call may not be made yet. Any exception is a failure.
+    """Entering it raises a NotDue if the call may not be made yet. Any exception is a failure.
 
     One Attempt may be entered by many threads and tasks at once.
     """
@@ -36,20 +37,20 @@ class Attempt:
         self._entered: list[tuple[object, Call]] = []
 
     def __enter__(self) -> None:
-        call = self._call()
-        if waits := self._checker.before(call):
+        call, waits = self._call()
+        if waits:
             waiting.run(waits)
-        self._push(call)
+        self._begin(call)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if waits := self._after(error):
             waiting.run(waits)
 
     async def __aenter__(self) -> None:
-        call = self._call()
-        if waits := self._checker.before(call):
+        call, waits = self._call()
+        if waits:
             await waiting.run_async(waits)
-        self._push(call)
+        self._begin(call)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if waits := self._after(error):
@@ -83,27 +84,66 @@ class Attempt:
 
         return cast(F, guarded_async if inspect.iscoroutinefunction(function) else guarded)
 
-    def _call(self) -> Call:
+    def _call(self) -> tuple[Call, Waits | None]:
         if callable(self._key):
             raise InvalidInput("a key can be a function only when `attempt` is a decorator")
-        name, key = self._name, None if self._key is None else str(self._key)
+        checker, name = self._checker, self._name
         url = f"attempt://{name.replace(':', '.')}/"
-        id, started = keyed_id(name, key or ""), self._checker.recorder.time()
-        return Call(id, name, None, url, key, self._checker.policy, started, key is not None)
+        id = keyed_id(name, "" if self._key is None else str(self._key))
+        call = Call(name, None, url, _site(), checker.policy, checker.recorder.time(), id)
+        call.key = None if self._key is None else id
+        call.is_limited = Limiter.applies(checker.recorder.config, name, url, call.policy)
+        return call, None if checker.is_off() else checker.before(call, _Work(id))
 
-    def _push(self, call: Call) -> None:
+    def _begin(self, call: Call) -> None:
+        checker = self._checker
+        if call.refusal and not call.would_stop:
+            held, sample = checker.held(call), checker.sample(call)
+            checker.refuse(call, _Work(call.id))
+            is_held = call.refusal.failure is not None
+            raise (
+                held.as_error(sample) if is_held and isinstance(sample, Exception) else held.not_due
+            )
         self._entered.append((_caller(), call))
 
     def _after(self, error: BaseException | None) -> Waits | None:
         # A framework may leave on another thread or task than it entered on.
-        caller, entered = _caller(), self._entered[::-1]
+        caller, entered, checker = _caller(), self._entered[::-1], self._checker
         entry = next((each for each in entered if each[0] == caller), entered[0])
         self._entered.remove(entry)
-        if isinstance(error, _NotStarted):
-            return self._checker.after(entry[1], replies.NOT_SENT)
-        reply = replies.SUCCESS if error is None else replies.of_any_error(error)
-        return self._checker.after(entry[1], reply)
+        call = entry[1]
+        if checker.is_off() and not call.stored:
+            return None
+        if error is None:
+            reply, call.work = replies.SUCCESS, call.key
+        elif isinstance(error, _NotStarted):
+            reply = replies.NOT_SENT
+        else:
+            reply = replies.of_any_error(error, checker.recorder.now(), checker.policy)
+        waits = checker.after(call, _Work(call.id), reply)
+        if isinstance(error, Exception):
+            checker.keep(call, without_traceback(error))
+        return waits
+
+
+class _Work(NamedTuple):
+    """An attempt has no request to look into, so only its key tells one from another."""
+
+    known_id: str | None
+
+    def id(self) -> str | None:
+        return self.known_id
+
+    def aims(self) -> Aims:
+        return Aims(self.known_id, self.known_id, self.known_id)
+
+
+def _site() -> str | None:
+    try:
+        return stacks.site()
+    except stacks.OwnSend:
+        return None
 
 
 def _caller() -> object:
-    return waiting.current_task() or threading.get_ident()
+    return stacks.current_task() or threading.get_ident()

@@ -1,152 +1,138 @@
 """One transaction's share of the guarded calls: those that have ended, and those that ask."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import guard_state
-from retryledger.adapters.store.guard_state import Limit
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain import guard
-from retryledger.domain.commands.guard import Refusal, Try, catch_up
-from retryledger.domain.guard import Standing
-from retryledger.domain.guard_limits import Circuit, Traffic
+from retryledger.domain.commands import guard
+from retryledger.domain.commands.enqueue import create
+from retryledger.domain.commands.guard import Refusal, Try
+from retryledger.domain.commands.step import Step
+from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import after
-from retryledger.guarding import sightings
-from retryledger.guarding.call import Call
-from retryledger.guarding.memory import Memory
-from retryledger.guarding.sightings import Refused, Tally
-from retryledger.services import host_limits
+from retryledger.guarding.call import Call, Stop
+from retryledger.guarding.counts import stored_url
+from retryledger.services.limiter import Limiter, Subject
 
-_IDLE_JOBS_AT_ONCE = 1000
+_IDLE_JOBS_AT_ONCE = 500
+
+
+class Warned(NamedTuple):
+    """What a warning has named. It needs a job, so that an operator can give it to `retry`."""
+
+    id: str
+    stop: Stop
+    policy: Policy
 
 
 class Batch:
     """It changes nothing outside its transaction, which may be run again."""
 
-    def __init__(self, transaction: Transaction, config: Config, memory: Memory) -> None:
+    def __init__(self, transaction: Transaction, config: Config) -> None:
         self.answers: dict[Call, Refusal | Try] = {}
-        self.standings: list[tuple[Call, Standing]] = []
-        """What to remember once the transaction has committed."""
+        self.jobs: dict[str, Job | None] = {}
+        """Each job that it has looked at, as it leaves it."""
         self._transaction = transaction
-        self._config = config
-        self._memory = memory
-        self._touched: set[str] = set()
-        self._circuits: dict[str, Circuit] = {}
-        self._traffic: dict[str, Traffic] = {}
-        self._changed: dict[str, Limit] = {}
+        self._limiter = Limiter(transaction, config)
 
-    def record(self, ended: Sequence[Call], refused: Mapping[Refused, Tally]) -> None:
-        transaction, now = self._transaction, self._transaction.now
-        hosts = {call.traffic_id: call for call in ended}
-        self._traffic |= guard_state.traffic(transaction.session, hosts)
-        seen: list[Call] = []
-        healthy: Counter[str] = Counter()
-        for call in ended:
-            assert call.reply
-            if call.would_be_refused:
-                in_job = False
-            elif self._is_routine(call):
-                healthy[call.traffic_id] += 1
-                in_job = False
-            else:
-                in_job = self._leave(call)
-            if not in_job and not call.reply.unsent:
-                seen.append(call)
-        for id, count in healthy.items():
-            call = hosts[id]
-            self._set_traffic(call, self._traffic[id].counted(now, call.policy, firsts=count))
-        sightings.store(transaction, seen, refused)
+    def load(self, calls: Sequence[Call], more: Iterable[str] = ()) -> None:
+        """Take all the locks that the calls need, in the order that every writer takes them."""
+        ids = {*(call.id for call in calls if call.id), *more}
+        self.jobs |= dict.fromkeys(ids) | self._transaction.jobs(ids)
+        if limited := [self._subject(call) for call in calls if call.is_limited]:
+            self._limiter.lock(limited)
 
     def answer(self, call: Call, *, may_write: bool) -> None:
         """Without `may_write`, a call that needs a write is left unanswered."""
-        before = self._standing(call)
-        decided = guard.enter(call.subject, before, self._transaction.now, call.policy)
-        if isinstance(decided, Refusal):
-            self.answers[call] = decided
-            self.standings.append((call, before))
+        job, now, policy = self.jobs.get(call.id or ""), self._transaction.now, call.policy
+        refusal = job and guard.refusal(job, now, policy)
+        # A long poll is never held, though others that make the same request may be.
+        if refusal and not (refusal.reason == "backoff" and call.is_jobless):
+            self.answers[call] = refusal
             return
-        standing, tried = decided
-        if not may_write and (call.is_paced or standing != before):
+        must_claim = call.id is not None and guard.must_claim(job, policy) and not refusal
+        if not may_write and (must_claim or call.is_limited):
             return
-        if call.is_paced and (wait := host_limits.admit(self._transaction, self._config, call.url)):
-            self.answers[call] = Refusal("rate", wait.until, wait.reason)
+        is_lifted = job is not None and job.forced
+        if call.is_limited and (wait := self._limiter.admit(self._subject(call))) and not is_lifted:
+            reason = "rate" if wait.cause == "retry_after" else wait.cause
+            self.answers[call] = Refusal(reason, wait.until, wait.reason)
             return
+        tried = Try(now, call.method, call.site)
+        if must_claim:
+            step, tried = guard.admit(job or self._job_for(call), tried, policy)
+            self._append(step)
         self.answers[call] = tried
-        self._apply(call, before, standing)
 
-    def has_idle_state(self, policies: Mapping[str, Policy]) -> bool:
-        session, now = self._transaction.session, self._transaction.now
-        return guard_state.has_expired(session, now) or any(
-            self._idle_jobs(kind, policy, 1) for kind, policy in policies.items()
-        )
+    def leave(self, call: Call, tried: Try | None) -> bool:
+        """Take note of how a call ended. Returns whether it is now in a job's history."""
+        assert call.reply
+        if call.id not in self.jobs and not call.is_limited:
+            return False
+        job, reply = self.jobs.get(call.id or ""), call.timed_reply()
+        if call.is_limited and tried:
+            self._limiter.answered(self._subject(call), reply, tried.sent_at)
+        if tried is None or job is None:  # it was purged, if the call has a claim
+            tried = call.unasked()
+        if call.id is None or (call.is_jobless and _is_left_out(call, tried)):
+            return False
+        if not guard.concerns(job, tried, reply, call.policy):
+            return False
+        job = job or self._job_for(call)
+        self._append(guard.settle(job, tried, reply, self._transaction.now, call.policy))
+        return True
 
-    def clear_idle_state(self, policies: Mapping[str, Policy]) -> None:
-        transaction = self._transaction
-        transaction.flush()
-        guard_state.forget_expired(transaction.session, transaction.now)
-        for kind, policy in policies.items():
-            for job in transaction.jobs(self._idle_jobs(kind, policy, _IDLE_JOBS_AT_ONCE)).values():
-                transaction.append(catch_up(job, transaction.now, policy))
+    def name(self, warned: Warned) -> None:
+        id, stop, policy = warned
+        job = self.jobs[id] or self._create(id, stop.kind, stop.url, stop.site)
+        if stop.reason == "slowed":
+            now = self._transaction.now
+            self._append(guard.slow(job, now, policy, stop.site, enforced=stop.enforced))
+
+    def finish(self, idle: Iterable[tuple[str, Policy]]) -> None:
+        for id, policy in idle:
+            if job := self.jobs[id]:
+                self._append(guard.catch_up(job, self._transaction.now, policy))
 
     def save(self) -> None:
-        guard_state.save(self._transaction.session, self._changed.values(), self._transaction.now)
+        self._limiter.save()
 
-    def _idle_jobs(self, kind: str, policy: Policy, limit: int) -> list[str]:
-        before = after(self._transaction.now, -policy.abandon_after)
-        return guard_state.idle_jobs(self._transaction.session, kind, before, limit)
+    def _subject(self, call: Call) -> Subject:
+        url = stored_url(self._transaction, call.url)
+        return Subject(call.kind, url, call.method, policy=call.policy)
 
-    def _is_routine(self, call: Call) -> bool:
-        """A success with nothing to settle, which needs no look at the store."""
-        assert call.reply
-        if call.reply.outcome != Outcome.OK or call.recorded or call.stored or call.remembered:
-            return False
-        id = call.id
-        if id in self._memory.failing or id in self._touched:
-            return False
-        if not (self._memory.circuits or self._circuits):
-            return True
-        circuit = self._circuits.get(call.circuit_id) or self._memory.circuits.get(call.circuit_id)
-        return not (circuit and circuit.failures)
+    def _job_for(self, call: Call) -> Job:
+        assert call.id
+        return self._create(call.id, call.kind, call.url, call.site, call.key)
 
-    def _leave(self, call: Call) -> bool:
-        """Returns whether the call is now in a job's history."""
-        transaction, reply = self._transaction, call.timed_reply()
-        tried, before = call.stored or call.unasked(), self._standing(call)
-        standing = guard.leave(call.subject, before, tried, reply, transaction.now, call.policy)
-        self._apply(call, before, standing)
-        if call.is_paced:
-            kind, url = call.kind, call.url
-            host_limits.report(transaction, self._config, url, kind, reply, tried.sent_at)
-        return bool(standing.steps)
+    def _create(
+        self, id: str, kind: str, url: str, site: str | None, key: str | None = None
+    ) -> Job:
+        now, secret = self._transaction.now, self._transaction.secret
+        step = create(url, now, kind=kind, key=key, id=id, guarded=True, site=site, secret=secret)
+        self._append(step)
+        return step.job
 
-    def _standing(self, call: Call) -> Standing:
-        session = self._transaction.session
-        if call.circuit_id not in self._circuits:
-            self._circuits[call.circuit_id] = guard_state.circuit(session, call.circuit_id)
-        if call.traffic_id not in self._traffic:
-            self._traffic |= guard_state.traffic(session, [call.traffic_id])
-        job = self._transaction.job(call.id)
-        return Standing(job, self._circuits[call.circuit_id], self._traffic[call.traffic_id])
+    def _append(self, step: Step) -> None:
+        self.jobs[step.job.id] = self._transaction.append(step).job
 
-    def _apply(self, call: Call, before: Standing, standing: Standing) -> None:
-        for step in standing.steps:
-            self._transaction.append(step)
-            self._touched.add(step.job.id)
-        if (circuit := standing.circuit) != before.circuit:
-            id, now = call.circuit_id, self._transaction.now
-            # A circuit that has closed keeps its row until other processes have seen it.
-            expires_at = max(circuit.expires_at(call.policy), after(now, 60))
-            self._circuits[id] = circuit
-            self._changed[id] = Limit(id, call.kind, call.endpoint, circuit, expires_at)
-        self._set_traffic(call, standing.traffic)
-        self.standings.append((call, standing))
 
-    def _set_traffic(self, call: Call, traffic: Traffic) -> None:
-        id = call.traffic_id
-        if traffic != self._traffic[id]:
-            self._traffic[id] = traffic
-            expires_at = traffic.expires_at(call.policy)
-            self._changed[id] = Limit(id, call.kind, None, traffic, expires_at)
+def idle_jobs(transaction: Transaction, policies: dict[str, Policy]) -> list[tuple[str, Policy]]:
+    """Jobs whose callers have stopped trying."""
+    found: list[tuple[str, Policy]] = []
+    for kind, policy in policies.items():
+        before = after(transaction.now, -policy.abandon_after)
+        ids = guard_state.idle_jobs(transaction.session, kind, before, _IDLE_JOBS_AT_ONCE)
+        found += ((id, policy) for id in ids)
+    return found
+
+
+def _is_left_out(call: Call, tried: Try) -> bool:
+    """A success still ends a run of failures, unless only observing let it happen."""
+    assert call.reply
+    is_news = call.reply.outcome is Outcome.OK and not call.refusal
+    return not (tried.is_counted or is_news)

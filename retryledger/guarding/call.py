@@ -1,53 +1,71 @@
 """One guarded call, from its caller to the store."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache
+from typing import Any, NamedTuple
 
-from retryledger.domain.commands.guard import Try
-from retryledger.domain.guard import Subject
+from retryledger.domain.commands.guard import Refusal, Try
+from retryledger.domain.errors import NotDue
+from retryledger.domain.events import RefusalReason
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.policy import Policy
-from retryledger.domain.urls import digest, host_of
+
+
+class Stop(NamedTuple):
+    """What slowed, held and refused calls are counted by. The URL is not yet masked."""
+
+    kind: str
+    url: str
+    site: str | None
+    reason: RefusalReason
+    enforced: bool
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """Its fields are plain values, and the rest is worked out later, off a healthy call's path."""
+    """It waits in memory to be stored, so it holds no header and no body."""
 
-    id: str
     kind: str
     method: str | None
     url: str
     """Not yet masked."""
-    key: str | None
+    site: str | None
     policy: Policy
     started: float
     """A Unix time, by the store's clock."""
-    is_identified: bool = True
-    """Whether calls with the same id are known to be the same work."""
-    is_paced: bool = False
-    """Its host has a rate, which workers share."""
-    is_sdk_retry: bool = False
+    id: str | None = None
+    """That of its job. Most healthy calls never need one, and a streamed upload has none."""
+    key: str | None = None
+    """A digest of the user's key."""
+    is_limited: bool = False
+    """The user has set a limit on its host or its URL."""
+
+    is_retry: bool = False
+    """Its caller has come straight back to what has just failed."""
+    is_jobless: bool = False
+    """Its failure says nothing about this one request, and is left out of any job."""
+    is_frequent: bool = False
+    """Its URL is called often enough to be counted by itself."""
+    work: str | None = None
+    """The id that a healthy call shares with the other calls to its URL, if they are all alike."""
 
     stored: Try | None = None
     """How the store let it go, if the store was asked."""
     remembered: Try | None = None
-    """How the rules in memory let it go, if they decided in the store's place."""
+    """How the stand-in let it go, if that decided in the store's place."""
     gave_up: bool = False
     """Its caller no longer waits for the store's answer."""
-    would_be_refused: bool = False
-    """Only an observing guard lets such a call go, and it then changes no wait."""
+    refusal: Refusal | None = None
+    would_stop: Stop | None = None
+    """Only an observing guard lets such a call go at once."""
 
     reply: Reply | None = None
     elapsed: float = 0.0
     recorded: Future[bool] | None = None
-    """Set if its caller waits for the reply to be stored. False means that the store is down."""
-
-    @property
-    def subject(self) -> Subject:
-        return Subject(self.id, self.kind, self.method, self.url, self.key)
+    """Set if its reply is to be stored at once. False means that the store is down."""
 
     @property
     def sent_at(self) -> datetime:
@@ -57,31 +75,56 @@ class Call:
     def duration(self) -> float:
         return round(max(self.elapsed, 0.0), 6)  # the clock may have been put back
 
-    @property
-    def endpoint(self) -> str:
-        return self.url.partition("?")[0]
-
-    @property
-    def circuit_id(self) -> str:
-        return _circuit_id(self.kind, self.method, self.endpoint)
-
-    @property
-    def traffic_id(self) -> str:
-        return _traffic_id(self.kind, "/".join(self.url.split("/", 3)[:3]))
-
     def timed_reply(self) -> Reply:
         assert self.reply
         return self.reply.model_copy(update={"duration": self.duration})
 
     def unasked(self) -> Try:
-        return Try(self.sent_at, self.method)
+        return Try(self.sent_at, self.method, self.site)
 
 
-@lru_cache(maxsize=1024)
-def _circuit_id(kind: str, method: str | None, endpoint: str) -> str:
-    return digest("endpoint", kind, method or "", endpoint)
+class Held(NamedTuple):
+    """A call that was not sent, in the forms that its program can be given."""
+
+    not_due: NotDue
+    seconds: float
+
+    @property
+    def retry_after(self) -> str:
+        return str(max(1, math.ceil(self.seconds)))
+
+    def as_error(self, error: Exception) -> Exception:
+        # urllib's errors have a `reason` of their own, which programs look at.
+        return _also_not_due(type(error), error.args, vars(self.not_due) | vars(error))
 
 
-@lru_cache(maxsize=1024)
-def _traffic_id(kind: str, origin: str) -> str:
-    return digest("host", kind, host_of(origin, with_default_port=True))
+def without_traceback(error: Exception) -> Exception:
+    """A copy that can be kept, since it holds none of the program's frames."""
+    return _made(type(error), error.args, vars(error))
+
+
+def _also_not_due(own: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+    return _made(_with_not_due(own), args, fields)
+
+
+def _made(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+    """This goes round the constructor, whose arguments may be any."""
+    error = kind.__new__(kind, *args)
+    if isinstance(error, OSError):
+        OSError.__init__(error, *args)
+    error.args = args
+    vars(error).update(fields)
+    return error
+
+
+@cache
+def _with_not_due(own: type[Exception]) -> type[Exception]:
+    if issubclass(own, NotDue):
+        return own
+    members = {
+        "__module__": own.__module__,
+        "__init__": own.__init__,
+        "__str__": own.__str__,
+        "__reduce__": lambda self: (_also_not_due, (own, self.args, vars(self))),
+    }
+    return type(own.__name__, (NotDue,) if own is Exception else (own, NotDue), members)

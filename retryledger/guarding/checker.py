@@ -2,141 +2,262 @@
 
 import time
 from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Protocol
 
-from retryledger.adapters.clients.replies import NOT_SENT
+from retryledger.adapters.clients.replies import CANCELLED
+from retryledger.domain.commands import guard as commands
 from retryledger.domain.commands.guard import Refusal
 from retryledger.domain.errors import NotDue
-from retryledger.domain.outcomes import Outcome, Reply
+from retryledger.domain.events import RefusalReason
+from retryledger.domain.guard import Aims, Mode, url_mark
+from retryledger.domain.masking import mask
+from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import spoken
-from retryledger.guarding.call import Call
-from retryledger.guarding.challenges import Challenges
+from retryledger.domain.urls import digest, route
+from retryledger.guarding.call import Call, Held, Stop
+from retryledger.guarding.counts import Repeats
 from retryledger.guarding.recorder import Recorder
-from retryledger.guarding.sightings import Refused, Tally, masked
+from retryledger.guarding.runs import Run, Runs
 from retryledger.guarding.waiting import Wait, Waits
 
-# A host's rate, or a wait that a client has obeyed and we have rounded up, is waited out for
-# this many seconds rather than refused.
+# A host's rate, or the end of a wait that a server named, is waited out for this many seconds.
 _LONGEST_WAIT = 1.05
-# Refusals that come closer together than this many seconds are a loop that has to be slowed.
-_REPEAT = 1.0
-_MOST_PACED = 1_000
+# A failure is stored before its caller goes on, in case the process ends, but only this often.
+_STORED_EVERY = 5.0
+_MOST_FAILING = 1_000
+
+
+class Request(Protocol):
+    """What only some calls need to know about themselves."""
+
+    def id(self) -> str | None: ...
+
+    def aims(self) -> Aims: ...
+
+
+@dataclass(slots=True)
+class Failing:
+    """What this process has seen of a request's failures."""
+
+    since: float
+    stored_at: float
+    sample: object = None
+    """The latest response or error, from which a held call's is made."""
 
 
 class Checker:
-    """`before` and `after` return what to wait for, which for a healthy call is nothing."""
+    """`before` and `after` return what to wait for, which for a healthy call is nothing.
 
-    def __init__(self, recorder: Recorder, policy: Policy, *, enforces: bool) -> None:
+    mode: the most that these calls' guards may do. is_fixed: the ledger's mode cannot lower it.
+    """
+
+    def __init__(self, recorder: Recorder, policy: Policy, mode: Mode, *, is_fixed: bool) -> None:
         self.recorder = recorder
         self.policy = policy
-        self.challenges = Challenges()
-        """Kept here, since a program may make a new client for each call."""
-        self._enforces = enforces
-        self._refused_at: dict[str, float] = {}
+        self.runs = Runs()
+        self.repeats = Repeats()
+        self.failing: dict[str, Failing] = {}
+        self._mode = mode
+        self._is_fixed = is_fixed
+        self._stored_at = 0.0
+        recorder.sweeps += self.runs.sweep, self.repeats.sweep
 
-    def before(self, call: Call) -> Waits | None:
-        """The waits end in NotDue if the call is refused."""
-        recorder = self.recorder
-        is_known = recorder.is_current or recorder.is_down
-        is_counted = call.is_paced or self.policy.count_successes
-        if is_known and not is_counted and not recorder.memory.is_troubled(call):
-            return None
-        return self._ask(call)
+    @property
+    def mode(self) -> Mode:
+        ledgers = self.recorder.mode
+        return self._mode if self._is_fixed or ledgers == "enforce" else ledgers
 
-    def after(self, call: Call, reply: Reply) -> Waits | None:
-        recorder = self.recorder
-        if reply.status in self.policy.healthy_statuses:
-            reply = Reply(outcome=Outcome.OK, status=reply.status)
-        call.reply, call.elapsed = reply, recorder.time() - call.started
-        has_claim = call.stored is not None and call.stored.is_counted
-        if call.would_be_refused:
-            recorder.add(call)
-        elif recorder.is_down:
-            recorder.add(call)
-            recorder.memory.leave(call, recorder.now())
-        elif (
-            reply.outcome is Outcome.OK and not has_claim and not recorder.memory.is_troubled(call)
-        ):
-            recorder.add(call)
-        elif reply.outcome is Outcome.UNKNOWN:  # a task that is being cancelled must not wait
-            recorder.add_now(call)
-        else:
-            return self._await_record(call, Wait(self.policy.store_timeout, recorder.add_now(call)))
+    def is_off(self) -> bool:
+        if self.mode != "off":
+            return False
+        if not self._is_fixed:
+            self.recorder.start()  # or a forked child would never hear that it is on again
+        return True
+
+    def before(self, call: Call, request: Request) -> Waits | None:
+        """Afterwards, a call that has a `refusal` and no `would_stop` should not be sent."""
+        run = self.runs.current(call.started)
+        pause = self.runs.enter(run, call, request.aims()) if run else 0
+        if pause or not self.recorder.is_ready or self._must_ask(call, request):
+            return self._wait(call, request, run if pause else None, pause)
         return None
 
-    def _await_record(self, call: Call, wait: Wait) -> Waits:
-        """Wait, so that the failure counts even if the program then dies or another retries."""
-        yield wait
-        assert call.recorded
-        if not (call.recorded.done() and call.recorded.result()):
-            self._mark_slow()
-            self.recorder.memory.leave(call, self.recorder.now())
+    def after(
+        self,
+        call: Call,
+        request: Request,
+        reply: Reply,
+        redirect: tuple[str | None, str] | None = None,
+    ) -> Waits | None:
+        recorder = self.recorder
+        call.reply, call.elapsed = reply, recorder.time() - call.started
+        if call.would_stop:
+            recorder.count(call.would_stop, succeeded=reply.outcome is Outcome.OK)
+        run, failed = self.runs.current(call.started), reply.outcome in FAILURES
+        if failed or redirect:
+            self.runs.leave(run, call, request.aims(), redirect)
+        elif run and reply.outcome is Outcome.OK:
+            self.runs.succeed(run, call, request.aims())
+        is_urgent = call.stored is not None and call.stored.is_counted
+        if failed:
+            is_urgent |= self._note_failure(call, request, reply)
+        elif call.id in self.failing:
+            self.failing.pop(call.id, None)
+        if recorder.is_down:
+            recorder.stand_in.leave(call)
+        elif is_urgent:
+            recorded = recorder.add_now(call)
+            # A task that is being cancelled must not wait.
+            is_cut_off = reply is CANCELLED or reply.outcome is Outcome.UNKNOWN
+            return None if is_cut_off else _briefly(Wait(self.policy.store_timeout, recorded, True))
+        recorder.add(call)
+        return None
+
+    def nears_a_hold(self, call: Call) -> bool:
+        failing = self.failing.get(call.id or "")
+        is_old = failing is not None and call.started - failing.since >= self.policy.hold_after / 2
+        return is_old or call.stored is not None
+
+    def keep(self, call: Call, sample: object) -> None:
+        if failing := self.failing.get(call.id or ""):
+            failing.sample = sample
+
+    def sample(self, call: Call) -> object:
+        failing = self.failing.get(call.id or "")
+        return failing and failing.sample
+
+    def held(self, call: Call) -> Held:
+        refusal = call.refusal
+        assert refusal
+        left = max(0.0, (refusal.run_at - self.recorder.now()).total_seconds())
+        what = " ".join(filter(None, (call.method, mask(call.url, None))))
+        message = f"retryledger refused {what}: {refusal.why}; try again in {spoken(left)}"
+        return Held(NotDue(message, refusal.run_at, refusal.reason, _job_id(call)), left)
+
+    def refuse(self, call: Call, request: Request) -> None:
+        """Take note of a call that was not sent. A caller that spins on these is slowed too."""
+        assert call.refusal
+        self.recorder.count(self._stop(call, call.refusal))
+        if call.gave_up:
+            self.recorder.withdraw(call)
+        seen = Call(call.kind, call.method, call.url, call.site, call.policy, call.started, call.id)
+        seen.is_retry, seen.refusal = call.is_retry, call.refusal
+        seen.reply = call.refusal.failure or Reply(outcome=Outcome.UNEXPECTED)
+        self.runs.leave(self.runs.current(call.started), seen, request.aims(), None)
+
+    def _must_ask(self, call: Call, request: Request) -> bool:
+        """This also finds the id of a call whose success would end a job's episode."""
+        known, policy = self.recorder.known, self.policy
+        is_counted = call.is_limited or policy.count_successes
+        if call.id is None and (is_counted or (known.marks and url_mark(call.url) in known.marks)):
+            call.id = request.id()
+        status, is_stale = known.jobs.get(call.id or ""), self.recorder.is_stale
+        return is_counted or (status is not None and bool(status or policy.budget or is_stale))
+
+    def _wait(self, call: Call, request: Request, run: Run | None, pause: float) -> Waits:
+        if not self.recorder.is_ready:
+            yield self.recorder.first_read(self.policy.store_timeout)
+        if self.mode == "off":
+            return
+        if run:
+            yield from self._slow(call, request, run, pause)
+        if not call.refusal and self._must_ask(call, request):
+            yield from self._ask(call)
+        if call.refusal and self.mode != "enforce":
+            call.would_stop, call.is_jobless = self._stop(call, call.refusal), True
+        elif call.refusal and (last := call.refusal.failure) and last.detail == CANCELLED.detail:
+            # Its caller stopped waiting last time. If it does not this time, the call goes.
+            self.recorder.count(self._stop(call, call.refusal))
+            call.refusal = None
+            yield Wait((last.duration or 0) + 1)
+        tried = call.remembered or call.stored
+        call.started = tried.sent_at.timestamp() if tried else self.recorder.time()
+
+    def _slow(self, call: Call, request: Request, run: Run, pause: float) -> Waits:
+        if not (run.latest.refusal and not run.latest.would_stop):
+            call.id = call.id or request.id()
+            url = call.url if call.url == run.latest.url else route(call.url)
+            is_same = call.id is not None and call.id == run.latest.id
+            id = call.id if is_same else digest("loop", call.kind, call.site or "", route(url))
+            call.is_jobless |= not is_same  # or a loop would leave a job for each of its tries
+            assert id
+            job = self.recorder.loop_job(id)
+            if job and job.paused:
+                call.id, call.refusal = id, commands.paused(self.recorder.now(), self.policy)
+                return
+            if job and job.forced:
+                return
+            stop = Stop(call.kind, url, call.site, "slowed", self.mode == "enforce")
+            self.recorder.warn(stop, id, call, "it keeps coming straight back after each failure")
+            if not stop.enforced:
+                call.would_stop = stop
+                return
+            self.recorder.count(stop)
+        try:
+            yield Wait(pause)
+        finally:
+            run.ended_at = self.recorder.time()
 
     def _ask(self, call: Call) -> Waits:
         deadline = time.monotonic() + _LONGEST_WAIT
         while refusal := (yield from self._decide(call)):
             left = (refusal.run_at - self.recorder.now()).total_seconds()
-            is_waited_out = refusal.reason == "rate" or (
-                refusal.reason == "retry_after" and call.is_sdk_retry
-            )
-            if not is_waited_out or call.gave_up or time.monotonic() + left > deadline:
-                yield from self._refuse(call, refusal, left)
-                break
-            if not self._enforces:
+            is_brief = refusal.reason in ("rate", "retry_after") and not call.gave_up
+            if not is_brief or time.monotonic() + left > deadline:
+                call.refusal = refusal
+            if call.refusal or self.mode != "enforce":
                 break
             yield Wait(max(left, 0.001))
-        tried = call.remembered or call.stored
-        call.started = tried.sent_at.timestamp() if tried else self.recorder.time()
 
     def _decide(self, call: Call) -> Generator[Wait, None, Refusal | None]:
-        recorder = self.recorder
+        recorder, limit = self.recorder, self.policy.store_timeout
         if not recorder.is_down:
             answer = recorder.ask(call)
             try:
-                yield Wait(self.policy.store_timeout, answer)
+                yield Wait(limit, answer)
             except GeneratorExit:
-                self._withdraw(call)
+                recorder.withdraw(call)
                 raise
             if answer.done() and (decided := answer.result()):
                 return decided if isinstance(decided, Refusal) else None
             call.gave_up = True
-            self._mark_slow()
-        return recorder.memory.enter(call, recorder.now())
+            recorder.mark_down(f"it did not answer within {spoken(limit)}")
+        return recorder.stand_in.enter(call)
 
-    def _refuse(self, call: Call, refusal: Refusal, left: float) -> Waits:
-        subject = call.subject
+    def _stop(self, call: Call, refusal: Refusal) -> Stop:
         # A URL that changes at each try must not get a count, and so an event, each time.
-        is_own = refusal.reason not in ("circuit", "retries", "rate") and subject.key is None
-        url = masked(subject.url if is_own else call.endpoint)
-        refused = Refused(subject.kind, url, refusal.reason, self._enforces)
-        self.recorder.count(refused, Tally(self.recorder.now(), 1))
-        if not self._enforces:
-            call.would_be_refused = not call.gave_up  # or the store may yet grant it a claim
-            return
-        if call.gave_up:
-            self._withdraw(call)
-        if pause := self._pause(subject.id if is_own else url, left):
-            yield Wait(pause)
-            left -= pause
-        what = " ".join(filter(None, (subject.method, masked(subject.url))))
-        when = f"try again in {spoken(max(left, 0))}"
-        message = f"retryledger refused {what}: {refusal.why}; {when}"
-        raise NotDue(message, refusal.run_at, refusal.reason, subject.id)
+        shared: tuple[RefusalReason, ...] = ("circuit", "rate")
+        url = route(call.url) if refusal.reason in shared or call.key else call.url
+        stop = Stop(call.kind, url, call.site, refusal.reason, self.mode == "enforce")
+        self.recorder.warn(stop, _job_id(call), call, refusal.why)
+        return stop
 
-    def _pause(self, name: str, left: float) -> float:
-        """Some retry layers never stop or wait, and would otherwise spin on refusals."""
-        if len(self._refused_at) >= _MOST_PACED:
-            self._refused_at = {}
-        now, pause = time.monotonic(), 0.0
-        if now < self._refused_at.get(name, -_REPEAT) + _REPEAT:
-            pause = max(0.0, min(self.policy.refusal_pause, left))
-        self._refused_at[name] = now + pause
-        return pause
+    def _note_failure(self, call: Call, request: Request, reply: Reply) -> bool:
+        """Whether it has to be stored at once."""
+        if reply.status != 404 or call.is_retry or self.policy.budget:
+            call.id = call.id or request.id()
+        if call.id is None or call.is_jobless or not commands.counts_against(reply, self.policy):
+            return call.is_limited
+        self.recorder.known.add(call.id)
+        now = call.started + call.elapsed
+        if len(self.failing) >= _MOST_FAILING and call.id not in self.failing:
+            self.failing = dict(list(self.failing.copy().items())[_MOST_FAILING // 2 :])
+        failing = self.failing.get(call.id)
+        if failing is None or now - failing.stored_at > self.policy.abandon_after:
+            failing = self.failing[call.id] = Failing(now, now)
+        is_due = abs(now - min(failing.stored_at, self._stored_at)) >= _STORED_EVERY
+        if is_due:
+            failing.stored_at = self._stored_at = now
+        policy = self.policy
+        may_hold = now - failing.since >= policy.hold_after or commands.named_wait(reply, policy)
+        return is_due or call.is_limited or bool(may_hold or policy.budget)
 
-    def _withdraw(self, call: Call) -> None:
-        """Give back whatever the store may still grant to a call that will not be made."""
-        call.gave_up, call.reply = True, NOT_SENT
-        self.recorder.add_now(call)
 
-    def _mark_slow(self) -> None:
-        self.recorder.mark_down(f"it did not answer within {spoken(self.policy.store_timeout)}")
+def _job_id(call: Call) -> str:
+    return call.id or digest("upload", call.kind, call.url)
+
+
+def _briefly(wait: Wait) -> Waits:
+    yield wait

@@ -1,5 +1,6 @@
 """A ledger's guards: what `Ledger.guard` and `Ledger.attempt` hand out."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -7,8 +8,11 @@ from typing import Literal, TypeVar, get_args
 
 from retryledger.adapters.clients.install import install
 from retryledger.adapters.config.settings import Config, as_policy, kind_name
+from retryledger.adapters.logger import log
 from retryledger.adapters.store.store import Clock
+from retryledger.domain import guard
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.guard import GUARD_KIND as GUARD_KIND
 from retryledger.domain.policy import Policy
 from retryledger.guarding.attempts import Attempt
 from retryledger.guarding.checker import Checker
@@ -19,7 +23,7 @@ from retryledger.services.context import Context
 C = TypeVar("C")
 Mode = Literal["enforce", "observe"]
 
-GUARD_KIND = "guard"
+OVERRIDE = "RETRYLEDGER_GUARD"
 
 
 class Guards:
@@ -28,14 +32,17 @@ class Guards:
     def __init__(
         self, config: Callable[[], Config], open_context: Callable[[], Context], clock: Clock | None
     ) -> None:
-        self._new_recorder: Callable[[], Recorder] = lambda: Recorder(config(), open_context, clock)
+        self._new_recorder = lambda: Recorder(config(), lambda: open_context().store, clock)
         self._recorder: Recorder | None = None
         self._checkers: dict[tuple[str, str], Checker] = {}
         self._lock = threading.Lock()
 
     def guard(self, client: C, key: Key, kind: str, mode: Mode) -> C:
-        install(client, ClientGuard(self._checker(kind, mode), kind, key, self))
+        install(client, self.checkpoint(key, kind, mode))
         return client
+
+    def checkpoint(self, key: Key, kind: str, mode: Mode) -> ClientGuard:
+        return ClientGuard(self._checker(kind, mode), kind, key, self)
 
     def attempt(self, name: str, key: Key, mode: Mode) -> Attempt:
         if not isinstance(name, str):
@@ -56,7 +63,10 @@ class Guards:
                 raise InvalidInput(f"no mode is called {mode!r}; choose enforce or observe")
             recorder = self._recorder or self._first_recorder()
             policy = recorder.policies[kind] = guard_policy(recorder.config, kind_name(kind))
-            self._checkers[kind, mode] = Checker(recorder, policy, enforces=mode == "enforce")
+            fixed = overriding_mode()
+            self._checkers[kind, mode] = Checker(
+                recorder, policy, fixed or mode, is_fixed=fixed is not None
+            )
         return self._checkers[kind, mode]
 
     def _first_recorder(self) -> Recorder:
@@ -66,6 +76,16 @@ class Guards:
                 # The thread ends once the ledger, and every client that it guards, is gone.
                 weakref.finalize(self, self._recorder.stop_soon).atexit = False
             return self._recorder
+
+
+def overriding_mode() -> guard.Mode | None:
+    """A slip of the keyboard in the night must not stop the program, so it is only reported."""
+    given = os.environ.get(OVERRIDE, "").strip().lower()
+    found = next((mode for mode in guard.MODES if mode == given), None)
+    if given and not found:
+        why = f"{OVERRIDE} must be off, observe or enforce, not {given!r}"
+        log("warning", "guard", "start", decision="ignore it", reason=why)
+    return found
 
 
 def guard_policy(config: Config, kind: str) -> Policy:

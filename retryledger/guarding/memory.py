@@ -1,124 +1,115 @@
-"""What one process knows of the failing requests and endpoints.
-
-While the store answers, this only says which calls have to ask it. While the store is down, the
-same rules are applied here instead. Readers take no lock.
-"""
+"""What one process knows without asking the store, and what it does while the store is down."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import TypeVar
 
 from retryledger.adapters.config.settings import Config
-from retryledger.domain import guard
+from retryledger.adapters.store.store import Store
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.commands import guard
 from retryledger.domain.commands.guard import Refusal
-from retryledger.domain.guard import Standing
-from retryledger.domain.guard_limits import CLOSED, Circuit, Traffic
-from retryledger.domain.hosts import HostState
+from retryledger.domain.guard import mark_of
 from retryledger.domain.job import Job
-from retryledger.domain.urls import host_of
+from retryledger.guarding.batch import Batch
 from retryledger.guarding.call import Call
 
-V = TypeVar("V")
-
-# A request that is forgotten here gets one try without a claim, and is then known again.
-MOST_FAILING = 50_000
-MOST_KEPT = 2_000
+# A request that is forgotten here gets one try without asking, and is then known again.
+MOST_KNOWN = 20_000
+_MOST_STAND_IN_WRITES = 20_000
 
 
-class Memory:
-    def __init__(self, config: Config) -> None:
+class Known:
+    """The guarded jobs that are not finished. Readers take no lock."""
+
+    def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.failing: OrderedDict[str, None] = OrderedDict()
-        """The ids of the guarded jobs that are not finished."""
-        self.circuits: OrderedDict[str, Circuit] = OrderedDict()
-        """Those with any failure."""
+        self.jobs: dict[str, str] = {}
+        """What holds each, or "" if its tries need not ask the store."""
+        self.marks: Counter[str] = Counter()
+
+    def add(self, id: str) -> None:
+        if id not in self.jobs:
+            self.hear([(id, "")])
+
+    def learn(self, jobs: Mapping[str, Job | None]) -> None:
+        self.hear((id, _hold(job)) for id, job in jobs.items())
+
+    def hear(self, holds: Iterable[tuple[str, str | None]]) -> None:
+        """None stands for a job that is finished."""
+        with self.lock:
+            for id, hold in holds:
+                if hold is None:
+                    self._forget(id)
+                    continue
+                self.marks[mark_of(id)] += id not in self.jobs
+                self.jobs[id] = hold
+            if len(self.jobs) > MOST_KNOWN:
+                # The oldest go first, and those that nothing holds before the others.
+                for id in sorted(self.jobs, key=lambda id: self.jobs[id] != "")[: MOST_KNOWN // 4]:
+                    self._forget(id)
+
+    def _forget(self, id: str) -> None:
+        if self.jobs.pop(id, None) is not None:
+            self.marks[mark := mark_of(id)] -= 1
+            if not self.marks[mark]:
+                del self.marks[mark]
+
+
+def _hold(job: Job | None) -> str | None:
+    if job is None or not guard.is_open(job):
+        return None
+    return "paused" if job.paused else job.hold or ("submitting" if job.claim else "")
+
+
+class StandIn:
+    """A ledger in memory, which applies the same rules for this process while the store is down."""
+
+    def __init__(self, config: Config, known: Known, now: Callable[[], datetime]) -> None:
         self._config = config
-        self._jobs: OrderedDict[str, Job] = OrderedDict()
-        self._traffic: OrderedDict[str, Traffic] = OrderedDict()
-        self._hosts: OrderedDict[str, HostState] = OrderedDict()
+        self._known = known
+        self._now = now
+        self._lock = threading.Lock()
+        self._store: Store | None = None
+        self._writes = 0
 
-    def is_troubled(self, call: Call) -> bool:
-        if call.id in self.failing:
-            return True
-        return bool(self.circuits) and self.circuits.get(call.circuit_id, CLOSED).is_open
-
-    def hear(
-        self, jobs: Iterable[tuple[str, bool]], circuits: Iterable[tuple[str, Circuit]]
-    ) -> None:
-        """Take in what other processes have stored."""
-        with self.lock:
-            for id, is_open in jobs:
-                self._mark(id, is_open)
-                if not is_open and guard.is_open(self._jobs.get(id)):
-                    del self._jobs[id]
-            for id, circuit in circuits:
-                self._keep_circuit(id, circuit)
-
-    def learn(self, standings: Iterable[tuple[Call, Standing]]) -> None:
-        with self.lock:
-            for call, standing in standings:
-                self._keep(call, standing)
-
-    def enter(self, call: Call, now: datetime) -> Refusal | None:
-        with self.lock:
-            decided = guard.enter(call.subject, self._standing(call), now, call.policy)
-            if isinstance(decided, Refusal):
-                return decided
-            if call.is_paced and (refusal := self._take_from_rate(call, now)):
-                return refusal
-            standing, call.remembered = decided
-            self._keep(call, standing)
-            return None
-
-    def leave(self, call: Call, now: datetime) -> None:
-        tried, reply = call.remembered or call.stored or call.unasked(), call.timed_reply()
-        with self.lock:
-            before = self._standing(call)
-            self._keep(call, guard.leave(call.subject, before, tried, reply, now, call.policy))
-
-    def _take_from_rate(self, call: Call, now: datetime) -> Refusal | None:
-        address = host_of(call.url, with_default_port=True)
-        name, limits = self._config.host_table.find(address)
-        state = self._hosts.get(name) or HostState(name)
-        if (until := state.opens_at(limits)) > now:
-            return Refusal("rate", until, f"the rate for {name} is used up")
-        _put(self._hosts, name, state.claimed(limits, now), MOST_KEPT)
+    def enter(self, call: Call) -> Refusal | None:
+        if self._known.jobs.get(call.id or "") == "paused":
+            return guard.paused(self._now(), call.policy)
+        answer = self._write(call, lambda batch: batch.answer(call, may_write=True)).answers[call]
+        if isinstance(answer, Refusal):
+            return answer
+        call.remembered = answer
         return None
 
-    def _standing(self, call: Call) -> Standing:
-        return Standing(
-            self._jobs.get(call.id),
-            self.circuits.get(call.circuit_id, CLOSED),
-            self._traffic.get(call.traffic_id, Traffic()),
-        )
+    def leave(self, call: Call) -> None:
+        if call.id in self._known.jobs or call.remembered:
+            self._write(call, lambda batch: batch.leave(call, call.remembered))
 
-    def _keep(self, call: Call, standing: Standing) -> None:
-        id, job = call.id, standing.job
-        self._mark(id, guard.is_open(job))
-        if job and (guard.is_open(job) or call.policy.budget):
-            _put(self._jobs, id, job, MOST_KEPT)
-        else:
-            self._jobs.pop(id, None)
-        self._keep_circuit(call.circuit_id, standing.circuit)
-        _put(self._traffic, call.traffic_id, standing.traffic, MOST_KEPT)
+    def close(self) -> None:
+        with self._lock:
+            self._forget()
 
-    def _mark(self, id: str, is_open: bool) -> None:
-        if is_open:
-            _put(self.failing, id, None, MOST_FAILING)
-        else:
-            self.failing.pop(id, None)
+    def _write(self, call: Call, work: Callable[[Batch], object]) -> Batch:
+        def write(transaction: Transaction) -> Batch:
+            batch = Batch(transaction, self._config)
+            batch.load([call])
+            work(batch)
+            batch.save()
+            return batch
 
-    def _keep_circuit(self, id: str, circuit: Circuit) -> None:
-        if circuit.failures:
-            _put(self.circuits, id, circuit, MOST_KEPT)
-        else:
-            self.circuits.pop(id, None)
+        with self._lock:
+            if self._writes >= _MOST_STAND_IN_WRITES:
+                self._forget()
+            self._store = self._store or Store(":memory:", clock=self._now)
+            self._writes += 1
+            batch = self._store.write(write)
+        # The store may still have a job open that has ended here, and has to hear of its success.
+        self._known.hear((id, _hold(job) or "") for id, job in batch.jobs.items() if job)
+        return batch
 
-
-def _put(table: OrderedDict[str, V], key: str, value: V, most: int) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > most:
-        table.popitem(last=False)
+    def _forget(self) -> None:
+        if self._store:
+            self._store.close()
+        self._store, self._writes = None, 0

@@ -2,17 +2,23 @@
 
 import multiprocessing.util
 import os
+import signal
 import sys
+import threading
 import weakref
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 
 class Watched(Protocol):
     def start_afresh(self) -> None: ...
 
+    def flush(self, timeout: float) -> None: ...
+
     def close(self) -> None: ...
 
 
+_SUDDEN_END = 1.0
+_real_exit = os._exit
 _watched: weakref.WeakSet[Watched] = weakref.WeakSet()
 _exit_hooked_in: int | None = None
 
@@ -31,6 +37,39 @@ def close_at_exit() -> None:
     # Celery's children end by `os._exit`, which runs neither.
     if celery := sys.modules.get("celery.signals"):
         celery.worker_process_shutdown.connect(_close_all)
+
+
+def cover_sudden_ends() -> None:
+    """Store what is waiting on `os._exit` too, and on a SIGTERM that the program does not handle.
+
+    That is how pools and prefork servers end their children. It changes the whole process, so it is
+    only for one that is guarded as a whole.
+    """
+    if os._exit is _real_exit:
+        os._exit = _exit
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _exit(status: int) -> NoReturn:
+    try:
+        _flush_all()
+    finally:
+        _real_exit(status)
+
+
+def _terminate(number: int, _: object) -> None:
+    # A handler that the program has put in this one's place may call it, and then decides.
+    if signal.getsignal(number) is _terminate:
+        signal.signal(number, signal.SIG_DFL)
+        _flush_all()
+        signal.raise_signal(number)
+
+
+def _flush_all() -> None:
+    for recorder in list(_watched):
+        recorder.flush(_SUDDEN_END)
 
 
 def _close_all(**_: object) -> None:

@@ -10,12 +10,18 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from retryledger.adapters.clients.stacks import current_task
+
 
 class Wait(NamedTuple):
     seconds: float
     unless: concurrent.futures.Future[Any] | None = None
     """The wait ends early once this is done."""
+    is_optional: bool = False
 
+
+# A task's time limit covers the guard's waits too, so it spends little on those it can do without.
+_OPTIONAL_IN_A_TASK = 0.2
 
 Waits = Generator[Wait, None, None]
 
@@ -29,6 +35,8 @@ def run(waits: Waits) -> None:
 async def run_async(waits: Waits) -> None:
     with closing(waits):
         for wait in waits:
+            if wait.is_optional:
+                wait = wait._replace(seconds=min(wait.seconds, _OPTIONAL_IN_A_TASK))
             if current_task() is None:
                 import anyio.to_thread  # httpx runs on trio too, and brings anyio with it
 
@@ -48,10 +56,3 @@ def _block(wait: Wait) -> None:
         time.sleep(wait.seconds)
     else:
         concurrent.futures.wait([wait.unless], wait.seconds)
-
-
-def current_task() -> asyncio.Task[Any] | None:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None

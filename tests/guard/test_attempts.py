@@ -1,4 +1,4 @@
-"""`attempt`, and what an operator can do with a guarded job."""
+"""`attempt`, which guards any call."""
 
 import asyncio
 import pickle
@@ -9,32 +9,31 @@ from threading import Barrier
 
 import httpx
 import pytest
-from guard_loops import fail, hammer, refusal, settings, succeed
+from guard_loops import fail, refusal, settings, succeed, until_held
 
 from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, NotDue, Select
 
 
-def test_a_decorator_takes_its_key_from_the_arguments(ledger, clock):
+def test_a_decorator_takes_its_key_from_the_arguments(ledger, clock, tmp_path):
     sent = []
 
-    @ledger.attempt("send-mail", key=lambda order, **_: order)
-    def send(order, *, works):
-        sent.append(order)
+    @ledger.attempt("send-mail", key=lambda to, **_: to)
+    def send(to, *, works):
+        sent.append(to)
         if not works:
-            raise smtplib.SMTPServerDisconnected
+            raise smtplib.SMTPResponseException(421, "try later")
         return "sent"
 
-    def try_7():
-        with suppress(smtplib.SMTPException):
-            send(7, works=False)
-
-    refused = hammer(try_7, clock)[-1]
-    assert send(8, works=True) == "sent"
-    assert (send.__name__, sent) == ("send", [7] * 6 + [8])
-    job = ledger.job(Select(kind="send-mail", key="7"))
-    assert (job.id, job.due_at) == (refused.job_id, refused.run_at)
-    copied = pickle.loads(pickle.dumps(refused))
-    assert (str(copied), copied.run_at, copied.reason) == (str(refused), refused.run_at, "backoff")
+    until_held(lambda: send("ann@example.com", works=False), clock)
+    with pytest.raises(smtplib.SMTPResponseException) as held:
+        send("ann@example.com", works=True)
+    assert (send("bob@example.com", works=True), send.__name__, len(sent)) == ("sent", "send", 9)
+    job = ledger.job(Select(kind="send-mail", key="ann@example.com"))
+    copied = pickle.loads(pickle.dumps(held.value))
+    assert isinstance(copied, NotDue)
+    assert (copied.job_id, copied.run_at, copied.smtp_code) == (job.id, job.due_at, 421)
+    ledger.export(tmp_path / "export.jsonl")
+    assert "example.com" not in (tmp_path / "export.jsonl").read_text()
 
 
 def test_async_code_has_both_forms(tmp_path, clock):
@@ -46,9 +45,11 @@ def test_async_code_has_both_forms(tmp_path, clock):
         raise TimeoutError
 
     async def main():
-        for _ in range(4):
+        for _ in range(8):
+            clock.wait(10)
             with pytest.raises(TimeoutError):
                 await work()
+        await ledger.audit()
         with pytest.raises(NotDue):
             async with ledger.attempt("work", key=1):
                 pytest.fail("it was let through")
@@ -56,7 +57,7 @@ def test_async_code_has_both_forms(tmp_path, clock):
         await ledger.close()
         return audit.submissions, audit.refused
 
-    assert asyncio.run(main()) == (4, 1)
+    assert asyncio.run(main()) == (8, 1)
 
 
 def test_a_function_that_would_fail_outside_its_attempt_is_refused(ledger):
@@ -92,55 +93,13 @@ def test_an_error_that_carries_a_response_is_judged_by_it(ledger, clock):
     class ClientError(Exception):  # as botocore's
         def __init__(self):
             headers = {"retry-after": "40"}
-            self.response = {"ResponseMetadata": {"HTTPStatusCode": 503, "HTTPHeaders": headers}}
+            self.response = {"ResponseMetadata": {"HTTPStatusCode": 429, "HTTPHeaders": headers}}
 
     response = httpx.Response(429, headers={"Retry-After": "40"})
     errors = [ClientError(), httpx.HTTPStatusError("", request=None, response=response)]
     for key, error in enumerate(errors):
         fail(ledger, key=key, error=error)
         assert clock.until(refusal(lambda key=key: succeed(ledger, key=key)).run_at) == 40
-
-
-def test_a_hold_is_shared_survives_a_restart_and_is_lifted_by_retry(open_ledger, shared_db, clock):
-    with open_ledger(shared_db) as first:
-        hammer(lambda: fail(first, key=1), clock, 1300, 100)
-    second, operator = open_ledger(shared_db), open_ledger(shared_db)
-    assert refusal(lambda: succeed(second, key=1)).reason == "backoff"
-    [receipt] = operator.retry(Select(key="1"))
-    assert receipt.status == "queued"
-    assert len(hammer(lambda: fail(second, key=1), clock, 0.625)) == 1
-
-
-def test_a_circuit_is_shared_survives_a_restart_and_is_lifted_by_retry(open_ledger, shared_db):
-    one, other = open_ledger(shared_db), open_ledger(shared_db)
-    for key in range(20):
-        fail((one, other)[key % 2], key=key)
-    restarted = open_ledger(shared_db)
-    assert refusal(lambda: succeed(restarted, key="new")).reason == "circuit"
-    one.retry(Select(key="3"))
-    assert refusal(lambda: succeed(restarted, key="new")) is None
-
-
-def test_only_a_forced_retry_passes_the_servers_word(ledger):
-    response = httpx.Response(429, headers={"Retry-After": "40"})
-    fail(ledger)
-    fail(ledger, error=httpx.HTTPStatusError("", request=None, response=response))
-    ledger.retry(ledger.jobs())
-    assert refusal(lambda: succeed(ledger)).reason == "retry_after"
-    ledger.retry(ledger.jobs(), force=True)
-    assert refusal(lambda: succeed(ledger)) is None
-
-
-def test_a_pause_refuses_until_resumed_and_a_cancel_ends_the_episode(ledger, clock):
-    fail(ledger)
-    [job] = ledger.jobs()
-    ledger.pause(job)
-    clock.wait(86_400)
-    assert refusal(lambda: succeed(ledger)).reason == "paused"
-    ledger.resume(job)
-    assert len(hammer(lambda: fail(ledger), clock, 0.625)) == 1
-    ledger.cancel(job)
-    assert len(hammer(lambda: fail(ledger), clock, 0.625)) == 1
 
 
 def test_no_worker_sends_a_guarded_job_or_waits_for_it(tmp_path, server, clock):
@@ -157,7 +116,15 @@ def test_no_worker_sends_a_guarded_job_or_waits_for_it(tmp_path, server, clock):
     assert server.counts() == {"/a": 1, "/own": 1}
 
 
-def test_refusals_are_counted_without_an_event_each(ledger, clock):
-    assert len(hammer(lambda: fail(ledger), clock, 0.5, 1 / 1024)) == 508
-    assert ledger.audit().refused == 508
-    assert ledger.rebuild() < 15
+def test_bad_arguments_are_refused_by_name(open_ledger):
+    ledger = open_ledger(kinds={"hook": Kind(policy="webhook")})
+    for call, words in (
+        (lambda: ledger.guard(httpx.Client), "cannot guard the class Client"),
+        (lambda: ledger.guard(object(), mode="dry"), "no mode is called 'dry'"),
+        (lambda: ledger.attempt("hook"), "has the policy webhook, which is for workers"),
+        (lambda: ledger.attempt("send mail"), "cannot name a kind"),
+        (lambda: ledger.attempt(print), "give the attempt a name"),
+        (lambda: ledger.attempt("a", key=str).__enter__(), "only when `attempt` is a decorator"),
+    ):
+        with pytest.raises(InvalidInput, match=words):
+            call()

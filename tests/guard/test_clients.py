@@ -2,73 +2,75 @@
 
 import asyncio
 import io
+import json
 import pickle
+import threading
 from functools import partial
 
 import aiohttp
 import httpx
-import httpx2
 import pytest
 import requests
 from aiohttp import web
-from guard_loops import hammer, refusal
+from guard_loops import CLIENTS, Caller, until_held
 from servers import free_port
 from urllib3 import Retry
 
 from retryledger import NotDue
-from retryledger.guarding import challenges
+
+HELD = "X-Retryledger-Refused"
 
 
-class Caller:
-    """One way to call, whichever client it is."""
-
-    def __init__(self, name, ledger):
-        self.name, self._runner = name, asyncio.Runner()
-        self.client = ledger.guard(self._runner.run(self._make()))
-
-    async def _make(self):
-        if self.name in ("requests", "aiohttp"):
-            return requests.Session() if self.name == "requests" else aiohttp.ClientSession()
-        library = httpx2 if "httpx2" in self.name else httpx
-        return (library.AsyncClient if "async" in self.name else library.Client)(verify=False)
-
-    def post(self, url, body=b"x", **options):
-        options["content" if "httpx" in self.name else "data"] = body
-        if self.name == "aiohttp" and "timeout" in options:
-            options["timeout"] = aiohttp.ClientTimeout(options["timeout"])
-        if self.name == "aiohttp" or "async" in self.name:
-            return self._runner.run(self._post(url, options))
-        return self.client.post(url, **options).status_code
-
-    async def _post(self, url, options):
-        response = await self.client.post(url, **options)
-        if self.name != "aiohttp":
-            return response.status_code
-        async with response:
-            return response.status
-
-    def close(self):
-        closing = getattr(self.client, "aclose", None) or self.client.close
-        if pending := closing():
-            self._runner.run(pending)
-        self._runner.close()
-
-
-@pytest.fixture(params=["httpx", "httpx async", "httpx2", "httpx2 async", "requests", "aiohttp"])
+@pytest.fixture(params=CLIENTS)
 def caller(request, ledger):
     made = Caller(request.param, ledger)
     yield made
     made.close()
 
 
-def test_a_loop_is_stopped_and_each_request_is_counted_once(caller, ledger, server, clock):
+async def overloaded(request):
+    response = web.json_response({"error": {"code": "overloaded"}}, status=503)
+    response.enable_compression(web.ContentCoding.gzip)
+    return response
+
+
+def test_a_held_call_gets_the_servers_last_reply(caller, ledger, server, clock):
     assert ledger.guard(caller.client) is caller.client  # a second guard replaces the first
-    server.routes["a"] = 500
-    refusals = hammer(lambda: caller.post(server.url("/a")), clock)
-    assert not isinstance(refusals[0], OSError)
-    assert caller.post(server.url("/a"), b"another body") == 500
+    server.routes["a"], url = overloaded, server.url("/a")
+    until_held(lambda: caller.post(url), clock)
+    real = caller.body
+    assert (json.loads(real), HELD in caller.headers) == ({"error": {"code": "overloaded"}}, False)
+    for _ in range(12):  # more than a pool has connections
+        assert (caller.post(url), caller.body) == (503, real)
+    assert (caller.headers[HELD], caller.headers["Retry-After"]) == ("backoff", "7")
+    assert caller.post(url, b"another body") == 503
     audit = ledger.audit()
-    assert (len(server.seen), audit.submissions, audit.refused) == (7, 7, 26)
+    assert (len(server.seen), audit.submissions, audit.refused) == (9, 9, 12)
+
+
+@pytest.mark.parametrize("trouble", ["refused", "dropped", "late"])
+def test_a_held_call_raises_the_clients_own_error(caller, ledger, server, clock, trouble):
+    async def drop(request):
+        request.transport.close()
+        return web.Response()
+
+    server.hold("late")
+    server.routes["dropped"] = drop
+    url = f"http://127.0.0.1:{free_port()}/" if trouble == "refused" else server.url(f"/{trouble}")
+    call = partial(caller.post, url, **({"timeout": 0.02} if trouble == "late" else {}))
+    with pytest.raises(Exception) as real:  # noqa: PT011
+        call()
+    assert real.type.__module__.startswith(caller.name.split()[0])
+    until_held(call, clock)
+    with pytest.raises(real.type) as held:
+        call()
+    assert isinstance(held.value, NotDue)
+    assert (held.typename, held.value.reason) == (real.typename, "backoff")
+    assert "retryledger refused POST" in str(held.value)
+    assert ledger.job(held.value.job_id).failures == ledger.audit().submissions
+    if "httpx" in caller.name:  # the others' own errors cannot be pickled either
+        copied = pickle.loads(pickle.dumps(held.value))
+        assert (type(copied), copied.run_at) == (held.type, held.value.run_at)
 
 
 def test_headers_and_uploads_arrive_untouched(caller, server):
@@ -100,71 +102,22 @@ def test_an_upload_that_fails_holds_no_other_of_its_length(caller, server, clock
 
     for name in ("one", "two"):
         (tmp_path / name).write_text(name)
-    server.routes["a"] = 400
+    server.routes["a"] = 500
     forms = ["bytes in a form", "a file in a form", "a file", "a BytesIO"]
     for form in forms[:2] if "async" in caller.name else forms:  # async httpx takes no bare file
-        refused = [bool(refusal(partial(upload, form, b"one"))) for _ in range(5)]
-        assert refused == [False] * 4 + [True], form
-        assert upload(form, b"two") == 400
+        until_held(partial(upload, form, b"one"), clock)
+        upload(form, b"one")
+        assert HELD in caller.headers, form
+        upload(form, b"two")
         assert b"two" in server.seen[-1].body
-        clock.wait(10)  # or the host's share of retries would run out
 
 
-@pytest.mark.parametrize(
-    ("header", "is_held"),
-    [
-        ("PRIVATE-TOKEN", False),
-        ("X-Shopify-Access-Token", False),
-        ("Ocp-Apim-Subscription-Key", False),
-        ("apikey", False),
-        ("Content-Range", False),
-        ("Idempotency-Key", True),
-        ("X-CSRF-Token", True),
-    ],
-)
-def test_a_credential_tells_requests_apart_and_a_nonce_does_not(ledger, server, header, is_held):
-    server.routes["a"] = 401
+def test_an_upload_that_cannot_be_compared_is_never_held(ledger, server, clock):
+    server.routes["a"] = 500
     with ledger.guard(requests.Session()) as session:
-        for _ in range(4):
-            session.get(server.url("/a"), headers={header: "one"})
-        held = refusal(lambda: session.get(server.url("/a"), headers={header: "two"}))
-    assert bool(held) == is_held
-
-
-async def ask_for_credentials(request):
-    return web.Response(status=200 if request.headers.get("Authorization") == "Bearer a" else 401)
-
-
-def test_a_challenge_fails_only_while_nobody_answers_it(caller, ledger, server, monkeypatch):
-    monkeypatch.setattr(challenges, "EXCUSED", 6)
-    server.routes["a"], url = ask_for_credentials, server.url("/a")
-    for at_once in (1, 6):
-        assert [caller.post(url) for _ in range(at_once)] == [401] * at_once
-        assert caller.post(url, headers={"Authorization": "Bearer a"}) == 200
-        ledger.audit()
-        assert [(job.state, job.last_reply.status) for job in ledger.jobs()] == [("succeeded", 200)]
-    assert [bool(refusal(lambda: caller.post(url))) for _ in range(11)] == [False] * 10 + [True]
-
-
-@pytest.mark.parametrize(("body", "token"), [(b"x", "wrong"), (b"other work", "a")])
-def test_only_a_successful_answer_excuses_a_challenge(ledger, server, body, token):
-    server.routes["a"], url = ask_for_credentials, server.url("/a")
-    with ledger.guard(requests.Session()) as session:
-        for _ in range(4):
-            session.post(url, b"x")
-            session.post(url, body, headers={"Authorization": f"Bearer {token}"})
-        assert refusal(lambda: session.post(url, b"x"))
-
-
-def test_the_clients_own_errors_come_through_and_count(caller, ledger, server):
-    server.hold("slow")
-    with pytest.raises(Exception, match=r"(?i)connect") as refused:
-        caller.post(f"http://127.0.0.1:{free_port()}/")
-    with pytest.raises(Exception) as late:  # noqa: PT011
-        caller.post(server.url("/slow"), timeout=0.05)
-    assert refused.type.__module__.startswith(caller.name.split()[0])
-    assert "Timeout" in late.typename
-    assert sorted(job.last_reply.outcome for job in ledger.jobs()) == ["connection", "timeout"]
+        until_held(lambda: session.post(server.url("/a"), data=iter([b"one"])), clock)
+        session.post(server.url("/a"), data=iter([b"two"]))
+    assert (server.seen[-1].body, ledger.audit().submissions) == (b"two", 9)
 
 
 @pytest.mark.parametrize("name", ["httpx", "httpx2", "requests"])
@@ -174,13 +127,14 @@ def test_a_proxy_from_the_environment_is_still_used(name, ledger, server, clock,
     monkeypatch.setenv("http_proxy", server.url(""))
     server.routes["a"] = 500
     caller, url = Caller(name, ledger), f"http://127.0.0.1:{free_port()}/a"
-    hammer(lambda: caller.post(url), clock)
+    until_held(lambda: caller.post(url), clock)
+    caller.post(url)
     caller.close()
-    assert len(server.seen) == 6
+    assert len(server.seen) == 8
 
 
 @pytest.mark.parametrize("library", [httpx, requests])
-def test_a_digest_handshake_is_no_failure(library, ledger, server):
+def test_a_digest_handshake_is_counted_as_two_requests(library, ledger, server):
     async def challenge(request):
         if "Authorization" in request.headers:
             return web.Response()
@@ -195,35 +149,51 @@ def test_a_digest_handshake_is_no_failure(library, ledger, server):
 
 
 def test_the_guard_goes_beneath_a_transport_that_retries(ledger, server):
-    class Retrying(httpx.BaseTransport):
+    class Twice(httpx.BaseTransport):
         def __init__(self):
             self.inner = httpx.HTTPTransport(verify=False)
 
         def handle_request(self, request):
-            while (response := self.inner.handle_request(request)).status_code == 500:
-                response.close()
-            return response
+            self.inner.handle_request(request).close()
+            return self.inner.handle_request(request)
 
-    server.routes["a"] = 500
-    with ledger.guard(httpx.Client(transport=Retrying())) as client, pytest.raises(NotDue):
+    with ledger.guard(httpx.Client(transport=Twice())) as client:
         client.get(server.url("/a"))
-    assert len(server.seen) == 4
+    assert ledger.audit().submissions == len(server.seen) == 2
 
 
-def test_urllib3s_own_retries_are_seen_and_stopped(ledger, server):
-    adapter = requests.adapters.HTTPAdapter(max_retries=Retry(total=9, status_forcelist=[500]))
+def test_urllib3s_own_retries_are_held_and_end_as_they_would_have(ledger, server, clock):
+    adapter = requests.adapters.HTTPAdapter(max_retries=Retry(total=3, status_forcelist=[503]))
     guarded, plain = ledger.guard(requests.Session()), requests.Session()
     for session in (guarded, plain):
         session.mount("http://", adapter)
-    server.routes["a"] = 500
-    assert refusal(lambda: guarded.get(server.url("/a")))
-    assert refusal(lambda: guarded.get(f"http://127.0.0.1:{free_port()}/"))
-    assert (len(server.seen), ledger.audit().submissions) == (4, 8)
+    server.routes["a"] = 503
+    for pause in (0, 600):  # the hold is a minute long, which urllib3 must not sleep for
+        clock.wait(pause)
+        with pytest.raises(requests.exceptions.RetryError):
+            guarded.get(server.url("/a"))
+    with pytest.raises(requests.exceptions.RetryError):
+        guarded.get(server.url("/a"))
+    assert (len(server.seen), ledger.audit().submissions, ledger.audit().refused) == (8, 8, 4)
 
     for session in (plain, pickle.loads(pickle.dumps(guarded))):  # neither has a guard
         with pytest.raises(requests.exceptions.RetryError):
             session.get(server.url("/a"))
-    assert (len(server.seen), ledger.audit().submissions) == (24, 8)
+    assert (len(server.seen), ledger.audit().submissions) == (16, 8)
+
+
+def test_an_adapter_that_does_not_use_urllib3_is_guarded_too(ledger, clock):
+    class Down(requests.adapters.BaseAdapter):
+        def send(self, request, **_):
+            response = requests.Response()
+            response.status_code, response.raw = 502, io.BytesIO()
+            return response
+
+    session = ledger.guard(requests.Session())
+    session.mount("http://", Down())
+    until_held(lambda: session.get("http://api.example/"), clock)
+    held = session.get("http://api.example/")
+    assert (held.status_code, held.headers[HELD]) == (502, "backoff")
 
 
 def test_aiohttps_middlewares_stay_above_the_guard(ledger, server):
@@ -240,23 +210,104 @@ def test_aiohttps_middlewares_stay_above_the_guard(ledger, server):
     assert ledger.audit().submissions == len(server.seen) == 5
 
 
-def test_a_cancelled_probe_is_no_failure_and_frees_its_claim(ledger, server, clock):
-    async def main():
-        async with ledger.guard(httpx.AsyncClient(verify=False)) as client:
-            server.routes["a"] = 500
-            for _ in range(4):
-                await client.get(server.url("/a"))
-            clock.wait(1)
-            server.hold("a")
-            probe = asyncio.create_task(client.get(server.url("/a")))
-            while len(server.seen) < 5:  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
-            probe.cancel()
-            await asyncio.wait([probe])
-            server.routes["a"] = 200
-            clock.wait(1)
-            return (await client.get(server.url("/a"))).status_code
+@pytest.mark.parametrize("name", ["aiohttp", "httpx"])
+def test_a_call_that_never_left_the_pool_is_not_counted(name, ledger, server):
+    release = server.hold("slow")
 
-    assert asyncio.run(main()) == 200
-    audit = ledger.audit()
-    assert (audit.submissions, audit.top[0].failures) == (6, 4)
+    async def main():
+        if name == "aiohttp":
+            client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1))
+            briefly = aiohttp.ClientTimeout(connect=0.01)
+        else:
+            client = httpx.AsyncClient(verify=False, limits=httpx.Limits(max_connections=1))
+            briefly = httpx.Timeout(None, pool=0.01)
+        async with ledger.guard(client):
+            slow = asyncio.create_task(client.get(server.url("/slow")))
+            while not server.seen:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            with pytest.raises((TimeoutError, httpx.PoolTimeout)):
+                await client.get(server.url("/a"), timeout=briefly)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.get(server.url("/a")), 0.01)
+            release()
+            await slow
+
+    asyncio.run(main())
+    assert (ledger.audit().submissions, ledger.jobs()) == (1, [])
+
+
+def test_a_held_call_that_was_last_cancelled_waits_to_be_cancelled_again(ledger, clock):
+    sent = []
+
+    async def hang(request):
+        sent.append(request)
+        asyncio.current_task().cancel()
+        await asyncio.sleep(60)
+
+    client = ledger.guard(httpx.AsyncClient(transport=httpx.MockTransport(hang)))
+
+    async def call(limit=None):
+        async with asyncio.timeout(limit):
+            await client.get("http://api.example/")
+
+    for _ in range(8):
+        clock.wait(10)
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(call())
+    ledger.audit()
+    with pytest.raises(TimeoutError):
+        asyncio.run(call(0.1))
+    assert len(sent) == 8
+
+
+@pytest.fixture
+def ask(ledger, server):
+    import httpx2
+    import openai
+
+    http = ledger.guard(httpx2.Client(verify=False))
+    sdk = openai.OpenAI(api_key="my-private-key", base_url=server.url("/v1"), http_client=http)
+    messages = [{"role": "user", "content": "my-private-words"}]
+    return partial(
+        sdk.with_options(max_retries=0).chat.completions.create, model="m", messages=messages
+    )
+
+
+def test_an_sdk_raises_what_it_did_and_nothing_private_is_stored(
+    ask, ledger, server, clock, tmp_path
+):
+    import openai
+
+    server.routes["v1"] = overloaded
+    until_held(ask, clock)
+    with pytest.raises(openai.InternalServerError) as held:
+        ask()
+    assert (held.value.code, held.value.response.headers[HELD]) == ("overloaded", "backoff")
+    assert "Retry-After" not in held.value.response.headers  # the SDK would sleep for it
+    ledger.export(tmp_path / "export.jsonl")
+    stored = (tmp_path / "export.jsonl").read_text()
+    assert ("private" in stored, "overloaded" in stored, len(server.seen)) == (False, False, 8)
+
+    ledger.pause(ledger.jobs())
+    with pytest.raises(openai.RateLimitError, match="an operator has paused it") as refused:
+        ask()
+    assert refused.value.response.headers["X-Should-Retry"] == "false"
+
+
+def test_a_streamed_reply_arrives_piece_by_piece(ask, server):
+    heard = threading.Semaphore(0)
+
+    async def stream(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for word in ("one", "two", "three"):
+            chunk = {"choices": [{"delta": {"content": word}}]}
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            assert await asyncio.to_thread(heard.acquire, timeout=20)
+        return response
+
+    server.routes["v1"], words = stream, []
+    for chunk in ask(stream=True):
+        words.append(chunk.choices[0].delta.content)
+        heard.release()  # the server sends no more until this piece has arrived
+    assert words == ["one", "two", "three"]

@@ -1,8 +1,17 @@
 """A clock to move by hand, and ways to press on a guard."""
 
+import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import aiohttp
+import httpx
+import httpx2
+import requests
+
 from retryledger import Config, NotDue, Policy
+
+CLIENTS = ["httpx", "httpx async", "httpx2", "httpx2 async", "requests", "aiohttp"]
 
 
 class Clock:
@@ -20,8 +29,8 @@ class Clock:
 
 
 def settings(hosts=None, kinds=None, **policy):
-    """With no pauses, which would be real, and patience for a busy machine."""
-    policy = {"jitter": 0, "refusal_pause": 0, "store_timeout": 20} | policy
+    """With pauses that take no real time to speak of, and patience for a busy machine."""
+    policy = {"slow_gap": 0.001, "refusal_pause": 0, "store_timeout": 20} | policy
     return Config(policy=Policy.of("guard", **policy), hosts=hosts or {}, kinds=kinds or {})
 
 
@@ -34,13 +43,12 @@ def refusal(call):
     return None
 
 
-def hammer(call, clock, seconds=4, step=0.125):
-    """Make the call at every step of the clock, and return the refusals."""
-    refusals = []
-    for _ in range(round(seconds / step)):
-        refusals += filter(None, [refusal(call)])
-        clock.wait(step)
-    return refusals
+def until_held(call, clock):
+    """Fail for 70 s, after which the request is held for 7 s."""
+    for number in range(8):
+        clock.wait(10 if number else 0)
+        with suppress(Exception):
+            call()
 
 
 def fail(ledger, name="work", key=None, error=ConnectionResetError):
@@ -57,3 +65,56 @@ def fail(ledger, name="work", key=None, error=ConnectionResetError):
 def succeed(ledger, name="work", key=None):
     with ledger.attempt(name, key=key):
         pass
+
+
+def mocked(ledger, answer, **guard):
+    """A guarded client whose requests get `answer`, and the list of those that it has sent."""
+    sent = []
+
+    def reply(request):
+        sent.append(request)
+        given = answer(request) if callable(answer) else answer
+        status, headers = (given, {}) if isinstance(given, int) else given
+        return httpx.Response(status, headers=headers)
+
+    return ledger.guard(httpx.Client(transport=httpx.MockTransport(reply)), **guard), sent
+
+
+class Caller:
+    """One way to call, whichever client it is. `headers` and `body` are the latest response's."""
+
+    def __init__(self, name, ledger):
+        self.name, self._runner = name, asyncio.Runner()
+        self.client = ledger.guard(self._runner.run(self._make()))
+
+    async def _make(self):
+        if self.name in ("requests", "aiohttp"):
+            return requests.Session() if self.name == "requests" else aiohttp.ClientSession()
+        library = httpx2 if "httpx2" in self.name else httpx
+        return (library.AsyncClient if "async" in self.name else library.Client)(verify=False)
+
+    def post(self, url, body=b"x", **options):
+        options["content" if "httpx" in self.name else "data"] = body
+        if self.name == "aiohttp" and "timeout" in options:
+            options["timeout"] = aiohttp.ClientTimeout(sock_read=options["timeout"])
+        if self.name == "aiohttp" or "async" in self.name:
+            return self._runner.run(self._post(url, options))
+        return self._read(self.client.post(url, **options))
+
+    async def _post(self, url, options):
+        response = await self.client.post(url, **options)
+        if self.name != "aiohttp":
+            return self._read(response)
+        async with response:
+            self.headers, self.body = response.headers, await response.read()
+            return response.status
+
+    def _read(self, response):
+        self.headers, self.body = response.headers, response.content
+        return response.status_code
+
+    def close(self):
+        closing = getattr(self.client, "aclose", None) or self.client.close
+        if pending := closing():
+            self._runner.run(pending)
+        self._runner.close()

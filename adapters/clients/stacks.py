@@ -1,0 +1,204 @@
+"""Who is making a call: which line of the program, and whether from within a loop.
+
+A server's thread that serves one visitor after another fails as regularly as a loop does. The
+stacks of two of its calls tell them apart: the deepest frame that is alive in both is the one that
+repeats.
+"""
+
+import asyncio
+import os
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Hashable, Iterator
+from enum import Enum, auto
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+Stack = list[FrameType]
+"""The deepest frame is first."""
+
+
+class _Role(Enum):
+    PROGRAM = auto()
+    CLIENT = auto()
+    """It sends or retries for its caller."""
+    SERVER = auto()
+    """It runs one piece of work after another, each for someone else."""
+    RUNTIME = auto()
+    """The rest of the standard library, with its pools and event loops."""
+    WORKER = auto()
+    """Ours, which keeps its own count."""
+    LIBRARY = auto()
+
+
+_MODULES = {
+    _Role.WORKER: r"retryledger\.(worker|adapters\.http)",
+    _Role.SERVER: (
+        r"socketserver|http\.server|wsgiref|aiohttp\.web\w*|django\.core\.(handlers|servers)"
+        r"|flask|werkzeug|starlette|uvicorn|gunicorn|hypercorn|waitress|cheroot|bottle|falcon"
+        r"|tornado|twisted|gevent|eventlet|trio|anyio|joblib|billiard|s3transfer|apscheduler"
+        r"|schedule|celery\.(worker|concurrency)|rq|dramatiq|huey|arq|procrastinate|pika|kombu"
+    ),
+    _Role.CLIENT: (
+        r"retryledger|httpx2?|requests|urllib3?|aiohttp|botocore|boto3|openai|anthropic"
+        r"|contextlib|tenacity|backoff|stamina|[\w.]*retr(y|ies)\w*"
+    ),
+}
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_roles: dict[str, _Role] = {}
+
+
+class Loop(NamedTuple):
+    site: str | None
+
+
+class OwnSend(Exception):
+    """The call is one of our worker's."""
+
+
+def caller() -> Hashable:
+    """What makes one call at a time: a thread, an asyncio task, or a Celery task's retries."""
+    if id := _celery_task():
+        return id
+    task = current_task()
+    while task and (waiter := _waiter_of(task)):
+        task = waiter
+    # A loop may call `asyncio.run` for each try.
+    is_main = task and any("run_until_complete" in repr(each) for each in _callbacks(task))
+    return task if task and not is_main else threading.get_ident()
+
+
+def site() -> str | None:
+    """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        role = _roles.get(frame.f_code.co_filename) or _role(frame)
+        if role is _Role.PROGRAM:
+            return _line(frame.f_code, frame.f_lasti)
+        if role is _Role.WORKER:
+            raise OwnSend
+        if role is _Role.RUNTIME or role is _Role.SERVER:
+            break
+        frame = frame.f_back
+    return _site(stack())
+
+
+def stack() -> Stack:
+    """It holds each frame's variables too, so it should be kept only briefly."""
+    return list(_frames())
+
+
+def loop_between(before: Stack, now: Stack) -> Loop | None:
+    """The loop that made both calls. When in doubt, there is none."""
+    if _celery_task():
+        return Loop(_site(now))
+    alive = set(before)
+    depth = next((n for n, frame in enumerate(now) if frame in alive), None)
+    if depth is None:
+        return None
+    beneath, role = [_role(frame) for frame in now[:depth]], _role(now[depth])
+    if role in (_Role.SERVER, _Role.RUNTIME) or _Role.SERVER in beneath:
+        return None
+    # A library that calls the program back may be a server that is not known here.
+    if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
+        return None
+    return Loop(_site(now[depth:] if role is _Role.PROGRAM else now))
+
+
+def current_task() -> "asyncio.Task[Any] | None":
+    loop = asyncio._get_running_loop()
+    return loop and asyncio.current_task(loop)
+
+
+def _site(frames: Stack) -> str | None:
+    """A program that is itself installed has only the line of a library to show."""
+    fallback = None
+    for frame in frames:
+        role = _role(frame)
+        if role is _Role.PROGRAM:
+            return _line(frame.f_code, frame.f_lasti)
+        if role is _Role.SERVER:
+            break
+        if role is _Role.LIBRARY:
+            fallback = fallback or _line(frame.f_code, frame.f_lasti)
+    return fallback
+
+
+def _role(frame: FrameType) -> _Role:
+    path = frame.f_code.co_filename
+    if path not in _roles:
+        _roles[path] = _role_of(path, str(frame.f_globals.get("__name__")))
+    return _roles[path]
+
+
+def _role_of(path: str, module: str) -> _Role:
+    is_installed = _INSTALLED.search(path)
+    if not (is_installed or path.startswith(_STANDARD) or module.startswith("retryledger.")):
+        return _Role.PROGRAM
+    for role, names in _MODULES.items():
+        if re.match(rf"({names})(\.|$)", module):
+            return role
+    return _Role.LIBRARY if is_installed else _Role.RUNTIME
+
+
+_lines: dict[tuple[str, int, str, int], str] = {}
+
+
+def _line(code: CodeType, offset: int) -> str:
+    key = code.co_filename, code.co_firstlineno, code.co_name, offset
+    if key not in _lines:
+        number = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+        _lines[key] = f"{_shown(code.co_filename)}:{number or code.co_firstlineno}"
+    return _lines[key]
+
+
+@cache
+def _shown(path: str) -> str:
+    """The path from where Python imports it, which is the same on every machine."""
+    roots = (os.path.join(os.path.abspath(root), "") for root in sys.path)
+    below = [path.removeprefix(root) for root in roots if path.startswith(root)]
+    return min(below, key=len, default=os.path.basename(path)).replace(os.sep, "/")
+
+
+def _frames() -> Iterator[FrameType]:
+    """This thread's frames, with those of the tasks that wait for this one in their place."""
+    task = current_task()
+    frame: FrameType | None = sys._getframe()
+    top = task and getattr(task.get_coro(), "cr_frame", None)
+    while frame:
+        yield frame
+        while frame is top and task and (task := _waiter_of(task)):
+            yield from _suspended(task.get_coro())
+        frame = frame.f_back
+
+
+def _suspended(coroutine: Any) -> Iterator[FrameType]:
+    if frame := getattr(coroutine, "cr_frame", None):
+        yield from _suspended(coroutine.cr_await)
+        yield frame
+
+
+def _waiter_of(future: "asyncio.Future[Any]") -> "asyncio.Task[Any] | None":
+    """The task that awaits it alone. Before Python 3.12, `wait_for` runs each try as a new task."""
+    for callback in _callbacks(future):
+        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            return task
+        for each in getattr(callback, "args", ()):
+            if isinstance(each, asyncio.Future) and each is not future:
+                return _waiter_of(each)
+    return None
+
+
+def _callbacks(future: "asyncio.Future[Any]") -> list[Any]:
+    """asyncio has no public list of them. Without one, such tries count as separate callers."""
+    return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+
+
+def _celery_task() -> str | None:
+    """The id of the running task, if it is a retry."""
+    task = getattr(sys.modules.get("celery"), "current_task", None)
+    return task.request.id if task and task.request.retries else None

@@ -1,0 +1,180 @@
+"""Guarding every HTTP client of a program and of its Python children, with no change to its code.
+
+Each child imports this as it starts, so it loads nothing heavy until a client is used.
+"""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from retryledger.adapters.clients.exchange import Checkpoint
+    from retryledger.adapters.config.settings import Config
+
+_SETTINGS = "RETRYLEDGER_RUN"
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# Each library, with its hook's module and function.
+_HOOKS = {
+    "httpx": ("httpx_hook", "install_everywhere"),
+    "httpx2": ("httpx_hook", "install_everywhere"),
+    "aiohttp": ("aiohttp_hook", "install_everywhere"),
+    "urllib3": ("urllib3_hook", "install_everywhere"),
+    "requests": ("urllib3_hook", "install_in_requests"),
+    "urllib.request": ("urllib_hook", "install_everywhere"),
+}
+# Loading the guard at a task's first call would use up that call's time limit.
+_ASYNC = ("httpx", "httpx2", "aiohttp")
+
+
+def guard_all(
+    db: "str | os.PathLike[str] | None" = None,
+    *,
+    config: "Config | str | os.PathLike[str] | None" = None,
+    mode: Literal["enforce", "observe"] = "enforce",
+) -> None:
+    """Guard httpx, httpx2, requests, urllib3, aiohttp and urllib, here and in Python children.
+
+    It covers clients that exist already, and it works while the store is down. `db` and `config`
+    are as for a Ledger. A child that is not forked gets the `config` only if that is a file.
+    """
+    checkpoint = _new_checkpoint(db := _located(db), config, mode)
+    file = config if isinstance(config, str | os.PathLike) else None
+    os.environ.update(environment(db, file, mode))
+    _process.begin(lambda: checkpoint)
+    _process.loaded()
+
+
+def environment(
+    db: "str | os.PathLike[str] | None", config: "str | os.PathLike[str] | None", mode: str
+) -> dict[str, str]:
+    """The variables by which a new Python process guards itself."""
+    settings = [_located(db), config and os.path.abspath(config), mode]
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    paths = [_STARTUP, *(path for path in others if path != _STARTUP and others != [""])]
+    return {_SETTINGS: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def guard_as_told() -> None:
+    if told := os.environ.get(_SETTINGS):
+        _process.begin(lambda: _new_checkpoint(*json.loads(told)))
+
+
+def _located(db: "str | os.PathLike[str] | None") -> str:
+    """The same ledger, whichever folder a process moves to."""
+    name = os.fspath(db or os.environ.get("RETRYLEDGER_DB") or "retryledger.db")
+    return name if "://" in name or name == ":memory:" else os.path.abspath(name)
+
+
+def _new_checkpoint(db: str, config: Any, mode: Any) -> "Checkpoint":
+    from functools import cache
+
+    from retryledger.adapters.config.settings import Config, load_config
+    from retryledger.adapters.store.store import Store, backend_for
+    from retryledger.guarding.guards import GUARD_KIND, Guards
+    from retryledger.services.context import Context
+
+    backend_for(db)  # an address that can never work is a mistake, and no outage
+    if not isinstance(config, Config):
+        config = Config() if config is None else load_config(config)
+    guards = Guards(lambda: config, cache(lambda: Context(Store(db), config)), None)
+    return guards.checkpoint(None, GUARD_KIND, mode)
+
+
+class _Process:
+    """As a finder on `sys.meta_path`, it hooks each library as that is imported."""
+
+    def __init__(self) -> None:
+        self._load: Callable[[], Checkpoint] | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._hooked: set[str] = set()
+        self._finding: set[str] = set()
+        self._unlock()
+        if hasattr(os, "register_at_fork"):  # the thread that was loading is not in the child
+            os.register_at_fork(after_in_child=self._unlock)
+
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
+        self._is_loading = False
+
+    def begin(self, load: Callable[[], "Checkpoint"]) -> None:
+        self._load, self._checkpoint = load, None
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        for name in _HOOKS:
+            if module := sys.modules.get(name):
+                self._hook(name, module)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _HOOKS or name in self._finding:
+            return None
+        from importlib.util import find_spec
+
+        self._finding.add(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, lambda module: self._hook(name, module))  # type: ignore[assignment]
+        return spec
+
+    def _hook(self, name: str, library: ModuleType) -> None:
+        if name in self._hooked:
+            return
+        self._hooked.add(name)
+        file, function = _HOOKS[name]
+        try:
+            hook = import_module(f"retryledger.adapters.clients.{file}")
+            current = import_module("retryledger.adapters.clients.exchange").current
+
+            def find() -> "Checkpoint | None":
+                above = current.get()
+                return None if above and above.is_out else self._checkpoint or self.loaded()
+
+            getattr(hook, function)(library, find)
+        except Exception as error:  # a library of the program's own may have the same name
+            _report(f"not guarding {name}", error)
+        # A program that imports retryledger itself may be in the middle of doing so.
+        if name in _ASYNC and "retryledger.domain" not in sys.modules:
+            self.loaded()
+
+    def loaded(self) -> "Checkpoint | None":
+        with self._lock:
+            if self._load and not self._is_loading:
+                self._is_loading = True
+                try:
+                    self._checkpoint = self._load()
+                    import_module("retryledger.guarding.process_hooks").cover_sudden_ends()
+                except Exception as error:  # whatever it is, the program has to go on
+                    _report("not guarding this process", error)
+                self._load, self._is_loading = None, False
+            return self._checkpoint
+
+
+class _Loader:
+    """A module's own loader, which puts itself back once the module has run."""
+
+    def __init__(self, loader: Any, then: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._then = then
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+def _report(what: str, error: Exception) -> None:
+    print(f"retryledger: {what}: {error}", file=sys.stderr)
+
+
+_process = _Process()

@@ -1,0 +1,1 @@
+"""The folder that `retryledger run` puts on PYTHONPATH, so it holds one module only."""

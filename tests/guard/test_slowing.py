@@ -1,0 +1,220 @@
+"""Which callers are loops, which line is named, and what an operator can do about it."""
+
+import asyncio
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import tenacity
+from guard_loops import mocked, refusal, until_held
+from processes import until
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from web_client import read
+
+from retryledger.metrics import collector
+
+URL = "https://api.example/orders"
+HOW_TO = Path(__file__).parents[2] / "docs/how-to/guard.md"
+
+
+def next_line():
+    return f"test_slowing.py:{inspect.currentframe().f_back.f_lineno + 1}"
+
+
+def warnings(caplog):
+    return [each.retryledger for each in caplog.records if "site" in each.retryledger]
+
+
+def loop(client, tries=30):
+    for number in range(tries):
+        with suppress(Exception):
+            client.post(f"{URL}/{number}")
+
+
+def test_the_line_that_loops_is_named_everywhere(ledger, caplog):
+    client, _ = mocked(ledger, 500)
+
+    def charge():
+        client.post(URL)
+
+    for _ in range(30):
+        site = next_line()
+        charge()
+    [warning] = warnings(caplog)
+    assert (warning["site"].endswith(site), warning["decision"]) == (True, "slow")
+    top = ledger.audit(by="site").top[0]
+    assert (top.site, top.submissions >= 27) == (warning["site"], True)
+    assert site in ledger.history(warning["job"]).explanation
+    assert site in read(ledger, f"/jobs/{warning['job']}")
+    assert ledger.audit().slowed == 30 - 18
+
+
+def test_under_a_retry_library_the_line_is_the_one_that_is_retried(ledger, caplog):
+    client, _ = mocked(ledger, 500)
+    sites = []
+
+    @tenacity.retry(stop=tenacity.stop_after_attempt(25))
+    def charge():
+        sites.append(next_line())
+        client.post(URL).raise_for_status()
+
+    with suppress(tenacity.RetryError):
+        charge()
+    assert warnings(caplog)[0]["site"].endswith(sites[0])
+
+
+def test_a_pool_or_an_event_loop_that_runs_one_call_after_another_is_no_loop(ledger):
+    client, _ = mocked(ledger, 500)
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(lambda _: client.get(URL), range(40)))
+        list(pool.map(client.get, [URL] * 40))
+        list(pool.map(lambda _: [client.get(URL) for _ in range(5)], range(10)))
+
+    async def main():
+        transport = httpx.MockTransport(lambda _: httpx.Response(500))
+        async with ledger.guard(httpx.AsyncClient(transport=transport)) as http:
+            await asyncio.gather(*(http.get(URL) for _ in range(40)))
+
+    asyncio.run(main())
+    assert (ledger.audit().submissions, ledger.audit().slowed) == (170, 0)
+
+
+def test_a_loop_that_leaves_time_between_its_tries_is_not_slowed(open_ledger, clock):
+    ledger = open_ledger(slow_gap=0.25)
+    client, _ = mocked(ledger, 404)
+    for _ in range(200):
+        client.get(URL)
+        clock.wait(0.35)
+    assert ledger.audit().slowed == 0
+
+
+def test_the_variables_of_a_loop_that_has_ended_are_let_go(ledger):
+    class Kept:
+        pass
+
+    def run():
+        kept = Kept()
+        loop(mocked(ledger, 500)[0], 5)
+        return weakref.ref(kept)
+
+    variable = run()
+    until(lambda: variable() is None)
+
+
+@pytest.mark.parametrize("named", ["job", "url", "site"])
+def test_whatever_a_warning_names_lifts_the_slowing(ledger, caplog, named):
+    client, _ = mocked(ledger, 400)
+    loop(client)
+    slowed = ledger.audit().slowed
+    assert [each.status for each in ledger.retry(warnings(caplog)[0][named])] == ["queued"]
+    ledger.audit()
+    loop(client)
+    assert ledger.audit().slowed == slowed > 0
+
+
+@pytest.mark.parametrize("named", ["job", "url", "site"])
+def test_whatever_a_warning_names_lifts_a_hold(ledger, caplog, named):
+    client, sent = mocked(ledger, (429, {"Retry-After": "600"}))
+    for body in (1, 2, 1):
+        client.post(f"{URL}?token=s3cret", json=body)
+    [warning] = warnings(caplog)
+    assert (warning["decision"], "s3cret" in caplog.text) == ("hold", False)
+    ledger.retry(warning[named])
+    client.post(f"{URL}?token=s3cret", json=1)
+    assert len(sent) == 3
+
+
+def test_a_slowed_loop_can_be_paused(ledger, caplog):
+    client, _ = mocked(ledger, 400)
+
+    def post(number):
+        client.post(f"{URL}/{number}")
+
+    refusals = []
+    for number in range(30):
+        refusals.append(refusal(lambda number=number: post(number)))
+        if number == 24:
+            ledger.audit()
+            ledger.pause(warnings(caplog)[0]["job"])
+            ledger.audit()
+    assert [each and each.reason for each in refusals] == [None] * 25 + ["paused"] * 5
+
+
+def test_observing_stops_nothing_and_says_how_many_held_calls_would_have_succeeded(ledger, clock):
+    statuses = [500] * 10 + [200] * 3
+    client, sent = mocked(ledger, lambda _: statuses[len(sent) - 1], mode="observe")
+    until_held(lambda: client.get(URL), clock)
+    assert [client.get(URL).status_code for _ in range(5)] == statuses[8:]
+    loop(mocked(ledger, 400, mode="observe")[0])
+    audit = ledger.audit()
+    assert (audit.submissions, audit.refused, audit.slowed) == (43, 0, 0)
+    assert (audit.would_refuse, audit.would_refuse_succeeded, audit.would_slow) == (5, 3, 12)
+
+
+def test_the_mode_reaches_a_running_guard_unless_its_process_overrides_it(
+    open_ledger, cli, monkeypatch
+):
+    ledger = open_ledger()
+    client, _ = mocked(ledger, (429, {"Retry-After": "600"}))
+    monkeypatch.setenv("RETRYLEDGER_GUARD", "enforce")
+    stubborn, _ = mocked(open_ledger(), 200)
+
+    def is_held(http):
+        return "X-Retryledger-Refused" in http.get(URL).headers
+
+    assert [is_held(client), is_held(client)] == [False, True]
+    assert cli.json("guard", "off") == {"mode": "off"}
+    until(lambda: not is_held(client))
+    counted = ledger.audit().submissions
+    assert (is_held(client), is_held(stubborn)) == (False, True)
+    assert ledger.audit().submissions == counted
+    cli("guard", "enforce")
+    until(lambda: is_held(client))
+
+
+def test_the_documented_alert_fires_on_a_loop_amid_healthy_traffic(ledger, tmp_path, needs):
+    promtool = needs(shutil.which("promtool"), "promtool")
+    (tmp_path / "rules.yml").write_text(
+        re.search(r"```yaml\n(.*?)```", HOW_TO.read_text(), re.S)[1]
+    )
+    registry, series = CollectorRegistry(), {}
+    registry.register(collector(ledger))
+    healthy, failing = mocked(ledger, 200)[0], mocked(ledger, 400)[0]
+    for minute in range(10):
+        for number in range(100):
+            healthy.get(f"https://api.example/items/{number}")
+        loop(failing, 30 * (minute >= 5))
+        ledger.audit()
+        for family in text_string_to_metric_families(generate_latest(registry).decode()):
+            for sample in family.samples:
+                labels = ",".join(f'{name}="{value}"' for name, value in sample.labels.items())
+                values = series.setdefault(f"{sample.name}{{{labels}}}", ["_"] * minute)
+                values.append(f"{sample.value:g}")
+
+    def firing(at, count):
+        samples = [{"labels": "{}", "value": count}] * count
+        return {
+            "expr": 'count(ALERTS{alertstate="firing"})',
+            "eval_time": at,
+            "exp_samples": samples,
+        }
+
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": " ".join(v)} for name, v in series.items()],
+        "promql_expr_test": [firing("4m", 0), firing("9m", 1)],
+    }
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [test]}))
+    done = subprocess.run(
+        [promtool, "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == 0, done
