@@ -13,8 +13,6 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
-
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
@@ -49,6 +47,8 @@ _NOT_TEXT = {
 def encoding_of(start: bytes, named: str | None = None) -> str:
     """Python's name for the encoding that the user `named`, or else for that of a file's start."""
     if named is None:
+        from charset_normalizer import from_bytes  # many commands read no file
+
         # A sample that ends inside a character would rule its encoding out.
         ends = range(_SAMPLE_BYTES, 0, -4) if len(start) > _SAMPLE_BYTES else ()
         sample = start[: next((end for end in ends if start[end - 2 : end].isascii()), None)]

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import os
 from urllib.parse import quote
 
 import pytest
@@ -176,3 +177,35 @@ def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "DOCUMENT_BYTES", 100)
     with pytest.raises(InvalidInput, match="JSON Lines"):
         read(tmp_path, "[" + "{}," * 99 + "{}]")
+
+
+def test_a_flood_of_nul_bytes_is_refused_before_it_is_all_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PADDING_BYTES", 32 << 20)
+    path, sizes = write(tmp_path, ""), []
+    os.truncate(path, 3 << 30)
+    with pytest.raises(InvalidInput, match="NUL bytes"):
+        read_logs([path], ReadOptions(), sizes.append)
+    assert sum(sizes) < 64 << 20
+
+
+def test_a_log_that_was_truncated_under_its_writer_is_read_after_the_gap(tmp_path):
+    assert len(rows(tmp_path, bytes(20 << 20) + access_log(3, path="/café").encode())) == 3
+
+
+@pytest.mark.parametrize("size", [64, 1 << 20])
+def test_a_cell_may_span_lines_and_the_rows_after_it_keep_their_numbers(
+    tmp_path, monkeypatch, size
+):
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+    cell = '"said ""no"",\n' + "and went on\n" * 9 + '"'
+    found = rows(tmp_path, f"time,url,error\n{ISO},/a,{cell}\n{ISO},/b,\n")
+    assert [(row.line, row.url, row.cause) for row in found] == [
+        (2, "/a", 'said "no",'),
+        (13, "/b", None),
+    ]
+
+
+def test_objects_that_ran_together_are_reported_and_not_mended(tmp_path):
+    one = CLEAN["json"].split("\n")[0]
+    log = read(tmp_path, f"{one}\n{one}{one}\n")
+    assert (log.frame.height, log.unreadable) == (1, 1)

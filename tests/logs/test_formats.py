@@ -232,3 +232,35 @@ def test_mapping_a_field_that_no_record_has_gets_a_warning(tmp_path):
 def test_a_mapped_column_can_reach_into_a_payload(tmp_path):
     text = json_lines(*[{"time": ISO, "args": [json.dumps({"page": URL})]}] * 2)
     assert [row.url for row in rows(tmp_path, text, columns={"url": "args.0.page"})] == [URL, URL]
+
+
+def test_botocores_last_attempt_is_no_failure_if_it_succeeded(tmp_path):
+    lines = [
+        f"Sending http request: <AWSPreparedRequest stream_output=False, method=GET, url={URL}, >",
+        'https://api.example:443 "GET /jobs HTTP/1.1" 200 0',
+        "Response headers: {}",
+        "botocore.retries.standard Max attempts of 1 reached.",
+    ]
+    log = read(tmp_path, "".join(f"{ISO} {line}\n" for line in lines))
+    assert (log.frame["outcome"].to_list(), log.messages.height) == (["ok"], 0)
+
+
+def test_journalds_time_is_that_of_the_line_it_holds(tmp_path):
+    line = 'INFO:     192.0.2.5:5001 - "POST /jobs HTTP/1.1" 503 Service Unavailable'
+    (row,) = rows(tmp_path, json_lines({"__REALTIME_TIMESTAMP": str(AT), "MESSAGE": line}))
+    assert (row.at, row.status) == (AT, 503)
+
+
+def test_a_servers_span_keeps_its_address(tmp_path):
+    attributes = {"url.scheme": "https", "server.address": "api.example", "url.path": "/jobs"}
+    attributes |= {"server.port": 443, "http.request.method": "POST"}
+    span = {"kind": 2, "startTimeUnixNano": AT * 1000, "attributes": attributes}
+    (row,) = rows(tmp_path, json_lines({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}))
+    assert row.url == URL
+
+
+def test_the_authenticated_user_is_read_and_may_stand_for_the_client(tmp_path):
+    text = f"{access_line().replace(' - - ', ' - acme ')}\n{access_line()}\n"
+    assert [row.user for row in rows(tmp_path, text)] == ["acme", None]
+    assert rows(tmp_path, text, columns={"client": "remote_user"})[0].client == "acme"
+    assert "has no tenant" in read(tmp_path, text, columns={"client": "tenant"}).warnings[0]

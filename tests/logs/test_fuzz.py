@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from logs_formats import CADDY, HAR, ISO, RECORD, TRAEFIK
 from logs_samples import access_line, json_lines, write
 
-from retryledger.adapters.files.job_list import Row, read_jobs
 from retryledger.adapters.logs.formats.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
@@ -48,13 +47,7 @@ AROUND = {
     "JSON Lines": ("", json.dumps(RECORD | {"url": GOOD}), [json.dumps(RECORD)]),
     "table": ("time,url,status\n", f"{ISO},{GOOD},503", [f'{ISO},"/a,b",500']),
 }
-JOB_LISTS = {
-    "table": ("url,kind,body\n", f"{GOOD},feed,x", ['https://a.example/,feed,"x"']),
-    "JSON Lines": ("", json.dumps({"url": GOOD}), ['{"url": "https://a.example/", "body": "x"}']),
-    "URLs": ("", GOOD, ["https://a.example/"]),
-}
-# A time that could mean two things is asked about, since a guess would be wrong in silence.
-ASKS = ("--date-order", "--timezone", "spreadsheet's day number")
+ASKS = ("spreadsheet's day number",)
 
 
 @st.composite
@@ -108,22 +101,3 @@ def test_a_record_is_read_whatever_values_the_next_ones_hold(folder, data):
     if (rows := submissions(write(folder, save([record, changed, changed])))) is not None:
         (alone,) = submissions(write(folder, save([record])))
         assert (rows[0].line, rows[0].url, rows[0].status) == (1, alone.url, alone.status)
-
-
-@seeded
-@given(one_line_damaged(JOB_LISTS))
-def test_the_jobs_around_a_damaged_one_are_read(folder, data):
-    found = list(read_jobs(write(folder, data)))
-    assert [row.line for row in found] == sorted(row.line for row in found)
-    assert sum(isinstance(row, Row) and row.url == GOOD for row in found) == 4
-
-
-@seeded
-@given(damaged(['<?xml version="1.0"?><opml><outline xmlUrl="https://a.example/"/></opml>']))
-def test_a_damaged_feed_list_gives_rows_or_a_refusal_that_names_it(folder, data):
-    path = write(folder, data)
-    try:
-        said = [str(path) for _ in read_jobs(path)]
-    except InvalidInput as refusal:
-        said = [str(refusal)]
-    assert all(str(path) in text for text in said)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from logs_samples import URL, access_line, json_lines, read, rows, write
+from logs_samples import AT, URL, access_line, json_lines, read, rows, write
 
 from retryledger.adapters import text as decoding
 from retryledger.adapters.logs.formats.catalogue import built_in
@@ -131,3 +131,27 @@ def test_a_port_is_not_taken_for_a_status(tmp_path):
         tmp_path, f"{DAY} 10:00:00 GET /a 502\n{DAY} 10:00:01 POST /a - 443 192.0.2.5 503 15"
     )
     assert (log.frame["status"].to_list(), log.unreadable) == ([502], 1)
+
+
+def test_middlewares_with_their_own_clocks_and_paths_log_one_request(tmp_path):
+    def records(second):
+        local = {"timestamp": f"2025-03-14 14:00:{7 + second:02}", "method": "GET"}
+        yield local | {"message": "Request started", "url": "/api/me"}
+        yield {
+            "timestamp": local["timestamp"],
+            "message": access_line(second, "/api/me", 401, "GET"),
+        }
+        yield local | {"message": "GET /me 401 1ms", "url": "/me", "statusCode": 401}
+        yield local | {"message": "Client error", "url": "/me", "statusCode": 401}
+
+    found = rows(tmp_path, json_lines(*records(0), *records(2)))
+    assert [(row.at, row.url) for row in found] == [(AT, "/api/me"), (AT + 2 * 10**6, "/api/me")]
+
+
+def test_a_second_loggers_vague_zone_is_no_reason_to_refuse(tmp_path):
+    log = read(
+        tmp_path,
+        "192.0.2.10 - [Fri, 14 Mar 2025 13:00:07 CST] GET /pods HTTP/2.0 200 8.4ms\n"
+        '[GIN] 2025/03/14 - 13:00:07 | 200 | 8.7ms | 192.0.2.10 | GET "/pods"\n',
+    )
+    assert log.frame.height == 1

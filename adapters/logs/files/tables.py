@@ -60,7 +60,11 @@ class CsvTable:
             return
         count = block.count(b"\n") + (not block.endswith(b"\n"))
         table = self._parsed(block)
-        if table is not None and table.height == count and not _has_padded_quotes(table):
+        if (
+            table is not None
+            and table.height == count
+            and not (b' "' in block and _has_padded_quotes(table))
+        ):
             table = table.with_row_index("line", self._line)
             self._tally.lines += count
             self._line += count

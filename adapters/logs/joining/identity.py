@@ -144,7 +144,9 @@ def _fitting(pattern: str) -> Plain:
 def _tidied(values: pl.Series, plain: Plain, tidy: Callable[[str], str]) -> pl.Series:
     distinct = values.drop_nulls().unique(maintain_order=True)
     doubtful = distinct.filter(~plain(distinct.cast(pl.String)))
-    tidy_ones = pl.Series([tidy(value) for value in doubtful.to_list()], dtype=pl.Categorical)
+    tidy_ones = pl.Series(
+        [tidy(value.strip()) for value in doubtful.to_list()], dtype=pl.Categorical
+    )
     changed = doubtful != tidy_ones
     if not changed.any():
         return values

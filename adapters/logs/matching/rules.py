@@ -149,9 +149,9 @@ def _groups(texts: pl.Series, pattern: str) -> pl.DataFrame:
 
 
 def _stripped(values: pl.Series) -> pl.Series:
-    """Looking is much quicker than copying, and few logs pad their values."""
-    padded = values.str.starts_with(" ") | values.str.ends_with(" ") | values.str.ends_with("\n")
-    return values.str.strip_chars() if padded.any() else values
+    """Few logs pad their values. A stray space is stripped later, once for each distinct value."""
+    sample = values.gather_every(len(values) // 200 + 1)
+    return values if sample.equals(sample.str.strip_chars()) else values.str.strip_chars()
 
 
 def _unblanked(values: pl.Series) -> pl.Series:

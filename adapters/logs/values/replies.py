@@ -82,7 +82,7 @@ def read_reply(
     status: str | None, outcome: str | None, error: str | None
 ) -> tuple[int | None, Outcome | None]:
     """The HTTP status, and the outcome: None if the words mean nothing to us."""
-    found = _STATUS.fullmatch(status or "")
+    found = _STATUS.fullmatch((status or "").strip())
     code = int(found[1]) if found and int(found[1]) > 0 else None
     words = [word for word in (outcome, None if found else status) if word]
     said = next(filter(None, (_meaning(word, guess=code is None) for word in words)), None)
@@ -105,7 +105,7 @@ def _network_error(text: str) -> Outcome | None:
 
 
 def _meaning(word: str, *, guess: bool) -> Outcome | None:
-    known = _WORDS.get(re.sub("[ -]", "_", word.lower()))
+    known = _WORDS.get(re.sub("[ -]", "_", word.strip().lower()))
     if known or not guess:
         return known
     found = _STATUS.fullmatch(word)
