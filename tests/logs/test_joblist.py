@@ -2,6 +2,8 @@ import io
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from retryledger.adapters.files.job_list import Rejected, read_jobs
 from retryledger.domain.errors import InvalidInput
@@ -162,3 +164,22 @@ def test_an_open_quote_says_which_lines_it_cost(tmp_path):
 )
 def test_json_as_exports_and_jq_write_it(tmp_path, text):
     assert [row.fields["url"] for row in jobs(tmp_path, text)] == [A, B]
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(sorted(LISTS)), st.integers(0, 200), st.binary(max_size=4), st.integers(0, 5)
+)
+def test_a_damaged_list_gives_rows_in_order_or_a_refusal_that_names_it(
+    tmp_path_factory, name, at, noise, lost
+):
+    folder, data = tmp_path_factory.getbasetemp(), LISTS[name].encode()
+    try:
+        lines, refusal = (
+            [row.line for row in jobs(folder, data[:at] + noise + data[at + lost :])],
+            "",
+        )
+    except InvalidInput as error:
+        lines, refusal = [], str(error)
+    assert lines == sorted(lines)
+    assert not refusal or str(folder / "jobs") in refusal

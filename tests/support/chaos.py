@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from itertools import count
 from math import inf
@@ -74,7 +74,7 @@ class Run:
         """By job and part, the statement that undoes the damage."""
         self.away = defaultdict(list)
         """By worker, the periods in which it was dead, frozen or cut off by itself."""
-        self.stalls, self._unsent = [], set()
+        self.timeline, self.stalls, self._unsent = [], [], set()
         self.workers, self.enqueuer, self._pipe = [None] * WORKERS, None, None
         self._printed, self._unacknowledged, self._names = set(), {}, count()
         self._supervising, self._telling = threading.RLock(), threading.Lock()
@@ -218,22 +218,24 @@ class Run:
             for fault in (fault for fault in faults if fault in group):
                 self.wait_for_requests(2, 0.5)
                 time.sleep(chance.uniform(0, 0.05))
+                began = time.time()
                 fault(self, chance)
+                self.timeline.append((began, time.time(), fault.__name__))
                 self.injected[fault.__name__] += 1
 
         released_before, done_before = self.released, self.injected.total()
         self.supervise()
-        with ThreadPoolExecutor(len(chaos_faults.GROUPS)) as pool:
-            groups = [pool.submit(in_turn, group) for group in chaos_faults.GROUPS]
-            for tick in count():
-                share = (self.injected.total() - done_before) / len(faults)
-                self.supervise(released_before + int(jobs * share), top_up=True)
-                if tick % 40 == 0:
-                    self._send("press")
-                if not wait(groups, 0.05).not_done:
-                    break
-        for group in groups:
-            group.result()
+        groups = [_in_background(in_turn, group) for group in chaos_faults.GROUPS]
+        for tick in count():
+            share = (self.injected.total() - done_before) / len(faults)
+            self.supervise(released_before + int(jobs * share), top_up=True)
+            if tick % 40 == 0:
+                self._send("press")
+            done, going = wait(groups, 0.05)
+            for group in done:
+                group.result()
+            if not going:
+                return
 
     def _holds(self):
         """What holds each job that has not ended, counted apart for the hot ones."""
@@ -261,6 +263,20 @@ class Run:
                 time.sleep(0.1)
                 self.supervise()
         self.parent.close()
+
+
+def _in_background(function, *arguments):
+    """Unlike a pool's, this thread does not keep a run that has failed from ending."""
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
 
 
 def _rounds(mix, faults, chance):
@@ -311,6 +327,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     logging.disable(logging.ERROR)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that it tidies up
     passed = True
     for store in args.store or ["sqlite", "postgres"]:
         report = chaos(store, jobs=args.jobs, faults=args.faults, seed=args.seed)

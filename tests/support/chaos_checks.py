@@ -172,6 +172,13 @@ def _of_sequence(run, claims):
         # A request that leaves late, from a worker that was frozen, may come after the success.
         return lost or was_away(first, first.at - 1, again.at) or is_late(again)
 
+    def faults_between(first, again):
+        return ", ".join(
+            f"{name} from {began - first.at:.1f} to {ended - first.at:.1f}"
+            for began, ended, name in run.timeline
+            if began < again.at and ended > first.at and ended - began > 0.25
+        )
+
     def is_late(seen):
         return was_away(seen, seen.at - 1, seen.at)
 
@@ -182,7 +189,8 @@ def _of_sequence(run, claims):
     return {
         "a job was delivered twice, though no process died and no reply was lost": [
             f"{first.path}: worker {first.worker}, then {again.worker} after "
-            f"{again.at - first.at:.1f} s; stored {claim_of(first)[1:]}"
+            f"{again.at - first.at:.1f} s; stored {claim_of(first)[1:]}; "
+            f"{faults_between(first, again)}"
             for requests in by_key.values()
             for first, again in pairwise(requests)
             if first.answer == 200 and not is_excused(first, again)
