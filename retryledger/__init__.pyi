@@ -27,6 +27,7 @@ from .domain.simulation.worst_case import Bound as Bound
 from .domain.simulation.worst_case import bound as bound
 from .domain.states import State as State
 from .guarding.attempts import Attempt as Attempt
+from .guarding.everywhere import guard_all as guard_all
 from .ledger import Ledger as Ledger
 from .projections.audit.answers import Audit as Audit
 from .projections.audit.answers import Group as Group

@@ -15,6 +15,8 @@ _COMMANDS = {
     "replay": "replay.replay",
     "reproduce": "reproduce.reproduce",
     "recommend": "recommend.recommend",
+    "run": "guard.run",
+    "guard": "guard.guard",
     "simulate": "policies.simulate",
     "bound": "policies.bound",
     "enqueue": "enqueue.enqueue",
@@ -68,7 +70,8 @@ def application(wanted: str | None = None) -> typer.Typer:
     for name in [wanted] if wanted and wanted in _COMMANDS else _COMMANDS:
         module, function = _COMMANDS[name].split(".")
         home = import_module(f"retryledger.cli.{module}")
-        app.command(name, cls=Command)(getattr(home, function))
+        settings = home.RUN_SETTINGS if name == "run" else None
+        app.command(name, cls=Command, context_settings=settings)(getattr(home, function))
     return app
 
 
