@@ -204,7 +204,7 @@ class _GrowingFile:
         if not view.messages:
             return rows, pl.DataFrame(schema=LINES)
         settled, later = split(stacked(view.messages), self._settled >= _LINE)
-        file.messages = [settled]
+        file.messages = [settled.filter(fresh | pl.col("message").is_null())]
         messages = self.reader.messages()
         file.messages = [later] if later.height else []
         return rows, messages

@@ -15,6 +15,7 @@ from retryledger.adapters.logs.files.blocks import (
     holds_document,
     unrecognised,
 )
+from retryledger.adapters.logs.files.json_values import BROKEN
 from retryledger.adapters.logs.files.source import Source
 from retryledger.adapters.logs.formats.catalogue import built_in, chosen_formats
 from retryledger.adapters.logs.formats.samples import differences
@@ -74,9 +75,7 @@ class FileReader:
             file.entries.setdefault(format.name, []).append(self._entries.read(format, raw))
         for name, lines in found.unfit:
             file.unfit.setdefault(name, []).append(lines)
-        if self.matcher.holds_json:
-            why = "it is not valid JSON, or is cut short"
-            file.tally.reject((line, why) for lines in found.broken for line in lines)
+        file.tally.reject((line, BROKEN) for lines in found.broken for line in lines)
         if (rows := found.messages) is not None and rows.height:
             at = self.message_times.read(rows["time"], rows["line"])
             file.messages.append(rows.drop("time").with_columns(at=at))
@@ -85,7 +84,9 @@ class FileReader:
         """The file's messages, among them some with no text that only show how far it got."""
         if not self.file.messages:
             return pl.DataFrame(schema=LINES)
-        rows = self.message_times.with_days(stacked(self.file.messages))
+        # A message whose traceback went on in the next block was given again.
+        latest = pl.struct("seq", pl.col("message").is_null()).is_last_distinct()
+        rows = self.message_times.with_days(stacked(self.file.messages).filter(latest))
         source = pl.lit(self.file.tally.name, pl.Categorical)
         return rows.with_columns(pl.col("at").fill_null(0), source=source).select(LINES.names())
 

@@ -5,6 +5,8 @@ import json
 import pytest
 from logs_samples import AT, access_log, json_lines, read
 
+from retryledger.adapters import text as decoding
+
 SAID = "ERROR Cannot connect to redis"
 ISO = "2025-03-14T13:00:07Z"
 CLOCK = AT % (86_400 * 10**6)
@@ -127,3 +129,33 @@ def test_a_date_that_could_be_in_two_orders_is_read_so_that_its_days_follow_each
         log = read(tmp_path, "".join(f"{date} 10:00:00 {SAID}\n" for date in dates))
         assert log.messages["at"].diff()[1] == 86_400 * 10**6
         assert "--date-order" in log.warnings[0]
+
+
+@pytest.mark.parametrize("size", [20, 50, 90])
+def test_where_blocks_fall_makes_no_difference(tmp_path, monkeypatch, size):
+    text = f"{ISO} ERROR Polling stopped\n{TRACEBACK}" * 3
+    whole = read(tmp_path, text).messages
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+    assert whole.height == 3
+    assert read(tmp_path, text.rstrip()).messages.equals(whole)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        f"{{\n  level: 'error',\n  message: '{SAID}',\n  timestamp: '{ISO}'\n}}\n",
+        json.dumps({"message": SAID, "timestamp": ISO}, indent=2) + "\n",
+    ],
+)
+@pytest.mark.parametrize("start", ["", "> node server.js\n"])
+def test_records_may_be_indented_and_the_last_may_be_cut_short(tmp_path, record, start):
+    found = messages(tmp_path, start + record * 3 + record[:9], "at", "message")
+    assert [(at, SAID in message) for at, message in found] == [(AT, True)] * 3
+
+
+def test_a_complaint_that_names_a_url_and_no_reply_is_a_message(tmp_path):
+    record = {"time": ISO, "message": "Failed to fetch the feed", "url": "https://a.example/"}
+    assert (
+        messages(tmp_path, json_lines(record, record))
+        == [("Failed to fetch the feed url=https://a.example/",)] * 2
+    )

@@ -136,7 +136,7 @@ def _is_header(formats: Sequence[Format], options: ReadOptions, names: list[str]
 def document_blocks(
     text: str, formats: Sequence[Format], options: ReadOptions, tally: Tally
 ) -> Iterator[Block]:
-    values = values_in_document(text, tally.name)
+    values = values_in_document(text, tally)
     has_named_values = '"value"' in text
     items = [
         item

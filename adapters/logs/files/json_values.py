@@ -10,13 +10,17 @@ from pydantic_core import from_json
 
 from retryledger.adapters.logs.fields import BLANKS, plain
 from retryledger.adapters.logs.formats.schema import Format
+from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.errors import InvalidInput
 
 Record = dict[str, Any]
 
+BROKEN = "it is not valid JSON, or is cut short"
+
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 _NAMED_VALUE = [{name, "value"} for name in ("name", "key", "field")]
 _BETWEEN = re.compile(r"[\s,]*")
+_OBJECT = re.compile(r'\{\s*+["}]')
 _ARRAY = re.compile(r"\[\s*+(?:\{\s*+[\"}]|\]\s*+\Z)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,20 +31,28 @@ def is_document(head: str) -> bool:
     first, _, rest = text.partition("\n")
     if text.startswith("{"):
         # RapidLoad puts a comma after each whole object.
-        return not rest or first.rstrip().replace("},", "}").endswith(("[", "{", ","))
+        opens = not rest or first.rstrip().replace("},", "}").endswith(("[", "{", ","))
+        return opens and _OBJECT.match(text) is not None
     return _ARRAY.match(text) is not None
 
 
-def values_in_document(text: str, name: str) -> list[Any]:
+def values_in_document(text: str, tally: Tally) -> list[Any]:
     """The top-level values: usually one, but `jq` writes several."""
     values, at = [], _skip(text, 0)
     while at < len(text):
         try:
             value, at = _DECODER.raw_decode(text, at)
         except ValueError as error:
-            raise InvalidInput(f"{name} is not valid JSON, or is cut short: {error}") from None
+            if not values:
+                cause = f"is not valid JSON, or is cut short: {error}"
+                raise InvalidInput(f"{tally.name} {cause}") from None
+            # A log of indented records, each of which starts a line.
+            tally.lines += 1
+            tally.reject([(len(values) + 1, BROKEN)])
+            at = text.find("\n{", at) + 1 or len(text)
+            continue
         except RecursionError:
-            raise InvalidInput(f"{name}: its JSON nests too deeply") from None
+            raise InvalidInput(f"{tally.name}: its JSON nests too deeply") from None
         values.append(value)
         at = _skip(text, at)
     return values

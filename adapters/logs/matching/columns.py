@@ -13,6 +13,7 @@ from retryledger.adapters.logs.tally import Tally
 from retryledger.domain.text import storable
 
 _MOST_LOGGERS = 8
+_COMPLAINS = r"(?i)(?:^|\s)(?:fail|error|retry|timed? ?out|unable|cannot|could not)"
 _BEGINS = (
     r"(?i)(?-u:\b)(?:start(?:ed|ing)?|begin|incoming|received|sending|request_started)(?-u:\b)"
 )
@@ -89,6 +90,12 @@ def is_request(entries: pl.DataFrame, *, table: bool, sure: bool) -> pl.Expr:
         for name in ("url", "request", "method", "id", "status", "outcome")
     )
     http_status = column_or_null(entries, "status").str.contains("^[1-5][0-9]{2}$")
+    # A complaint that names a URL and no reply says more as a message.
+    silent = ~(status | outcome | column_or_null(entries, "error").is_not_null())
+    complains = (silent & column_or_null(entries, "message").str.contains(_COMPLAINS)).fill_null(
+        False
+    )
+    url &= ~complains
     if sure:
         return (url & (method | http_status)) | (request & http_status)
     if not has_url(dict.fromkeys(entries.columns, "")):

@@ -29,7 +29,7 @@ from retryledger.adapters.logs.frames import (
     stacked,
 )
 from retryledger.adapters.logs.matching.columns import Columns, is_request, rule_for, with_roles
-from retryledger.adapters.logs.matching.messages import messages_of, remark_names, remarks_of
+from retryledger.adapters.logs.matching.messages import MessageReader, remark_names, remarks_of
 from retryledger.adapters.logs.matching.rules import (
     VALUE,
     entries_of,
@@ -57,7 +57,7 @@ class Found(NamedTuple):
     unfit: list[tuple[str, pl.Series]]
     """Lines that resemble the named format, but fit none of its rules."""
     broken: list[pl.Series]
-    """Lines of damaged JSON. They matter only in a log of JSON, and not in a log of text."""
+    """Lines of damaged JSON, in a log of JSON."""
 
 
 class Matcher:
@@ -78,9 +78,10 @@ class Matcher:
         self._unfit: list[tuple[str, pl.Series]] = []
         self._broken: list[pl.Series] = []
         self._wants_messages = not options.names_a_format
+        self._messages = MessageReader()
         self._left: list[pl.DataFrame] = []
         self._remarks: list[pl.DataFrame] = []
-        self.holds_json = False
+        self._holds_json = False
 
     def read(self, batch: pl.DataFrame | Records, data: bytes | None = None) -> Found:
         """The entries in a block of lines, whose bytes `data` may give, or of records."""
@@ -108,7 +109,7 @@ class Matcher:
             (format, self._with_worker(in_order(parts))) for format, parts in self._found.values()
         ]
         left = [lines for lines in self._left if lines.height and self._wants_messages]
-        messages = messages_of(in_order(left), self._remarks) if left else None
+        messages = self._messages.read(in_order(left), self._remarks) if left else None
         found = Found(entries, messages, self._unfit, self._broken)
         self._found, self._wrapped, self._unfit, self._broken = {}, [], [], []
         self._left, self._remarks = [], []
@@ -139,7 +140,9 @@ class Matcher:
         quoting, rest = split(rest, TEXT.str.contains(_OPENS_OBJECT))
         if quoting.height:
             rest = stacked([rest, self._quoted_objects(quoting)])
-        if self.holds_json or objects.height:
+        mostly_json = objects.height and 2 * objects.height >= lines.height
+        self._holds_json |= bool(mostly_json)
+        if mostly_json or (self._holds_json and "stamp" not in lines.columns):
             self._broken.append(rest.filter(TEXT.str.contains(_PART_OF_OBJECT))["line"])
         self._note_unfit(self._seen.values(), rest, loose=False)
         # What a loose format takes may yet turn out to be a message that only quotes a request.
@@ -234,7 +237,6 @@ class Matcher:
             if rest.height:
                 rest = self._as_lines(records, rest, message, remarks, sure=sure)
         if not sure:
-            self.holds_json |= records.shape == "json"
             return rows["line"].unique()
         return _without(rows, rest["line"])["line"]
 

@@ -1,12 +1,10 @@
 """The lines and records that no format took, as the messages in which loops are looked for."""
 
-from collections.abc import Iterable
-
 import polars as pl
 
 from retryledger.adapters.logs.fields import plain
 from retryledger.adapters.logs.files.records import Records
-from retryledger.adapters.logs.frames import TEXT, column_or_null, split, stacked
+from retryledger.adapters.logs.frames import TEXT, column_or_null, in_order, split, stacked
 from retryledger.adapters.logs.values.spellings import ANY_TIME, TIMED_LINE, without_lead
 from retryledger.projections.loops.messages import may_be_trouble
 
@@ -59,15 +57,43 @@ def remarks_of(rows: pl.DataFrame, names: dict[str, list[str]], prefix: str) -> 
     )
 
 
-def messages_of(lines: pl.DataFrame, remarks: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """The messages that may tell of trouble, each with its `time` as text and its continuation.
+class MessageReader:
+    """Is given the lines that are left of each block of one file."""
 
-    The last line that has a time is among them too, with no `message`, to show how far the log got.
-    """
+    def __init__(self) -> None:
+        self._unfinished: list[pl.DataFrame] = []
+
+    def read(self, lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
+        """The messages that may tell of trouble, with their `time` as text and their continuation.
+
+        The last line with a time is among them, with no `message`, to show how far the log got.
+        A message that may go on in the next block is given again with that one's.
+        """
+        lines = stacked([*self._unfinished, lines])
+        tail = lines.tail(_LONGEST_TRACE).filter(column_or_null(lines, "stamp").is_null())
+        heads = tail.select(TEXT.str.contains(TIMED_LINE) | (TEXT == "{")).to_series().arg_true()
+        self._unfinished = [tail.slice(heads[-1])] if len(heads) else []
+        return _messages(_with_dumps_joined(lines), remarks)
+
+
+def _with_dumps_joined(lines: pl.DataFrame) -> pl.DataFrame:
+    """Some loggers print each record as an indented object, with its time among the fields."""
+    if not (lines["text"] == "{").any():
+        return lines
+    inside = TEXT.str.contains(r"^(?:\s|\},?$)") & (_LINE.diff() == 1)
+    lines = lines.with_columns(dump=(~inside.fill_null(False)).cum_sum())
+    timed = TEXT.str.contains(rf"(?i:time|date|ts)\w*\W+(?:{ANY_TIME})").any()
+    dumps, others = split(lines, ((TEXT.first() == "{") & timed).over("dump"))
+    fields = TEXT.filter(~TEXT.str.contains(_FRAME)).str.strip_chars().str.join(" ")
+    joined = dumps.group_by("dump").agg(pl.exclude("text").first(), fields)
+    return in_order([joined, others]).drop("dump")
+
+
+def _messages(lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
     rows = lines.with_columns(
         column_or_null(lines, "stamp"), own=TEXT.str.contains(TIMED_LINE), bad=may_be_trouble(TEXT)
     )
-    rows = _with_remarks(rows, list(remarks))
+    rows = _with_remarks(rows, remarks)
     # Docker gives a time to each line of a traceback, and a record to each line of its message.
     again = (_LINE.shift() == _LINE) & pl.col("stamp").eq_missing(pl.col("stamp").shift())
     stamped = pl.col("stamp").is_not_null() & ~again.fill_null(False)
