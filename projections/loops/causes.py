@@ -13,6 +13,8 @@ class Cause(NamedTuple):
     statuses: tuple[int, ...]
     words: str
     mend: str
+    lasts: bool = False
+    """No wait cures it."""
 
 
 _POLLERS = Cause(
@@ -40,7 +42,8 @@ _CAUSES = (
         Pattern.FAILING_SCHEDULE,
         (402,),
         r"insufficient.(quota|credit|balance|funds)|exceeded your current quota|credit balance",
-        "raise the quota or add credit, since no retry will",
+        "raise the quota or add credit",
+        lasts=True,
     ),
     Cause(
         Pattern.FAILING_SCHEDULE,
@@ -55,19 +58,22 @@ _CAUSES = (
         r"|(invalid|expired|incorrect|bad|wrong|missing|improper).{0,12}"
         r"(token|key|credential|password|grant|session|otp)"
         r"|(token|key|session|jwt).{0,12}(expired|invalid|revoked)|(auth\w*|login).(fail|error)",
-        "mend the credentials or their rights, since the same ones will be refused again",
+        "mend the credentials, or give them the rights that they lack",
+        lasts=True,
     ),
     Cause(
         Pattern.MISSING_ROUTE,
         (404, 405, 410, 501),
         r"\b404 (page )?not found",
         "add the route, or point the caller at one that exists",
+        lasts=True,
     ),
     Cause(
         Pattern.FAILING_SCHEDULE,
         (400, 413, 415, 422),
         r"bad request",
-        "mend the request, since the server will refuse the same one again",
+        "mend the request, which the server refuses as it is",
+        lasts=True,
     ),
     Cause(
         Pattern.FAILING_SCHEDULE,
@@ -103,6 +109,7 @@ _NO_VALUE = Cause(
     (),
     r"[/=](undefined|null|None|NaN)([/?&]|$)",
     "mend the caller, which builds this URL from a value that is missing",
+    lasts=True,
 )
 
 

@@ -6,7 +6,7 @@ piece of work?
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from statistics import median
@@ -35,6 +35,7 @@ from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_ur
 _MOSTLY = 0.8
 _BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
 _SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
+_QUICKEST_WAIT = 0.25  # seconds; a quicker beat may be only the time that each call takes
 _PAGE_LOAD = 5 * SECOND
 
 
@@ -134,7 +135,8 @@ class Judge:
     def _by_words(self, stretch: Stretch, rhythm: Rhythm) -> Looping | Excused:
         """A machine wrote these messages. A few quick ones may still be no more than a blip."""
         rows = stretch.failures
-        if not (rhythm.timed or rhythm.period or rows.retried) and len(rows) < _BATCH_OF_A_PAGE:
+        waits = rhythm.timed or (rhythm.period or 0) >= _QUICKEST_WAIT
+        if not (waits or rows.retried) and len(rows) < _BATCH_OF_A_PAGE:
             reason = "they came all at once, as when a batch of different work fails"
             return Excused(stretch, Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
         found = bursts(rows.gaps, rows.blur)
@@ -255,6 +257,8 @@ class Judge:
                 rows = Rows(stretch.job.slice(stretch.start, len(rows) + 1))
         elif self._end - rows.end <= patience * SECOND:
             ending = "ongoing"
+        if rhythm.period and (pause := max(stretch.rows.gaps)) > max(60, 20 * rhythm.period):
+            rhythm = replace(rhythm, words=f"{rhythm.words}, with pauses of up to {spoken(pause)}")
         suspected = suspected or not identified or stretch.among > 0
         return Looping(stretch, rows, rhythm, ending, identified, suspected, patience)
 

@@ -56,8 +56,11 @@ def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
     failures = loop.stretch.failures
     remedies = {found.remedy: found.setting for found in findings}
     if any(remedies.values()) and not loop.stretch.repeats:
-        if mend := causes.mend(failures):
-            remedies = {mend: None} | remedies
+        cause = causes.cause_of(failures)
+        if cause and cause.lasts and loop.ending != "recovered":
+            return f"{cause.mend}; do not send it again until then, since no wait will cure this"
+        if cause:
+            remedies = {cause.mend: None} | remedies
         if not (loop.identified or failures.has("message")):
             remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
     return "; ".join(f"{words} ({name})" if name else words for words, name in remedies.items())
@@ -105,7 +108,8 @@ def _no_retry(loop: Looping) -> Finding | None:
         remedy += "; a timer sends the next one anyway, so no retry setting would help"
     elif _may_be_a_schedule(loop):
         sign = "at an even pace, and nothing shows that one causes the next"
-        remedy += "; if the steady wait is a retry's and not a schedule's, make it grow"
+        if not (cause and cause.lasts):
+            remedy += "; if the steady wait is a retry's and not a schedule's, make it grow"
     else:
         return None
     return _finding(pattern, f"{_failures(rows)}, {sign}", rows, remedy=(None, remedy))

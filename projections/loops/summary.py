@@ -217,7 +217,7 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
         who=", ".join(filter(None, (_few(each.site for each in loops), who))) or None,
         change="; ".join(changes),
         loops=numbered,
-        message=largest.message,
+        message=None if largest.message == name_of(largest) else largest.message,
         cause=None if told else largest.cause,
     )
 

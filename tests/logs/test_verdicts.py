@@ -251,6 +251,12 @@ def test_no_retry_setting_is_advised_where_a_failure_does_not_cause_the_next_try
     assert found.of_retries().loops == ()
 
 
+def test_a_refusal_that_no_wait_cures_is_not_told_to_back_off():
+    (loop,) = analysis(sent(every(1, 30), 401)).loops
+    assert loop.change.startswith("mend the credentials")
+    assert "multiplier" not in loop.change
+
+
 def test_a_fetch_on_each_page_view_is_told_what_to_change():
     times = [at + nth / 50 for at in PERSON for nth in range(2)]
     (entry,) = analysis(at("/api/users/undefined", times, method="GET", **PROGRAM)).set_aside

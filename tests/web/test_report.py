@@ -55,6 +55,18 @@ def test_a_policy_that_sends_more_is_not_called_a_saving(cli, report):
     assert "The policy adds" in words(report.read_text())
 
 
+def test_a_url_in_another_script_is_shown_in_its_own_letters(cli, report):
+    log = write_loops(cli.folder / "a.log", [{"url": "/%D0%B7%D0%B0%D0%BA%D0%B0%D0%B7"}])
+    cli("replay", log, "--html", report)
+    assert "/заказ" in report.read_text()
+    assert "%D0" not in report.read_text()
+
+
+def test_a_report_has_one_total(cli, report):
+    cli("replay", INCIDENT, "--html", report)
+    assert words(report.read_text()).count("in place of") == 1
+
+
 def test_a_healthy_log_says_so(cli, report):
     log = write_loops(cli.folder / "a.log", [{"url": "/a"}], times=1, statuses=[200])
     cli("replay", log, "--html", report, "--fail-on-loop")
@@ -75,9 +87,10 @@ def test_an_audit_reports_the_stores_loops_and_never_its_password(any_cli, repor
     assert text.startswith("1 loop made 24 of 32 submissions")
     assert LOOPING in text
     assert "s3cret" not in report.read_text()
+    assert not re.search(r"\b(job|id) [0-9a-f]{32}", text)
     any_cli("audit", "--html", report, "--since", "2030-01-01T00:40:00Z")
     assert "No loops in 4 submissions" in words(report.read_text())
-    assert "before 2030-01-01T00:40:00Z are left out" in words(report.read_text())
+    assert "from 2030-01-01 00:40:00 UTC are counted" in words(report.read_text())
 
 
 @pytest.fixture(params=["replay", "audit"])
