@@ -22,7 +22,7 @@ def _any(*lists: str) -> str:
 _STEMS = """err fail fatal critical severe warn exception traceback retr try reconnect restart
     refus reject denied unable cannot can't couldn not timeout timed time-out deadline exceed lost
     reset closed broken hang disconnect unreach unavail unauth forbid conflict invalid expired limit
-    many gateway econn host resolution getaddr epipe eai_ enet backoff backing attempt
+    many gateway econn resolution getaddr epipe eai_ enet backoff backing attempt
     fall falh échec Échec échou fehl gagal hata lỗi błąd intent reconect tenta versuch ulang
     шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝
     重试 重試 重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""

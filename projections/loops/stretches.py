@@ -246,8 +246,8 @@ def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> I
     groups = slim.group_by("group").agg(pl.min("place"), pl.len())
     places = {group: (start, length) for group, start, length in groups.iter_rows()}
     found = [
-        *((*each, 0, True) for each in _repeats(slim, thresholds).iter_rows()),
-        *((*each, False) for each in _failing(slim, thresholds, identified).iter_rows()),
+        *_repeats(slim, thresholds).with_columns(among=0, repeats=True).iter_rows(),
+        *_failing(slim, thresholds, identified).with_columns(repeats=False).iter_rows(),
     ]
     covered = -1
     for group, first, last, among, repeats in sorted(found):

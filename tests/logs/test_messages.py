@@ -144,6 +144,7 @@ def test_the_logged_waits_say_whether_there_is_a_backoff(log):
 
 def test_messages_about_failed_requests_lend_their_words_and_are_no_second_loop(log):
     requests = [(at, access_line(at, status=502)) for at in every(5, 12)]
+    requests.append((5, access_line(5, "/other", 404)))
     (loop,) = replay(log(requests, lines(every(5, 12), REFUSED))).loops
     assert (loop.url, loop.message) == ("/jobs", None)
     assert "connection refused" in loop.cause
