@@ -33,6 +33,7 @@ from retryledger.projections.loops.verdicts import (
     Ending,
     Finding,
     Loop,
+    Pattern,
     SetAside,
     Storm,
     Unexplained,
@@ -124,9 +125,9 @@ def analyse(
     frame = sameness.without_cache_busters(
         sameness.as_guarded(said.requests if said else frame), fewest
     )
-    of_requests = verdicts(sameness.by_route(sameness.with_redirect_loops(frame, fewest), fewest))
+    joined = sameness.by_route(sameness.with_redirect_loops(frame, fewest), fewest)
     cases, excused = [], []
-    for verdict in (*of_requests, *of_messages):
+    for verdict in (*verdicts(joined), *of_messages):
         if isinstance(verdict, Looping):
             chosen = policy and own.get(verdict.rows.first.kind, policy)
             cases.append(_simulated(_case(verdict, thresholds, end), chosen))
@@ -140,12 +141,14 @@ def analyse(
     else:
         runs = [(case.loop.submissions, case.simulation) for case in cases if case.simulation]
         left_out = sum(
-            case.loop.submissions for case in cases if not (case.simulation or case.loop.message)
+            case.loop.submissions
+            for case in cases
+            if not (case.loop.identified or case.loop.message)
         )
         what_if = summed(policy.name if policy else "", "loops", runs, left_out)
     if apart := sorted({c.loop.kind for c in cases if own.get(c.loop.kind, policy) != policy}):
         warnings.append(f"these kinds were simulated under their own policies: {', '.join(apart)}")
-    excused += excuses.repeated_reads(frame, thresholds)
+    excused += excuses.repeated_reads(joined, thresholds)
     aside = excuses.merged(excused, storms)
     rest = said.unexplained(it.stretch.rows.first.job for it in of_messages) if said else (0, ())
     return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings), *rest)
@@ -192,14 +195,17 @@ def _case(looping: Looping, thresholds: Thresholds, end: int) -> Case:
         ending=looping.ending,
         change=change_for(looping, findings),
         message=rows.commonest("message"),
-        site=rows.commonest("site"),
+        # A guard names the calling line at first, and the looping line once it has seen the loop.
+        site=rows.frame["site"][-1],
         over_at=after(from_micros(rows.end), looping.patience),
     )
     return Case(loop, rows.frame[Submission._fields], scenario)
 
 
 def _simulated(case: Case, policy: Policy | None) -> Case:
-    if policy is None or not case.loop.identified:
+    # What fails on a schedule may yet be a retry, but no policy is like a redirect or a probe.
+    like_a_job = case.loop.retries or case.loop.pattern == Pattern.FAILING_SCHEDULE
+    if policy is None or not (case.loop.identified and like_a_job):
         return case
     run = simulate(case.scenario, policy)
     loop = replace(

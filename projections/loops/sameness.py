@@ -69,14 +69,14 @@ def by_route(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
 
     What told the jobs apart is then their payload.
     """
-    keys = ["kind", "client", "site", "method"]
+    keys = ["kind", "client", "method"]
     # A 404 for each of many URLs is a search or a scan, and no failure.
     refused = FAILED & ~pl.col("status").is_in([404, 410]).fill_null(False)
     once = (
         frame.lazy()
         .filter(refused, _NAMELESS)
         .group_by(*keys, "job", "url")
-        .len()
+        .agg(pl.len(), guarded=GUARDED.first())
         .filter(pl.col("len") < fewest)
         .filter(pl.len().over(keys) >= fewest)
         .collect()
@@ -87,7 +87,7 @@ def by_route(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
         once.with_columns(route=route_of(once["url"]))
         .group_by(*keys, "route")
         .agg(
-            jobs=pl.when(GUARDED.first()).then(pl.len()).otherwise(_URL.n_unique()),
+            jobs=pl.when(pl.first("guarded")).then(pl.len()).otherwise(_URL.n_unique()),
             failures=pl.sum("len"),
         )
         .filter(pl.col("jobs") >= fewest, pl.col("jobs") >= 0.8 * pl.col("failures"))

@@ -102,7 +102,7 @@ class Loop:
     last: datetime
     findings: tuple[Finding, ...]
     simulated: int | None = None
-    """What the policy would have sent. This and the next four are None unless `identified`."""
+    """What the policy would have sent. This and the next four are None if none was simulated."""
     pending: bool | None = None
     given_up: int | None = None
     delayed: int | None = None

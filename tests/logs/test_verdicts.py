@@ -292,7 +292,8 @@ SITE = {"site": "shop/pay.py:12"}
 
 
 def test_a_guarded_loop_with_a_new_request_each_time_names_its_line():
-    found = analysis(each(20, lambda n: sent([n / 4], job=f"j{n}", work=f"w{n}", **SITE)))
+    rows = each(20, lambda n: sent([n / 4], job=f"j{n}", work=f"w{n}", site="shop/api.py:7"))
+    found = analysis(rows[:12] + [row._replace(**SITE) for row in rows[12:]])
     (loop,) = found.loops
     assert (loop.submissions, loop.site, incidents(found)[0].who) == (20, *[SITE["site"]] * 2)
 
