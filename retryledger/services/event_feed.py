@@ -15,12 +15,11 @@ from retryledger.adapters.store.queries import jobs
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.events import Created, Event, Observed, Retracted
-from retryledger.domain.evolve import RULES
-from retryledger.projections.projector import HANDLER_EVENTS
+from retryledger.domain.events import Event, Observed, Retracted
+from retryledger.projections.projector import HANDLER_EVENTS, JOB_EVENTS
 
 _PAGE = 250  # an event from a log holds up to 200 submissions
-_OF_A_JOB = {Created, Observed, Retracted, *RULES}
+_OF_A_JOB = {Observed, Retracted, *JOB_EVENTS}
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _check_position(after: int) -> None:
 
 
 def _stored(store: Store, after: int) -> Iterator[FeedEvent]:
-    # Writers take turns, so no event can commit later with a lower position. Each page is read in
+    # Commits take turns, so no event can commit later with a lower position. Each page is read in
     # a transaction of its own, so a slow consumer holds nothing up.
     while page := store.read(partial(_page, after=after)):
         yield from page

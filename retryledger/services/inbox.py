@@ -15,7 +15,7 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.payloads import Payload
 from retryledger.adapters.store import inbox
 from retryledger.adapters.store.inbox import InboxRow
-from retryledger.adapters.store.inbox_writer import InboxWriter
+from retryledger.adapters.store.inbox_callers import InboxWriter
 from retryledger.adapters.store.store import PATIENCE, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control

@@ -40,7 +40,7 @@ from retryledger.domain.time import from_micros
 from retryledger.projections.tables import Row, Table
 
 # As a number, because psycopg reads a timestamp only in the ISO DateStyle.
-CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+_CLOCK = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
 _LOCK_WAIT = 1.0  # short, because whoever waits for one lock holds others meanwhile
 _LONGEST_WRITE = 30.0
@@ -280,7 +280,7 @@ class PostgresSession(Session):
     def _send(self) -> None:
         """Send all that is queued as one message."""
         assert not self._has_turn, "the lock on commits would be held across a round trip"
-        clock = _Queued(f"SELECT {CLOCK}".encode())
+        clock = _Queued(f"SELECT {_CLOCK}".encode())
         queue, self._queue = self._queue + [clock] * (self._now is None), []
         cursor, self._connection.limit = self._cursor, self.limit
         cursor.execute(self._connection.mark + b"\n;".join([queued.sql for queued in queue]))

@@ -1,21 +1,41 @@
-"""SQLite: one machine, any number of processes."""
+"""SQLite: one machine and any number of processes, whose writers take turns."""
 
 import math
 import os
+import shutil
 import sqlite3
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from retryledger.adapters.store.backends import forks
+from pydantic_core import to_json
+
+from retryledger.adapters.store import event_store
+from retryledger.adapters.store.backends import forks, sqlite_locks
 from retryledger.adapters.store.backends.base import (
     CONFLICT,
+    PREFIX,
     Diagnosis,
+    Mode,
     Session,
+    on_conflict,
 )
-from retryledger.adapters.store.backends.sqlite_session import MEMORY, SQLiteSession, result_code
+from retryledger.adapters.store.event_store import EVENTS
 from retryledger.domain.errors import StoreError
+from retryledger.projections.tables import Row, Table
 
+_MEMORY = ":memory:"
+
+_BUSY_TIMEOUT = 1.0  # short, since Store retries with jitter and can then notice a shutdown
+_PAGE = 4096
+_MOST_LOG_PAGES = 8192  # the longer the log, the less often busy pages are copied out of it
+_TYPES = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
 _SHARED = "?shared=true"
 _PASSING = {
     sqlite3.SQLITE_BUSY,
@@ -32,7 +52,7 @@ class SQLiteBackend:
     def __init__(self, db: str) -> None:
         self.name = db.removesuffix(_SHARED)
         self.may_share = db != self.name
-        self.in_memory = self.name == MEMORY
+        self.in_memory = self.name == _MEMORY
         self.path = None if self.in_memory else Path(os.path.realpath(Path(self.name).expanduser()))
 
     def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
@@ -57,7 +77,7 @@ class SQLiteBackend:
             return SQLiteSession(path, create=create)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
-        code = result_code(error)
+        code = _result_code(error)
         if code is None:
             return None
         if code == sqlite3.SQLITE_NOTADB:
@@ -76,3 +96,273 @@ class SQLiteBackend:
     def _is_accessible(self) -> bool:
         places = (self.path, self.path.parent) if self.path else ()
         return all(os.access(place, os.R_OK | os.W_OK) for place in places)
+
+
+class SQLiteSession(Session):
+    DIALECT = "sqlite"
+    POSITION = "rowid"
+
+    schema = "main"
+    _open = False
+
+    def __init__(self, path: Path | None, *, create: bool) -> None:
+        self._connection = sqlite3.connect(
+            f"{path.as_uri()}?mode={'rwc' if create else 'rw'}" if path else _MEMORY,
+            uri=True,
+            timeout=_BUSY_TIMEOUT,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+        self._path, self._inode = path, _inode(path)
+        self._in_use = threading.RLock()
+        """Held during each call into SQLite, so that a fork never lands in the middle of one."""
+        self._streams: set[sqlite3.Cursor] = set()
+        self._settings: dict[str, int] = {}
+        self._thread = threading.get_ident()
+        self.events, self.recorder = event_store.on_sqlite(
+            partial(_lent, self._connection, self._in_use)
+        )
+        super().__init__()
+        self._open = True
+
+    def prepare(self) -> None:
+        self._limit_waits()
+        has_log = self.value("PRAGMA journal_mode = WAL") == "wal"
+        # FULL: a claim must outlast a power cut, or its request would go uncounted.
+        for setting in ("synchronous = FULL", "secure_delete = ON", "cache_size = -64000"):
+            self.execute(f"PRAGMA {setting}")
+        shared = any(not name.startswith(PREFIX) for name in self.tables())
+        with forks.LOCK:
+            if self._path and has_log and self._open:
+                sqlite_locks.hold(self._path, self, shared=shared)
+
+    def begin(self, mode: Mode) -> None:
+        write = mode != "read"
+        with forks.LOCK:  # a fork that is waiting for transactions to end goes first
+            self._thread = threading.get_ident()
+        self._limit_waits()
+        if write and self._path:
+            if _inode(self._path) != self._inode:  # SQLite would go on committing to the old file
+                raise StoreError(f"{self._path} was deleted or replaced while it was open")
+            self._limit_log(self._path)
+        self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
+        rows = self.execute(sql, *params)
+        return lambda: rows
+
+    def _limit_waits(self) -> None:
+        self._set("busy_timeout", int(1000 * min(_BUSY_TIMEOUT, self.limit.left())))
+
+    def _limit_log(self, path: Path) -> None:
+        """A log that filled its volume could never be emptied, so it gets a quarter of the rest."""
+        room = max(16, shutil.disk_usage(path.parent).free // 4 // _PAGE)
+        pages = min(_MOST_LOG_PAGES, 1 << room.bit_length() - 1)
+        self._set("wal_autocheckpoint", pages)
+        self._set("journal_size_limit", 2 * pages * _PAGE)
+
+    def _set(self, name: str, value: int) -> None:
+        if self._settings.get(name) != value:
+            self.execute(f"PRAGMA {name} = {value}")
+            self._settings[name] = value
+
+    def execute(self, sql: str, *params: Any) -> list[Row]:
+        with self._in_use:
+            try:
+                return self._run(sql, params).fetchall()
+            except sqlite3.OperationalError as error:
+                if _result_code(error) is not None or not sql.startswith("SELECT"):
+                    raise
+            with _any_text(self._connection):
+                return self._run(sql, params).fetchall()
+
+    def stream(self, sql: str, *params: Any) -> Iterator[Row]:
+        with self._in_use:
+            cursor = self._run(sql, params)
+            self._streams.add(cursor)
+        try:
+            while rows := self._more(cursor, 1 if "rl_blobs" in sql else 500):
+                yield from rows
+        finally:
+            with self._in_use:
+                self._end_streams({cursor})
+
+    def _more(self, cursor: sqlite3.Cursor, count: int) -> list[Row]:
+        with self._in_use:
+            return cursor.fetchmany(count)
+
+    def _end_streams(self, cursors: set[sqlite3.Cursor]) -> None:
+        for cursor in cursors & self._streams:
+            self._streams.remove(cursor)
+            cursor.close()
+
+    def _run(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
+        if "ANY(?)" in sql or "ALL(?)" in sql:  # SQLite has no arrays, so lists go as JSON
+            among = "IN (SELECT value FROM json_each(?))"
+            sql = sql.replace("= ANY(?)", among).replace("<> ALL(?)", f"NOT {among}")
+            params = [to_json(p).decode() if isinstance(p, list) else p for p in params]
+        return self._connection.execute(sql, params)
+
+    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
+        for table, rows in writes:
+            for size, values in _chunks(rows):
+                with self._in_use:
+                    self._connection.execute(_upsert(table, size), values)
+
+    def definition(self, table: Table) -> str:
+        columns = ", ".join(f'"{name}" {_TYPES[kind]}' for name, kind in table.types.items())
+        if table.serial:
+            return f"({columns}, {table.serial} INTEGER PRIMARY KEY, UNIQUE ({table.key}))"
+        return f"({columns}, PRIMARY KEY ({table.key})){'' if table.wide else ' WITHOUT ROWID'}"
+
+    def tables(self) -> set[str]:
+        rows = self.execute("SELECT tbl_name FROM sqlite_master")
+        return {name for (name,) in rows if not name.startswith("sqlite_")}
+
+    def create_events_table(self, name: str = EVENTS) -> None:
+        # The recorder's own table would reuse the positions of purged events, and VACUUM could
+        # renumber it. The recorder reads positions under the name rowid.
+        self.execute(
+            f"CREATE TABLE {name} (originator_id TEXT NOT NULL, "
+            "originator_version INTEGER NOT NULL, topic TEXT NOT NULL, state BLOB NOT NULL, "
+            "rowid INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (originator_id, originator_version))"
+        )
+
+    def upgrade_events_table(self) -> None:
+        self.create_events_table("rl_new_events")
+        self.execute(
+            "INSERT INTO rl_new_events SELECT originator_id, originator_version, "
+            f"coalesce(topic, ''), coalesce(state, x''), rowid FROM {EVENTS} ORDER BY rowid"
+        )
+        self.execute(f"DROP TABLE {EVENTS}")
+        # Or the renaming would fail over anyone's view of the table that was just dropped.
+        self.execute("PRAGMA legacy_alter_table = ON")
+        self.execute(f"ALTER TABLE rl_new_events RENAME TO {EVENTS}")
+
+    def last_position(self) -> int:
+        return self.value("SELECT seq FROM sqlite_sequence WHERE name = ?", EVENTS) or 0
+
+    def skip_to(self, position: int) -> None:
+        self.execute("DELETE FROM sqlite_sequence WHERE name = ?", EVENTS)
+        self.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", EVENTS, position)
+
+    def scrub(self) -> bool:
+        self._limit_waits()
+        return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def recover(self, error: BaseException) -> bool:
+        with self._in_use, suppress(sqlite3.Error, OSError):
+            self._end_streams(self._streams)
+            self._connection.rollback()
+            if _result_code(error) == sqlite3.SQLITE_FULL and self._path:
+                error.add_note(self._room_needed(self._path))
+                self.scrub()  # the room that the log takes may be all that is missing
+            return _result_code(error) in (None, sqlite3.SQLITE_BUSY)
+        return False
+
+    def _room_needed(self, path: Path) -> str:
+        """The file has to grow by the log's new pages before the log can be emptied."""
+        size = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        needed = math.ceil(max(0, size - path.stat().st_size) / 10**6) + 1
+        return f"free at least {needed} MB on the volume that holds {path.parent}"
+
+    def close(self) -> None:
+        if self._path and self.pid != os.getpid():
+            forks.INHERITED.append(self)
+            return
+        with forks.LOCK, self._in_use:
+            self._open = False
+            self._end_streams(self._streams)  # an open cursor would keep the file open
+            sqlite_locks.release(self)
+            self._connection.close()
+            sqlite_locks.close_unused()
+
+    def before_fork(self) -> None:
+        """Close the connection, because a child would inherit SQLite's belief that it holds locks.
+
+        A transaction that does not end in time is rolled back, and the store runs it again.
+        """
+        if self._path is None:
+            self._in_use.acquire()
+            return
+        give_up = time.monotonic() + self.fork_wait * (self._thread != threading.get_ident())
+        while self._open and self.pid == os.getpid():
+            with self._in_use:
+                if not self._connection.in_transaction or time.monotonic() >= give_up:
+                    self.closed_by_fork = True
+                    self.close()
+                    return
+            time.sleep(0.001)
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if self._path is None:
+            if in_child and self._open:  # the thread that began a transaction does not exist here
+                self._connection.rollback()
+            with suppress(RuntimeError):
+                self._in_use.release()
+
+    def __del__(self) -> None:
+        # A ledger that was never closed should still leave one file behind, not three.
+        if self._open and forks.LOCK.acquire(blocking=False):
+            try:
+                self.close()
+            finally:
+                forks.LOCK.release()
+
+
+@contextmanager
+def _lent(connection: sqlite3.Connection, in_use: threading.RLock) -> Iterator[sqlite3.Cursor]:
+    with in_use, _any_text(connection), closing(connection.cursor()) as cursor:
+        cursor.row_factory = sqlite3.Row
+        yield cursor
+
+
+@contextmanager
+def _any_text(connection: sqlite3.Connection) -> Iterator[None]:
+    """Read text that damage has made invalid UTF-8, which would otherwise fail the whole query."""
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    try:
+        yield
+    finally:
+        connection.text_factory = str
+
+
+def _result_code(error: BaseException) -> int | None:
+    """SQLite's primary result code, if the error is SQLite's own."""
+    code = getattr(error, "sqlite_errorcode", None) if isinstance(error, sqlite3.Error) else None
+    return None if code is None else code & 0xFF
+
+
+def _inode(path: Path | None) -> int | None:
+    try:
+        return path.stat().st_ino if path else None
+    except FileNotFoundError:
+        return None
+
+
+def _chunks(rows: Sequence[Row]) -> Iterator[tuple[int, list[Any]]]:
+    """Many rows to a statement, since each statement has to win the interpreter lock back.
+
+    Sizes are powers of two so that few statements need compiling. None is bound as NaN, which
+    SQLite stores as NULL, because Python searches for an adapter each time that it meets None.
+    """
+    start, null = 0, math.nan
+    while start < len(rows):
+        size = min(256, 1 << (len(rows) - start).bit_length() - 1)
+        values = chain.from_iterable(rows[start : start + size])
+        yield size, [null if value is None else value for value in values]
+        start += size
+
+
+@lru_cache(maxsize=512)
+def _upsert(table: Table, size: int) -> str:
+    values = ",".join([f"({','.join('?' * len(table.types))})"] * size)
+    # An error ends the whole transaction, so OR FAIL spares SQLite a journal for each statement.
+    return (
+        f"INSERT OR FAIL INTO {PREFIX}{table.name} AS t ({table.columns}) "
+        f"VALUES {values} {on_conflict(table)}"
+    )
