@@ -21,7 +21,6 @@ class Footprint:
     """It runs the projector over the events again, so it cannot disagree with a rebuild."""
 
     def __init__(self, events: Iterable[tuple[str, Event]]) -> None:
-        self.lanes: set[tuple[str, str]] = set()
         self.events = 0
         self._sums: dict[Table, dict[Row, list[int]]] = {table: {} for table in _TOTALS}
         jobs: dict[str, Job] = {}
@@ -54,7 +53,6 @@ class Footprint:
         return +lasting
 
     def _add(self, changes: Changes) -> None:
-        self.lanes |= changes.lanes
         for table, rows in changes.rows():
             if (sums := self._sums.get(table)) is None:
                 continue

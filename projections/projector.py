@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import lru_cache
 
 from retryledger.domain import events as ev
 from retryledger.domain.evolve import RULES, evolve
@@ -23,12 +22,6 @@ HANDLER_EVENTS = (ev.HandlerScheduled, ev.HandlerStarted, ev.HandlerFinished)
 # SQLite writes an index again if an update so much as names its column.
 _JOBS_IN_PLACE = replace(read_models.JOBS, fixed=("kind", "url_key", "tag"))
 
-_REFRESH_LANES = (
-    "UPDATE rl_lanes AS l SET send_at = (SELECT min(send_at) FROM rl_jobs j "
-    "WHERE j.kind = l.kind AND j.host = l.host AND j.send_at IS NOT NULL) "
-    "WHERE kind = ? AND host = ANY(?)"
-)
-
 
 class Changes:
     """The rows that a batch of events writes, merged so that each is written once."""
@@ -36,7 +29,6 @@ class Changes:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, HandlerRun] = {}
-        self.lanes: set[tuple[str, str]] = set()
         self._moved: set[str] = set()
         self._counters: Counter[tuple[str, str, str]] = Counter()
         self._kinds: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
@@ -60,17 +52,15 @@ class Changes:
     def job_replaced(self, before: Job | None, job: Job) -> None:
         """Write a job's row with no event, as is needed when its history is damaged."""
         self.jobs[job.id] = job
-        self.lanes.add((job.kind, _lane(job)))
         if before is None:
             self._kinds[job.kind][0] += 1
-        elif before.url != job.url or (before.claim and before.claim.url != job.url):
-            self.lanes.add((job.kind, _lane(before)))
-        if before and (before.url != job.url or before.tag != job.tag):
-            self._moved.add(job.id)
-        if before is None or before.state != job.state:
             self._counters["jobs", job.kind, job.state] += 1
-            if before:
-                self._counters["jobs", before.kind, before.state] -= 1
+            return
+        if before.url != job.url or before.tag != job.tag:
+            self._moved.add(job.id)
+        if before.state != job.state:
+            self._counters["jobs", job.kind, before.state] -= 1
+            self._counters["jobs", job.kind, job.state] += 1
 
     def job_event(self, before: Job | None, event: ev.Event, job: Job | None = None) -> Job:
         """`job` is the job after the event, if the caller has folded it already."""
@@ -101,7 +91,6 @@ class Changes:
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
         yield _JOBS_IN_PLACE, [_job_row(job) for job in self.jobs.values()]
         yield read_models.JOBS, [_job_row(self.jobs[id]) for id in self._moved]
-        yield read_models.LANES, [(*lane, None) for lane in self.lanes]
         yield read_models.KINDS, [(name, *counts) for name, counts in self._kinds.items()]
         yield read_models.EPISODES, list(self._episodes.values())
         yield read_models.HANDLER_RUNS, [_run_row(run) for run in self.runs.values()]
@@ -112,23 +101,27 @@ class Changes:
         yield read_models.COUNTERS, [(m, k, str(label), n) for (m, k, label), n in counters.items()]
 
     def statements(self) -> Iterator[Statement]:
-        for kind in {kind for kind, _ in self.lanes}:
-            yield _REFRESH_LANES, (kind, [host for of_kind, host in self.lanes if of_kind == kind])
         for projection in self._others:
             yield from projection.statements()
 
 
-def _lane(job: Job) -> str:
-    return _host_port(job.claim.url if job.claim else job.url)
-
-
 def _job_row(job: Job) -> Row:
     # Workers find jobs by these two times, and a guarded job is never theirs to send.
-    due = (None, None) if job.guarded else (_micros(job.send_at), _micros(job.tend_at))
+    send_at, tend_at = (None, None) if job.guarded else (job.send_at, job.tend_at)
     return (
-        *(job.id, job.kind, url_key(job.url), _lane(job), job.state.value),
-        *("paused" if job.paused else job.hold, *due),
-        *(to_micros(job.updated_at), job.tag, int(job.guarded), job.priority, queue.waits(job)),
+        job.id,
+        job.kind,
+        url_key(job.url),
+        host_of(job.claim.url if job.claim else job.url, with_default_port=True),
+        job.state.value,
+        "paused" if job.paused else job.hold,
+        send_at and to_micros(send_at),
+        tend_at and to_micros(tend_at),
+        to_micros(job.updated_at),
+        job.tag,
+        int(job.guarded),
+        job.priority,
+        send_at and queue.waits(job),
         dump_job(job),
     )
 
@@ -139,8 +132,3 @@ def _run_row(run: HandlerRun) -> Row:
 
 def _micros(moment: datetime | None) -> int | None:
     return None if moment is None else to_micros(moment)
-
-
-@lru_cache(maxsize=4096)
-def _host_port(url: str) -> str:
-    return host_of(url, with_default_port=True)

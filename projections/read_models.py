@@ -37,7 +37,6 @@ JOBS = Table(
     unverified=("waits",),
     indexes=(
         *queue.JOB_INDEXES,
-        "(kind, host, send_at) WHERE send_at IS NOT NULL",
         "(tend_at) WHERE tend_at IS NOT NULL",
         "(state, updated_at DESC)",
         "(url_key)",
@@ -46,9 +45,6 @@ JOBS = Table(
         "(updated_at) WHERE guarded = 1 AND state <> 'succeeded' AND state <> 'failed'",
     ),
 )
-# A lane is the jobs of one kind and host. Its first due time is how a worker finds one job
-# behind a million others.
-LANES = Table("lanes", "kind text, host text, send_at bigint", "kind, host", ("(kind, send_at)",))
 KINDS = Table(
     "kinds", "name text, jobs bigint, configured bigint", key="name", sums=("jobs", "configured")
 )
@@ -82,6 +78,6 @@ HANDLER_RUNS = Table(
 PROJECTIONS: tuple[type[Projection], ...] = (Traffic, queue.Lines)
 
 ALL = (
-    *(JOBS, LANES, KINDS, EPISODES, COUNTERS, HANDLER_RUNS),
+    *(JOBS, KINDS, EPISODES, COUNTERS, HANDLER_RUNS),
     *(table for projection in PROJECTIONS for table in projection.tables),
 )

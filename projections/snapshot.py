@@ -7,6 +7,7 @@ equal, so a new field or rule can make a snapshot longer but never wrong.
 
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -19,7 +20,7 @@ from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.states import State
 from retryledger.domain.time import EPOCH, MICROSECOND
 
-_JOB, _RUN = TypeAdapter(Job), TypeAdapter(HandlerRun)
+_adapter = cache(TypeAdapter[Any])  # on first use, since making one slows a command's start
 
 _BRIEF = '{"first":'
 _TIMES: dict[str, Any] = dict.fromkeys(("updated_at", "requeued_at", "due_at"), EPOCH)
@@ -34,7 +35,7 @@ _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 def dump_job(job: Job) -> str:
     if job.version <= 3 and _fields(job.id, brief := _brief(job)) == vars(job):
         return to_json(brief).decode()
-    return _JOB.serializer.to_json(job, exclude_defaults=True).decode()
+    return _adapter(Job).serializer.to_json(job, exclude_defaults=True).decode()
 
 
 def load_job(id: str, snapshot: Any) -> Job | None:
@@ -43,18 +44,18 @@ def load_job(id: str, snapshot: Any) -> Job | None:
         if snapshot.startswith(_BRIEF):
             fields = _fields(id, from_json(snapshot))
             return altered(_NEW, **fields) if fields else None
-        job = _JOB.validate_json(snapshot)
+        job: Job = _adapter(Job).validate_json(snapshot)
         return job if job.id == id else None
     return None
 
 
 def dump_run(run: HandlerRun) -> str:
-    return _RUN.dump_json(run, exclude_defaults=True).decode()
+    return _adapter(HandlerRun).dump_json(run, exclude_defaults=True).decode()
 
 
 def load_run(id: str, snapshot: Any) -> HandlerRun | None:
     with suppress(*_DAMAGE):
-        run = _RUN.validate_json(snapshot)
+        run: HandlerRun = _adapter(HandlerRun).validate_json(snapshot)
         return run if run.id == id else None
     return None
 

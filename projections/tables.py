@@ -40,8 +40,6 @@ class Table:
 
     @cached_property
     def types(self) -> dict[str, str]:
-        if ":" in self.definition.split()[0]:
-            return dict(column.split(":") for column in self.definition.split())
         columns = (c.split(None, 1) for c in re.sub("--.*", "", self.definition).split(","))
         return {name.strip('"'): _SHORT.get(t.strip(), t.strip()) for name, t in columns}
 

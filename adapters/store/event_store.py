@@ -110,7 +110,7 @@ def event_of(stored: StoredEvent) -> Event:
 class _Mapper(Mapper[str]):
     def to_stored_event(self, domain_event: Any) -> StoredEvent:
         id, version, event = domain_event
-        return StoredEvent(id, version, *dump_event(event))
+        return StoredEvent(id, version, *dump_event(event, placed=True))
 
     def to_domain_event(self, stored_event: StoredEvent) -> Any:
         id, version = str(stored_event.originator_id), stored_event.originator_version

@@ -7,7 +7,6 @@ from typing import Literal
 from retryledger.adapters.store import limits
 from retryledger.adapters.store.backends.base import PREFIX, Backend, Session
 from retryledger.adapters.store.event_store import EVENTS
-from retryledger.adapters.store.rebuild import rebuild
 from retryledger.adapters.store.tables import INBOX, META, OWN, PAUSES, secret, set_secret
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
@@ -23,12 +22,13 @@ def _to_format_3(session: Session) -> None:
     session.create(PAUSES)
     if "rl_held_tags" in old:
         session.execute("INSERT INTO rl_pauses SELECT 'tag', tag, at FROM rl_held_tags")
-        session.execute("DROP TABLE rl_held_tags")
     if "rl_inbox" in old:
         text = 'text COLLATE "C"' if session.DIALECT == "postgres" else "TEXT"
         session.execute(f"ALTER TABLE rl_inbox ADD COLUMN line {text}")
         session.execute(f"CREATE INDEX rl_inbox_3 ON rl_inbox {INBOX.indexes[2]}")
     limits.carry_over(session)
+    for name in ("gates", "url_budgets", "leases", "guard_limits", "held_tags", "lanes"):
+        session.execute(f"DROP TABLE IF EXISTS {PREFIX}{name}")
 
 
 # The steps from format 1 onwards. Each changes the tables that cannot be rebuilt, and runs in
@@ -68,6 +68,8 @@ def inspect(session: Session, backend: Backend) -> Literal["empty", "older", "cu
 
 
 def set_up(session: Session, backend: Backend) -> None:
+    from retryledger.adapters.store.rebuild import rebuild  # slow to import, and rarely needed
+
     # Looked at again under the lock: another process may have got there first.
     state = inspect(session, backend)
     if state == "current":

@@ -99,8 +99,6 @@ def _differing(table: Table, schema: str | None) -> str:
     # A purge may leave or delete a total that it has brought to zero. Either means the same.
     totals = [f"{name} <> 0" for name in table.sums if not table.stream_column]
     matters = " OR ".join(totals) or "1 = 1"
-    if table == read_models.LANES:
-        matters = "send_at IS NOT NULL"
     columns = ", ".join(f'"{name}"' for name in table.types if name not in table.unverified)
     stored, rebuilt = (
         f"SELECT {columns} FROM {where}{PREFIX}{table.name} WHERE {matters}"

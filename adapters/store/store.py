@@ -117,7 +117,7 @@ class Store:
         timeout: float | None = None,
         give_up: Callable[[], bool] = lambda: False,
         quiet: Callable[[], None] | None = None,
-        exclusive: bool = True,
+        exclusive: bool = False,
     ) -> T:
         """Run `work` and commit once. It may be run again, so it must change nothing else.
 

@@ -105,11 +105,6 @@ class Transaction:
     def job(self, id: str) -> Job | None:
         return self._jobs.get(id) or self.jobs([id]).get(id)
 
-    def adopt(self, jobs: dict[str, Job]) -> None:
-        """Take jobs that the caller knows to be current, to save loading them."""
-        if self.trust_snapshots and not self.session.parallel:
-            self._jobs.update(jobs | self._jobs)
-
     def runs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, HandlerRun]:
         return self._load(self._runs, load_run, "rl_handler_runs", self._mend_run, ids, wait)()
 

@@ -17,6 +17,10 @@ class Context:
     client: "httpx.AsyncClient | None" = None
     """The caller's own client to send with, if it gave one."""
 
+    def _context(self) -> "Context":
+        """It can stand in for its ledger, which is slower to import."""
+        return self
+
 
 class AnyLedger(Protocol):
     """A Ledger or an AsyncLedger."""

@@ -39,9 +39,7 @@ def enqueue_checked(
     started = time.monotonic()
     for batch in _batches(checked):
         left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
-        yield from store.write(
-            partial(enqueue, config=config, batch=batch), timeout=left, exclusive=False
-        )
+        yield from store.write(partial(enqueue, config=config, batch=batch), timeout=left)
 
 
 def _batches(checked: Iterable[Checked]) -> Iterator[list[Checked]]:

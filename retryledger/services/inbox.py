@@ -33,7 +33,7 @@ T = TypeVar("T")
 _SEQUENCE = itertools.count()
 
 
-class _Stored(BaseModel):
+class _Stored(BaseModel, defer_build=True):
     """What a row's `request` column holds. This is part of the stored format."""
 
     subject: str
@@ -150,7 +150,7 @@ def catch_up(
     kinds = None if every_kind else config.kinds
     if store.read(lambda transaction: inbox.has_rows(transaction.session, kinds), patience):
         batch = partial(apply, config=config, every_kind=every_kind, wait=True)
-        while store.write(batch, patience, exclusive=False) >= PER_COMMIT:
+        while store.write(batch, patience) >= PER_COMMIT:
             pass
 
 

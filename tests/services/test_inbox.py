@@ -304,7 +304,7 @@ def test_enqueue_gives_up_at_its_time_limit(shared_db):
             with pytest.raises(StoreUnavailable):
                 ledger.enqueue(URL, timeout=0.05)
 
-        other._context().store.write(while_locked)
+        other._context().store.write(while_locked, exclusive=True)
         assert ledger.jobs() == []
         with pytest.raises(InvalidInput, match="longer than 0"):
             ledger.enqueue(URL, timeout=0)

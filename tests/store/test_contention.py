@@ -42,7 +42,7 @@ def test_a_slow_append_cannot_be_overtaken_so_projections_skip_nothing(shared_db
         job, quick = ledger.enqueue(A).job, []
 
         def slow(transaction):
-            transaction.append(domain.hit(job, transaction.now))
+            transaction.append(domain.hit(transaction.job(job.id), transaction.now))
             transaction.flush()
             quick.append(pool.submit(ledger.hit, job))
             until(lambda: retried(caplog))

@@ -47,7 +47,7 @@ def fork_and_die(transaction):
         signal.pause()
     os._exit(0)
 
-Ledger(sys.argv[1])._store.write(fork_and_die)
+Ledger(sys.argv[1])._store.write(fork_and_die, exclusive=True)
 """
 
 

@@ -79,10 +79,10 @@ def test_a_newer_store_is_refused(shared_db, part):
 def test_an_older_store_is_migrated_once_and_all_or_nothing(shared_db, monkeypatch):
     with Ledger(shared_db) as ledger:
         ledger.enqueue(A)
-        ledger._store.write(lambda t: t.session.execute("DROP TABLE rl_lanes"))
+        ledger._store.write(lambda t: t.session.execute("DROP TABLE rl_kinds"))
 
     def add_column(session):
-        session.execute("ALTER TABLE rl_leases ADD COLUMN note text")
+        session.execute("ALTER TABLE rl_pauses ADD COLUMN note text")
 
     monkeypatch.setattr(read_models, "VERSION", read_models.VERSION + 1)
     monkeypatch.setattr(
@@ -95,7 +95,7 @@ def test_an_older_store_is_migrated_once_and_all_or_nothing(shared_db, monkeypat
         with Ledger(shared_db) as ledger:
             assert (ledger.job(A).state, ledger.verify()) == ("queued", {})
             assert (
-                ledger._store.read(lambda t: t.session.execute("SELECT note FROM rl_leases")) == []
+                ledger._store.read(lambda t: t.session.execute("SELECT note FROM rl_pauses")) == []
             )
 
 

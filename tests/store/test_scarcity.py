@@ -21,7 +21,7 @@ A = "https://api.example/a"
 def test_a_time_limit_ends_the_wait_for_the_write_lock(db):
     holding, let_go = threading.Event(), threading.Event()
     with Ledger(db) as ledger, ThreadPoolExecutor(1) as pool:
-        pool.submit(ledger._store.write, lambda _: holding.set() or let_go.wait(10))
+        pool.submit(ledger._store.write, lambda _: holding.set() or let_go.wait(10), exclusive=True)
         holding.wait()
         try:
             with pytest.raises(StoreUnavailable, match=r"lock|busy|time limit"):

@@ -53,8 +53,9 @@ class Proxy:
 
     def cut(self):
         """Close every connection."""
-        while self._links:
-            self._links.pop().close()
+        with suppress(IndexError):
+            while True:
+                self._links.pop().close()
 
     def close(self):
         with suppress(OSError):
@@ -76,13 +77,14 @@ class Proxy:
                 return
             try:
                 server = socket.create_connection(("127.0.0.1", self._target))
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             except OSError:
                 client.close()
                 continue
             link = _Link(client, server, flowing=not self._silent)
             self._links.append(link)
             for source, sink in ((client, server), (server, client)):
-                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 on_the_way = queue.SimpleQueue()
                 _start(self._receive, source, on_the_way)
                 _start(self._deliver, link, sink, on_the_way)
