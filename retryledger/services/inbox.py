@@ -143,13 +143,21 @@ def ahead_of(
     return lambda: _apply(transaction, config, rows())
 
 
-def catch_up(
-    store: Store, config: Config, *, every_kind: bool = False, patience: float = PATIENCE
+def catch_up(store: Store, config: Config, *, every_kind: bool = False) -> None:
+    """Apply what is committed by now.
+
+    An operator's command takes `every_kind`, and so waits for the rows that others are applying.
+    """
+    _catch_up(store, config, every_kind, PATIENCE, wait=every_kind)
+
+
+def _catch_up(
+    store: Store, config: Config, every_kind: bool, patience: float, *, wait: bool
 ) -> None:
-    """Apply what is committed by now. With nothing to apply, this takes no write lock."""
+    """With nothing to apply, this only reads."""
     kinds = None if every_kind else config.kinds
     if store.read(lambda transaction: inbox.has_rows(transaction.session, kinds), patience):
-        batch = partial(apply, config=config, every_kind=every_kind, wait=True)
+        batch = partial(apply, config=config, every_kind=every_kind, wait=wait)
         while store.write(batch, patience) >= PER_COMMIT:
             pass
 
@@ -163,7 +171,8 @@ def read_caught_up(store: Store, config: Config, work: Callable[[Transaction], T
     if found:
         return found[0]
     with suppress(StoreError):
-        catch_up(store, config, patience=0.5)
+        for wait in (False, True):  # so that a frozen writer keeps back only the rows that it has
+            _catch_up(store, config, False, 0.5, wait=wait)
     return store.read(work)
 
 

@@ -93,7 +93,7 @@ def test_an_enqueue_takes_at_most_three_round_trips(postgres, postgres_db, optio
 
 
 @contextmanager
-def frozen(postgres, db, call, at=b"COMMIT"):
+def frozen(postgres, db, call, at=b";COMMIT"):
     """Another client, whose link freezes in the midst of a call until the block ends."""
     with (
         Proxy(postgres.port) as proxy,
