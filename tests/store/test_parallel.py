@@ -1,16 +1,20 @@
 """Writers on PostgreSQL work at once, and every guarantee holds among them."""
 
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import psycopg
 import pytest
+from processes import until
 from proxy import Proxy
 
-from retryledger import Ledger, Request, Select, StoreUnavailable
+from retryledger import Ledger, Request, Select, StoreUnavailable, Worker
+from retryledger.adapters.store.backends import postgres_connection
 from retryledger.testing import Harness
 
 A = "https://api.example"
@@ -96,6 +100,7 @@ def test_an_enqueue_takes_at_most_three_round_trips(postgres, postgres_db, optio
 def frozen(postgres, db, call, at=b";COMMIT"):
     """Another client, whose link freezes in the midst of a call until the block ends."""
     with (
+        patch.object(postgres_connection, "QUIET", 60),  # it does not help itself
         Proxy(postgres.port) as proxy,
         Ledger(proxy.url(db)) as client,
         ThreadPoolExecutor(1) as pool,
@@ -110,24 +115,36 @@ def frozen(postgres, db, call, at=b";COMMIT"):
         called.result()
 
 
-def test_a_frozen_client_holds_up_only_the_job_that_it_has(postgres, postgres_db, caplog):
-    def change(client):
-        client.enqueue(f"{A}/held", key="held", body="new", tag="shop", ordering_key="1")
+@contextmanager
+def working(db):
+    with Ledger(db) as ledger, ThreadPoolExecutor(1) as pool:
+        worker = Worker(ledger)
+        running = pool.submit(asyncio.run, worker.run())
+        try:
+            yield
+        finally:
+            worker.stop()
+        running.result()
 
-    with Harness(db=postgres_db) as h:
-        ledger = h.ledger
-        ledger.enqueue(f"{A}/held", key="held", tag="shop")
+
+def test_a_frozen_client_holds_up_only_the_job_that_it_has(postgres, postgres_db, server, caplog):
+    def change(client):
+        client.enqueue(server.url("/held"), key="held", body="new", tag="shop", ordering_key="1")
+
+    with Ledger(postgres_db) as ledger, ExitStack() as stack:
+        ledger.enqueue(server.url("/held"), key="held", tag="shop")
         with frozen(postgres, postgres_db, change):
-            other = ledger.enqueue(f"{A}/other", tag="shop", ordering_key="1").job
+            stack.enter_context(working(postgres_db))
+            other = ledger.enqueue(server.url("/other"), tag="shop", ordering_key="1").job
             with connect(postgres_db) as connection:
-                ledger.enqueue(f"{A}/inbox", connection=connection)
-            assert (ledger.hit(other).hits, ledger.counts()["queued"]) == (1, 3)
-            assert ledger.work(once=True).succeeded == 2
-            assert (len(list(ledger.events())), "decision=retry" in caplog.text) == (8, False)
+                ledger.enqueue(server.url("/inbox"), connection=connection)
+            until(lambda: ledger.counts()["succeeded"] == 2)
+            assert (ledger.hit(other).hits, len(list(ledger.events()))) == (1, 8)
+            assert "decision=retry" not in caplog.text  # no wait lasted even a second
             with pytest.raises(StoreUnavailable, match=r"lock|time limit"):
-                ledger.enqueue(f"{A}/held", key="held", timeout=0.2)
-        h.run()
-        assert (h.requests[-1].request.content, ledger.verify()) == (b"new", {})
+                ledger.enqueue(server.url("/held"), key="held", timeout=0.2)
+        until(lambda: ledger.counts()["succeeded"] == 3)
+        assert (server.seen[-1].body, len(server.seen), ledger.verify()) == (b"new", 3, {})
 
 
 @pytest.mark.parametrize("action", ["pause", "resume"])
@@ -140,19 +157,22 @@ def test_an_enqueue_that_commits_after_a_pause_has_changed_obeys_it(postgres, po
         assert ledger.job(A).paused == (action == "pause")
 
 
-def test_inbox_rows_wait_only_behind_those_of_their_own_key(postgres, postgres_db):
+def test_inbox_rows_wait_only_behind_those_of_their_own_key(postgres, postgres_db, server):
     def through_the_inbox(*requests):
         with connect(postgres_db) as connection:
-            h.ledger.enqueue_many(requests, connection=connection)
+            ledger.enqueue_many(requests, connection=connection)
 
-    with Harness(db=postgres_db) as h:
-        through_the_inbox(Request(f"{A}/created", ordering_key="7"))
+    with Ledger(postgres_db) as ledger, ExitStack() as stack:
+        through_the_inbox(Request(server.url("/created"), ordering_key="7"))
         with frozen(postgres, postgres_db, Ledger.counts, at=b"created.v"):
-            through_the_inbox(Request(f"{A}/deleted", ordering_key="7"), f"{A}/other")
-            h.run()
-            assert [sent.request.url.path for sent in h.requests] == ["/other"]
-        h.run()
-        assert [sent.request.url.path for sent in h.requests] == ["/other", "/created", "/deleted"]
+            through_the_inbox(
+                Request(server.url("/deleted"), ordering_key="7"), server.url("/other")
+            )
+            stack.enter_context(working(postgres_db))
+            until(lambda: any(event.type == "succeeded" for event in ledger.events()))
+            assert [seen.path for seen in server.seen] == ["/other"]
+        until(lambda: len(server.seen) == 3)
+        assert [seen.path for seen in server.seen] == ["/other", "/created", "/deleted"]
 
 
 def test_nothing_notifies_and_no_payload_stands_in_a_statement(postgres, postgres_db):
