@@ -21,6 +21,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.services import control, lookup
 from retryledger.services.context import Context
+from retryledger.services.limiter import waiting_for
 from retryledger.services.lookup import Select
 from retryledger.web.job_filter import JobFilter, job_filter
 from retryledger.web.traces import Trace
@@ -30,6 +31,7 @@ ACTIONS: tuple[Action, ...] = get_args(Action)
 MOST_JOBS = 50_000
 
 _SAMPLE, _AT_A_TIME = 10, 1000
+_TO_SEND = ("retry", "resume")
 
 
 class Whole(NamedTuple):
@@ -53,6 +55,8 @@ class Plan:
     """Why the other matches would be left alone, and how many for each reason."""
     held: Counter[str | None] = field(default_factory=Counter)
     """Of the jobs that would be retried, how many each sort of hold would still keep waiting."""
+    waiting: list[str] = field(default_factory=list)
+    """For each of the others that its host or its ordering key would keep waiting, why."""
     unread: int = 0
     """The matches beyond what one command takes."""
     other_budget: bool = False
@@ -67,13 +71,15 @@ class Done(NamedTuple):
     held: int
     """Further jobs that a retry reset, but that are still held."""
     left: int
+    waiting: int
+    """Of those that changed, how many wait for their host or their ordering key."""
 
     def __str__(self) -> str:
         return ".".join(map(str, self))
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        found = re.fullmatch(r"([\w-]+)\.(\d{1,9})\.(\d{1,9})\.(\d{1,9})", text)
+        found = re.fullmatch(r"([\w-]+)" + r"\.(\d{1,9})" * 4, text)
         try:
             return found and cls(Trace.parse(found[1]), *map(int, found.groups()[1:]))
         except InvalidInput:
@@ -136,12 +142,13 @@ def _plan(
     for start in range(0, len(matches), _AT_A_TIME):
         if plan.count >= MOST_JOBS:
             break
+        freed = []
         for job in transaction.jobs(matches[start : start + _AT_A_TIME]).values():
             step = step_of(action, job, transaction.now, config, found, force=force)
             what = paused.holding(job, config.kind(job.kind).endpoint)
             if step.status == "skipped":
                 plan.spared[step.reason.partition(";")[0]] += 1
-            elif what and action in ("retry", "resume") and not {what, "job"} & found.given.keys():
+            elif what and action in _TO_SEND and not {what, "job"} & found.given.keys():
                 plan.spared[f"its {what} is paused"] += 1
             else:
                 plan.count += 1
@@ -149,8 +156,11 @@ def _plan(
                 plan.sample += [job] * (plan.count <= _SAMPLE)
                 if action == "retry" and step.job.state == State.DEFERRED:
                     plan.held[step.job.hold] += 1
+                elif action in _TO_SEND:
+                    freed.append(step.job)
                 budget = config.policy_for(job.kind).budget
                 plan.other_budget |= job.submissions > 0 and job.budget != budget
+        plan.waiting += waiting_for(transaction, config, freed).values()
     plan.unread = len(matches) - plan.count - plan.spared.total()
     return plan
 
@@ -183,6 +193,8 @@ def carry_out(context: Context, action: Action, form: Mapping[str, str], by: str
         held = sum(job.state == State.DEFERRED for job in changed.values()) * (action == "retry")
         first, last = min(positions.values(), default=1), max(positions.values(), default=0)
         trace = Trace.of(action, first - 1, last, by)
-        return Done(trace, len(changed) - held, held, len(seen.keys() - changed.keys()))
+        freed = [j for j in changed.values() if j.state == State.QUEUED and action in _TO_SEND]
+        waiting = len(waiting_for(transaction, context.config, freed))
+        return Done(trace, len(changed) - held, held, len(seen.keys() - changed.keys()), waiting)
 
     return context.store.read(done)

@@ -12,6 +12,7 @@ from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import DAY, Scope
 from retryledger.services import lookup
 from retryledger.services.history import explanation
+from retryledger.services.limiter import waiting_for
 from retryledger.web import actions
 from retryledger.web.health import timeline
 from retryledger.web.job_filter import JobFilter, job_filter
@@ -44,6 +45,7 @@ def job_list(visit: Visit) -> Values:
         "kinds": jobs.kind_names(session),
         "jobs": listed,
         "ahead": ordering.ahead(session, [job.id for job in listed.rows]),
+        "waiting": waiting_for(visit.transaction, visit.config, listed.rows),
         "whole": actions.whole(pauses.read(session), found.given),
         "observed": observed,
         "observed_first": _only_an_observation_is_exact(visit, found),

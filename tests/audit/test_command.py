@@ -5,30 +5,20 @@ import json
 import re
 
 import pytest
-import typer
 import web_stores
-from typer.testing import CliRunner
+from audit_command import audit
 from web_stores import INCIDENT
 
-from retryledger.cli.audit import audit
+from retryledger import InvalidInput
 
 WORST = "/v1/optimize?url=https://shop.example/"
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    db, app = tmp_path_factory.mktemp("audit") / "incident.db", typer.Typer()
+    db = tmp_path_factory.mktemp("audit") / "incident.db"
     web_stores.import_log(INCIDENT, db)
-    app.command()(audit)
-
-    def call(arguments, expect=0):
-        done = CliRunner().invoke(
-            app, [*arguments.split(), "--db", str(db)], catch_exceptions=False
-        )
-        assert done.exit_code == expect, done.output
-        return done.stdout
-
-    return call
+    return lambda arguments, expect=0: audit(db, arguments, expect).stdout
 
 
 def test_a_broken_quota_exits_1_in_every_form(run):
@@ -73,3 +63,19 @@ def test_loops_are_looked_for_among_the_filtered_submissions(run):
     found = json.loads(run(f"--url {WORST} --fail-on-loop --json", expect=1))
     assert ([loop["url"] for loop in found["loops"]], found["storms"]) == ([WORST], [])
     assert "Nothing matches" in run("--host elsewhere.example --fail-on-loop")
+
+
+def test_a_repeated_filter_means_any_of_its_values(run):
+    second = json.loads(run("--json"))["top"][1]["url"]
+    assert json.loads(run(f"--url {WORST} --url {second} --json"))["submissions"] == 412 + 296
+    (row,) = json.loads(run("--status 4xx --status 5xx --by route --by method --json"))["top"]
+    assert (row["route"], row["method"], row["submissions"]) == ("/v1/optimize", "POST", 1475)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--rows --quota 1/1h", "alone"), ("--since 2025-03-04 --until 2025-03-04", "is empty")],
+)
+def test_a_question_with_no_sensible_answer_is_refused(run, arguments, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        run(arguments)

@@ -4,10 +4,12 @@ import html
 import re
 import shlex
 
+import httpx
 import pytest
-from web_client import fetch, read, words
+from web_client import fetch, links, read, words
 
-from retryledger import Select
+from retryledger import Config, Policy, Select
+from retryledger.domain.commands.send import claim
 from retryledger.testing import Harness
 from retryledger.web import actions, dashboard
 
@@ -67,6 +69,91 @@ def test_pausing_a_whole_tag_holds_its_later_jobs(ledger):
         assert "whole tag" in asked.text
         asked.post()
         assert ledger.enqueue(f"{GOOD}/{action}", tag="customer-7").job.paused is paused
+
+
+@pytest.mark.parametrize("action", ["pause", "cancel"])
+def test_live_jobs_count_as_one_state(ledger, action):
+    def send(job):
+        ledger._store.write(lambda t: t.append(claim(t.job(job.id), t.now, Policy())))
+
+    early, late, _ = (ledger.enqueue(f"{GOOD}/{number}").job for number in range(3))
+    send(early)
+    asked = Confirmation(ledger, f"/actions/{action}?state=queued")
+    assert "3 jobs? state queued or submitting" in asked.text
+    send(late)
+    assert re.search(r"^3 jobs \w+ed. Show them . Jobs", words(asked.confirm().text))
+
+
+def test_a_hosts_page_pauses_it_with_its_later_jobs(ledger):
+    app = dashboard(ledger, allow_actions=True)
+    for action, paused in (("pause", True), ("resume", False)):
+        assert f"This host: {action.title()}" in words(fetch(app, "/hosts?host=a.example").text)
+        asked = Confirmation(ledger, f"/actions/{action}?host=a.example")
+        assert "whole host" in asked.text
+        asked.post()
+        assert ledger.enqueue(f"{GOOD}/{action}").job.paused is paused
+        assert ("paused as they arrive: a.example" in read(ledger, "/circuits")) is paused
+
+
+def test_a_form_sent_twice_works_once_and_tells_what_was_done(shared_db):
+    with Harness([404], db=shared_db) as harness:
+        ledger = harness.ledger
+        ledger.enqueue_many(f"{BAD}/{number}" for number in range(3))
+        ledger.enqueue(GOOD, tag="other")
+        harness.run()
+        asked = Confirmation(ledger, "/actions/retry?q=bad")
+        Confirmation(ledger, "/actions/retry?tag=other").post()
+        for _ in range(2):  # on another server each time, and the jobs have failed again
+            asked.app = dashboard(ledger, allow_actions=True)
+            page = asked.confirm().text
+            assert words(page).startswith("3 jobs retried. Show them . Jobs")
+            harness.run()
+        assert ledger.audit(prefix=BAD).submissions == 6
+        those = fetch(asked.app, next(link for link in links(page) if "acted" in link)[1:])
+        assert sorted(re.findall(r"https://\S+", words(those.text))) == [
+            f"{BAD}/{n}" for n in range(3)
+        ]
+
+
+def test_a_retry_says_what_stays_held_and_offers_to_force_it():
+    wait = httpx.Response(429, headers={"Retry-After": "7200"})
+    with Harness({BAD: [wait], "*": [404]}) as harness:
+        ledger = harness.ledger
+        ledger.enqueue_many([GOOD, BAD])
+        later = ledger.enqueue(f"{GOOD}/later", delay="5h").job
+        harness.run()
+        asked = Confirmation(ledger, "/actions/retry")
+        assert "1 job will stay held by the server's Retry-After. Force" in asked.text
+        assert "1 matching job will be left alone: it keeps its own time" in asked.text
+        page = asked.confirm().text
+        assert re.match(r"1 job retried. .* 1 job stays held .* was not sent", words(page))
+        harness.run()
+        assert ledger.job(BAD).submissions == 1
+
+        forced = Confirmation(ledger, next(link for link in links(page) if "force" in link)[1:])
+        assert "Force 1 job?" in forced.text
+        assert words(forced.confirm().text).startswith("1 job retried.")
+        harness.run()
+        assert (ledger.job(BAD).submissions, ledger.job(later.id)) == (2, later)
+
+
+def test_a_retry_admits_that_the_hosts_circuit_is_open():
+    config = Config(hosts={"a.example": {"circuit_failures": 1, "circuit_open": "12h"}})
+    with Harness([503], config=config) as harness:
+        id = harness.ledger.enqueue(BAD).job.id
+        harness.run()
+        asked = Confirmation(harness.ledger, f"/actions/retry?job={id}")
+        assert "1 job will not go at once. The circuit of its host" in asked.text
+        assert "1 job must first wait for a host's limit" in words(asked.confirm().text)
+
+
+def test_a_damaged_form_or_link_changes_nothing(ledger):
+    asked = Confirmation(ledger, "/actions/retry")
+    for form in ({"position": "x"}, {"failed": "' OR 1=1"}):
+        assert asked.post(form=form).status_code == 400
+    assert fetch(asked.app, "/jobs?acted=retry-1").status_code == 400
+    assert 'id="done"' not in fetch(asked.app, "/jobs?done=x.1.1.1.1").text
+    assert ledger.counts()["queued"] == 0
 
 
 def test_more_matches_than_one_command_takes_are_admitted(ledger, monkeypatch):

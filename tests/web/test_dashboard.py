@@ -51,6 +51,35 @@ def test_a_job_says_why_it_waits(busy, url, why):
     assert why in job_page(busy, url)
 
 
+def test_jobs_that_wait_on_a_key_lead_to_the_one_that_holds_them_up(shared_db):
+    with Harness([503], db=shared_db) as harness:
+        ledger = harness.ledger
+        first, second, _ = (
+            ledger.enqueue(f"{DOWN}/{n}", ordering_key="order-42").job for n in range(3)
+        )
+        ledger.enqueue(HEALTHY)
+        harness.run()
+        for path in ("/", "/circuits"):
+            assert re.search(rf"order-42 {first.url} .* queued 2", read(ledger, path))
+        listed = read(ledger, "/jobs", line="order-42")
+        assert (listed.count(f"waits for job {first.id[:8]}"), HEALTHY in listed) == (2, False)
+        assert f"../jobs/{first.id}" in links(
+            fetch(dashboard(ledger), f"/jobs/{second.id[:8]}").text
+        )
+
+
+def test_a_loop_in_a_logs_messages_is_shown_and_counts_as_no_request(cli):
+    line = "2030-01-01 00:{:02}:00,000 ERROR sync: Connection refused by the API, retrying\n"
+    (cli.folder / "app.log").write_text("".join(map(line.format, range(40))))
+    cli("replay", "app.log", "--db", cli.db)
+    with Ledger(cli.db) as ledger:
+        assert ledger.audit().submissions == ledger.audit(by="day").submissions == 0
+        assert "(in messages)" in read(ledger, day="last")
+        assert "Connection refused by the API" in read(ledger, "/loops", day="last")
+        crawl(dashboard(ledger), "/?day=last")
+        assert ledger.verify() == {}
+
+
 def test_a_job_shows_its_handlers():
     config = Config(kinds={"feed": {"handlers": ["builtins:repr"]}})
     with Harness(config=config) as harness:

@@ -1,11 +1,12 @@
 """The pages by host and by kind, and the time ranges that they share with the others."""
 
+import re
 from datetime import UTC, datetime
 
 import httpx
 import pytest
 import web_stores
-from web_client import fetch, links, read
+from web_client import fetch, links, read, words
 from web_stores import INCIDENT
 
 from retryledger import Config, Ledger
@@ -31,6 +32,45 @@ def test_failing_since_and_the_last_success_reach_back_before_the_range(db):
             assert f"The last success was at {success:%F %T}" in text
         then = read(harness.ledger, "/hosts", since="2030-01-01", until="2030-01-01T08:00")
         assert "feed.example 500 Internal Server Error · 3 d ago some failures" in then
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "verdict", "start"),
+    [
+        ("." * 30 + "x" * 40 + ".", "failing", "with 40 failures in 41 submissions"),
+        ("." * 30 + "xxx." * 10 + "..", "failing", "with 30 failures in 42 submissions"),
+        ("x" * 25 + "." * 30 + "xxx", "failing", "with 3 failures in a row"),
+        ("." * 30 + "x" * 40 + "." * 10, "some failures", None),
+        ("." * 30 + "x", "some failures", None),
+    ],
+)
+def test_trouble_goes_by_the_recent_share_of_failures(tmp_path, outcomes, verdict, start):
+    statuses = [503 if each == "x" else 200 for each in outcomes]
+    log = web_stores.write_loops(
+        tmp_path / "a.log", [{"url": FEED}], len(outcomes), statuses=statuses
+    )
+    web_stores.import_log(log, tmp_path / "l.db")
+    with Ledger(tmp_path / "l.db") as ledger:
+        text = read(ledger, "/hosts", host="feed.example", day="last")
+    assert f"Show {verdict} " in text
+    if start:
+        first = outcomes.index("x", 30)
+        assert re.search(rf"Failing since 2030-01-01 00:{first}:00 \(.*?\), {start}", text)
+
+
+def test_an_imported_host_leads_to_its_jobs_and_one_day_is_a_range(shared_db, tmp_path):
+    jobs = [
+        {"url": url} for url in (FEED, "https://feed.example:8443/b", f"https://a.example/{FEED}")
+    ]
+    web_stores.import_log(web_stores.write_loops(tmp_path / "a.log", jobs), shared_db)
+    with Ledger(shared_db) as ledger:
+        app, day = dashboard(ledger), {"since": "2030-01-01", "until": "2030-01-01"}
+        page = fetch(app, "/hosts", params={"host": "feed.example", **day}).text
+        assert "10 of 10 submissions failed" in words(page)
+        listed = fetch(app, next(link for link in links(page) if "jobs?host" in link)[1:]).text
+        assert "In imported logs 2 in all" in words(listed)
+        short = re.search(r"job ([0-9a-f]{8})", listed)[1]
+        assert "Known only from imported logs" in read(ledger, f"/jobs/{short}")
 
 
 def test_a_held_host_is_listed_with_no_traffic_and_without_the_workers_settings(shared_db):
@@ -65,11 +105,11 @@ def test_a_storm_and_what_was_set_aside_are_those_of_the_audit(tmp_path):
         id = harness.ledger.enqueue(FEED).job.id
         harness.run("3h")
         text = read(harness.ledger, "/loops")
-        assert "A retry storm at api.example 30 jobs made 120 submissions" in text
+        assert "A retry storm at https://api.example/item/{id} 30 jobs made 120 submissions" in text
         assert FEED in text.partition("Set aside")[2]
         assert "Not called a loop" in read(harness.ledger, f"/jobs/{id}")
         member = harness.ledger.audit(by="job", host="api.example").top[0].job
-        assert "A retry storm at api.example" in read(harness.ledger, f"/jobs/{member}")
+        assert "A retry storm at https://api" in read(harness.ledger, f"/jobs/{member}")
 
 
 def test_a_loop_over_urls_with_a_timestamp_leads_to_its_jobs(tmp_path):

@@ -56,6 +56,7 @@ def test_the_metrics_tell_what_happened(db):
         ("queue_lag_seconds", "default"): lag,
         ("open_circuits", "job"): 1,
         ("open_circuits", "host"): 1,
+        ("guard_mode", "enforce"): 1,
         ("store_up",): 1,
     }
 
