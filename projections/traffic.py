@@ -299,15 +299,16 @@ class Traffic(Projection):
 
     def _seen(self, job_id: str, event: ev.Observed) -> None:
         kind, imported = event.kind, int(not event.guarded)
+        alike: Counter[tuple[str, str]] = Counter()
         for seq, seen in enumerate(event.sightings, event.first):
-            url, calls = seen.url, seen.calls
+            url = seen.url
             self._submissions[job_id, seq] = (
                 job_id, to_micros(seen.at), seq, _host(url), None, _route(url), None,
                 int(seen.outcome in FAILURES), imported, 0, url, kind, *_AFTER_KIND(seen),
             )  # fmt: skip
-        alike: Counter[tuple[str, str]] = Counter()
-        for seen in event.sightings:
-            alike[seen.url, seen.outcome] += seen.calls
+            alike[url, seen.outcome] += seen.calls
+            if not seen.calls:  # a message is no submission, but its stream must be found
+                self._observe(job_id, url, event, 1)
         for (url, outcome), calls in alike.items():
             self._tally(kind, url, outcome, calls, ended=calls)
             self._observe(job_id, url, event, calls)
@@ -326,10 +327,11 @@ class Traffic(Projection):
             self._observe(job_id, url, event, 0)
 
     def _retracted(self, job_id: str, event: ev.Retracted) -> None:
-        self.counters["submissions", event.kind, "imported"] -= len(event.sightings)
+        calls = getattr(event, "calls", 1)
+        self.counters["submissions", event.kind, "imported"] -= calls * len(event.sightings)
         for seq, at, url, outcome in event.sightings:
             self._gone.append((job_id, to_micros(at), seq))
-            self._tally(event.kind, url, outcome, -1, ended=-1)
+            self._tally(event.kind, url, outcome, -calls, ended=-calls)
             self._observe(job_id, url, event, -1)
 
     def _observe(self, id: str, url: str, event: ev.Observed | ev.Retracted, added: int) -> None:

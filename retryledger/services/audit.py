@@ -104,7 +104,8 @@ def frame(
 ) -> "pl.DataFrame":
     import polars as pl  # it is slow to load
 
-    types = {"text": pl.String, "int": pl.Int64, "real": pl.Float64}
+    types = {"text": pl.String, "bigint": pl.Int64, "double precision": pl.Float64}
+    types |= {"int": pl.Int64, "real": pl.Float64}
     schema = {name: types[SUBMISSIONS.types[name]] for name in ROW_FIELDS}
     parts = [
         pl.DataFrame(dict(zip(schema, zip(*page, strict=True), strict=True)), schema)
@@ -208,14 +209,3 @@ def _micros(moment: Moment, zone: tzinfo) -> int | None:
         return None
     exact = moment if isinstance(moment, datetime) else datetime.combine(moment, time(), zone)
     return to_micros(utc(exact))
-
-
-# Until the Ledger calls `count` and `frame`
-
-
-def scope_of(_: Config, since: Moment = None, until: Moment = None, **filters: Any) -> Any:
-    return {"since": since, "until": until, **filters}
-
-
-def ask(context: Context, scope: Any, by: Any, top: int, quota: Any, compare: Moment) -> Audit:
-    return count(context, by=by, top=top, quota=quota, compare=compare, **scope)

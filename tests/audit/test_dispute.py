@@ -52,11 +52,12 @@ def test_a_workers_requests_are_those_that_the_server_counted(shared_db, server)
     serve_every_sort(server)
     kinds = {
         "slow": Kind(poll="location", policy={"poll_min": 0.01, "poll_max": 0.02}),
+        "default": Kind(follow_redirects=True),
         "digest": Kind(auth=httpx.DigestAuth("us", "pw")),
         "no-token": Kind(auth=NoToken(), policy={"max_attempts": 1, "free_resends": 0}),
         "no-key": Kind(sign=lambda job: None, policy={"max_attempts": 1, "free_resends": 0}),
     }
-    with Ledger(shared_db, config=Config(kinds=kinds)) as ledger:
+    with Ledger(shared_db, config=Config(kinds=kinds, policy={"max_attempts": 1})) as ledger:
         for kind in ("no-token", "no-key"):
             ledger.enqueue(server.url(f"/{kind}"), kind=kind, json={})
         ledger.work(once=True)

@@ -1,15 +1,12 @@
 """The SQL views, read as a user reads them: through a connection of their own."""
 
 import re
-import sqlite3
-from contextlib import closing, contextmanager
 from datetime import UTC, date, datetime
 from pathlib import Path
 
-import psycopg
 import pytest
 import web_stores
-from web_stores import GONE, INCIDENT, LOOPING
+from web_stores import GONE, INCIDENT, LOOPING, connected
 
 from retryledger import Ledger
 from retryledger.adapters.store import rebuild
@@ -22,17 +19,6 @@ COLUMNS = {
     "rl_view_jobs": "job_id url kind key tag state hold reason submissions last_outcome "
     "last_status updated_at send_at",
 }
-
-
-@contextmanager
-def connected(db):
-    if db.startswith("postgresql"):
-        address, _, schema = db.partition("?schema=")
-        made = psycopg.connect(address, autocommit=True, options=f"-c search_path={schema}")
-    else:
-        made = sqlite3.connect(db, isolation_level=None)
-    with closing(made):
-        yield made
 
 
 def as_time(value):

@@ -21,7 +21,7 @@ def fetch(app, path="/", method="GET", peer="127.0.0.1", **options):
         reply = asyncio.run(ask())
         return 'http-equiv="refresh"' not in reply.text and reply
 
-    return until(settled)
+    return until(settled, 20)
 
 
 def read(ledger, path="/", **query):

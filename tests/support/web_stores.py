@@ -1,15 +1,17 @@
 """Ledgers and logs with something to show."""
 
 import json
+import sqlite3
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
+import psycopg
 
 from retryledger import Config, Policy
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.projections.loops.frames import rows_by_job
-from retryledger.services.log_import import import_submissions
+from retryledger.services import log_import
 from retryledger.services.log_replay import investigate
 from retryledger.testing import Harness
 
@@ -116,5 +118,16 @@ def hostile_log(path):
 
 
 def import_log(log, db):
-    found = investigate([log], ReadOptions(), Policy())
-    import_submissions(str(db), rows_by_job(found.frame))
+    found = investigate([str(log)], ReadOptions(), Policy())
+    log_import.import_log(str(db), found.log, found.analysis, [str(log)])
+
+
+@contextmanager
+def connected(db):
+    if db.startswith("postgresql"):
+        address, _, schema = db.partition("?schema=")
+        made = psycopg.connect(address, autocommit=True, options=f"-c search_path={schema}")
+    else:
+        made = sqlite3.connect(db, isolation_level=None)
+    with closing(made):
+        yield made

@@ -8,7 +8,7 @@ from retryledger.web.reply_excerpts import excerpt
     ("body", "shown"),
     [
         ('{"code": "bad_key", "api_key": "hunter two"}', '{"code": "bad_key", "api_key": "***"}'),
-        ('{"tokens": ["abc", "def"], "n": 2}', '{"tokens": ***, "n": 2}'),
+        ('{"tokens": ["abc", "def"], "n": 2}', '{"tokens": [***], "n": 2}'),
         ("Authorization: Bearer abc\nis wrong", "Authorization: Bearer *** is wrong"),
         ("jo@shop.example paid with 4242 4242 4242 4242", "*** paid with ***"),
         ("key sk-live-abcdefgh or 0123456789abcdef0123456789", "key *** or ***"),

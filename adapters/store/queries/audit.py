@@ -480,13 +480,3 @@ def map_into_memory(session: Session) -> None:
     """
     if session.DIALECT == "sqlite":
         session.execute(f"PRAGMA mmap_size = {2**31}")
-
-
-class SqlReader(NamedTuple):
-    """Until `history` calls `refused`."""
-
-    session: Session
-
-    def refusals(self, scope: Any, _: object) -> list[Any]:
-        calls = refused(self.session, scope.url[0], scope.kind, scope.until)
-        return [type("Calls", (), {"refused": calls})]
