@@ -22,8 +22,11 @@ def _to_format_3(session: Session) -> None:
     session.create(PAUSES)
     if "rl_held_tags" in old:
         session.execute("INSERT INTO rl_pauses SELECT 'tag', tag, at FROM rl_held_tags")
+    text = "TEXT"
+    if session.DIALECT == "postgres":
+        text = 'text COLLATE "C"'  # several times as quick to index as a language's order
+        session.execute(f"ALTER TABLE rl_events ALTER originator_id TYPE {text}")
     if "rl_inbox" in old:
-        text = 'text COLLATE "C"' if session.DIALECT == "postgres" else "TEXT"
         session.execute(f"ALTER TABLE rl_inbox ADD COLUMN line {text}")
         session.execute(f"CREATE INDEX rl_inbox_3 ON rl_inbox {INBOX.indexes[2]}")
     limits.carry_over(session)

@@ -247,7 +247,7 @@ class PostgresSession(Session):
         if not self.value("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema_name):
             self.later(f"CREATE SCHEMA {self.schema}")
         self.later(
-            "CREATE TABLE rl_events (originator_id text NOT NULL, "
+            'CREATE TABLE rl_events (originator_id text COLLATE "C" NOT NULL, '
             "originator_version bigint NOT NULL, topic text NOT NULL, state bytea NOT NULL, "
             "notification_id bigserial, PRIMARY KEY (originator_id, originator_version)) "
             f"WITH ({postgres_upgrade.VACUUM})"
