@@ -15,8 +15,6 @@ Row = tuple[Any, ...]
 Statement = tuple[str, tuple[Any, ...]]
 """SQL with `?` for each parameter, and the parameters."""
 
-_SHORT = {"bigint": "int", "double precision": "real", "bytea": "blob"}
-
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -41,7 +39,7 @@ class Table:
     @cached_property
     def types(self) -> dict[str, str]:
         columns = (c.split(None, 1) for c in re.sub("--.*", "", self.definition).split(","))
-        return {name.strip('"'): _SHORT.get(t.strip(), t.strip()) for name, t in columns}
+        return {name.strip('"'): kind.strip() for name, kind in columns}
 
     @cached_property
     def columns(self) -> str:

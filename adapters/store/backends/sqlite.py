@@ -35,7 +35,7 @@ _MEMORY = ":memory:"
 _BUSY_TIMEOUT = 1.0  # short, since Store retries with jitter and can then notice a shutdown
 _PAGE = 4096
 _MOST_LOG_PAGES = 8192  # the longer the log, the less often busy pages are copied out of it
-_TYPES = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "blob": "BLOB"}
+_TYPES = {"text": "TEXT", "bigint": "INTEGER", "double precision": "REAL", "bytea": "BLOB"}
 _SHARED = "?shared=true"
 _PASSING = {
     sqlite3.SQLITE_BUSY,
