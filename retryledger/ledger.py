@@ -254,9 +254,7 @@ class Ledger(Guarding):
     def hit(self, target: Target) -> Job:
         """Record a use of the job's result."""
         [select] = lookup.to_change([target])
-        return self._store.write(
-            lambda t: t.append(control.hit(self._one(t, select), t.now)).job, exclusive=False
-        )
+        return self._store.write(lambda t: t.append(control.hit(self._one(t, select), t.now)).job)
 
     # Reading
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from retryledger.services.bulk_enqueue import Problem, Sheet
     from retryledger.services.job_requests import Checked
 
-Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", show_default=False)]
+Urls = Annotated[list[str] | None, typer.Argument(metavar="URL", show_default=False)]
 
 _LINES_SHOWN = 20
 

@@ -69,7 +69,7 @@ States = Annotated[
 Hosts = Annotated[
     list[str] | None, _any_of("--host", "Only this host, on any port if none is given.")
 ]
-Urls = Annotated[list[str] | None, typer.Argument(metavar="[URL]...", help="Jobs' URLs, or ids.")]
+Urls = Annotated[list[str] | None, typer.Argument(metavar="URL", help="Jobs' URLs, or ids.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, but remove nothing.")]
 Target = Annotated[str, typer.Argument(metavar="URL", help="A job's URL, or its id.")]
 FromFile = Annotated[

@@ -103,7 +103,7 @@ def prune(
 
 
 def forget(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Jobs' URLs, or ids.")],
+    urls: Annotated[list[str], typer.Argument(metavar="URL", help="Jobs' URLs, or ids.")],
     kind: Kind = None,
     key: Key = None,
     db: Db = DEFAULT_DB,

@@ -43,7 +43,7 @@ def operate(
     inbox.catch_up(store, config, every_kind=True)
     # First, so that a job which arrives meanwhile is either caught by the pause or selected below.
     if action in ("pause", "resume") and (lasting := list(filter(lasts, selections))):
-        store.write(partial(_mark, action=action, selections=lasting), exclusive=False)
+        store.write(partial(_mark, action=action, selections=lasting))
 
     def choose(transaction: Transaction) -> dict[str, Select]:
         widen = partial(_whole_loop, transaction, config)
@@ -139,7 +139,7 @@ def _carry_out(
     ids, receipts = list(chosen), []
     for start in range(0, len(ids), PER_COMMIT):
         batch = partial(apply, ids=ids[start : start + PER_COMMIT])
-        done = context.store.write(batch, exclusive=False)
+        done = context.store.write(batch)
         receipts += _with_holds(context, done) if action == "retry" else done
     return receipts
 

@@ -67,7 +67,7 @@ def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
     total, last = Erased(), ""
     while True:
         work = partial(page, after_id=last)
-        ids, erased = store.read(work) if dry_run else store.write(work, exclusive=False)
+        ids, erased = store.read(work) if dry_run else store.write(work)
         if not ids:
             break
         total, last = total + erased, ids[-1]
@@ -112,7 +112,7 @@ def forget(context: Context, targets: Targets) -> Erased:
 
     selections = lookup.to_change(targets)
     inbox.catch_up(context.store, context.config, every_kind=True)
-    erased = context.store.write(erase, exclusive=False)
+    erased = context.store.write(erase)
     leave_no_copies(context.store)
     return erased
 

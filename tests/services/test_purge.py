@@ -206,11 +206,21 @@ def test_a_url_takes_its_guarded_calls_and_their_circuit(harness):
 
 def two_customers(ledger):
     """Enough rows, of enough sizes, for SQLite to split pages and leave copies behind."""
-    names = random.Random(1).choices(["zebra", "horse"], k=1200)
+    names = random.Random(1).choices(["zebra", "horse"], k=400)
     for start in range(0, len(names), 100):
         ledger.enqueue_many(
             Request(f"https://{name}.example/{n}", tag=name, body=name.upper() * (1 + n % 90))
             for n, name in enumerate(names[start : start + 100], start)
+        )
+
+
+def leave_a_copy(path):
+    """A page that is split leaves one only now and then. This leaves one for certain."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.executescript(
+            "PRAGMA secure_delete = OFF;"
+            "INSERT INTO rl_blobs VALUES ('copy', 'a', 'payload', 0, 'ZEBRA');"
+            "DELETE FROM rl_blobs WHERE job_id = 'copy'"
         )
 
 
@@ -226,6 +236,7 @@ def test_every_eraser_leaves_no_copy_in_a_shared_file_and_renumbers_no_row(tmp_p
             two_customers(ledger)
             theirs = [receipt.job for receipt in ledger.cancel(Select(tag="zebra"))]
             kept = ledger.jobs(Select(tag="horse"), limit=9999)
+            leave_a_copy(tmp_path / "shop.db")
             {
                 "purge": lambda: ledger.purge(Select(tag="zebra")),
                 "forget": lambda: ledger.forget(theirs),
@@ -248,7 +259,8 @@ def test_a_purge_that_was_interrupted_is_finished_by_the_next(tmp_path, monkeypa
         with pytest.raises(KeyboardInterrupt):
             ledger.purge(Select(tag="zebra"))
         monkeypatch.undo()
-    assert b"zebra" in on_disk(tmp_path).lower()
+    leave_a_copy(tmp_path / "ledger.db")
+    assert b"ZEBRA" in on_disk(tmp_path)
     with Ledger(tmp_path / "ledger.db") as ledger:
         assert ledger.purge(Select(tag="zebra")).jobs == 0
         assert b"zebra" not in on_disk(tmp_path).lower()

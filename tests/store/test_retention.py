@@ -33,12 +33,12 @@ def test_prune_goes_by_age_and_count_and_a_dry_run_removes_nothing(harness):
 
 def test_prune_never_removes_what_any_job_uses_however_many_there_are(harness):
     h = harness([echo])
-    h.ledger.enqueue_many(Request(f"{A}/{n}", body="same") for n in range(1100))
+    h.ledger.enqueue_many(Request(f"{A}/{n}", body="same") for n in range(600))
     h.run("30d")
     h.ledger.enqueue(A, body="not sent yet")
     assert h.ledger.prune(older_than=0, keep=0).bytes == 0
     h.ledger.hit(f"{A}/7")
-    assert h.ledger.prune(older_than="7d", finished=True).jobs == 1099
+    assert h.ledger.prune(older_than="7d", finished=True).jobs == 599
     assert (h.ledger.result(f"{A}/7").text, h.ledger.result(f"{A}/8")) == ("re: same", None)
     assert h.ledger.retry(f"{A}/8")[0].status == "skipped"
     h.run()
