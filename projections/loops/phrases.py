@@ -19,10 +19,11 @@ def _any(*lists: str) -> str:
 
 
 # Each word of the lists below has one of these in it.
-_STEMS = """err fail fatal critical severe warn exception traceback retr try reconnect restart
+_STEMS = """err fail fatal critical severe warn wrn exception traceback retr try reconnect restart
     refus reject denied unable cannot can't couldn not timeout timed time-out deadline exceed lost
     reset closed broken hang disconnect unreach unavail unauth forbid conflict invalid expired limit
-    many gateway econn resolution getaddr epipe eai_ enet backoff backing attempt
+    many gateway econn resolution getaddr epipe eai_ enet backoff backing attempt status
+    returned respon conect possível pudo
     fall falh échec Échec échou fehl gagal hata lỗi błąd intent reconect tenta versuch ulang
     шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝
     重试 重試 重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""
@@ -30,20 +31,27 @@ STEMS = _STEMS.split()
 
 _NETWORK = (
     r"<E(CONN\w+|TIMEDOUT|NOTFOUND|AI_AGAIN|PIPE|(HOST|NET)UNREACH)>|net::ERR_|hang up"
-    r"|connection.{0,30}(refused|reset|closed|lost|abort|broken)|lost connection|unreachable"
-    r"|unknown.?host|no such host|name resolution|getaddrinfo"
-    r"|timed out|time-?out(error|exception|:| after| while| waiting| exceeded| of| expired)"
-    r"|(read|connect\w*|request|i/o|gateway|socket) ?time-?out|deadline exceeded"
-    r"|too many requests|rate.?limit\w* (exceeded|hit|reached)|rate.?limited|bad gateway"
-    r"|service unavailable|<unauthori[sz]ed>|<forbidden>|<conflict:"
-    r"|(session|token).{0,12}(invalid|expired)|超时|断开"
+    r"|connection.{0,30}(refused|reset|lost|abort|broken)|lost connection|unreachable"
+    r"|unknown.?host|no such host|name resolution|getaddrinfo|deadline exceeded"
+    r"|timed out|time-?out(error|exception| after| while| waiting| exceeded| expired)"
+    r"|too many requests|(rate.?limit\w*|quota) (exceeded|hit|reached)|rate.?limited|bad gateway"
+    r"|service unavailable|<unauthori[sz]ed>|<forbidden>|<conflict:|session.{0,12}invalidated"
+    r"|<(http|status(.?code)?|returned|response|responded with)"
+    r"[ :=]+[45][0-9]{2}( ?[^ \w.]|\.?$| from)"
+    r"|超时"
 )
+_MISHAPS = (
+    r"<(connection|socket|websocket|stream).{0,30}closed|disconnect|<time-?out>|no response"
+    r"|<is (down|offline)>|(session|token).{0,12}(invalid|expired)|断开"
+)
+"""These tell of a failed call only in a warning or an error."""
 _FAILED = (
     # "Failed" before a noun, as in "checking for failed jobs", tells of no failure.
     r"<fail(s|ed|ure|ing)?( (to|with|for|on|at|after|in|due|while|because|when|again|and)>"
     r"| ?[^ a-z]|$)"
     r"|error>|<err>|exception>|<(refused|rejected|denied|unavailable)>"
     r"|<(unable to|cannot|can't|could not|couldn't)>|<not (available|reachable|responding)"
+    r"|no se pudo|não foi possível|impossible de"
     r"|<(erro|erreur|errore|fehler|fallo|falh(a|ou)|gagal|hata)>|falló|échec|échou|fehlgeschlagen"
     r"|lỗi|błąd|ошибк|не удал|помилк|失败|失敗|错误|錯誤|异常|異常|无法|無法|拒绝"
     r"|エラー|실패|오류|에러"
@@ -52,12 +60,14 @@ _RETRIES = (
     r"<re-?(try|connect)ing>|<(will|to|before) re-?(try|connect)>|<(try|trying) again>"
     r"|<re-?(try|connect(ion)?) ?(in |after |attempt|#|\(?[0-9]|\.\.|$)"
     r"|<restarting (the )?(consumer|connection|polling|stream)|<backing off>"
+    r"|connect.{0,40}<attempt[ #]*[0-9]|<attempt[ #]*[0-9].{0,30}connect"
     r"|<(reintent|reconect|nouvelle tentative|tentando novamente|erneuter versuch|mencoba ulang)"
-    r"|повтор|переподключ|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
+    r"|повторн\w+ (попыт|подключ)|повтор(яем|яю| через)|переподключ|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
 )
 _COUNTED = r"<(attempt|intento|tentativ[ae]|versuch)[ #:=]*[0-9]"
 _CALLS = (
-    r"connect|conex|verbind|koneksi|socket|<https?>|http[a-z]*(error|exception)|://|request"
+    r"conn?ec?t|conn?ex|conness|verbind|koneksi|bağlan|kết nối|połącz"
+    r"|expecting value: line 1|socket|<https?>|http[a-z]*(error|exception)|://|request"
     r"|<(fetch|send|poll|download|upload|dial|publish|subscrib|deliver|handshake)|api>|<api|rpc"
     r"|<(url|dns|ssl|tls|tcp|smtp|imap|ldap|mqtt|amqp)|network|proxy|gateway|upstream|endpoint"
     r"|webhook|broker|redis|kafka|rabbit|axios|<status.{0,8}[45][0-9]{2}>|подключ|соедин|запрос"
@@ -66,7 +76,8 @@ _CALLS = (
 _PERHAPS_CALLS = (
     r"<(get(ting)?|retriev(e|ing)|receiv(e|ing)|sync\w*|ping|call(ing)?|regist(er|ering|ration)"
     r"|log ?in|auth\w*|token|refresh\w*|forward\w*|push\w*|scrap\w*|consum\w*|stream|host|server"
-    r"|health\w*|heart.?beat|updates|mongo(db)?|obtener|enviar|buscar)>|получ|获取"
+    r"|health\w*|heart.?beat|updates|mongo(db)?|obtener|enviar|buscar)>"
+    r"|abruf|senden|mengambil|récupér|получ|获取"
 )
 """These speak of a call, unless the line goes on to name a fault in the program itself."""
 _BUGS = (
@@ -80,11 +91,14 @@ _HARMLESS = (
     r"|<(0|no|zero|without) (errors?|fail\w*|exceptions?)>"
     r"|<\w*(errors?|err|fail\w*|exceptions?)[\"']?[:= ]+(0|null|none|nil|false|undefined|\[\]|\"\")"
     r"([^.\w]|$)|<\w*(errors|failed|failures)[\"']?[:=] ?[0-9]{1,2}>|(失败|错误)\W*0"
-    r"|<error.(rate|count|handler|log|report|monitor)|<\w*(retry|timeout|reconnect)\w*[\"']?= ?\w+"
+    r"|<(error|exception).(rate|count|handler|log|report|monitor)"
+    r"|<\w*(retry|timeout|reconnect)\w*[\"']?= ?\w+"
+    r"|timed out.{0,12}no (new )?(updates|messages|events|data)|: retry after"
     r"|please (try again|retry)|(not (yet )?ready|still (process|pend|runn)ing|in progress).*"
 )
 _SEVERE = r"ERROR|ERR|ERRO|FATAL|CRITICAL|CRIT|SEVERE"
-_LEVEL = rf"{_SEVERE}|WARNING|WARN|WRN|INFO|INF|NOTICE|DEBUG|DBG|TRACE|LOG"
+_WARNING, _DEBUG = r"WARNING|WARN|WRN", r"DEBUG|DBG|TRACE"
+_LEVEL = rf"{_SEVERE}|{_WARNING}|{_DEBUG}|INFO|INF|NOTICE|LOG"
 _SEPARATORS = r"[\s\]):|,-]*"
 _PREFIX = (
     # What comes before a level is no prose: it has no two words in a row.
@@ -139,13 +153,17 @@ def meaning(line: pl.Expr, sentence: pl.Expr) -> dict[str, pl.Expr]:
     def says(*lists: str) -> pl.Expr:
         return words.str.contains(_any(*lists))
 
+    def at_level(names: str) -> pl.Expr:
+        return line.str.contains(rf"^.{{0,90}}?{_B}(?:{names}){_B}|^\W*(?i:{names}){_B}")
+
     # A URL's own words, as in `/errors?timeout=30`, say nothing of how the call went.
     words = sentence.str.replace(r'\{"exception":.*', "")  # a dump of the stack
-    words = words.str.replace_all(r"https?://\S+|\s/\S+", " http ")
+    words = words.str.replace_all(r"https?://\S+|\s/\S+", " url ")
     words = words.str.replace_all(_any(_HARMLESS), " ")
-    severe = line.str.contains(rf"^.{{0,90}}?{_B}(?:{_SEVERE}){_B}|^\W*(?i:{_SEVERE}){_B}")
-    fails = says(_NETWORK, _FAILED) | (severe & ~sentence.str.contains(_any(_HARMLESS)))
-    call = says(_NETWORK, _CALLS) | (says(_PERHAPS_CALLS) & ~says(_BUGS))
+    severe = at_level(_SEVERE) & ~sentence.str.contains(_any(_HARMLESS))
+    network = says(_NETWORK) | (says(_MISHAPS) & (severe | at_level(_WARNING)))
+    fails = network | severe | (says(_FAILED) & ~at_level(_DEBUG))
+    call = network | says(_CALLS) | (says(_PERHAPS_CALLS) & ~says(_BUGS))
     return {
         "fails": fails,
         "retries": says(_RETRIES, _COUNTED),
@@ -178,7 +196,7 @@ _STATUS = re.compile(
     r"(?i)(?:\bHTTP(?:/[\d.]+| error)?|status(?:.?code)?|\bcode|error|returned|response|\bgot)"
     r"[\s:='\"(\[]{1,4}([45]\d\d)\b(?![.:]\d| ?ms)"
     r"|(?<![.:\d])\b([45]\d\d)[ :,]+\(?(?:client error|server error|bad |unauth|forbid|not found"
-    r"|conflict|too many|internal|service un|gateway)"
+    r"|conflict|too many|internal|service un|gateway)|\(([45]\d\d)\)"
 )
 
 
@@ -194,6 +212,6 @@ def call_in(sentence: str) -> Call:
     if url is None and (path := _PATH.search(sentence)):
         url = path[2].rstrip(".:")
     method, code = re.search(_METHOD, sentence), _STATUS.search(sentence)
-    status = int(code[1] or code[2]) if code else None
+    status = int(code[code.lastindex or 0]) if code else None
     outcome = logged_outcome_of(status) if status else Outcome.UNEXPECTED
     return Call(method[1] if method else None, url, status, outcome)
