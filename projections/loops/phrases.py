@@ -62,7 +62,8 @@ _RETRIES = (
     r"|<restarting (the )?(consumer|connection|polling|stream)|<backing off>"
     r"|connect.{0,40}<attempt[ #]*[0-9]|<attempt[ #]*[0-9].{0,30}connect"
     r"|<(reintent|reconect|nouvelle tentative|tentando novamente|erneuter versuch|mencoba ulang)"
-    r"|повторн\w+ (попыт|подключ)|повтор(яем|яю| через)|переподключ|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
+    r"|повторн\w+ (попыт|подключ)|повтор(яем|яю| через)|переподключ"
+    r"|重试|重試|重连|重新连接|リトライ|再試行|再接続|재시도|재연결"
 )
 _COUNTED = r"<(attempt|intento|tentativ[ae]|versuch)[ #:=]*[0-9]"
 _CALLS = (
