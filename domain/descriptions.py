@@ -3,20 +3,11 @@
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.hosts import HostState
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.states import State
 from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
-
-
-def explain_host(host: HostState, now: datetime) -> str | None:
-    if host.open_until > now:
-        return f"The circuit of its host, {host.name}, is open until {_when(host.open_until, now)}."
-    if host.held_until > now:
-        return f"A Retry-After holds its host, {host.name}, until {_when(host.held_until, now)}."
-    return None
 
 
 def explain(job: Job, now: datetime) -> str:

@@ -415,6 +415,8 @@ class Retracted(Event):
     kind: str
     sightings: tuple[tuple[int, datetime, str, str], ...]
     """The number, time, URL and outcome of each."""
+    calls: int = 1
+    """How many submissions each stood for: 0 for a log's messages."""
 
 
 # What purged histories leave behind. Each of these is the only event of its stream, and the next

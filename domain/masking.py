@@ -58,7 +58,7 @@ _SECRET_PARTS = re.compile(
 )
 _NAMES_A_THING = re.compile(
     r"(?i)(?:ids?|cursor|hash|sha[0-9]*|digest|etag|version|rev|ref|commit|after|before|from|to"
-    r"|page|name|file|path|url|uri|address|q|query|v)$"
+    r"|page|schema|name|file|path|url|uri|address|q|query|v)$"
 )
 
 # In a URL

@@ -37,7 +37,6 @@ Positive = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_off)]
 OptionalCount = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_off)]
 OptionalTime = Annotated[Positive | None, BeforeValidator(_off)]
-OptionalShare = Annotated[Annotated[float, Field(ge=0, le=100)] | None, BeforeValidator(_off)]
 FailureClass = Annotated[Outcome, AfterValidator(_failure)]
 Status = Annotated[int, Field(ge=100, le=599)]
 
@@ -106,9 +105,6 @@ class Policy(Settings):
     hold_after: Seconds = 60
     abandon_after: Positive = 3600
     endpoint_failures: OptionalCount = None
-    retry_share: OptionalShare = 0.2
-    retry_reserve: int = Field(default=10, ge=1)
-    retry_window: Positive = 10
     store_timeout: Positive = 1
     refusal_pause: Seconds = 0.25
 
@@ -233,7 +229,6 @@ def grown(start: float, factor: float, steps: int, ceiling: float) -> float:
 FOR_GUARDS = frozenset(
     {"count_successes", "healthy_statuses", "slow_after", "slow_gap", "hold_after"}
     | {"abandon_after", "endpoint_failures", "store_timeout", "refusal_pause"}
-    | {"retry_share", "retry_reserve", "retry_window"}
 )
 _FOR_BOTH = frozenset(
     {"name", "guarded", "max_attempts", "free_tries", "base_delay", "multiplier", "max_delay"}

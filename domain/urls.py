@@ -1,12 +1,10 @@
-"""Which URLs are the same, and how to show one without its secrets."""
+"""Which URLs are the same, and which belong to one host or route."""
 
 import hashlib
 import re
 from collections.abc import Collection
 from functools import lru_cache
 from urllib.parse import quote, unquote_plus
-
-MASK = "***"
 
 _PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*))?([^?#]*)(?:\?([^#]*))?", re.S)
 _HOST_PORT = re.compile(r"(.*?)(?::([0-9]{0,5}))?", re.S)
@@ -16,24 +14,6 @@ _is_normal = re.compile(
     r"https?://[a-z0-9.-]+(?::(?!80/|443/|0)[0-9]{1,5})?/[A-Za-z0-9._~:/?@!$&'()*+,;=\[\]|-]*"
 ).fullmatch
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
-
-_PASSWORD = re.compile(r"(?<=://)(?:([^/?#:\s]*):([^/?#\s]*)|([^/?#:\s]+))@")
-_PARAMETER = re.compile(r"(?<=[?&;#])([^=&;?#\s]{1,100})=")
-_VALUE_END = re.compile(r"[&#\s]")
-# Slack, Discord and Telegram. Other tokens in a path cannot be told from ids.
-_TOKEN_IN_PATH = re.compile(
-    r"/services/T\w+/B\w+/(\w{16,})|/api/webhooks/\d+/([\w-]{16,})|/bot(\d+:[\w-]{16,})"
-)
-_MASKED = re.compile(r"\*\*\*[0-9a-f]{12}")
-_SECRET_WORDS = frozenset(
-    {"key", "sig", "auth", "pass", "pwd", "pw", "jwt", "otp", "hmac", "sid", "session", "bearer"}
-)
-_SECRET_PARTS = re.compile(
-    "token|secret|passw|passphrase|signature|credential|authorization|sessi(?:on)?_?id"
-    "|(?:api|app|access|auth|private|license|subscription)key|^code$|^appid$"
-)
-_URL_IN_TEXT = re.compile(r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]+")
-
 
 ID_SEGMENT = (
     r"(?:[0-9]+|[^/]*[-_:=,~][0-9]+|[^/]*[0-9]{3}[^/]*"  # 42, order-7, INV2024x
@@ -119,83 +99,6 @@ def host_matches(name: str, host: str) -> bool:
     wanted, wanted_port = _host_port(name)
     actual, port = _host_port(host)
     return wanted == actual and wanted_port in (None, port)
-
-
-def mask(url: str) -> str:
-    """Hide the password and token-like query values. Masking twice changes nothing.
-
-    Each is replaced by `***` and a digest of the whole URL, so distinct URLs stay distinct.
-    """
-    spans = _secret_spans(url)
-    if not spans:
-        return url
-    stand_in = MASK + digest(url, length=12)
-    for start, end in reversed(spans):
-        url = url[:start] + stand_in + url[end:]
-    return url
-
-
-def is_masked(url: str) -> bool:
-    return _MASKED.search(url) is not None
-
-
-def secrets_in(url: str) -> list[str]:
-    return [url[start:end] for start, end in _secret_spans(url)]
-
-
-def mask_text(text: str) -> str:
-    """Mask every URL quoted in a message."""
-    return _URL_IN_TEXT.sub(lambda found: mask(found[0]), text)
-
-
-def mask_header(name: str, value: str) -> str:
-    return MASK if "cookie" in name.lower() or _is_secret(name) else mask_text(value)
-
-
-def _secret_spans(url: str) -> list[tuple[int, int]]:
-    if "@" not in url and "=" not in url and not _TOKEN_IN_PATH.search(url):
-        return []
-    # A user name with no password is usually a token.
-    spans = [
-        found.span(2 if found[2] else 3 if found[3] else 1) for found in _PASSWORD.finditer(url)
-    ]
-    spans += [found.span(found.lastindex or 0) for found in _TOKEN_IN_PATH.finditer(url)]
-    end, hidden = 0, False
-    for found in _PARAMETER.finditer(url):
-        # A parameter may lie inside another's value, which is then scanned only once.
-        outermost = found.end() > end
-        if outermost:
-            stop = _VALUE_END.search(url, found.end())
-            end, hidden = stop.start() if stop else len(url), False
-        if not hidden and (
-            _is_secret(found[1]) or (outermost and _nests_secret(url[found.end() : end]))
-        ):
-            spans.append((found.end(), end))
-            hidden = True
-    kept: list[tuple[int, int]] = []
-    for start, end in sorted(spans):
-        if kept and start < kept[-1][1]:
-            kept[-1] = (kept[-1][0], max(end, kept[-1][1]))
-        elif end > start:
-            kept.append((start, end))
-    return [span for span in kept if not _MASKED.fullmatch(url, *span)]
-
-
-def _nests_secret(value: str) -> bool:
-    """A percent-encoded URL inside a parameter can carry secrets of its own."""
-    if "%" not in value:
-        return False
-    inner = unquote_plus(value)
-    return inner != value and (
-        _PASSWORD.search(inner) is not None or any(map(_is_secret, _PARAMETER.findall(inner)))
-    )
-
-
-@lru_cache(maxsize=4096)
-def _is_secret(name: str) -> bool:
-    name = unquote_plus(name)
-    words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return not _SECRET_WORDS.isdisjoint(words) or _SECRET_PARTS.search(name.lower()) is not None
 
 
 def _split(url: str) -> tuple[str, str, str, str | None]:

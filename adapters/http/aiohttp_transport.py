@@ -11,6 +11,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from functools import lru_cache
+from io import BytesIO
 from ssl import SSLContext
 from typing import Any
 
@@ -25,6 +26,7 @@ from retryledger.adapters.http.wire import Wire
 # Shorter than the common five seconds of servers, so that few requests meet a closing connection.
 _KEEP_ALIVE = 4
 _LONGEST_HEADER = 65_536
+_LARGE_BODY = 2**20  # aiohttp wants one that is larger as a stream
 _MOST_IDLE = 1024
 _FRAMING = (b"content-length", b"transfer-encoding")
 
@@ -84,7 +86,7 @@ class Transport(httpx.AsyncBaseTransport):
                 request.method,
                 _url(url.scheme, url.netloc, url.raw_path),
                 headers=headers,
-                data=content or None,
+                data=BytesIO(content) if len(content) > _LARGE_BODY else content or None,
                 allow_redirects=False,
             )
         finally:

@@ -9,7 +9,7 @@ budget is left out of the graph: it only ever delays a claim, so it adds no fast
 back when the fastest walk is replayed under the whole policy, and the replay's count is the
 answer.
 
-Under a guard's policy the commands are the guard's, and the job's caller takes the worker's place.
+A guard's worst case is simpler to find, and guarded_caller.py does that.
 """
 
 import math
@@ -26,6 +26,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import auto_allowed_at, decide, is_gone, throttled_until
+from retryledger.domain.simulation import guarded_caller
 from retryledger.domain.simulation.longest_walk import Edge, TooLarge, fastest_walk
 from retryledger.domain.simulation.scenario import Scenario, Turn
 from retryledger.domain.simulation.simulator import answer, follow, next_claim, simulate
@@ -73,8 +74,10 @@ def bound(
     if policy.calendar:
         return _by_calendar(policy, policy.calendar, replies)
     if policy.guarded:
-        # A guard never limits healthy calls unless it counts them, so a success ends the search.
-        triggers = ["change"] if triggers and policy.count_successes else []
+        witness, endless, assumed = guarded_caller.worst_case(policy, replies)
+        return Bound(
+            policy.name, None if endless else simulate(witness, policy).peak, witness, assumed
+        )
     # One more than the budget, so that the replay has to show the budget stopping it.
     enough = policy.budget + 1 if policy.budget else None
     try:
@@ -94,7 +97,7 @@ def bound(
         policy=policy.name,
         max_submissions=None if endless else simulate(witness, policy).peak,
         witness=witness,
-        assumptions=tuple(_assumptions(policy, replies, triggers)),
+        assumptions=_assumptions(replies, triggers),
     )
 
 
@@ -113,24 +116,15 @@ def _by_calendar(policy: Policy, calendar: Cron, replies: Collection[str]) -> Bo
     )
 
 
-def _assumptions(
-    policy: Policy, replies: Collection[str], triggers: Collection[str]
-) -> Iterator[str]:
-    yield f"Replies are instant and any of: {', '.join(replies)}."
-    if not policy.guarded:
-        yield f"Triggers come at any time and are any of: {', '.join(triggers) or 'none'}."
-        yield "Explicit requests, polls and redirect hops are no part of a bound."
-        yield "Neither is a request that this machine could not send at all."
-    elif policy.count_successes:
-        yield "The bound is for one request, whatever its replies and however many callers it has."
-    else:
-        yield "The bound is for one request until it succeeds. Healthy calls are not limited."
-        yield "It has one caller. Each other caller can add one request to a run of failures."
-    if policy.guarded:
-        yield "The store is up, nobody uses `retry`, and the caller cancels no call."
-    yield "The window is any 24 h, with its end left out. Jitter is off: it only adds to waits."
-    sender = "caller" if policy.guarded else "worker"
-    yield f"The {sender} may be late at any time, and the policy does not change."
+def _assumptions(replies: Collection[str], triggers: Collection[str]) -> tuple[str, ...]:
+    return (
+        f"Replies are instant and any of: {', '.join(replies)}.",
+        f"Triggers come at any time and are any of: {', '.join(triggers) or 'none'}.",
+        "Explicit requests, polls and redirect hops are no part of a bound.",
+        "Neither is a request that this machine could not send at all.",
+        "The window is any 24 h, with its end left out. Jitter is off: it only adds to waits.",
+        "The worker may be late at any time, and the policy does not change.",
+    )
 
 
 class _Move(NamedTuple):
@@ -162,7 +156,7 @@ class _Graph:
         self.edges: list[list[Edge[_Move]]] = []
         self.starts: list[int] = []
 
-        job = create("https://job.example/", EPOCH, guarded=policy.guarded).job
+        job = create("https://job.example/", EPOCH).job
         job, now = next_claim(job, EPOCH, self._policy)
         self._add(_Node(job, now, False, None))
         self._explore()
@@ -247,7 +241,7 @@ class _Graph:
         distinct: dict[Hashable, tuple[Turn, Reply]] = {}
         for number, (turn, reply) in enumerate(self._answers):
             key: Hashable = number
-            if reply.outcome in FAILURES and not policy.guarded:
+            if reply.outcome in FAILURES:
                 key = decide(node.job, reply, node.now, policy)[:2], is_gone(reply, policy)
             distinct.setdefault(key, (turn, reply))
         return distinct.values()
@@ -255,12 +249,6 @@ class _Graph:
     def _options(self, turn: Turn, job: Job, now: datetime) -> Iterator[Turn]:
         """Doing nothing, and each trigger or delay at the first instant that it has an effect."""
         yield turn
-        if self._policy.guarded:
-            if job.send_at:  # a caller that stays away long enough gets its free tries back
-                yield turn.model_copy(update={"late": self._policy.abandon_after})
-            elif self._triggers:
-                yield turn.model_copy(update={"then": "change"})
-            return
         if "change" in self._triggers:
             late = throttled_until(job, self._policy) - job.send_at if job.send_at else None
             yield turn.model_copy(

@@ -160,16 +160,18 @@ def _print_bound(found: "Bound", policy: "Policy") -> None:
     from retryledger.domain.text import plural
     from retryledger.domain.time import spoken
 
+    assumptions = list(found.assumptions)
     if found.max_submissions is None:
-        say(
-            f"The policy {found.policy} has no finite bound: it can resend without waiting.", "bold"
-        )
+        why = "nothing holds such a loop" if policy.guarded else "it can resend without waiting"
+        say(f"The policy {found.policy} has no finite bound: {why}.", "bold")
     else:
         most = plural(found.max_submissions, "submission")
         promise = f"one job makes at most {most} in 24 h"
         if policy.guarded and not policy.count_successes:
-            promise = f"healthy calls are unlimited, and a failing one makes at most {most} in 24 h"
+            promise = f"a request that meets an outage makes at most {most} in 24 h"
         say(f"Under the policy {found.policy}, {promise}.", "bold")
+        if policy.guarded and not policy.budget:  # what usual callers reach, which is far less
+            say(assumptions.pop())
     turns, rows = found.witness.turns, []
     for turn in turns[:_TURNS_SHOWN]:
         reply = turn.outcome + ("" if turn.retry_after is None else " with Retry-After")
@@ -186,7 +188,7 @@ def _print_bound(found: "Bound", policy: "Policy") -> None:
         say(f"... and {len(turns) - _TURNS_SHOWN:,} more; --witness FILE writes them all")
     say()
     say("Assumptions", "bold")
-    for assumption in found.assumptions:
+    for assumption in assumptions:
         say(f"- {assumption}")
 
 

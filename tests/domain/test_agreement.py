@@ -2,14 +2,15 @@
 
 import random
 from collections import defaultdict
+from datetime import timedelta
 from http import HTTPStatus
 
 import httpx
 import pytest
 
-from retryledger import Config, Policy, Request, Scenario, simulate
+from retryledger import Config, Ledger, Policy, Request, Scenario, simulate
 from retryledger.domain.policy import PRESETS
-from retryledger.testing import Harness
+from retryledger.testing import Harness, VirtualClock
 
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
 HINTS = [
@@ -52,6 +53,31 @@ def test_a_worker_sends_when_the_simulator_says_and_ends_as_it_says(preset):
     for url, case in by_url.items():
         run = simulated(policy, *case, duration)
         assert ([send.at for send in run.sends], run.state) == (times[url], states[url]), case
+
+
+@pytest.mark.parametrize("settings", [{}, {"healthy_statuses": [404, 503], "server_hints": False}])
+def test_a_guard_lets_a_try_go_when_the_simulator_says_and_not_before(settings):
+    policy = Policy.of("guard", free_tries=2, hold_after=0, slow_gap=0, **settings)
+    clock, sent = VirtualClock(), []
+
+    def answer(request):
+        sent.append((clock.now - start).total_seconds())
+        return httpx.Response(status, headers=headers)
+
+    with Ledger(":memory:", config=Config(policy=policy), clock=clock) as ledger:
+        client = ledger.guard(httpx.Client(transport=httpx.MockTransport(answer)))
+        for n, (status, method, headers) in enumerate(cases(str(settings))):
+            turns = [{"status": status, "headers": headers, "times": 5}]
+            run = simulate(Scenario(method=method, turns=turns, jitter=False), policy)
+            times = [send.at for send in run.sends]
+            if run.state == "succeeded":  # a healthy call goes however often it is made
+                times *= 5
+            start, sent[:] = clock.now, []
+            for before, at in zip([0, *times], times, strict=False):
+                for second in (at - 0.01, at) if at > before else (at,):
+                    clock.now = start + timedelta(seconds=second)
+                    client.request(method, f"https://h{n}.example/")
+            assert (sent, len(sent)) == (times, 5), (status, method, headers)
 
 
 @pytest.mark.parametrize(

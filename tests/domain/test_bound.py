@@ -37,6 +37,7 @@ from retryledger.domain.simulation.worst_case import REPLIES
         ("default", ["stale"], [], 9),  # two free resends with each of three attempts
         ("rapidload", ["stale"], [], 3),
         ("default", ["authentication"], [], 3),  # by way of x-should-retry
+        ("guard", REPLIES, [], 6159),
         (Policy.of("guard", budget=24), REPLIES, [], 24),
         (Policy.of("guard", budget=24, count_successes=True), ["ok"], ["change"], 24),
         (Policy.of("rapidload-legacy", budget=7), ["ok"], ["change"], 7),
