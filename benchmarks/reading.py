@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from measuring import CLI, RUNS, Usage, medians, program, run, show
+from measuring import CLI, HERE, RUNS, Usage, medians, program, run, show
 from replay_log import FORMATS, START, write_log
 
 LINES = 1_000_000
@@ -99,6 +99,15 @@ def formats(folder: Path) -> None:
     seconds, memory = _timed({"loop": [*CLI, "replay", loop]})["loop"]
     detail = f"{seconds:.1f} s; target under 400 MB"
     show("replay of one loop of 500,000 lines", f"{memory:,.0f} MB", detail, memory < 400)
+
+
+def following(folder: Path) -> None:
+    day = run([sys.executable, HERE / "watched_day.py", folder / "watched.log"])
+    peaks = list(map(int, day.output.split()))
+    noon, midnight = peaks[len(peaks) // 2 - 1], peaks[-1]
+    detail = f"{noon} MB by noon and {midnight} MB by midnight; target at most 1.1x"
+    what = "replay --follow over a day of 1M lines: growth after noon"
+    show(what, f"{midnight / noon:.2f}x", detail, midnight <= 1.1 * noon)
 
 
 def storing(folder: Path) -> None:

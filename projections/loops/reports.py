@@ -1,5 +1,6 @@
 """Turning the judge's verdicts on a moving window into one report of each start and each end."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -40,6 +41,8 @@ class _Known:
 
     finding: Loop | Storm
     number: int
+    key: tuple[object, ...]
+    """How the judge last named it."""
     marks: list[_Mark]
     """Its latest rows."""
     over: int
@@ -63,7 +66,7 @@ class Reporter:
             *((case.loop, case) for case in analysis.cases),
             *((case.storm, case) for case in analysis.storm_cases),
         ]
-        index = _Index([*self._ended, *self._going])
+        index = _Index([*self._ended, *self._going], {_key(finding) for finding, _ in found})
         for finding, case in sorted(found, key=lambda pair: pair[0].first):
             rows = case.rows
             marks = list(map(_Mark._make, rows.select(_Mark._fields).iter_rows()))
@@ -102,7 +105,9 @@ class Reporter:
         event: Literal["loop", "storm"] = "loop" if isinstance(finding, Loop) else "storm"
         self.reported[event] += 1
         over = _over(finding, marks[-finding.submissions :])
-        self._going.append(_Known(finding, self.reported[event], marks[-_MARKS:], over))
+        self._going.append(
+            _Known(finding, self.reported[event], _key(finding), marks[-_MARKS:], over)
+        )
         return Report(event, finding, self.reported[event])
 
     def _extend(
@@ -118,7 +123,7 @@ class Reporter:
             failures=before.failures + _failures(added),
             **names,  # type: ignore[arg-type]
         )
-        known.marks = marks[-_MARKS:]
+        known.key, known.marks = _key(finding), marks[-_MARKS:]
         known.over = _over(finding, marks[-known.finding.submissions :])
 
     def _end(self, known: _Known) -> Report:
@@ -133,7 +138,8 @@ class Reporter:
 class _Index:
     """Finds the latest report of a finding. The judge may rename one as it sees more of it."""
 
-    def __init__(self, known: list[_Known]) -> None:
+    def __init__(self, known: list[_Known], current: set[tuple[object, ...]]) -> None:
+        self._current = current
         self._by_key: dict[tuple[object, ...], _Known] = {}
         self._by_mark: dict[tuple[type, _Mark], _Known] = {}
         self._of_messages: list[_Known] = []
@@ -141,9 +147,9 @@ class _Index:
             self.add(each)
 
     def add(self, known: _Known) -> None:
-        self._by_key[_key(known.finding)] = known
+        self._by_key[known.key] = known
         self._by_mark.update(dict.fromkeys(((type(known.finding), m) for m in known.marks), known))
-        if _is_of_messages(known.finding):
+        if _is_of_messages(known.finding) and known.key not in self._current:
             self._of_messages.append(known)
 
     def find(self, finding: Loop | Storm, marks: list[_Mark]) -> tuple[_Known | None, bool]:
@@ -152,13 +158,23 @@ class _Index:
             if known := self._by_mark.get((type(finding), mark)):
                 return known, True
         if _is_of_messages(finding):
-            # It may now be told by the other of two lines that come together.
-            near = {(it.source, it.line + step): it.at for it in marks for step in (-2, -1, 1, 2)}
+            # One event writes several lines, and it may now be told by another of them.
+            times = [mark.at for mark in marks]
             for known in reversed(self._of_messages):
-                beside = (abs(near.get(it[1:], 0) - it.at) <= SECOND for it in known.marks)
-                if sum(beside) > 0.7 * len(known.marks):
+                same_words = known.finding.url == finding.url and times[0] <= known.marks[-1].at
+                if same_words or _in_step([mark.at for mark in known.marks], times):
                     return known, True
         return self._by_key.get(_key(finding)), False
+
+
+def _in_step(known: list[int], times: list[int]) -> bool:
+    """Whether most of the `known` times have one of `times` beside them, and few are between."""
+
+    def between(first: int, last: int) -> int:
+        return bisect_right(times, last + SECOND) - bisect_left(times, first - SECOND)
+
+    beside = sum(between(at, at) > 0 for at in known)
+    return beside > 0.7 * len(known) and between(known[0], known[-1]) < 1.5 * len(known)
 
 
 def _key(finding: Loop | Storm) -> tuple[object, ...]:

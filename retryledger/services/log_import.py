@@ -87,9 +87,10 @@ def import_log(
     fingerprints = {file.name: fingerprint_of(file.head) for file in files if file.head}
     origin = _Origin(printable(label), fingerprints, log.unmasked)
     with closing(Store(db)) as store:
+        write = partial(store.write, exclusive=False)
         replaced = retract(store, files, origin.label) if replace else 0
-        added = _import(store.write, rows_by_job(log.frame), origin, advance)
-        _import(store.write, rows_by_job(told), origin)
+        added = _import(write, rows_by_job(log.frame), origin, advance)
+        _import(write, rows_by_job(told), origin)
     return Imported(added, log.frame.height - added, replaced)
 
 
@@ -158,7 +159,9 @@ class RunningImport:
         # No file has this start, so `--replace` takes back only the period that its file covers.
         fingerprints = dict.fromkeys(rows["source"].unique(), fingerprint_of(b"\0"))
         origin = _Origin(self._label, fingerprints, self._unmasked)
-        write = partial(self._store.write, patience=_PATIENCE, timeout=2 * _PATIENCE)
+        write = partial(
+            self._store.write, patience=_PATIENCE, timeout=3 * _PATIENCE, exclusive=False
+        )
         _import(write, rows_by_job(rows.cast(SCHEMA)), origin)
 
 
@@ -202,6 +205,7 @@ def _batches(rows: Iterable[Submission]) -> Iterator[list[Submission]]:
 
 def _add(transaction: Transaction, batch: Sequence[Submission], origin: _Origin) -> int:
     label, fingerprints = origin.label, origin.fingerprints
+    transaction.lock("import", [label])
     jobs: dict[str, list[Submission]] = {}
     for (kind, _), group in groupby(batch, lambda row: (row.kind, row.job)):
         rows = list(group)

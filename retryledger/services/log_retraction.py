@@ -64,26 +64,29 @@ def retract(store: Store, files: Sequence[ImportedFile], label: str) -> int:
 def _retract(
     transaction: Transaction, ids: Sequence[str], files: Sequence[ImportedFile], label: str
 ) -> int:
+    transaction.lock("import", [label])
     count = 0
     for id in ids:
         wrong: dict[int, tuple[int, datetime, str, str]] = {}
-        version, kind = 0, ""
+        version, kind, calls = 0, "", 1
         for event in transaction.events(id):
             version = event.version
             if isinstance(event, Retracted):
                 for number, *_ in event.sightings:
                     wrong.pop(number, None)
             elif isinstance(event, Observed) and event.label == label:
-                kind = event.kind
+                # A stream holds either requests or a log's messages, which count as no calls.
+                kind, calls = event.kind, event.sightings[0].calls
                 wrong |= {row[0]: row for row in _from_files(event, files)}
         rows = list(wrong.values())
-        count += len(rows)
+        count += calls * len(rows)
         for start in range(0, len(rows), _ROWS_PER_EVENT):
             version += 1
             part = tuple(rows[start : start + _ROWS_PER_EVENT])
-            transaction.observe(
-                id, Retracted(version=version, at=transaction.now, kind=kind, sightings=part)
+            taken = Retracted(
+                version=version, at=transaction.now, kind=kind, sightings=part, calls=calls
             )
+            transaction.observe(id, taken)
     return count
 
 

@@ -4,9 +4,10 @@ import gzip
 import json
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 
 import httpx
@@ -21,6 +22,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.cli import app
 from retryledger.projections.loops import window
+from retryledger.services import log_import
 from retryledger.services.log_watch import watching
 
 HOW_TO = ROOT / "docs" / "how-to" / "watching.md"
@@ -137,6 +139,33 @@ def test_a_loop_of_two_messages_is_one_loop_whichever_came_last(follow):
     assert [event for event, _ in it.events] == ["loop", "ended"]
     assert "connection refused" in it.reports[0].finding.message
     assert it.events[1] == ("ended", 14)
+
+
+def test_two_loops_of_messages_at_once_are_each_reported(follow):
+    it = follow()
+    for n in range(240):
+        if n % 10 == 0:
+            it.log(f"{stamp(n)} ERROR Cannot connect to redis: connection refused")
+        if n >= 120:
+            it.log(f"{stamp(n)} ERROR Could not get updates: request timed out")
+        if n % 60 == 59:
+            it.wait(20, steps=2)
+    it.wait(90)
+    assert sorted(it.events[2:]) == [("ended", 24), ("ended", 120)]
+
+
+def test_rows_wait_while_the_store_is_out_and_are_stored_after(follow, tmp_path, monkeypatch):
+    monkeypatch.setattr(log_import, "_PATIENCE", 0.01)
+    db = str(tmp_path / "ledger.db")
+    it = follow(db=db)
+    with closing(sqlite3.connect(db)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        it.log(*failing(0, 20))
+        it.wait(9, steps=1)
+        assert it.events == [("loop", 20)]
+        assert "will be stored later" in it.watch.take_remarks()[-1]
+    it.wait(9, steps=1)
+    assert stored(db) == 20
 
 
 def test_a_storm_is_reported_once(follow):

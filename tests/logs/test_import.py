@@ -109,6 +109,8 @@ def test_a_loop_of_messages_is_stored_once_and_is_in_no_total(tmp_path):
     assert [imported(log), imported(log)] == [(0, 0), (0, 0)]
     audited = run("audit", "--loops", "--db", "ledger.db")
     assert (audited["submissions"], [it["submissions"] for it in audited["loops"]]) == (0, [12])
+    assert imported(log, "--replace") == (0, 0)
+    assert stored()[0] == 0
 
 
 def test_times_with_no_date_need_one_to_be_stored(tmp_path):
