@@ -55,6 +55,8 @@ class Reporter:
         self._going: list[_Known] = []
         self._ended: deque[_Known] = deque(maxlen=_REMEMBERED)
         self.reported: Counter[str] = Counter()
+        self.message_rows: list[pl.DataFrame] = []
+        """What has been added to loops of messages, for the caller to take."""
 
     @property
     def ongoing(self) -> list[Loop | Storm]:
@@ -78,6 +80,7 @@ class Reporter:
             if known in self._going and known:
                 if shares_rows or added["at"][0] <= known.over:
                     self._extend(known, finding, added, marks)
+                    self._keep_messages(known, added)
                     continue
                 yield self._end(known)
             # One straggler after its end is not the loop come back.
@@ -86,6 +89,7 @@ class Reporter:
                     (finding,) = replace(analysis, cases=(case,)).under(self._policy).loops
                 yield self._start(finding, added if shares_rows else None, marks)
                 index.add(self._going[-1])
+                self._keep_messages(self._going[-1], added)
 
     def ended(self, clocks: Mapping[str, int]) -> Iterator[Report]:
         """What has been quiet for long enough. `clocks` has the time that each source is at."""
@@ -125,6 +129,10 @@ class Reporter:
         )
         known.key, known.marks = _key(finding), marks[-_MARKS:]
         known.over = _over(finding, marks[-known.finding.submissions :])
+
+    def _keep_messages(self, known: _Known, rows: pl.DataFrame) -> None:
+        if isinstance(loop := known.finding, Loop) and loop.message:
+            self.message_rows.append(rows.with_columns(job=pl.lit(loop.job, pl.Categorical)))
 
     def _end(self, known: _Known) -> Report:
         self._going.remove(known)

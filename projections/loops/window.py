@@ -11,7 +11,7 @@ from retryledger.projections.loops.messages import LINES
 from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures, job_keys
 
 LATEST_ROWS = 20_000
-FAILING_ROWS, WRITING_ROWS, MESSAGE_ROWS = 30_000, 10_000, 20_000
+REPEATING_ROWS, STRAY_ROWS, MESSAGE_ROWS = 15_000, 5000, 20_000
 _OF_ONE_JOB = 1000
 _REPEATS = 3
 
@@ -24,7 +24,7 @@ class Window:
     def __init__(self, thresholds: Thresholds) -> None:
         self._keys = job_keys(thresholds)
         self._of_one = max(_OF_ONE_JOB, 2 * thresholds.daily_successes, 2 * thresholds.failures)
-        self._repeats = min(_REPEATS, fewest_failures(thresholds))
+        self._fewest = min(_REPEATS, fewest_failures(thresholds))
         self._rows = self._keyed_rows(pl.DataFrame(schema=SCHEMA))
         self._messages = _keyed_messages(pl.DataFrame(schema=LINES))
         self._trimmed = self._earlier = 0
@@ -47,7 +47,7 @@ class Window:
     def frames(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The submissions and the messages."""
         # Without the successes around them, scattered old failures would look like one run.
-        repeats = (_TROUBLED | _WRITES).sum().over(_KEY) >= self._repeats
+        repeats = self._repeats(_TROUBLED | _WRITES)
         rows = self._rows.filter(repeats | (pl.int_range(pl.len()) >= self._earlier))
         return rows.drop(_KEY).cast(SCHEMA), self._messages.drop(_KEY).cast(LINES)
 
@@ -57,16 +57,22 @@ class Window:
         if rows.height > latest.height:
             rows = rows.filter((_TROUBLED | _WRITES).any().over(_KEY))
             failing = _TROUBLED.any().over(_KEY)
-            earlier = pl.concat([
-                self._most_recent(rows.filter(failing), FAILING_ROWS, _TROUBLED),
-                self._most_recent(rows.filter(~failing), WRITING_ROWS, _WRITES),
-            ]).filter(pl.col("row") < latest["row"][0])  # fmt: skip
+            # Each sort has its own room, so that a flood of one cannot push out another.
+            parts = (
+                self._most_recent(rows.filter(sort, self._repeats(counts) == often), most, counts)
+                for sort, counts in ((failing, _TROUBLED), (~failing, _WRITES))
+                for often, most in ((True, REPEATING_ROWS), (False, STRAY_ROWS))
+            )
+            earlier = pl.concat(parts).filter(pl.col("row") < latest["row"][0])
             self._earlier = earlier.height
             self._rows = plain_copy(pl.concat([earlier.sort("row"), latest]).drop("row"))
         messages = self._messages.with_row_index("row")
         kept = self._most_recent(messages, MESSAGE_ROWS, pl.col("row") >= 0)
         self._messages = plain_copy(kept.drop("row"))
         self._trimmed = len(self)
+
+    def _repeats(self, counts: pl.Expr) -> pl.Expr:
+        return counts.sum().over(_KEY) >= self._fewest
 
     def _most_recent(self, rows: pl.DataFrame, most: int, counts: pl.Expr) -> pl.DataFrame:
         """The last rows of the keys that most recently had one that `counts`."""

@@ -77,7 +77,7 @@ def import_log(
     `replace` first takes back what the files at `paths` were imported as before.
     """
     heads = {name_of(path): head_of(path) for path in paths}
-    told = _told_in_messages(analysis)
+    told = _without_calls(case.rows for case in analysis.cases if case.loop.message)
     times = pl.concat(rows.select("source", "at") for rows in (log.frame, told))
     periods = times.group_by("source").agg(first=pl.min("at"), last=pl.max("at"))
     files = [
@@ -110,7 +110,6 @@ class RunningImport:
         self._unstored: list[pl.DataFrame] = []
         self._unmasked: dict[str, str] = {}
         self._latest = plain_copy(pl.DataFrame(schema=SCHEMA))
-        self._told: pl.DataFrame | None = None
         self._due = float("-inf")
         self.trouble: str | None = None
 
@@ -121,9 +120,8 @@ class RunningImport:
             self._unstored.append(plain_copy(rows))
             self._unmasked |= unmasked
 
-    def add_messages(self, analysis: Analysis) -> None:
-        told = _told_in_messages(analysis).filter(pl.col("at") >= UNDATED_BEFORE)
-        self._told = plain_copy(told) if told.height else self._told
+    def add_messages(self, rows: Iterable[pl.DataFrame]) -> None:
+        self.add(_without_calls(rows).filter(pl.col("at") >= UNDATED_BEFORE), {}, dateless=False)
 
     def store(self, now: float, *, last: bool) -> None:
         waiting = sum(rows.height for rows in self._unstored)
@@ -151,9 +149,6 @@ class RunningImport:
             recent = pl.col("at") >= pl.col("at").last().over("source") - 900 * SECOND
             self._latest = plain_copy(both.filter(recent).tail(_ROWS_PER_COMMIT))
             self._unstored, self._unmasked = [], {}
-        if self._told is not None:
-            self._write(self._told)
-            self._told = None
 
     def _write(self, rows: pl.DataFrame) -> None:
         # No file has this start, so `--replace` takes back only the period that its file covers.
@@ -165,12 +160,10 @@ class RunningImport:
         _import(write, rows_by_job(rows.cast(SCHEMA)), origin)
 
 
-def _told_in_messages(analysis: Analysis) -> pl.DataFrame:
+def _without_calls(messages: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """With no `calls`, they are in no total, but `audit --loops` and the dashboard find them."""
-    rows = (case.rows for case in analysis.cases if case.loop.message)
-    return pl.concat([pl.DataFrame(schema=SCHEMA), *rows], how="diagonal_relaxed").with_columns(
-        calls=pl.lit(0, SCHEMA["calls"])
-    )
+    rows = pl.concat([pl.DataFrame(schema=SCHEMA), *messages], how="diagonal_relaxed")
+    return rows.with_columns(calls=pl.lit(0, SCHEMA["calls"])).select(SCHEMA.names())
 
 
 def _import(

@@ -106,6 +106,8 @@ class Watch:
         rows, messages = self.window.frames()
         end = max(at for at, _ in self._reached.values())
         found = analyse(rows, None, self._thresholds, messages=messages, end=end)
+        reports = list(self.reporter.started(found))
         if self._importing:
-            self._importing.add_messages(found)
-        return list(self.reporter.started(found))
+            self._importing.add_messages(self.reporter.message_rows)
+        self.reporter.message_rows = []
+        return reports

@@ -283,7 +283,7 @@ def test_a_log_that_comes_a_line_at_a_time_gives_the_rows_of_the_whole(tmp_path,
 
 
 def test_what_is_kept_stops_growing_over_a_day(follow, monkeypatch):
-    for name in ("LATEST_ROWS", "FAILING_ROWS", "WRITING_ROWS", "MESSAGE_ROWS", "_OF_ONE_JOB"):
+    for name in ("LATEST_ROWS", "REPEATING_ROWS", "STRAY_ROWS", "MESSAGE_ROWS", "_OF_ONE_JOB"):
         monkeypatch.setattr(window, name, 100)
     it, sizes = follow(), []
     for hour in range(0, 24, 2):
