@@ -22,6 +22,7 @@ PARTS = {
     "replies": "replies:memory",
     "replay": "reading:replay",
     "formats": "reading:formats",
+    "following": "reading:following",
     "storing": "reading:storing",
     "scale": "growing:scale",
     "growth": "purging:growth",
