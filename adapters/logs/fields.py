@@ -60,7 +60,11 @@ _NAMES = {
 }
 FIELDS = tuple(_NAMES)
 RULE_FIELDS = ("cause", "duration_text", "end_time", "facet", "job", "pair", "partial", "text")
-"""Fields that no column is taken for by its name."""
+"""Fields that no column is taken for by its name.
+
+`duration_text` is read only if it has a unit. Lines with one `request_id`, URL and status are one
+request unless they also have one `facet`. `partial` marks a wrapped line that goes on in the next.
+"""
 KEY_PREFIX = "key:"
 """Marks a column that is only there to be part of the job key."""
 

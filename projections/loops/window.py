@@ -49,7 +49,7 @@ class Window:
         # Without the successes around them, scattered old failures would look like one run.
         repeats = self._repeats(_TROUBLED | _WRITES)
         rows = self._rows.filter(repeats | (pl.int_range(pl.len()) >= self._earlier))
-        return rows.drop(_KEY).cast(SCHEMA), self._messages.drop(_KEY).cast(LINES)
+        return rows.drop("key").cast(SCHEMA), self._messages.drop("key").cast(LINES)
 
     def trim(self) -> None:
         rows = self._rows.with_row_index("row")

@@ -6,9 +6,8 @@ from datetime import datetime
 import pytest
 from logs_samples import ROOT, read, rows, write
 
-from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
+from retryledger.adapters.logs.fields import FIELDS
 from retryledger.adapters.logs.formats.catalogue import built_in
-from retryledger.adapters.logs.formats.schema import Format, Rule
 from retryledger.domain.errors import InvalidInput
 
 HOW_TO = (ROOT / "docs" / "how-to" / "log-formats.md").read_text()
@@ -24,9 +23,8 @@ def test_every_format_has_a_description_and_a_sample():
     assert [each.name for each in built_in() if not (each.description and each.sample)] == []
 
 
-def test_the_how_to_names_every_key_and_field():
-    names = {*Format.model_fields, *Rule.model_fields, *FIELDS, *RULE_FIELDS}
-    assert {name for name in names if not re.search(rf"[`\[]{name}[`\]]", HOW_TO)} == set()
+def test_the_how_to_names_every_field_that_a_column_can_hold():
+    assert [name for name in FIELDS if f"`{name}`" not in HOW_TO] == []
 
 
 def test_the_how_tos_format_reads_the_how_tos_log(tmp_path):

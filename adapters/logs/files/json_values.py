@@ -38,7 +38,8 @@ def is_document(head: str) -> bool:
 
 def values_in_document(text: str, tally: Tally) -> list[Any]:
     """The top-level values: usually one, but `jq` writes several."""
-    values, at = [], _skip(text, 0)
+    values: list[Any] = []
+    at = _skip(text, 0)
     while at < len(text):
         try:
             value, at = _DECODER.raw_decode(text, at)

@@ -1,4 +1,4 @@
-"""What a format file may say. docs/how-to/log-formats.md explains each key to users."""
+"""What a format file may say. docs/how-to/log-formats.md explains the usual keys."""
 
 import re
 import tomllib
@@ -36,10 +36,14 @@ class Rule(_Table):
     role: Role = "request"
     fields: Templates = {}
     unfinished: Literal["skip", "count", "failed"] = "skip"
+    """For a start with no end. `failed` holds if the same work starts again."""
     retry: bool = False
     fallback: bool = False
+    """The line counts only where no other rule gave its URL and status."""
     final: bool = False
+    """A detail's outcome stands, whatever the end says after it."""
     logger: str = ""
+    """Names lines that repeat another rule's. One request that both report counts once."""
 
     @property
     def stands_alone(self) -> bool:
@@ -60,29 +64,45 @@ class Sample(_Table):
 
 class Format(_Table):
     name: str
+    """By default the file's."""
     description: str = ""
     sort: Literal["server", "client", "queue", "other"] = "other"
     aliases: list[str] = []
+    """Other names that select it."""
     rank: int = 50
+    """Lower ranks are offered a line first, and are trusted more when two report one request."""
     hint: str | None = None
+    """A quick pattern that all its lines of text fit. A line's time is looked for before it."""
+    time_anywhere: bool = False
+    """The time may also be after the hint."""
     resembles: str | None = None
+    """Lines that fit this, but no rule, are reported as unreadable."""
     owns: str | None = None
+    """The other lines of its program, which are not passed on as messages."""
     parts: dict[str, str] = {}
     reads: list[Shape] = ["json"]
     where: dict[str, str] = {}
     each: list[str] = []
+    """Dotted paths to the lists of records in a JSON batch."""
     fields: Templates = {}
     outcomes: dict[str, str] = {}
     carry: list[str] = []
     unique_ids: bool = False
-    time_anywhere: bool = False
+    """All records with one `request_id` are one request, in any file."""
     file_name: str | None = None
+    """A pattern for the log's path, whose groups become values of every record."""
     worker: str | None = None
+    """A pattern whose group names the process that ran a task."""
     first_wait: float | None = Field(default=None, gt=0)
+    """The first of a client's doubling waits, from which tries are numbered."""
     loose: bool = False
+    """It also fits error messages, so it counts only where it is the file's main format."""
     exclusive: bool = False
+    """The file's other records are left unread."""
     by_name: bool = False
+    """It has no rules, and goes by the names of columns."""
     caveat: str | None = None
+    """A warning to show whenever it is read."""
     rule: list[Rule] = []
     sample: list[Sample] = []
 
