@@ -14,6 +14,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 from functools import cache
+from inspect import CO_COROUTINE
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ _MODULES = {
 }
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_GUARDS = ("retryledger.guarding", "retryledger.adapters.clients")
 _roles: dict[str, _Role] = {}
 
 
@@ -89,7 +91,8 @@ def site() -> str | None:
 
 def stack() -> Stack:
     """It holds each frame's variables too, so it should be kept only briefly."""
-    return list(_frames())
+    # Our own frames would hold the stack in turn, and so keep it until a garbage collection.
+    return [f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_GUARDS)]
 
 
 def loop_between(before: Stack, now: Stack) -> Loop | None:
@@ -168,11 +171,11 @@ def _frames() -> Iterator[FrameType]:
     """This thread's frames, with those of the tasks that wait for this one in their place."""
     task = current_task()
     frame: FrameType | None = sys._getframe()
-    top = task and getattr(task.get_coro(), "cr_frame", None)
     while frame:
+        if task and _role(frame) is _Role.RUNTIME and not frame.f_code.co_flags & CO_COROUTINE:
+            while task := _waiter_of(task):  # this is the event loop, which runs the task
+                yield from _suspended(task.get_coro())
         yield frame
-        while frame is top and task and (task := _waiter_of(task)):
-            yield from _suspended(task.get_coro())
         frame = frame.f_back
 
 

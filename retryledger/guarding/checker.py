@@ -79,9 +79,9 @@ class Checker:
     def before(self, call: Call, request: Request) -> Waits | None:
         """Afterwards, a call that has a `refusal` and no `would_stop` should not be sent."""
         run = self.runs.current(call.started)
-        pause = self.runs.enter(run, call, request.aims()) if run else 0
-        if pause or not self.recorder.is_ready or self._must_ask(call, request):
-            return self._wait(call, request, run if pause else None, pause)
+        pause = self.runs.enter(run, call, request.aims()) if run else None
+        if pause is not None or not self.recorder.is_ready or self._must_ask(call, request):
+            return self._wait(call, request, run, pause)
         return None
 
     def after(
@@ -156,12 +156,12 @@ class Checker:
         status, is_stale = known.jobs.get(call.id or ""), self.recorder.is_stale
         return is_counted or (status is not None and bool(status or policy.budget or is_stale))
 
-    def _wait(self, call: Call, request: Request, run: Run | None, pause: float) -> Waits:
+    def _wait(self, call: Call, request: Request, run: Run | None, pause: float | None) -> Waits:
         if not self.recorder.is_ready:
             yield self.recorder.first_read(self.policy.store_timeout)
         if self.mode == "off":
             return
-        if run:
+        if run and pause is not None:
             yield from self._slow(call, request, run, pause)
         if not call.refusal and self._must_ask(call, request):
             yield from self._ask(call)
@@ -176,29 +176,31 @@ class Checker:
         call.started = tried.sent_at.timestamp() if tried else self.recorder.time()
 
     def _slow(self, call: Call, request: Request, run: Run, pause: float) -> Waits:
-        if not (run.latest.refusal and not run.latest.would_stop):
+        recorder, enforced = self.recorder, self.mode == "enforce"
+        if not run.was_refused:
             call.id = call.id or request.id()
-            url = call.url if call.url == run.latest.url else route(call.url)
             is_same = call.id is not None and call.id == run.latest.id
-            id = call.id if is_same else digest("loop", call.kind, call.site or "", route(url))
             call.is_jobless |= not is_same  # or a loop would leave a job for each of its tries
-            assert id
-            job = self.recorder.loop_job(id)
-            if job and job.paused:
-                call.id, call.refusal = id, commands.paused(self.recorder.now(), self.policy)
-                return
+            url = call.url if call.url == run.latest.url else route(call.url)
+            run.stop = Stop(call.kind, url, call.site, "slowed", enforced)
+            run.job_id = call.id if is_same else digest("loop", call.kind, call.site or "", url)
+        job = recorder.loop_job(run.job_id) if run.job_id else None
+        if job and job.paused:
+            call.id, call.refusal = job.id, commands.paused(recorder.now(), self.policy)
+        elif run.stop and run.job_id and not run.was_refused:
             if job and job.forced:
                 return
-            stop = Stop(call.kind, url, call.site, "slowed", self.mode == "enforce")
-            self.recorder.warn(stop, id, call, "it keeps coming straight back after each failure")
-            if not stop.enforced:
-                call.would_stop = stop
-                return
-            self.recorder.count(stop)
-        try:
-            yield Wait(pause)
-        finally:
-            run.ended_at = self.recorder.time()
+            why = "it keeps coming straight back after each failure"
+            recorder.warn(run.stop, run.job_id, call, why)
+            if enforced:
+                recorder.count(run.stop)
+            else:
+                call.would_stop = run.stop
+        if enforced:
+            try:
+                yield Wait(pause)
+            finally:
+                run.ended_at = recorder.time()
 
     def _ask(self, call: Call) -> Waits:
         deadline = time.monotonic() + _LONGEST_WAIT

@@ -149,7 +149,7 @@ class _Process:
                 self._is_loading = True
                 try:
                     self._checkpoint = self._load()
-                    import_module("retryledger.guarding.process_hooks").cover_sudden_ends()
+                    import_module("retryledger.guarding.process_hooks").close_at_os_exit()
                 except Exception as error:  # whatever it is, the program has to go on
                     _report("not guarding this process", error)
                 self._load, self._is_loading = None, False

@@ -2,9 +2,7 @@
 
 import multiprocessing.util
 import os
-import signal
 import sys
-import threading
 import weakref
 from typing import NoReturn, Protocol
 
@@ -39,37 +37,22 @@ def close_at_exit() -> None:
         celery.worker_process_shutdown.connect(_close_all)
 
 
-def cover_sudden_ends() -> None:
-    """Store what is waiting on `os._exit` too, and on a SIGTERM that the program does not handle.
+def close_at_os_exit() -> None:
+    """That is how forking servers and queues end their children.
 
-    That is how pools and prefork servers end their children. It changes the whole process, so it is
-    only for one that is guarded as a whole.
+    It changes the whole process, so it is only for one that is guarded as a whole. SIGTERM is left
+    alone, since a handler in Python would keep it from ending a program that is busy in C.
     """
     if os._exit is _real_exit:
         os._exit = _exit
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _terminate)
 
 
 def _exit(status: int) -> NoReturn:
     try:
-        _flush_all()
+        for recorder in list(_watched):
+            recorder.flush(_SUDDEN_END)
     finally:
         _real_exit(status)
-
-
-def _terminate(number: int, _: object) -> None:
-    # A handler that the program has put in this one's place may call it, and then decides.
-    if signal.getsignal(number) is _terminate:
-        signal.signal(number, signal.SIG_DFL)
-        _flush_all()
-        signal.raise_signal(number)
-
-
-def _flush_all() -> None:
-    for recorder in list(_watched):
-        recorder.flush(_SUDDEN_END)
 
 
 def _close_all(**_: object) -> None:

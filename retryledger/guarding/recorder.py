@@ -10,7 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from datetime import UTC, datetime
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from retryledger.adapters.clients.replies import NOT_SENT
@@ -83,8 +85,8 @@ class Recorder:
         """This process has written since the last look, perhaps to pause a job."""
         self.known.lock = threading.Lock()
         self.stand_in = StandIn(self.config, self.known, self.now)
-        self._lock = threading.RLock()  # a signal's handler may flush
-        self._wake = threading.Event()
+        self._lock = threading.RLock()  # a signal's handler may make a call, or end the process
+        self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is reentrant
         self._thread: threading.Thread | None = None
         self._started_at = 0.0
         self._first_read: Future[None] = _pending()
@@ -210,7 +212,7 @@ class Recorder:
 
     def stop_soon(self) -> None:
         self._stopping = True
-        self._wake.set()
+        self._wake.put(None)
 
     def _has_work(self) -> bool:
         return bool(self._ended or self._unstored or self._counts.calls or self._stops)
@@ -226,7 +228,7 @@ class Recorder:
     def _rouse(self) -> None:
         with self._lock:
             self._stopping = False
-            self._wake.set()
+            self._wake.put(None)
             if self._thread is None:
                 self._start_thread()
 
@@ -246,8 +248,10 @@ class Recorder:
 
     def _run(self) -> None:
         while True:
-            self._wake.wait(TICK)
-            self._wake.clear()
+            with suppress(Empty):
+                self._wake.get(timeout=TICK)
+                while True:
+                    self._wake.get_nowait()
             self._round()
             with self._lock:
                 if self._stopping and not (self._asking or self._flushes or self._is_awaited):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from retryledger.adapters.clients import replies, stacks
 from retryledger.domain.guard import RUN_ENDS_AFTER, Aims, is_long_poll, next_turn
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.guarding.call import Call
+from retryledger.guarding.call import Call, Stop
 
 # Stacks keep their variables alive, so one is kept from this try on, for only this many seconds.
 _COMPARED_FROM, _STACK_LASTS = 3, 1.0
@@ -34,6 +34,13 @@ class Run:
     touched: float = 0.0
     unplaced: list[Call] = field(default_factory=list)
     """Its first calls, made before the line that loops was known."""
+    stop: Stop | None = None
+    job_id: str | None = None
+    """How its slowing is counted, and the job by which an operator can lift it or pause it."""
+
+    @property
+    def was_refused(self) -> bool:
+        return self.latest.refusal is not None and not self.latest.would_stop
 
 
 class Runs:
@@ -46,30 +53,30 @@ class Runs:
         run = self.of_caller.get(stacks.caller()) if self.of_caller else None
         return run if run and now - run.ended_at < RUN_ENDS_AFTER else None
 
-    def enter(self, run: Run, call: Call, aims: Aims) -> float:
-        """How many seconds the call has to wait."""
+    def enter(self, run: Run, call: Call, aims: Aims) -> float | None:
+        """How many seconds the call has to wait, if it is one of a loop that is too fast."""
         call.is_retry = any(aim in run.failed for aim in aims)
         if not call.is_retry:
-            return 0
+            return None
         took = run.latest.elapsed
         call.is_jobless = is_long_poll(run.reply, took, call.started - run.ended_at)
         if run.tries + 1 < _COMPARED_FROM:
-            return 0
+            return None
         before, now = run.stack, stacks.stack()
         run.stack, run.touched = now, time.monotonic()
         if before is None:
-            return 0
+            return None
         loop = stacks.loop_between(before, now)
         if loop is None:
             run.tries, run.stack, run.unplaced = 0, None, []
-            return 0
+            return None
         for each in (call, *run.unplaced):
             each.site = loop.site
         run.unplaced = []
         wait = run.turn - call.started
         if wait <= 0 or run.tries < call.policy.slow_after:
-            return 0
-        if run.latest.refusal and not run.latest.would_stop:
+            return None
+        if run.was_refused:
             return call.policy.refusal_pause
         # A try that left just before its caller's time ran out would be of no use to anyone.
         return max(wait, took * 1.2) if run.reply is replies.CANCELLED else wait

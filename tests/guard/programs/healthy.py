@@ -477,7 +477,7 @@ def an_agent_walks_down_its_list_of_models():
 
 def a_short_blip_comes_early_in_a_long_run():
     """NuGuardAI/nuguard#446"""
-    api = Api(lambda _: 503 if 3 < len(api.arrivals) <= 9 else 200)
+    api = Api(lambda _: 503 if 3 < len(api.arrivals) <= 9 else (200, b"", {}))
     bucket = s3(api, tries=8)
     return [bool(bucket.put_object(Bucket="runs", Key="log", Body=b"%d" % n)) for n in range(5)]
 
