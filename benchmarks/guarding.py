@@ -87,7 +87,7 @@ def guard(folder: Path) -> None:
                 plain, guarded = (median(times) / size * 1e6 for times in found.values())
                 detail = f"{guarded:.0f} us against {plain:.0f} us"
                 what = f"guarded call / unguarded: {name}, {shape}"
-                show(what, f"{ratio:.2f}x", detail, ratio <= 1.5)
+                show(what, f"{ratio:.2f}x", detail, ratio <= 1.15)
         stored = ledger.audit().submissions
         made = sum(size for _, size in CLIENTS.values()) * ROUNDS * len(shapes)
         if stored != made:

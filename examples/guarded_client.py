@@ -3,14 +3,13 @@
 import logging
 import tempfile
 import threading
-import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import tenacity
 
-from retryledger import Ledger, NotDue
+from retryledger import Ledger
 
 
 class StandIn(BaseHTTPRequestHandler):
@@ -58,11 +57,6 @@ def main() -> None:
         print(f"With a guard, it got {hammer(client, url)}.")
 
         StandIn.status = 200
-        try:
-            client.post(url)
-        except NotDue as refusal:
-            print(refusal)
-            time.sleep(max(0, refusal.run_at.timestamp() - time.time()))
         print(f"Once the server is back, calls get status {client.post(url).status_code}.")
         print(f"The audit equals the server's count: {ledger.audit().submissions == StandIn.count}")
 

@@ -3,7 +3,7 @@
 import errno
 import inspect
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,36 +17,45 @@ from retryledger.adapters.clients.exchange import (
     error_class,
 )
 
+Send = Callable[[Any], Any]
+
 
 def install(session: Any, library: ModuleType, checkpoint: Checkpoint) -> None:
-    # The class's method is looked up each time, since `install_everywhere` may come later.
-    def request(session: Any, *args: Any, **options: Any) -> Any:
-        return type(session)._request(session, *args, **options)
+    def middleware(request: Any, send: Send) -> Any:
+        return checkpoint.send_async(_Aiohttp(library, send, request))
 
-    vars(session)["_request"] = partial(_beneath(request, library, lambda: checkpoint), session)
+    def request(*args: Any, **options: Any) -> Any:
+        return type(session)._request(session, *args, **_with(middleware, session, options))
+
+    vars(session)["_request"] = request
 
 
 def install_everywhere(library: ModuleType, find: Finder) -> None:
-    if hasattr(library, "ClientMiddlewareType"):  # from aiohttp 3.12
-        session = library.ClientSession
-        session._request = _beneath(session._request, library, find)
+    if not hasattr(library, "ClientMiddlewareType"):
+        raise ImportError("it needs version 3.12 or later")
+    unguarded = library.ClientSession._request
+
+    def middleware(request: Any, send: Send) -> Any:
+        if checkpoint := find():
+            return checkpoint.send_async(_Aiohttp(library, send, request))
+        return send(request)
+
+    @wraps(unguarded)
+    def request(session: Any, *args: Any, **options: Any) -> Any:
+        return unguarded(session, *args, **_with(middleware, session, options))
+
+    library.ClientSession._request = request
 
 
-def _beneath(request: Callable[..., Any], library: ModuleType, find: Finder) -> Callable[..., Any]:
-    def middleware(sent: Any, send: Callable[[Any], Any]) -> Any:
-        checkpoint = find()
-        return checkpoint.send_async(_Aiohttp(library, send, sent)) if checkpoint else send(sent)
-
-    @wraps(request)
-    def guarded(session: Any, *args: Any, middlewares: Any = None, **options: Any) -> Any:
-        above = (session._middlewares or ()) if middlewares is None else middlewares
-        return request(session, *args, middlewares=(*above, middleware), **options)
-
-    return guarded
+def _with(middleware: object, session: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """A request's own middlewares replace the session's."""
+    own = options.get("middlewares")
+    options["middlewares"] = (*((session._middlewares or ()) if own is None else own), middleware)
+    return options
 
 
 class _Aiohttp(Exchange):
-    def __init__(self, library: ModuleType, send: Callable[[Any], Any], request: Any) -> None:
+    def __init__(self, library: ModuleType, send: Send, request: Any) -> None:
         self._library = library
         self._send = send
         self.original = request
@@ -97,10 +106,11 @@ class _Aiohttp(Exchange):
     def error(self, name: str, message: str) -> Exception | None:
         library = self._library
         found: Any = error_class(name, library)
+        args: tuple[object, ...]
         if found and issubclass(found, library.ClientConnectorError):
             args = (self.original.connection_key, OSError(errno.ECONNREFUSED, message))
         elif found and issubclass(found, library.ClientConnectionError):
-            args = (errno.ECONNRESET, message) if found is library.ClientOSError else (message,)  # type: ignore[assignment]
+            args = (errno.ECONNRESET, message) if found is library.ClientOSError else (message,)
         else:
             return None
         error: Exception = found(*args)

@@ -45,7 +45,6 @@ class Exchange:
     url: str
     original: Any
     """The client's own request object, for the user's `key` function."""
-    is_out = False
     held: Held | None = None
     obeys_retry_after = False
     """The client would sleep for any Retry-After, unknown to its program."""
@@ -88,8 +87,24 @@ class Checkpoint(Protocol):
     async def send_async(self, exchange: Exchange) -> Any: ...
 
 
-current: ContextVar[Exchange | None] = ContextVar("retryledger_exchange", default=None)
-"""What a guard is sending, so that a hook in a lower layer does not count it again."""
+class Outer:
+    """Marks the time in which a guard sends, so that no hook beneath counts the request again.
+
+    A task that is born then inherits the mark, so the mark itself has to say when it is over.
+    """
+
+    is_wanted = False
+    """No mark is needed until a whole library is hooked."""
+    _current: ContextVar["Outer | None"] = ContextVar("retryledger_outer", default=None)
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._current.set(self)
+
+    @classmethod
+    def is_sending(cls) -> bool:
+        mark = cls._current.get()
+        return mark is not None and not mark.is_over
 
 
 Finder = Callable[[], Checkpoint | None]

@@ -32,10 +32,12 @@ class _Role(Enum):
     """The rest of the standard library, with its pools and event loops."""
     WORKER = auto()
     """Ours, which keeps its own count."""
+    GUARD = auto()
     LIBRARY = auto()
 
 
 _MODULES = {
+    _Role.GUARD: r"retryledger\.(guarding|adapters\.clients)",
     _Role.WORKER: r"retryledger\.(worker|adapters\.http)",
     _Role.SERVER: (
         r"socketserver|http\.server|wsgiref|aiohttp\.web\w*|django\.core\.(handlers|servers)"
@@ -50,11 +52,15 @@ _MODULES = {
 }
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_GUARDS = ("retryledger.guarding", "retryledger.adapters.clients")
+_BETWEEN = (_Role.GUARD, _Role.CLIENT, _Role.LIBRARY)
 _roles: dict[str, _Role] = {}
+_passed_over: set[str] = set()
+"""The files that lie between a program's line and its request."""
 
 
 class Loop(NamedTuple):
+    height: int
+    """How many frames lie outside it. Of two nested loops, the outer has fewer."""
     site: str | None
 
 
@@ -76,29 +82,27 @@ def caller() -> Hashable:
 
 def site() -> str | None:
     """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame:
-        role = _roles.get(frame.f_code.co_filename) or _role(frame)
-        if role is _Role.PROGRAM:
-            return _line(frame.f_code, frame.f_lasti)
-        if role is _Role.WORKER:
-            raise OwnSend
-        if role is _Role.RUNTIME or role is _Role.SERVER:
-            break
+    frame: FrameType | None = sys._getframe(3)
+    while frame and frame.f_code.co_filename in _passed_over:
         frame = frame.f_back
-    return _site(stack())
+    if frame and _roles.get(frame.f_code.co_filename) is _Role.PROGRAM:
+        return _line(frame.f_code, frame.f_lasti)
+    frames = stack()
+    if next((role for role in map(_role, frames) if role not in _BETWEEN), None) is _Role.WORKER:
+        raise OwnSend
+    return _site(frames)
 
 
 def stack() -> Stack:
     """It holds each frame's variables too, so it should be kept only briefly."""
     # Our own frames would hold the stack in turn, and so keep it until a garbage collection.
-    return [f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_GUARDS)]
+    return [f for f in _frames() if _role(f) is not _Role.GUARD]
 
 
 def loop_between(before: Stack, now: Stack) -> Loop | None:
     """The loop that made both calls. When in doubt, there is none."""
     if _celery_task():
-        return Loop(_site(now))
+        return Loop(0, _site(now))
     alive = set(before)
     depth = next((n for n, frame in enumerate(now) if frame in alive), None)
     if depth is None:
@@ -109,7 +113,7 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     # A library that calls the program back may be a server that is not known here.
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
-    return Loop(_site(now[depth:] if role is _Role.PROGRAM else now))
+    return Loop(len(now) - depth, _site(now[depth:] if role is _Role.PROGRAM else now))
 
 
 def current_task() -> "asyncio.Task[Any] | None":
@@ -135,6 +139,8 @@ def _role(frame: FrameType) -> _Role:
     path = frame.f_code.co_filename
     if path not in _roles:
         _roles[path] = _role_of(path, str(frame.f_globals.get("__name__")))
+        if _roles[path] in _BETWEEN:
+            _passed_over.add(path)
     return _roles[path]
 
 
@@ -153,10 +159,10 @@ _lines: dict[tuple[str, int, str, int], str] = {}
 
 def _line(code: CodeType, offset: int) -> str:
     key = code.co_filename, code.co_firstlineno, code.co_name, offset
-    if key not in _lines:
+    if (line := _lines.get(key)) is None:
         number = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
-        _lines[key] = f"{_shown(code.co_filename)}:{number or code.co_firstlineno}"
-    return _lines[key]
+        line = _lines[key] = f"{_shown(code.co_filename)}:{number or code.co_firstlineno}"
+    return line
 
 
 @cache

@@ -102,7 +102,7 @@ class Batch:
         self._limiter.save()
 
     def _subject(self, call: Call) -> Subject:
-        url = stored_url(self._transaction, call.url)
+        url = stored_url(self._transaction.secret, call.url)
         return Subject(call.kind, url, call.method, policy=call.policy)
 
     def _job_for(self, call: Call) -> Job:

@@ -27,6 +27,7 @@ _LONGEST_WAIT = 1.05
 # A failure is stored before its caller goes on, in case the process ends, but only this often.
 _STORED_EVERY = 5.0
 _MOST_FAILING = 1_000
+_OK = Outcome.OK
 
 
 class Request(Protocol):
@@ -70,7 +71,7 @@ class Checker:
         return self._mode if self._is_fixed or ledgers == "enforce" else ledgers
 
     def is_off(self) -> bool:
-        if self.mode != "off":
+        if self._mode != "off" and (self._is_fixed or self.recorder.mode != "off"):
             return False
         if not self._is_fixed:
             self.recorder.start()  # or a forked child would never hear that it is on again
@@ -78,7 +79,7 @@ class Checker:
 
     def before(self, call: Call, request: Request) -> Waits | None:
         """Afterwards, a call that has a `refusal` and no `would_stop` should not be sent."""
-        run = self.runs.current(call.started)
+        run = self.runs.current(call.started) if self.runs.of_caller else None
         pause = self.runs.enter(run, call, request.aims()) if run else None
         if pause is not None or not self.recorder.is_ready or self._must_ask(call, request):
             return self._wait(call, request, run, pause)
@@ -93,6 +94,11 @@ class Checker:
     ) -> Waits | None:
         recorder = self.recorder
         call.reply, call.elapsed = reply, recorder.time() - call.started
+        if reply.outcome is _OK and not (
+            redirect or call.id or call.stored or self.runs.of_caller or recorder.is_down
+        ):
+            recorder.add(call)
+            return None
         if call.would_stop:
             recorder.count(call.would_stop, succeeded=reply.outcome is Outcome.OK)
         run, failed = self.runs.current(call.started), reply.outcome in FAILURES
@@ -151,7 +157,9 @@ class Checker:
         """This also finds the id of a call whose success would end a job's episode."""
         known, policy = self.recorder.known, self.policy
         is_counted = call.is_limited or policy.count_successes
-        if call.id is None and (is_counted or (known.marks and url_mark(call.url) in known.marks)):
+        if not (is_counted or known.jobs):
+            return False
+        if call.id is None and (is_counted or url_mark(call.url) in known.marks):
             call.id = request.id()
         status, is_stale = known.jobs.get(call.id or ""), self.recorder.is_stale
         return is_counted or (status is not None and bool(status or policy.budget or is_stale))

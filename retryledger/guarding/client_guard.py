@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin
 
 from retryledger.adapters.clients import replies, stacks
-from retryledger.adapters.clients.exchange import Copy, Exchange, current
+from retryledger.adapters.clients.exchange import Copy, Exchange, Outer
 from retryledger.domain.commands.guard import counts_against, named_wait
 from retryledger.domain.guard import Aims, keyed_id, request_id
 from retryledger.domain.outcomes import Reply
@@ -72,7 +71,7 @@ class ClientGuard:
             waiting.run(waits)
             if (answer := self._unsent(call, request, exchange)) is not None:
                 return answer
-        exchange.is_out, outer = True, current.set(exchange)
+        mark = Outer() if Outer.is_wanted else None
         try:
             response = exchange.send()
             reply, redirect, wants_copy = self._read(call, request, exchange, response)
@@ -83,8 +82,8 @@ class ClientGuard:
                 waiting.run(waits)
             raise
         finally:
-            exchange.is_out = False
-            current.reset(outer)
+            if mark:
+                mark.is_over = True
         if waits := checker.after(call, request, reply, redirect):
             waiting.run(waits)
         if wants_copy:
@@ -100,7 +99,7 @@ class ClientGuard:
             await waiting.run_async(waits)
             if (answer := self._unsent(call, request, exchange)) is not None:
                 return answer
-        exchange.is_out, outer = True, current.set(exchange)
+        mark = Outer() if Outer.is_wanted else None
         try:
             response = await exchange.send()
             reply, redirect, wants_copy = self._read(call, request, exchange, response)
@@ -111,9 +110,8 @@ class ClientGuard:
                 await waiting.run_async(waits)
             raise
         finally:
-            exchange.is_out = False
-            with suppress(ValueError):  # a coroutine that is dropped ends in another context
-                current.reset(outer)
+            if mark:
+                mark.is_over = True
         waits = checker.after(call, request, reply, redirect)
         if wants_copy:
             checker.keep(call, copy)

@@ -54,16 +54,8 @@ class Repeats:
             self._seen, self._since = {}, time.monotonic()
 
 
-class _Like(NamedTuple):
-    """What the calls of one count have in common."""
-
-    kind: str
-    url: str
-    method: str | None
-    site: str | None
-    outcome: Outcome
-    status: int | None
-    minute: int
+# What the calls of one count have in common: kind, URL, method, site, outcome, status and minute.
+_Like = tuple[str, str, str | None, str | None, str, int | None, float]
 
 
 @dataclass(slots=True)
@@ -96,15 +88,16 @@ class Counts:
         reply, at = call.reply, call.started
         assert reply
         url = call.url if call.is_frequent else self._name(call.url, at)
-        like = _Like(
-            call.kind, url, call.method, call.site, reply.outcome, reply.status, int(at // 60)
-        )
+        like = call.kind, url, call.method, call.site, reply.outcome, reply.status, at // 60
         work = call.work if url is call.url else None
         if (count := self.rows.get(like)) is None:
             count = self.rows[like] = _Count(at, at, work)
         count.calls += 1
         count.seconds += call.elapsed
-        count.first, count.last = min(count.first, at), max(count.last, at)
+        if at < count.first:
+            count.first = at
+        elif at > count.last:
+            count.last = at
         if work != count.work:
             count.work = None
         self.calls += 1
@@ -113,14 +106,14 @@ class Counts:
         self.rows, self.calls = {}, 0
 
     def sightings(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        for like, count in self.rows.items():
-            yield like.kind, {
+        for (kind, url, method, site, outcome, status, _), count in self.rows.items():
+            yield kind, {
                 "at": datetime.fromtimestamp(count.first, UTC),
-                "url": like.url,
-                "outcome": like.outcome.value,
-                "method": like.method,
-                "status": like.status,
-                "site": like.site,
+                "url": url,
+                "outcome": str(outcome),
+                "method": method,
+                "status": status,
+                "site": site,
                 "duration": round(max(count.seconds, 0) / count.calls, 6),
                 "work": count.work,
                 "calls": count.calls,
@@ -179,10 +172,10 @@ def store(
     sightings: defaultdict[_Stream, list[dict[str, Any]]] = defaultdict(list)
     refusals: defaultdict[_Stream, list[dict[str, Any]]] = defaultdict(list)
     for kind, fields in seen:
-        url = stored_url(transaction, fields["url"])
+        url = stored_url(transaction.secret, fields["url"])
         sightings[kind, url, fields["at"].date()].append(fields | {"url": url})
     for stop, tally in stops.items():
-        url = stored_url(transaction, stop.url)
+        url = stored_url(transaction.secret, stop.url)
         refusals[stop.kind, url, tally.first_at.date()].append(
             {"at": tally.first_at, "url": url, "count": tally.calls, "succeeded": tally.succeeded}
             | {"reason": stop.reason, "enforced": stop.enforced, "site": stop.site}
@@ -207,6 +200,6 @@ def store(
             transaction.observe(id, Observed.model_validate(event))
 
 
-def stored_url(transaction: Transaction, url: str) -> str:
+def stored_url(secret: bytes | None, url: str) -> str:
     """Normalising would encode the braces of a route."""
-    return shown_url(url, transaction.secret).replace("%7Bid%7D", "{id}")
+    return shown_url(url, secret).replace("%7Bid%7D", "{id}")

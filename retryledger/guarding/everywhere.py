@@ -130,11 +130,11 @@ class _Process:
         file, function = _HOOKS[name]
         try:
             hook = import_module(f"retryledger.adapters.clients.{file}")
-            current = import_module("retryledger.adapters.clients.exchange").current
+            outer = import_module("retryledger.adapters.clients.exchange").Outer
+            outer.is_wanted = True
 
             def find() -> "Checkpoint | None":
-                above = current.get()
-                return None if above and above.is_out else self._checkpoint or self.loaded()
+                return None if outer.is_sending() else self._checkpoint or self.loaded()
 
             getattr(hook, function)(library, find)
         except Exception as error:  # a library of the program's own may have the same name

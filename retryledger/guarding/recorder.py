@@ -25,7 +25,6 @@ from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import StoreError
 from retryledger.domain.guard import Mode
 from retryledger.domain.job import Job
-from retryledger.domain.masking import mask
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import after, utc
 from retryledger.domain.urls import route
@@ -72,6 +71,7 @@ class Recorder:
         self._open_store = open_store
         self._clock = clock
         self._offset = 0.0
+        self._secret: bytes | None = None
         self._heard_at: datetime | None = None
         self.start_afresh()
         process_hooks.watch(self)
@@ -173,7 +173,7 @@ class Recorder:
             decision=verb if stop.enforced else f"would {verb}",
             reason=why,
             site=stop.site,
-            url=mask(stop.url, None),
+            url=counts.stored_url(self._secret, stop.url),
             kind=stop.kind,
             lift=f"retryledger retry {id}",
         )
@@ -406,7 +406,7 @@ class Recorder:
     def _hear(self, transaction: Transaction) -> None:
         session, now = transaction.session, transaction.now
         self._offset = now.timestamp() - time.time()
-        self.mode = guard_state.mode(session)
+        self.mode, self._secret = guard_state.mode(session), transaction.secret
         since = self._heard_at and after(min(self._heard_at, now), -_LATEST_COMMIT)
         self.known.hear(guard_state.news(session, since, MOST_KNOWN))
         self._heard_at = now
@@ -423,7 +423,6 @@ class Recorder:
             work,
             timeout=_TRANSACTION_TIMEOUT,
             give_up=lambda: self.is_down,
-            exclusive=False,
         )
 
     def _on_write(self) -> None:

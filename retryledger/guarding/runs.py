@@ -31,6 +31,7 @@ class Run:
     renews_at: str | None = None
     """Where it fetches a credential between its 401s."""
     stack: stacks.Stack | None = None
+    loop: stacks.Loop | None = None
     touched: float = 0.0
     unplaced: list[Call] = field(default_factory=list)
     """Its first calls, made before the line that loops was known."""
@@ -50,7 +51,7 @@ class Runs:
         self.of_caller: dict[Hashable, Run] = {}
 
     def current(self, now: float) -> Run | None:
-        run = self.of_caller.get(stacks.caller()) if self.of_caller else None
+        run = self.of_caller.get(stacks.caller())
         return run if run and now - run.ended_at < RUN_ENDS_AFTER else None
 
     def enter(self, run: Run, call: Call, aims: Aims) -> float | None:
@@ -68,10 +69,13 @@ class Runs:
             return None
         loop = stacks.loop_between(before, now)
         if loop is None:
-            run.tries, run.stack, run.unplaced = 0, None, []
+            run.tries, run.stack, run.loop, run.unplaced = 0, None, None, []
             return None
+        # An inner loop that ends is harmless, so the outermost is named, and keeps its name.
+        if run.loop is None or (loop.height < run.loop.height and not run.stop):
+            run.loop = loop
         for each in (call, *run.unplaced):
-            each.site = loop.site
+            each.site = run.loop.site
         run.unplaced = []
         wait = run.turn - call.started
         if wait <= 0 or run.tries < call.policy.slow_after:
