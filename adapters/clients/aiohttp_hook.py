@@ -78,7 +78,6 @@ class _Aiohttp(Exchange):
 
     def response(self, copy: Copy) -> Any:
         """aiohttp has no public way to make a response, so this does as its test doubles do."""
-        from aiohttp.base_protocol import BaseProtocol
         from multidict import CIMultiDict, CIMultiDictProxy
 
         request, loop = self.original, self.original.loop
@@ -98,10 +97,16 @@ class _Aiohttp(Exchange):
         made._raw_headers = tuple(
             (name.encode(), value.encode(errors="surrogateescape")) for name, value in copy.headers
         )
-        made.content = self._library.StreamReader(BaseProtocol(loop), 2**20, loop=loop)
-        made.content.feed_data(copy.body)
-        made.content.feed_eof()
-        return made
+        return self.restore(made, copy)
+
+    def restore(self, response: Any, copy: Copy) -> Any:
+        from aiohttp.base_protocol import BaseProtocol
+
+        loop, room = self.original.loop, len(copy.body) + 1
+        response.content = self._library.StreamReader(BaseProtocol(loop), room, loop=loop)
+        response.content.feed_data(copy.body)
+        response.content.feed_eof()
+        return response
 
     def error(self, name: str, message: str) -> Exception | None:
         library = self._library

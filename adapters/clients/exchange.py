@@ -68,6 +68,10 @@ class Exchange:
         """A Copy, or an awaitable of one. This uses the response up."""
         raise NotImplementedError
 
+    def restore(self, response: Any, copy: Copy) -> Any:
+        """The response that was copied, as if it had not been read."""
+        return self.response(copy)
+
     def discard(self, response: Any) -> Any:
         return response.close()
 

@@ -122,6 +122,10 @@ class _Httpx(Exchange):
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         return response.status_code, response.headers
 
+    def restore(self, response: Any, copy: Copy) -> Any:
+        response.stream = self._library.ByteStream(copy.body)
+        return response
+
     def response(self, copy: Copy) -> Any:
         headers = [(name, value.encode("latin-1", "replace")) for name, value in copy.headers]
         stream = self._library.ByteStream(copy.body)
@@ -137,7 +141,7 @@ class _Sync(_Httpx):
         try:
             body = b"".join(response.stream)
         finally:
-            response.close()
+            response.stream.close()
         return Copy.of(response.status_code, _pairs(response.headers), body)
 
 
@@ -146,7 +150,7 @@ class _Async(_Httpx):
         try:
             body = b"".join([part async for part in response.stream])
         finally:
-            await response.aclose()
+            await response.stream.aclose()
         return Copy.of(response.status_code, _pairs(response.headers), body)
 
     def discard(self, response: Any) -> Any:

@@ -70,14 +70,14 @@ class OwnSend(Exception):
 
 def caller() -> Hashable:
     """What makes one call at a time: a thread, an asyncio task, or a Celery task's retries."""
-    if id := _celery_task():
-        return id
+    if retried := _celery_task():
+        return retried
     task = current_task()
     while task and (waiter := _waiter_of(task)):
         task = waiter
     # A loop may call `asyncio.run` for each try.
-    is_main = task and any("run_until_complete" in repr(each) for each in _callbacks(task))
-    return task if task and not is_main else threading.get_ident()
+    names = (getattr(each, "__name__", "") for each in _callbacks(task)) if task else ()
+    return id(task) if task and "_run_until_complete_cb" not in names else threading.get_ident()
 
 
 def site() -> str | None:

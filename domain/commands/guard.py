@@ -97,7 +97,7 @@ def refusal(job: Job, now: datetime, policy: Policy) -> Refusal | None:
     # One try goes after each wait, however many callers there are.
     until = job.due_at
     if job.claim:
-        until = after(job.claim.at, _wait(job, job.failures, last, job.claim.at, policy))
+        until = after(job.recent[-1], _wait(job, last, job.recent[-1], policy))
     if until > now and job.failures and job.hold != "budget":
         why = f"it has been failing for {spoken(_age(job, now))} ({last.brief() or last.outcome})"
         return Refusal("backoff", until, why, last)
@@ -189,14 +189,15 @@ def _age(job: Job, now: datetime) -> float:
     return (now - job.episode.started_at).total_seconds() if job.episode and is_failing else 0
 
 
-def _wait(job: Job, failures: int, reply: Reply, ended_at: datetime, policy: Policy) -> float:
-    """How long the request is held after this many failures, of which the last was `reply`."""
+def _wait(job: Job, reply: Reply, ended_at: datetime, policy: Policy) -> float:
+    """How long the request is held after its failures, of which the last was `reply`."""
     if not is_outage(reply):
         return 0
-    if policy.max_attempts and failures >= policy.max_attempts:
+    if policy.max_attempts and job.failures >= policy.max_attempts:
         return policy.abandon_after  # a guard cannot make its caller give up, only wait
     age = _age(job, ended_at)
-    if failures < policy.free_tries or (age < policy.hold_after and not named_wait(reply, policy)):
+    is_long = age >= policy.hold_after or named_wait(reply, policy)
+    if job.failures < policy.free_tries or not is_long:
         return 0
     return min(max(age * (policy.multiplier - 1), policy.base_delay), policy.max_delay)
 
@@ -257,7 +258,7 @@ def _hold(draft: Draft, reply: Reply, ended_at: datetime, policy: Policy) -> Non
         return
     # The wait that comes with a 5xx is only an estimate, so it is not taken at its word.
     named = 0 if reply.outcome is Outcome.HTTP_5XX else named_wait(reply, policy)
-    wait = jittered(_wait(job, job.failures, reply, ended_at, policy), job, policy)
+    wait = jittered(_wait(job, reply, ended_at, policy), job, policy)
     if (frees_at := budget_frees_at(job, policy)) and frees_at > draft.now:
         why = f"the budget of {policy.budget} submissions in 24 h is used up"
         draft.add(ev.Deferred, hold="budget", reason=why, due_at=frees_at, budget=policy.budget)

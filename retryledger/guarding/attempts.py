@@ -121,7 +121,7 @@ class Attempt:
         else:
             reply = replies.of_any_error(error, checker.recorder.now(), checker.policy)
         waits = checker.after(call, _Work(call.id), reply)
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not reply.unsent:
             checker.keep(call, without_traceback(error))
         return waits
 

@@ -69,6 +69,8 @@ class ClientGuard:
         request = _Request(call, exchange, self._with_body)
         if waits := checker.before(call, request):
             waiting.run(waits)
+            if checker.is_off():  # as a new process has only now heard
+                return exchange.send()
             if (answer := self._unsent(call, request, exchange)) is not None:
                 return answer
         mark = Outer() if Outer.is_wanted else None
@@ -76,7 +78,7 @@ class ClientGuard:
             response = exchange.send()
             reply, redirect, wants_copy = self._read(call, request, exchange, response)
             if wants_copy:
-                response = exchange.response(copy := exchange.copy(response))
+                response = exchange.restore(response, copy := exchange.copy(response))
         except BaseException as error:
             if waits := checker.after(call, request, replies.of_error(error)):
                 waiting.run(waits)
@@ -97,6 +99,8 @@ class ClientGuard:
         request = _Request(call, exchange, self._with_body)
         if waits := checker.before(call, request):
             await waiting.run_async(waits)
+            if checker.is_off():
+                return await exchange.send()
             if (answer := self._unsent(call, request, exchange)) is not None:
                 return answer
         mark = Outer() if Outer.is_wanted else None
@@ -104,7 +108,7 @@ class ClientGuard:
             response = await exchange.send()
             reply, redirect, wants_copy = self._read(call, request, exchange, response)
             if wants_copy:
-                response = exchange.response(copy := await exchange.copy(response))
+                response = exchange.restore(response, copy := await exchange.copy(response))
         except BaseException as error:
             if waits := checker.after(call, request, replies.of_error(error)):
                 await waiting.run_async(waits)

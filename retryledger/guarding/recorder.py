@@ -49,8 +49,8 @@ _MOST_STOPS = 1_000
 _TRANSACTION_TIMEOUT = 5.0
 # A commit may become visible this long after the time that it bears.
 _LATEST_COMMIT = 2 * _TRANSACTION_TIMEOUT
-# A program that ends during an outage gives the store one short last chance.
-_FLUSH_TIMEOUT, _LAST_CHANCE = 10.0, 0.5
+# How long a silent store may keep a reader waiting, a program from ending, and one in an outage.
+_FLUSH_TIMEOUT, _PATIENCE_AT_THE_END, _LAST_CHANCE = 10.0, 1.5, 0.5
 _VERBS = {"slowed": "slow", "backoff": "hold", "retry_after": "hold"}
 
 
@@ -88,7 +88,7 @@ class Recorder:
         self._lock = threading.RLock()  # a signal's handler may make a call, or end the process
         self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is reentrant
         self._thread: threading.Thread | None = None
-        self._started_at = 0.0
+        self._started_at = self._heard_from = 0.0
         self._first_read: Future[None] = _pending()
         self._stopping = self._is_awaited = False
         self._asking: deque[tuple[Call, Answer]] = deque()
@@ -190,18 +190,21 @@ class Recorder:
             log("warning", "guard", "store", decision="go on in memory", reason=cause)
 
     def flush(self, timeout: float = _FLUSH_TIMEOUT) -> None:
-        """Wait until everything so far is stored, or has failed to be."""
+        """Wait until everything so far is stored, or the store has been silent for this long."""
         if self._thread or self._has_work():
+            if self._first_read.done() or not self._thread:
+                self._heard_from = time.monotonic()
             done: Future[None] = _pending()
             self._flushes.append(done)
             self._rouse()
-            if self._thread and wait([done], timeout).not_done:
-                self.mark_down(f"it took more than {timeout:g} s to take the last calls")
+            while self._thread and wait([done], self._heard_from + timeout - time.monotonic())[1]:
+                if time.monotonic() >= self._heard_from + timeout:
+                    self.mark_down(f"it took more than {timeout:g} s to take the last calls")
+                    break
 
     def close(self) -> None:
         """A later call starts the thread again."""
-        is_silent = self.is_down or (self.is_ready and not self._first_read.done())
-        self.flush(_LAST_CHANCE if is_silent else _FLUSH_TIMEOUT)
+        self.flush(_LAST_CHANCE if self.is_down else _PATIENCE_AT_THE_END)
         thread = self._thread
         self.stop_soon()
         if thread and not self.is_down:
@@ -234,7 +237,7 @@ class Recorder:
 
     def _start_thread(self) -> None:
         thread = threading.Thread(target=self._run, name="retryledger-guard", daemon=True)
-        self._started_at = time.monotonic()
+        self._started_at = self._heard_from = time.monotonic()
         try:
             thread.start()
         except RuntimeError as error:  # the interpreter is ending, or has too many threads
@@ -344,6 +347,7 @@ class Recorder:
             return batch, list(filter(counts.is_routine, sent))
 
         batch, routine = self._write(store, write)
+        self._heard_from = time.monotonic()
         del self._unstored[: len(calls)]
         _take(self._warned, len(warned))
         self.known.learn(batch.jobs)

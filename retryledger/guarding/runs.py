@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 from retryledger.adapters.clients import replies, stacks
 from retryledger.domain.guard import RUN_ENDS_AFTER, Aims, is_long_poll, next_turn
-from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.outcomes import FAILURES, Reply
 from retryledger.guarding.call import Call, Stop
 
 # Stacks keep their variables alive, so one is kept from this try on, for only this many seconds.
 _COMPARED_FROM, _STACK_LASTS = 3, 1.0
 _LONGEST_CYCLE = 4
-_LONGEST_CALL = 600.0
 
 
 @dataclass(slots=True, eq=False)
@@ -115,8 +114,7 @@ class Runs:
         for caller, run in self.of_caller.copy().items():
             if now - run.touched > _STACK_LASTS:
                 run.stack = None
-            is_short = run.reply.outcome is not Outcome.TIMEOUT and run.latest.elapsed < 1
-            if now - run.touched > (2 * RUN_ENDS_AFTER if is_short else _LONGEST_CALL):
+            if now - run.touched > 2 * RUN_ENDS_AFTER:
                 self.of_caller.pop(caller, None)
 
 
