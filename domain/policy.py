@@ -185,15 +185,16 @@ class Policy(Settings):
             raise ValueError("`timezone` is that of a `cron`, and there is none")
         if calendar := self.calendar:
             calendar.check()
-            name, shown, runs = "cron", repr(self.cron), calendar.runs_within(DAY)
-        elif self.every:
-            name, shown, runs = "every", spoken(self.every), math.ceil(DAY / self.every)
-        else:
+        if not (self.budget and self.recurs):
             return
-        if self.budget and runs > self.budget:
+        if self.every:
+            shown, runs = f"every {spoken(self.every)}", math.ceil(DAY / self.every)
+        elif calendar:
+            shown, runs = f"cron {self.cron!r}", calendar.runs_within(DAY)
+        if runs > self.budget:
             raise ValueError(
-                f"{name} {shown} needs {runs:,} submissions in 24 h, but the budget is "
-                f"{self.budget}; raise `budget`, or run it less often"
+                f"{shown} needs {runs:,} submissions in 24 h, but the budget is {self.budget}; "
+                "raise `budget`, or run it less often"
             )
 
     @property

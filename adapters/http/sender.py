@@ -38,8 +38,10 @@ class Sender:
             except InvalidInput as error:
                 raise InvalidInput(f"kinds.{name}: {error}") from None
 
-    def route(self, kind: str) -> PreparedKind:
+    def prepared(self, kind: str) -> PreparedKind:
         return self._kinds.get(kind, self._plain)
+
+    route = prepared
 
     def load(self) -> None:
         """Do the slow imports and load the certificates, so that no request's time goes on it."""
@@ -56,7 +58,7 @@ class Sender:
         from retryledger.adapters.http.attempt import Attempt
         from retryledger.adapters.http.client import Client
 
-        prepared = self.route(order.kind)
+        prepared = self.prepared(order.kind)
         if (client := self._clients.get(prepared.addresses)) is None:
             client = self._clients[prepared.addresses] = Client(self._given, prepared.addresses)
         return await Attempt(client, prepared, order).run()

@@ -275,7 +275,8 @@ def _for_next_run(draft: Draft, policy: Policy, content: Content, calendar: Cron
         return draft.done("queued", "it runs by its cron again")
     if content.payload != job.payload or content.url:
         draft.add(ev.Changed, **content._asdict())
-    if job.start_at and not calendar.names(job.start_at):
+    rewound = any(isinstance(event, ev.Rewound) for event in draft.events)
+    if job.start_at and (rewound or not calendar.names(job.start_at)):
         _start_at(draft, calendar.first_from(draft.now))
     return draft.done("merged", "it runs by its cron")
 

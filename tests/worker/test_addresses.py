@@ -11,7 +11,8 @@ from sending import Live, redirecting
 
 from retryledger import Config, InvalidInput, Kind, Ledger
 from retryledger.adapters.config.addresses import Addresses, Refused, host_in, parse_url
-from retryledger.adapters.http.sender import Order, Sender
+from retryledger.adapters.http.orders import Order
+from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.payloads import Payload
 from retryledger.testing import Harness
 
