@@ -78,6 +78,7 @@ def test_a_missing_ledger_is_not_created_by_a_reader(shared_db):
         (lambda data: data.replace(b'"format":1', b'"format":99'), "newer retryledger"),
     ],
 )
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
 def test_a_damaged_export_is_refused_with_nothing_half_imported(
     db, tmp_path, monkeypatch, damage, cause
 ):

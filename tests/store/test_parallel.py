@@ -61,6 +61,27 @@ def test_racing_processes_make_each_job_once_and_a_follower_misses_nothing(share
         assert (ledger.counts()["queued"], ledger.verify()) == (len(jobs), {})
 
 
+def test_no_commit_overtakes_one_that_has_its_positions(postgres_db):
+    """A follower that read the later position would never come back for the earlier."""
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with (
+        Ledger(postgres_db) as ledger,
+        ThreadPoolExecutor(2) as pool,
+        connect(postgres_db) as admin,
+    ):
+        job = ledger.enqueue(A).job
+        admin.execute(f"SELECT FROM {postgres_db.partition('=')[2]}.rl_counters FOR UPDATE")
+        pool.submit(ledger.enqueue, f"{A}/stalled")
+        until(lambda: admin.execute(waiting).fetchone() == (1,))
+        hit = pool.submit(ledger.hit, job)  # it changes no counter
+        until(lambda: hit.done() or admin.execute(waiting).fetchone() == (2,))
+        followed = list(ledger.events())
+        admin.rollback()
+        pool.shutdown()
+        followed += ledger.events(after=followed[-1].position)
+        assert [event.type for event in followed] == ["created", "created", "hit"]
+
+
 def test_no_job_slips_past_the_pause_of_its_tag(postgres_db):
     with Ledger(postgres_db) as ledger:
         with racing(postgres_db, "tagged") as racers:

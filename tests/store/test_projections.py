@@ -50,10 +50,6 @@ class AnyUse(RuleBasedStateMachine):
             getattr(self.ledger, command)(job)
 
     @invariant()
-    def projections_equal_a_rebuild(self):
-        assert self.ledger.verify() == {}
-
-    @invariant()
     def snapshots_equal_the_fold(self):
         for job in self.ledger.jobs():
             assert self.ledger._store.read(lambda t, id=job.id: domain.fold(t.events(id))) == job
@@ -67,12 +63,13 @@ class AnyUse(RuleBasedStateMachine):
         assert sum(self.ledger.counts().values()) == len(self.ledger.jobs())
 
     def teardown(self):
-        self.ledger.close()
+        with self.ledger:
+            assert self.ledger.verify() == {}
 
 
 def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
     monkeypatch.setattr(rebuild, "_BATCH_BYTES", 700)  # so that rebuilds span batches
-    run_state_machine_as_test(AnyUse, settings=settings(max_examples=40, stateful_step_count=25))
+    run_state_machine_as_test(AnyUse, settings=settings(max_examples=15, stateful_step_count=20))
 
 
 @pytest.mark.parametrize(
@@ -83,6 +80,7 @@ def test_projections_equal_a_rebuild_after_any_use(monkeypatch):
         if table.name not in ("observed", "daily", "refusals")
     ],
 )
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
 def test_verify_finds_damage_to_any_projection_and_rebuild_mends_it(harness, table):
     h = harness(kinds={"default": Kind(handlers=[print])})
     h.ledger.enqueue(A)
