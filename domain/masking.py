@@ -36,7 +36,7 @@ _RUN = re.compile(r"[A-Za-z0-9]{16,}")
 _WORDS = re.compile(r"[0-9]+|[A-Z]?[a-z]{2,23}(?:[A-Z][a-z]{1,23})*[0-9]?")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _MIXED = re.compile(r"(?=.*[a-z][A-Z])(?=.*[A-Za-z][0-9]+[A-Za-z])[\w+/=.-]{20,}")
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,17}(?:[_-][a-z]{1,17}){0,3}|[A-Z_]{1,24}")
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,14}(?:[_-][a-z]{1,17}){0,3}|[A-Z_]{1,24}")
 _ALREADY = re.compile(r"\*\*\*[0-9a-f]{0,12}")
 _PRIVATE = re.compile(
     r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
@@ -75,7 +75,9 @@ _CAPABILITY = re.compile(
     r"(?i)[/._-](?:(?:incoming|web)?hook(?:s|b2)?|(?:api|access)?(?:key|token)|secret|reset|verify"
     r"|confirm|invite|magic|activate|unsubscribe|ping|infura|alchemy)(?=[/._-])"
 )
-_TRIGGER = re.compile(r"(?i)/(?:triggers?|workflows|callback|notify|push|heartbeat|auth)(?=/)")
+_TRIGGER = re.compile(
+    r"(?i)/(?:triggers?|workflows|integrations?|callback|notify|push|heartbeat|auth)(?=/)"
+)
 _SEGMENT = re.compile(r"(?<=/)[^/;]{16,}")
 _PATH = re.compile(r"(?:[^/?#]*//[^/?#]*)?([^?#]*)")
 
@@ -100,6 +102,14 @@ _VALUE = re.compile(
 _SCHEME = re.compile(r"(?i)\b(?:bearer|basic|negotiate|ntlm|apikey|bot|token) +")
 _AFTER_SCHEME = re.compile(
     r"(?i:\b(?:bearer|basic) +| -u +[^\s:]{1,64}:)([\w.~+/!@#$%-]{6,}+=*+)(?!\w)"
+)
+_IN_LOGIN = re.compile(r"""\w:([^\s:@]{1,200})@(?:tcp|unix)\(|, ?response="?([0-9a-f]{32,})""")
+_PASSWORD_END = re.compile(
+    r"""[\s"'<]|[,;&](?:[A-Z]\w+ )?[\w-]{1,40}=|[,;&)\]}\\]{1,4}(?:[\s"']|$)"""
+)
+# A link in a chain of errors, the name of an error, or that of a header.
+_NAMES_WHY = re.compile(
+    r"[a-z]{1,6}[0-9]?: |/[a-z/._-]+: |(?:[A-Z][a-z]+){2,}(?![\w-])|X-[A-Za-z-]+(?!\w)"
 )
 _COOKIES = re.compile(r"""[^\s=;"']+=[^\s;"']*(?:; ?[^\s=;"']+=[^\s;"']*)*""")
 _SAYS_WHY = re.compile(
@@ -236,6 +246,7 @@ def _in_text(text: str) -> Iterator[Span]:
     for found in _AFTER_SCHEME.finditer(text):
         if not _PLAIN_WORD.fullmatch(found[1].rstrip(".")):
             yield found.span(1)
+    yield from (found.span(found.lastindex or 0) for found in _IN_LOGIN.finditer(text))
     done = 0
     for name in _NAMED.finditer(text):
         if name.start() >= done and (span := _named_value(text, name)):
@@ -260,9 +271,14 @@ def _named_value(text: str, name: re.Match[str]) -> Span | None:
         secret = bool(sign) and _is_random(value)
     elif not sign:
         secret = " " not in value and (_is_random(value) or _has_letters_and_digits(value))
+    elif "pass" in sure and sign == "=" and not quoted:  # it may hold any sign but a space
+        end = _PASSWORD_END.search(text, found.start() + 1)
+        return found.start(), end.start() if end else len(text)
     elif quoted or scheme or sign != ":":
         secret = True
-    elif value.startswith(("http://", "https://")):  # masked as a URL
+    elif value.startswith(("http://", "https://")) or (
+        sure.startswith(("token", "signature", "cred")) and _NAMES_WHY.match(text, start)
+    ):  # masked as a URL
         secret = False
     else:  # a word that begins a sentence is an explanation, and one that stands alone is not
         goes_on = re.compile(r":? [A-Za-z0-9'\"(]+(?![\w-]*[:=])").match(text, found.end())
@@ -272,7 +288,8 @@ def _named_value(text: str, name: re.Match[str]) -> Span | None:
 
 def _is_random(value: str) -> bool:
     """Whether it looks made by a machine rather than of words."""
-    runs = _RUN.findall(value)
+    mixed_case = value != value.lower()  # such a token may have dashes anywhere
+    runs = _RUN.findall(re.sub("[-_]", "", value) if mixed_case and "-" in value else value)
     return any(not _WORDS.fullmatch(run) for run in runs) or bool(_MIXED.fullmatch(value[:200]))
 
 

@@ -110,6 +110,11 @@ def test_a_secret_in_text_is_known_by_its_context_and_nothing_else_goes(shown, s
     ("text", "shown"),
     [
         ('{"tokens": ["abc", "def"], "max_tokens": 5}', '{"tokens": [***], "max_tokens": 5}'),
+        ("password=p@ss,wo&rd;x user=ann", "password=*** user=ann"),
+        ("password=a&b&user=ann", "password=***&user=ann"),
+        ("dial ann:hunter2@tcp(db:3306)/shop", "dial ann:***@tcp(db:3306)/shop"),
+        ("x-api-key: abcdefghijklmnop", "x-api-key: ***"),
+        ("POST /with/key/dA-bC_defGH-ijkLMNopqr", "POST /with/key/***"),
         ("password: swordfish", "password: ***"),
         ('password="two words" user=ann', 'password="***" user=ann'),
         ("Cookie: theme=dark; sid=hunter2 was refused", "Cookie: *** was refused"),
@@ -140,6 +145,10 @@ def test_or_by_its_shape(text, shown):
         'FATAL: password authentication failed for user "shop"',
         f"Task shop.pay[{UUID}] retry: commit 9fceb02d0ae598e95dc970b74767f19372d61af8",
         "TokenExpiredError: jwt expired",
+        "get token: oauth2: cannot fetch token: 400 Bad Request",
+        "cannot read token: /var/run/secrets/token: no such file",
+        "Invalid signature: SignatureDoesNotMatch",
+        "Missing token: X-CSRF-Token",
     ],
 )
 def test_the_words_that_explain_an_error_are_kept(text):
