@@ -327,7 +327,7 @@ class Traffic(Projection):
             self._observe(job_id, url, event, 0)
 
     def _retracted(self, job_id: str, event: ev.Retracted) -> None:
-        calls = getattr(event, "calls", 1)
+        calls = event.calls
         self.counters["submissions", event.kind, "imported"] -= calls * len(event.sightings)
         for seq, at, url, outcome in event.sightings:
             self._gone.append((job_id, to_micros(at), seq))

@@ -11,6 +11,7 @@ from retryledger.domain.time import EPOCH, spoken
 from retryledger.projections.submission import logged_time
 
 _WIDTH, _LEFT, _ABOVE, _BELOW = 720, 30, 10, 26
+_HALF_A_LETTER = 2.2
 _SHORTEST_COLUMN = 3  # one submission beside thousands must still show
 
 _FRAME = Markup(
@@ -36,10 +37,7 @@ def plot(timeline: Timeline, name: str, height: int = 160, peak: int = 0) -> Mar
         times = {index: f"{bins.time(index):%H:%M:%S}" for index in times}
     counts = [0, top // 2, top] if top % 2 == 0 and height >= 100 else [0, top]
     levels = (_LEVEL.format(_WIDTH, height - height * n / top, _short(n)) for n in counts)
-    ticks = (
-        _TICK.format(index * step, height + 2, _anchor(index / bins.count), label)
-        for index, label in times.items()
-    )
+    ticks = (_tick(index * step, height + 2, label) for index, label in times.items())
     return _FRAME.format(
         _summary(timeline, name),
         *(-_LEFT, -_ABOVE, _WIDTH + _LEFT, height + _ABOVE + _BELOW),
@@ -60,9 +58,11 @@ def _blocks(timeline: Timeline, height: int, top: int) -> Iterator[Markup]:
                 rest -= found
 
 
-def _anchor(place: float) -> str:
-    """A label at either edge stays within the plot."""
-    return "start" if place < 0.05 else "end" if place > 0.95 else "middle"
+def _tick(x: float, y: int, label: str) -> Markup:
+    """Type is larger on a phone, where a label near either edge must grow inwards."""
+    inwards = (x < _LEFT) - (x > _WIDTH - _LEFT)
+    anchor = {1: "start", 0: "middle", -1: "end"}[inwards]
+    return _TICK.format(x - inwards * _HALF_A_LETTER * len(label), y, anchor, label)
 
 
 def _round_up(peak: int) -> int:

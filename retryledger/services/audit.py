@@ -105,7 +105,6 @@ def frame(
     import polars as pl  # it is slow to load
 
     types = {"text": pl.String, "bigint": pl.Int64, "double precision": pl.Float64}
-    types |= {"int": pl.Int64, "real": pl.Float64}
     schema = {name: types[SUBMISSIONS.types[name]] for name in ROW_FIELDS}
     parts = [
         pl.DataFrame(dict(zip(schema, zip(*page, strict=True), strict=True)), schema)

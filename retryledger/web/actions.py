@@ -50,6 +50,7 @@ class Plan:
     ids: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The jobs that the command would change, by their state."""
     count: int = 0
+    guarded: int = 0
     sample: list[Job] = field(default_factory=list)
     spared: Counter[str] = field(default_factory=Counter)
     """Why the other matches would be left alone, and how many for each reason."""
@@ -152,6 +153,7 @@ def _plan(
                 plan.spared[f"its {what} is paused"] += 1
             else:
                 plan.count += 1
+                plan.guarded += job.guarded
                 plan.ids[job.state].append(job.id)
                 plan.sample += [job] * (plan.count <= _SAMPLE)
                 if action == "retry" and step.job.state == State.DEFERRED:

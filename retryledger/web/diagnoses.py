@@ -112,4 +112,5 @@ def _diagnosis(
 
 def _drawn(rows: pl.DataFrame) -> Timeline:
     first, last = rows.select(first=pl.min("at"), last=pl.max("at")).row(0)
-    return timeline_of(rows, Bins.covering(first, last))
+    each_shows = pl.col("calls").clip(1)  # a message counts as no call
+    return timeline_of(rows.with_columns(each_shows), Bins.covering(first, last))

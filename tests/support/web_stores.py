@@ -117,9 +117,9 @@ def hostile_log(path):
     return write_loops(path, jobs + [{"url": url} for url in SECRET_URLS])
 
 
-def import_log(log, db):
+def import_log(log, db, **options):
     found = investigate([str(log)], ReadOptions(), Policy())
-    log_import.import_log(str(db), found.log, found.analysis, [str(log)])
+    log_import.import_log(str(db), found.log, found.analysis, [str(log)], **options)
 
 
 @contextmanager

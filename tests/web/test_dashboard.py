@@ -22,8 +22,8 @@ def job_page(harness, url):
     return read(harness.ledger, f"/jobs/{harness.ledger.job(url).id}")
 
 
-def test_every_store_shows_its_states_loops_circuits_and_busiest_urls(db):
-    with web_stores.busy(db) as harness:
+def test_every_store_shows_its_states_loops_circuits_and_busiest_urls(shared_db):
+    with web_stores.busy(shared_db) as harness:
         text = read(harness.ledger)
         assert "queued 1 submitting 0 deferred 3 succeeded 1 failed 1" in text
         assert "Submissions 32 of 6 URLs Repeat share 81.2%" in text
@@ -68,11 +68,12 @@ def test_jobs_that_wait_on_a_key_lead_to_the_one_that_holds_them_up(shared_db):
         )
 
 
-def test_a_loop_in_a_logs_messages_is_shown_and_counts_as_no_request(cli):
+def test_a_loop_in_a_logs_messages_is_shown_and_counts_as_no_request(tmp_path):
     line = "2030-01-01 00:{:02}:00,000 ERROR sync: Connection refused by the API, retrying\n"
-    (cli.folder / "app.log").write_text("".join(map(line.format, range(40))))
-    cli("replay", "app.log", "--db", cli.db)
-    with Ledger(cli.db) as ledger:
+    (tmp_path / "app.log").write_text("".join(map(line.format, range(40))))
+    for replace in (False, True):
+        web_stores.import_log(tmp_path / "app.log", tmp_path / "l.db", replace=replace)
+    with Ledger(tmp_path / "l.db") as ledger:
         assert ledger.audit().submissions == ledger.audit(by="day").submissions == 0
         assert "(in messages)" in read(ledger, day="last")
         assert "Connection refused by the API" in read(ledger, "/loops", day="last")
@@ -104,8 +105,8 @@ def test_paging_reaches_every_attempt_episode_and_event_once():
             assert numbers == list(range(count, 0, -1))
 
 
-def test_paging_keeps_the_search_and_lists_each_job_once(db):
-    with Ledger(db) as ledger:
+def test_paging_keeps_the_search_and_lists_each_job_once(shared_db):
+    with Ledger(shared_db) as ledger:
         wanted = ledger.enqueue_many(f"https://a.example/wanted/{n}" for n in range(120))
         ledger.enqueue("https://a.example/other")
         app, query, found = dashboard(ledger), "?q=wanted", []
@@ -130,8 +131,8 @@ def test_search_takes_an_id_a_key_or_literal_text(busy):
     assert found(q="shop_example") == found(q="shop%gone") == found(q="#") == []
 
 
-def test_an_exact_match_comes_first_and_each_page_gives_the_total(db, tmp_path):
-    with Harness(db=db) as harness:
+def test_an_exact_match_comes_first_and_each_page_gives_the_total(shared_db, tmp_path):
+    with Harness(db=shared_db) as harness:
         ledger, exact = harness.ledger, "https://a.example/item/1"
         id = ledger.enqueue(exact).job.id
         harness.run("1m")
@@ -140,15 +141,14 @@ def test_an_exact_match_comes_first_and_each_page_gives_the_total(db, tmp_path):
             found = links(fetch(dashboard(ledger), "/jobs", params={"q": typed}).text)
             assert next(link for link in found if "jobs/" in link) == f"./jobs/{id}"
         assert "51 to 61 of 61" in read(ledger, "/jobs", q=exact, page=2)
-        if db != ":memory:":
-            log = web_stores.write_loops(tmp_path / "a.log", [{"url": exact[:-1]}])
-            web_stores.import_log(log, db)
-            assert re.findall(r"https://\S+", read(ledger, "/jobs", q=exact[:-1]))[0] == exact[:-1]
+        log = web_stores.write_loops(tmp_path / "a.log", [{"url": exact[:-1]}])
+        web_stores.import_log(log, shared_db)
+        assert re.findall(r"https://\S+", read(ledger, "/jobs", q=exact[:-1]))[0] == exact[:-1]
 
 
 @pytest.mark.parametrize("stored", ["пример.example", "xn--e1afmkfd.example"])
-def test_a_url_is_found_by_its_own_letters(db, stored):
-    with Ledger(db) as ledger:
+def test_a_url_is_found_by_its_own_letters(shared_db, stored):
+    with Ledger(shared_db) as ledger:
         ledger.enqueue(f"https://{stored}/Новости")
         for typed in ("новости", "пример.example", "https://пример.example/Новости"):
             assert "https://пример.example/Новости" in read(ledger, "/jobs", q=typed), typed
@@ -286,6 +286,6 @@ def test_a_database_restart_is_survived_and_its_password_is_never_told(needs, ca
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_address_is_never_a_server_error(db, path, status):
-    with Ledger(db) as ledger:
+def test_a_bad_address_is_never_a_server_error(shared_db, path, status):
+    with Ledger(shared_db) as ledger:
         assert fetch(dashboard(ledger), path).status_code == status

@@ -2,6 +2,7 @@ import re
 
 import pytest
 import web_stores
+from processes import finish, until
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
 from starlette.routing import Mount
@@ -98,7 +99,7 @@ def test_an_engineer_on_a_phone_finds_what_is_wrong_and_acts_on_it(outage, page)
         assert shown_dates(page) == ["4 Mar 03:00"]
         page.get_by_role("link", name="Hosts").click()
         page.get_by_label("From").fill("2025-03-04 12:00")
-        page.get_by_label("To", exact=True).fill("2025-03-05")
+        page.get_by_label("To", exact=True).fill("2025-03-04")
         page.get_by_role("button", name="Show").click()
         says(page, "#page td.n", "731")
 
@@ -111,6 +112,65 @@ def test_an_engineer_on_a_phone_finds_what_is_wrong_and_acts_on_it(outage, page)
         assert all(url.startswith(f"{base}/ops/") for url in page.fetched)
 
 
+def test_the_buttons_do_what_they_say_while_a_real_worker_retries(any_cli, server, page):
+    server.routes["down"] = 503
+    (any_cli.folder / "retryledger.toml").write_text(
+        "[policy]\nbase_delay = 0.3\nmultiplier = 1\nmax_attempts = 9999\nbudget = false\n"
+    )
+
+    def press(action, jobs):
+        page.get_by_role("button", name=action, exact=True).click()
+        says(page, "h1", f"{action} {jobs} jobs?")
+        sent = len(server.seen)
+        if action != "Resume":  # every job moves on while the confirmation is open
+            until(lambda: len(server.seen) > sent + 60)
+        page.get_by_role("button", name=f"{action} {jobs} jobs").click()
+
+    def nothing_more_is_sent():
+        until(lambda: not ledger.counts()["submitting"])
+        sent, probe = (
+            len(server.seen),
+            ledger.enqueue(server.url(f"/{len(server.seen)}", "localhost")),
+        )
+        until(lambda: ledger.job(probe.job.id).state == "succeeded")
+        return len(server.seen) == sent + 1 and not ledger.counts()["queued"]
+
+    with Ledger(any_cli.db, config=any_cli.folder / "retryledger.toml") as ledger:
+        ledger.enqueue_many(server.url(f"/down/{number}") for number in range(30))
+        worker = any_cli.start("work")
+        until(lambda: len(server.seen) > 30)
+        with mounted(ledger, allow_actions=True) as base:
+            page.goto(f"{base}/ops/hosts")
+            page.get_by_role("link", name=f"127.0.0.1:{server.port}").click()
+            says(page, "#standing", "Failing since")
+            press("Pause", 30)
+            says(page, "#done", "30 jobs paused.")
+            assert ledger.enqueue(server.url("/down/later")).job.paused
+            assert nothing_more_is_sent()
+
+            press("Resume", 31)
+            says(page, "#done", "31 jobs resumed.")
+            press("Cancel", 31)
+            says(page, "#done", "31 jobs cancelled.")
+            assert nothing_more_is_sent()
+
+            server.routes["gone"] = 404
+            ledger.enqueue_many(server.url(f"/gone/{number}") for number in range(40))
+            until(lambda: ledger.counts()["failed"] == 71)
+            page.goto(f"{base}/ops/actions/retry?state=failed")
+            button = page.get_by_role("button", name="Retry 40 jobs")
+            button.evaluate("it => { it.click(); setTimeout(() => it.click(), 15) }")
+            says(page, "#done", "40 jobs retried.")
+            page.get_by_role("link", name="Show them").click()
+            says(page, "#actions", "40 matching jobs")
+            until(lambda: ledger.counts()["failed"] == 71)
+            assert {n for path, n in server.counts().items() if "gone" in path} == {2}
+        worker.terminate()
+        finish(worker)
+        assert ledger.audit().requests == len(server.seen)
+
+
+@pytest.mark.parametrize("shared_db", ["sqlite"], indirect=True)
 def test_a_plain_dashboard_shows_commands_and_another_site_cannot_act(outage, browser):
     page, job = browser.new_page(), outage.job(PAGE)
     with mounted(outage) as base:

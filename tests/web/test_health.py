@@ -16,9 +16,9 @@ from retryledger.web import dashboard
 FEED = "https://feed.example/rss"
 
 
-def test_failing_since_and_the_last_success_reach_back_before_the_range(db):
+def test_failing_since_and_the_last_success_reach_back_before_the_range(shared_db):
     config = Config(policy={"max_attempts": 1}, kinds={"feed": {"every": "6h"}})
-    with Harness([500, 200, 503], config=config, db=db) as harness:
+    with Harness([500, 200, 503], config=config, db=shared_db) as harness:
         harness.ledger.enqueue(FEED, kind="feed")
         harness.run("3d")
         _, success, first, *rest = harness.ledger.submissions()["at"]

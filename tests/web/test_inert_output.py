@@ -3,11 +3,13 @@ import re
 
 import pytest
 import web_stores
+from audit_command import audit
 from web_stores import SECRET_URLS, SECRETS
 
 FORMULAS = ['=HYPERLINK("x")', "+1+1", "-1+1", "@SUM(1)", " =1+1", "\t=1+1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [[], ["--json"]], ids=["text", "json"])
 def test_the_terminal_gets_no_control_code_and_no_secret(cli, form):
     with web_stores.hostile(cli.db) as harness:
@@ -31,7 +33,7 @@ def test_the_terminal_gets_no_control_code_and_no_secret(cli, form):
 def test_no_csv_cell_is_a_formula(cli):
     jobs = [{"url": f"/{n}", "kind": text} for n, text in enumerate(FORMULAS)]
     web_stores.import_log(web_stores.write_loops(cli.folder / "a.log", jobs), cli.db)
-    rows = list(csv.reader(cli("audit", "--csv", "--by", "job").stdout.splitlines()))
+    rows = list(csv.reader(audit(cli.db, "--csv --by job").stdout.splitlines()))
     assert len(rows) == len(FORMULAS) + 1
     assert "'" + FORMULAS[0] in [row[1] for row in rows]
     assert not [cell for row in rows for cell in row if re.match(r"\s*[=+@-]", cell)]

@@ -32,8 +32,8 @@ def scrape(ledger):
     return parsed(generate_latest(registry).decode())
 
 
-def test_the_metrics_tell_what_happened(db):
-    with web_stores.busy(db) as harness:
+def test_the_metrics_tell_what_happened(shared_db):
+    with web_stores.busy(shared_db) as harness:
         found = scrape(harness.ledger)
         lag = (harness.clock.now - harness.ledger.job(web_stores.DOWN).due_at).total_seconds()
         assert parsed(fetch(dashboard(harness.ledger), "/metrics").text) == found
