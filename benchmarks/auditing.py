@@ -29,6 +29,8 @@ QUESTIONS = (
     ("--url https://shop7.example/page/7 --by day", FILTERED, EACH),
     ("--host shop7.example --by status", FILTERED, URLS * EACH // HOSTS),
     ("--since 2026-01-30 --by host", FILTERED, None),
+    ("--prefix /page/1 --status 5xx --by route", FILTERED, None),
+    ("--route /page/{id} --client 10.0.1.1 --by day --timezone Europe/Paris", FILTERED, None),
     ("--by host,status", FULL, URLS * EACH),
     ("--by hour", FULL, URLS * EACH),
     ("--quota 24/24h", FULL, URLS * EACH),

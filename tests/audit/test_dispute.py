@@ -108,7 +108,9 @@ def test_a_guards_requests_are_those_that_the_server_counted(shared_db, server):
         assert ledger.audit(method="POST", status="4xx").requests == 1
         sites = ledger.audit(by="site").top
         assert [group.submissions for group in sites] == [300, 30, 4, 2, 1]
-        assert ledger.audit(site=sites[1].site).top[0].url == server.url("/ok")
+        for site in (sites[1].site, sites[1].site.rpartition("/")[2]):
+            assert [group.url for group in ledger.audit(site=site).top] == [server.url("/ok")]
+        assert ledger.audit(site=sites[1].site[1:]).submissions == 0
 
         # Calls to many URLs are no repeats, and no URL that they may have had is denied.
         assert found.folded > 200

@@ -145,7 +145,8 @@ def _shared(session: Session, scope: Scope, at: str) -> list[Condition]:
         _any(named, scope.job if scope.url is None else scope.url),
         _any(map(_on_route, scope.route or ()), scope.route),
         _any((_under(session, prefix) for prefix in scope.prefix or ()), scope.prefix),
-        *(among(name, getattr(scope, name)) for name in ("kind", "tag", "site", "outcome")),
+        *(among(name, getattr(scope, name)) for name in ("kind", "tag", "outcome")),
+        _any(map(_at_site, scope.site or ()), scope.site),
     ]
 
 
@@ -166,6 +167,11 @@ def _on_hosts(names: Sequence[str] | None, *columns: str) -> Condition:
         return f"{column} = ? OR ({column} > ? AND {column} < ?)", (name, f"{name}:", f"{name};")
 
     return _any((is_at(column, name) for name in names or () for column in columns), names)
+
+
+def _at_site(site: str) -> Condition:
+    """The file's folders may be left out."""
+    return f"substr('/' || site, length(site) - {len(site)} + 1) = ?", f"/{site}"
 
 
 def _on_route(route: str) -> Condition:
