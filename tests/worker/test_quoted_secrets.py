@@ -46,5 +46,5 @@ def test_and_in_the_error_of_a_handler(server, source, caplog):
     with Live(handlers=[quote_the_reply], headers=SECRET if source == "kind" else {}) as live:
         live.send(server.url("/a"), hours=0, headers=SECRET if source == "job" else None)
         events = repr(list(live.ledger.events()))
-    assert "refused ***" in events
+    assert "ValueError: … ***" in events  # the reply's own words go too
     assert "zebra" not in events + caplog.text
