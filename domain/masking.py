@@ -118,6 +118,7 @@ _SAYS_WHY = re.compile(
     r"|forbidden|timeout|[\w.]*(?:error|exception)|eof|[1-5][0-9]{2}|\W*"
 )
 _WORD = re.compile(r"\w+(?:[@.%+\\-]+\w+)*")
+_is_one_word = re.compile(r"[\w.-]{0,14}").fullmatch  # shorter than any real key
 _may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 
 
@@ -132,6 +133,8 @@ def mask(url: str, secret: bytes | None = None) -> str:
 
 def mask_text(text: str, secret: bytes | None = None) -> str:
     """Hide the secrets in a message, and in each URL that it quotes."""
+    if _is_one_word(text):  # as most keys are
+        return text
     text = _URL_IN_TEXT.sub(lambda found: mask(found[0], secret), text)
     return _hidden(text, _in_text(text), secret)
 
