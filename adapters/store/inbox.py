@@ -34,6 +34,14 @@ def has_rows(session: Session, kinds: Collection[str] | None) -> bool:
     return bool(session.execute(f"SELECT 1 FROM rl_inbox {where} ORDER BY at, id LIMIT 1", *params))
 
 
+def named(session: Session) -> list[tuple[str, str, str, str | None, str | None, str | None]]:
+    """Each row's job id, kind, URL and tag, and the URL and tag that its job has so far."""
+    return session.execute(
+        "SELECT i.job_id, i.kind, i.url, i.tag, j.url_key, j.tag "
+        "FROM rl_inbox i LEFT JOIN rl_jobs j ON j.id = i.job_id"
+    )
+
+
 def oldest(
     session: Session, kinds: Collection[str] | None, limit: int, *, wait: bool
 ) -> tuple[list[InboxRow], list[InboxRow]]:

@@ -21,12 +21,14 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import Trigger, create, shown_url
 from retryledger.domain.errors import RetryLedgerError, StoreError
+from retryledger.domain.identity import job_id
 from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import digest
 from retryledger.projections.tables import url_key
 from retryledger.services.intake import PER_COMMIT, Intake, Receipt, new_job
 from retryledger.services.job_requests import Checked, Request
+from retryledger.services.lookup import Select, is_id, spellings
 
 T = TypeVar("T")
 
@@ -143,23 +145,30 @@ def ahead_of(
     return lambda: _apply(transaction, config, rows())
 
 
-def catch_up(store: Store, config: Config, *, every_kind: bool = False) -> None:
+def catch_up(
+    store: Store, config: Config, *, every_kind: bool = False, about: Sequence[Select] = (Select(),)
+) -> None:
     """Apply what is committed by now.
 
-    An operator's command takes `every_kind`, and so waits for the rows that others are applying.
+    An operator's command takes `every_kind`. It also waits for the rows that other writers are
+    applying, if any of those may be one of the jobs that it is `about`.
     """
-    _catch_up(store, config, every_kind, PATIENCE, wait=every_kind)
+    found = _catch_up(store, config, every_kind, PATIENCE, wait=False)
+    if found and every_kind and store.read(lambda t: _may_select(t, config, about)):
+        _catch_up(store, config, every_kind, PATIENCE, wait=True)
 
 
 def _catch_up(
     store: Store, config: Config, every_kind: bool, patience: float, *, wait: bool
-) -> None:
-    """With nothing to apply, this only reads."""
+) -> bool:
+    """Says whether there were rows. If there are none, it only reads."""
     kinds = None if every_kind else config.kinds
-    if store.read(lambda transaction: inbox.has_rows(transaction.session, kinds), patience):
-        batch = partial(apply, config=config, every_kind=every_kind, wait=wait)
-        while store.write(batch, patience) >= PER_COMMIT:
-            pass
+    if not store.read(lambda transaction: inbox.has_rows(transaction.session, kinds), patience):
+        return False
+    batch = partial(apply, config=config, every_kind=every_kind, wait=wait)
+    while store.write(batch, patience) >= PER_COMMIT:
+        pass
+    return True
 
 
 def read_caught_up(store: Store, config: Config, work: Callable[[Transaction], T]) -> T:
@@ -174,6 +183,27 @@ def read_caught_up(store: Store, config: Config, work: Callable[[Transaction], T
         for wait in (False, True):  # so that a frozen writer keeps back only the rows that it has
             _catch_up(store, config, False, 0.5, wait=wait)
     return store.read(work)
+
+
+def _may_select(transaction: Transaction, config: Config, selections: Sequence[Select]) -> bool:
+    """False only if a tag, a key, an id or a URL rules out every row's job."""
+    rows = inbox.named(transaction.session)
+    for select in selections if rows else ():
+        tags, keys, names = map(select.values, ("tag", "key", "url"))
+        ids = tuple(filter(is_id, names or ()))
+        urls = {
+            url_key(url)
+            for name in set(names or ()).difference(ids)
+            for url in spellings(config, name, None, transaction.secret)
+        }
+        if any(
+            (tags is None or tag in tags or had_tag in tags)
+            and (keys is None or any(job_id("", kind=kind, key=key) == id for key in keys))
+            and (names is None or id.startswith(ids) or url_key(url) in urls or had_url in urls)
+            for id, kind, url, tag, had_url, had_tag in rows
+        ):
+            return True
+    return False
 
 
 def _apply(transaction: Transaction, config: Config, rows: list[InboxRow]) -> int:

@@ -196,6 +196,26 @@ def test_inbox_rows_wait_only_behind_those_of_their_own_key(postgres, postgres_d
         assert [seen.path for seen in server.seen] == ["/other", "/created", "/deleted"]
 
 
+@pytest.mark.parametrize("by", ["id", "url", "key", "tag"])
+def test_a_command_waits_for_a_frozen_writers_inbox_rows_only_if_it_is_about_them(
+    postgres, postgres_db, by, caplog
+):
+    def enqueue(name, **options):
+        job = ledger.enqueue(f"{A}/{name}", key=name, tag=name, **options).job
+        return Select(url=job.id) if by == "id" else Select(**{by: getattr(job, by)})
+
+    with Ledger(postgres_db) as ledger, ThreadPoolExecutor(1) as pool:
+        other = enqueue("other")
+        with connect(postgres_db) as connection:
+            held = enqueue("held", connection=connection)
+        with frozen(postgres, postgres_db, Ledger.counts, at=b"created.v"):
+            assert (len(ledger.cancel(other)), "decision=retry" in caplog.text) == (1, False)
+            waiting = pool.submit(ledger.cancel, held)
+            with connect(postgres_db, autocommit=True) as admin:
+                until(lambda: admin.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone())
+        assert [receipt.job.key for receipt in waiting.result()] == ["held"]
+
+
 def test_nothing_notifies_and_no_payload_stands_in_a_statement(postgres, postgres_db):
     """NOTIFY makes the server's commits queue, and statements are shown and logged."""
     secret = b"made-up-token"
