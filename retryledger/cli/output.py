@@ -41,7 +41,8 @@ def _discard(stream: IO[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def write(data: str | bytes) -> None:
+def write(data: str | bytes) -> bool:
+    """False if whoever read the output has just gone."""
     try:
         sys.stdout.flush()
         encoded = (
@@ -51,6 +52,8 @@ def write(data: str | bytes) -> None:
         sys.stdout.buffer.flush()
     except BrokenPipeError:
         _discard(sys.stdout)
+        return False
+    return True
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -83,7 +86,8 @@ def print_long_json(head: Mapping[str, object], lists: Mapping[str, Iterable[obj
 
 def print_json_lines(items: Iterable[object]) -> None:
     for page in _pages(items):
-        write("".join(f"{_json(item)}\n" for item in page))
+        if not write("".join(f"{_json(item)}\n" for item in page)):
+            return
 
 
 def _json(value: object) -> str:
@@ -127,7 +131,8 @@ def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for page in _pages(chain([headings], inert)):
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(page)
-        write(text.getvalue())
+        if not write(text.getvalue()):
+            return
 
 
 def _pages(items: Iterable[T]) -> Iterator[list[T]]:

@@ -162,9 +162,9 @@ def _whole_loop(transaction: Transaction, config: Config, select: Select) -> Sel
 
     Retrying those sends nothing, so they need not be named one by one.
     """
-    if not isinstance(select, One):
+    routes = [route(normalise(url)) for url in select.values("url") or () if not lookup.is_id(url)]
+    if not (isinstance(select, One) and routes):
         return select
-    routes = [route(normalise(url)) for url in select.values("url") or ()]
     for meant in (select, replace(select, url=routes)):
         if jobs := lookup.matches(transaction, config, meant, PER_COMMIT):
             return Select(url=[job.id for job in jobs]) if all(j.guarded for j in jobs) else select

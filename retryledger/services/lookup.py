@@ -286,7 +286,10 @@ def whole_id(transaction: Transaction, start: str) -> str:
 def matches(transaction: Transaction, config: Config, target: Target, limit: int) -> list[Job]:
     """The jobs that a target could mean, the most recently active first."""
     select = as_select(target)
-    ids = jobs.latest_ids(transaction.session, where(transaction, config, select), limit)
+    if list(select.given) == ["url"] and isinstance(select.url, str) and is_id(select.url):
+        ids = [whole_id(transaction, select.url)]
+    else:
+        ids = jobs.latest_ids(transaction.session, where(transaction, config, select), limit)
     return list(transaction.jobs(ids).values())
 
 
