@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -30,7 +31,6 @@ LIMITS = Table(
     wide=True,
 )
 LEASE = "lease"
-_STANDING = TypeAdapter(Standing)
 
 
 class Shut(NamedTuple):
@@ -44,13 +44,18 @@ class Shut(NamedTuple):
     circuit: bool
 
 
+@cache
+def _stored_form() -> TypeAdapter[Standing]:
+    return TypeAdapter(Standing)
+
+
 def load(session: Session, ids: Collection[str]) -> dict[str, Standing]:
     """Those of the limits that have a row. One that is damaged starts afresh."""
     found = {}
     sql = "SELECT id, name, snapshot FROM rl_limits WHERE id = ANY(?)"
     for id, name, snapshot in session.execute(sql, list(ids)) if ids else ():
         try:
-            found[id] = _STANDING.validate_json(snapshot)
+            found[id] = _stored_form().validate_json(snapshot)
         except ValidationError:
             reason = "its stored state is damaged, so its limits start afresh"
             log("warning", "host", "limits", decision="reset", reason=reason, host=name)
@@ -63,7 +68,7 @@ def save(session: Session, changed: Iterable[tuple[Limit, Standing]]) -> None:
         shut_until = to_micros(max(standing.held_until, standing.open_until)) or None
         name = None if limit.scope == "url" else url_key(limit.name)
         idle_at = to_micros(standing.idle_at(limit.rules))
-        snapshot = _STANDING.dump_json(standing, exclude_defaults=True).decode()
+        snapshot = _stored_form().dump_json(standing, exclude_defaults=True).decode()
         rows.append((limit.id, limit.scope, limit.kind, name, shut_until, idle_at, snapshot))
     session.upsert(LIMITS, rows)
 
@@ -137,7 +142,7 @@ def carry_over(session: Session) -> None:
     if "rl_gates" in old:
         for name, snapshot in session.execute("SELECT name, snapshot FROM rl_gates"):
             with suppress(ValidationError):
-                save(session, [(of_host(name, NO_LIMITS), _STANDING.validate_json(snapshot))])
+                save(session, [(of_host(name, NO_LIMITS), _stored_form().validate_json(snapshot))])
     if "rl_url_budgets" in old:
         session.execute(
             "INSERT INTO rl_limits (id, scope, idle_at, snapshot) "

@@ -1,7 +1,7 @@
 """`work`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,7 +10,7 @@ from retryledger.cli.options import DEFAULT_DB, Concurrency, ConfigFile, Db, Jso
 from retryledger.cli.process import start_logging
 
 if TYPE_CHECKING:
-    from retryledger.ledger import Ledger
+    from retryledger.services.context import Context
     from retryledger.worker.runner import Worker, WorkReport
 
 _LEFT = {
@@ -57,11 +57,13 @@ def work(
     import gc
 
     from retryledger.adapters.config.settings import Config, load_config, load_policy
+    from retryledger.adapters.http.sender import Sender
+    from retryledger.adapters.store.store import Store
     from retryledger.cli.output import report
     from retryledger.domain.errors import InvalidInput
-    from retryledger.ledger import Ledger
+    from retryledger.services.context import Context
     from retryledger.worker import event_loop
-    from retryledger.worker.runner import Worker
+    from retryledger.worker.command import CommandWorker
     from retryledger.worker.setup import set_up
 
     if drain and once:
@@ -74,11 +76,12 @@ def work(
         given: dict[str, Any] = {name: getattr(settings, name) for name in Config.model_fields}
         given["policy"] = load_policy(policy)
         settings = Config(**given)
-    set_up(settings, None)  # a bad configuration must not even create the ledger
+    set_up(settings, Sender(settings))  # a bad configuration must not even create the ledger
     _allow_sockets(concurrency)
     gc.freeze()  # what is loaded by now lives for good, so collections need not walk it
-    with Ledger(db, config=settings) as ledger, _metrics(ledger, metrics_host, metrics_port):
-        worker = Worker(ledger, concurrency=concurrency, exclusive=exclusive)
+    ledger = Context(Store(db), settings)
+    with closing(ledger.store), _metrics(ledger, metrics_host, metrics_port):
+        worker = CommandWorker(ledger, concurrency=concurrency, exclusive=exclusive)
         try:
             done = event_loop.run(_run(worker, drain, once))
         except asyncio.CancelledError:
@@ -87,7 +90,7 @@ def work(
 
 
 @contextmanager
-def _metrics(ledger: "Ledger", host: str | None, port: int | None) -> Iterator[None]:
+def _metrics(ledger: "Context", host: str | None, port: int | None) -> Iterator[None]:
     if port is None:
         yield
         return

@@ -123,6 +123,14 @@ class Limiter:
         self._read_afresh([wanted[id] for id in got])
         return wanted.keys() - got
 
+    def try_lock_hosts(self, addresses: Iterable[str]) -> set[str]:
+        """Likewise for those hosts that have limits. It returns the addresses of the rest."""
+        limited = {
+            it: limit for it in addresses if (limit := self.of_host(it)).rules is not NO_LIMITS
+        }
+        taken = self.try_lock(limited.values())
+        return {address for address, limit in limited.items() if limit.id in taken}
+
     def load(self, limits: Iterable[Limit]) -> None:
         """Read many limits with one query, where each would otherwise make its own."""
         wanted = {limit.id: limit for limit in limits if limit.id not in self._standings}

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from retryledger.adapters.config.hooks import described
-from retryledger.adapters.http.sender import Answer, Order
+from retryledger.adapters.http.orders import Answer, Order
 from retryledger.adapters.payloads import Payload, result_head
 from retryledger.adapters.store.event_store import DamagedEvent
 from retryledger.adapters.store.queries import due

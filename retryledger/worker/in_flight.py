@@ -5,9 +5,10 @@ import math
 import time
 from collections import Counter
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
-from retryledger.adapters.http.sender import Order
+from retryledger.adapters.http.orders import Order
 from retryledger.adapters.logger import log
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import grown
@@ -20,9 +21,6 @@ from retryledger.worker.setup import Setup
 
 _HANDLERS_AT_ONCE = 8
 _TURNS_REMEMBERED = 1000
-# Claimed slots stand idle until their batch commits, and requests that leave together come back
-# together, which makes the next batch as large.
-MOST_PER_BATCH = 100
 
 # In seconds.
 _ANSWER_REMEMBERED = 2.0
@@ -44,12 +42,23 @@ class Flight:
         self._fault: BaseException | None = None
         self._hosts, self._tags = _Turns(), _Turns()
         self._handlers = 0
+        self._gathered, self._enough = asyncio.Event(), 0
 
     def has_results(self) -> bool:
         return bool(self.sent or self.handled)
 
     def is_empty(self) -> bool:
         return not (self.out or self._handlers or self.has_results())
+
+    async def gather(self, replies: int, seconds: float) -> None:
+        """Wait until it holds this many replies or no request is out, but no longer than this."""
+        if self.out and len(self.sent) < replies:
+            self._enough = replies
+            self._gathered.clear()
+            await asyncio.sleep(0)  # requests that were only just launched leave first
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._gathered.wait()
 
     def check(self) -> None:
         """Sending and handling contain their own errors, so one that escapes is a bug to show."""
@@ -65,11 +74,11 @@ class Flight:
         self.sent[: len(in_hand.sent)] = batch.kept_sent
         self.handled[: len(in_hand.handled)] = batch.kept_handled
 
-    def capacity(self, cutoff: int | None) -> Capacity:
+    def capacity(self, batch_size: int, cutoff: int | None) -> Capacity:
         free = max(0, self.pace.limit - self.out)
         return Capacity(
             free=free,
-            most=min(free, MOST_PER_BATCH),
+            most=min(free, batch_size),
             hosts=self._hosts.usage(),
             tags=self._tags.usage(),
             handlers=_HANDLERS_AT_ONCE - self._handlers,
@@ -111,13 +120,17 @@ class Flight:
             self._fault = error
         finally:
             self.out -= 1
+            if not self.out or len(self.sent) >= self._enough:
+                self._gathered.set()
             self._wake.set()
 
     async def _handle(self, started: Started) -> None:
         origin = started.run.origin
         handler = self._setup.handlers.get(origin.kind, {}).get(origin.handler)
         try:
-            handled = await handle(started, handler, self._setup.sender.route(origin.kind).secrets)
+            handled = await handle(
+                started, handler, self._setup.sender.prepared(origin.kind).secrets
+            )
             self.handled.append(handled)
         except Exception as error:
             self._fault = error

@@ -4,16 +4,16 @@ import asyncio
 import inspect
 import math
 import os
-import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, Self, TypeVar
 
 from retryledger.adapters.config.hooks import described
+from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.logger import log
 from retryledger.adapters.store import limits
 from retryledger.adapters.store.store import PATIENCE
@@ -21,12 +21,13 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.policy import grown
 from retryledger.domain.text import plural
-from retryledger.domain.time import after, spoken, to_micros
+from retryledger.domain.time import spoken, to_micros
 from retryledger.services import inbox
-from retryledger.services.context import AnyLedger, context_of
+from retryledger.services.context import AnyLedger, Context, context_of
 from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch, InHand, Writer
-from retryledger.worker.in_flight import MOST_PER_BATCH, Flight
+from retryledger.worker.in_flight import Flight
+from retryledger.worker.peers import Contact, Lease
 from retryledger.worker.scheduler import Capacity, Plan, Planner
 from retryledger.worker.setup import set_up, start_schedules
 from retryledger.worker.work_report import WorkReport as WorkReport
@@ -41,12 +42,10 @@ STALLED_AFTER = 15.0
 """How long one call to the store may take before the worker counts as unhealthy."""
 _TIDY_EVERY = 600.0
 _FIRST_STEP_BACK, _LONGEST_STEP_BACK = 0.005, 0.25
-LEASE_LIFETIME = 30.0
-_LOST_RACE, _SLOW_CALL = 0.5, 1.5
-_SHORTEST_TRUCE, _LONGEST_TRUCE = 3.0, 15.0
 _WAIT_PER_REQUEST = 0.003
-_GATHER = 0.001
+_GATHER = 0.004
 
+_MOST_PER_BATCH = 100  # claimed slots stand idle until their batch commits
 _MOST_GATHERS = 10
 _MOST_LOCAL_FAULTS = 5
 
@@ -74,82 +73,6 @@ class Look(NamedTuple):
     plan: Plan
     left: dict[str, int] | None = None
     """Set when the run is over."""
-
-
-class _Contact:
-    """How the calls to the store have been going.
-
-    Other workers sit out the same outages, and may hold replies to the claims that one outlasted.
-    So after each there is a truce, in which no claim is expired, to give them time to come back.
-    """
-
-    def __init__(self) -> None:
-        self._began: float | None = None
-        self._has_failed = self._was_slow = False
-        self._truce_ends = 0.0
-
-    @contextmanager
-    def call(self) -> Iterator[None]:
-        self._began, self._has_failed = time.monotonic(), False
-        try:
-            yield
-        finally:
-            if self._is_outage():
-                truce = min(max(self.waited(), _SHORTEST_TRUCE), _LONGEST_TRUCE)
-                self._truce_ends = max(self._truce_ends, time.monotonic() + truce)
-            self._was_slow, self._began = self.waited() > _SLOW_CALL, None
-
-    def try_failed(self) -> None:
-        self._has_failed = True
-
-    def waited(self) -> float:
-        """For how long the present call has lasted."""
-        began = self._began
-        return 0 if began is None else time.monotonic() - began
-
-    def may_expire(self) -> bool:
-        return not self._is_outage() and time.monotonic() >= self._truce_ends
-
-    def _is_outage(self) -> bool:
-        """A race that is quickly lost is none, and nor is a store that is always slow."""
-        if self._has_failed:
-            return self.waited() > _LOST_RACE
-        return self.waited() > _SLOW_CALL and not self._was_slow
-
-
-class Lease:
-    """The runner lease behind `--exclusive`."""
-
-    def __init__(self) -> None:
-        self.held = False
-        self._token = secrets.token_hex(16)
-        self._renew_at = 0.0
-
-    def hold(self, transaction: Transaction) -> bool:
-        """Take or refresh it. Claims share this transaction, so a lost lease claims nothing."""
-        # It looks before it locks, so that those who stand by never keep the holder out.
-        self.held = bool(
-            self._is_free(transaction)
-            and transaction.try_lock("limit", [limits.LEASE])
-            and self._is_free(transaction)
-        )
-        if self.held:
-            limits.hold_lease(transaction.session, self._token, self._expiry(transaction))
-        self._renew_at = time.monotonic() + (LEASE_LIFETIME / 6 if self.held else 1)
-        return self.held
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._renew_at
-
-    def release(self, transaction: Transaction) -> None:
-        limits.release_lease(transaction.session, self._token)
-
-    def _is_free(self, transaction: Transaction) -> bool:
-        now, expiry = to_micros(transaction.now), self._expiry(transaction)
-        return not limits.lease_is_taken(transaction.session, self._token, now, expiry)
-
-    def _expiry(self, transaction: Transaction) -> int:
-        return to_micros(after(transaction.now, LEASE_LIFETIME))
 
 
 class Worker:
@@ -186,7 +109,7 @@ class Worker:
         """The process in which it is running, if it is."""
         self._ending = WorkerHealth("stopped", "it has not been started")
         self._stop_asked_at = 0.0
-        self._contact = _Contact()
+        self._contact = Contact()
         self._cutoff: int | None = None
         self._wake: Callable[[], None] = lambda: None
 
@@ -242,11 +165,11 @@ class Worker:
             raise InvalidInput("this worker is already running")
         context = await asyncio.to_thread(context_of, self._given)
         self._store, self._drain, self._cutoff = context.store, drain, None
-        self._setup = await asyncio.to_thread(set_up, context.config, context.client)
+        self._setup = await asyncio.to_thread(lambda: set_up(context.config, self._sender(context)))
         if once:
             await asyncio.to_thread(inbox.catch_up, self._store, context.config)
             self._cutoff = await asyncio.to_thread(self._store.read, lambda t: to_micros(t.now))
-        self._can_send = False
+        self._can_send = self._has_more = False
         if not (drain or once):  # those may well find nothing to send
             await self._load_sender()
         self._inbox_has_rows, self._tidy_at = False, 0.0
@@ -256,6 +179,16 @@ class Worker:
         self._flight = Flight(self._setup, self._concurrency, self._woken)
         self._neglected: set[str] = set()
         self._pid, self._aborted = os.getpid(), False
+
+    def _sender(self, context: Context) -> Sender:
+        return Sender(context.config, context.client)
+
+    def _batch_size(self) -> int:
+        """Requests that leave together come back together, and the next batch is as large."""
+        return _MOST_PER_BATCH
+
+    def _capacity(self) -> Capacity:
+        return self._flight.capacity(self._batch_size(), self._cutoff)
 
     async def _load_sender(self) -> None:
         if not self._can_send:
@@ -324,7 +257,7 @@ class Worker:
             flight.check()
             storing = flight.has_results()
             try:
-                if storing or (lease and lease.is_due()):
+                if storing or self._has_more or (lease and lease.is_due()):
                     await self._gather_replies()
                     await self._write()
                 elif self._stopping:
@@ -356,7 +289,7 @@ class Worker:
 
     async def _look_and_act(self) -> bool:
         idle = self._flight.is_empty()
-        look = partial(self._look, capacity=self._flight.capacity(self._cutoff), idle=idle)
+        look = partial(self._look, capacity=self._capacity(), idle=idle)
 
         def give_up() -> bool:
             self._contact.try_failed()
@@ -397,9 +330,10 @@ class Worker:
                 log_neglected(kind, self._setup.config)
 
     async def _write(self) -> None:
+        self._has_more = False
         await self._load_sender()
         flight, began = self._flight, time.monotonic()
-        in_hand, capacity = flight.in_hand(), flight.capacity(self._cutoff)
+        in_hand, capacity = flight.in_hand(), self._capacity()
         patience, storing = self._patience(), flight.has_results()
         write = partial(
             self._write_batch, in_hand=in_hand, capacity=capacity, tidy=began >= self._tidy_at
@@ -412,9 +346,7 @@ class Worker:
             return self._aborted or self._is_out_of_grace(began)
 
         def commit() -> Batch:
-            batch = self._store.write(
-                write, patience, give_up=give_up, quiet=self._wake, exclusive=False
-            )
+            batch = self._store.write(write, patience, give_up=give_up, quiet=self._wake)
             flight.stored(in_hand, batch)
             log_batch(batch)
             tally(self._report, batch)
@@ -431,7 +363,8 @@ class Worker:
             await self._stand_back(began)
         else:
             self._fruitless = 0
-        if 0 < len(batch.orders) < MOST_PER_BATCH:
+        self._has_more = 0 < len(batch.orders) == capacity.most < capacity.free
+        if batch.orders and not self._has_more:
             await self._await_replies(min(_WAIT_PER_REQUEST * len(batch.orders), 0.1))
 
     def _write_batch(
@@ -474,13 +407,10 @@ class Worker:
 
     async def _gather_replies(self) -> None:
         """While replies keep arriving, wait briefly so that they share one commit."""
-        flight = self._flight
-        for _ in range(_MOST_GATHERS):
-            if not flight.out or len(flight.sent) >= MOST_PER_BATCH:
-                return
+        flight, enough = self._flight, self._batch_size()
+        for _ in range(0 if self._has_more else _MOST_GATHERS):
             out = flight.out
-            await asyncio.sleep(0)  # requests that were only just launched leave first
-            await asyncio.sleep(_GATHER)
+            await flight.gather(enough, _GATHER)
             if flight.out == out:
                 return
 
@@ -509,9 +439,7 @@ class Worker:
                 if self._flight.has_results():
                     await self._write()
                 if lease := self._lease:
-                    await self._off_loop(
-                        lambda: self._store.write(lease.release, patience=2, exclusive=False)
-                    )
+                    await self._off_loop(lambda: self._store.write(lease.release, patience=2))
                     self._lease = Lease()
         finally:
             self._thread.shutdown(wait=False)

@@ -76,7 +76,7 @@ class Plan:
     inbox: bool = False
     """The inbox has rows, though perhaps only for other workers."""
     upkeep: bool = False
-    """There is something else to write: a wait that is over, the inbox, or a limit's dates."""
+    """There is more to do: a wait to end, the inbox, or a limit to correct or to wait for."""
     made_ready: bool = False
     """Making the plan has ended the waits of some jobs."""
     next_at: int | None = None
@@ -252,7 +252,11 @@ class Planner:
             candidates = [it._replace(host=to.get(it.kind, it.host)) for it in candidates]
         usable_hosts = set(self._usable(limiter, made, capacity, {it.host for it in candidates}))
         in_turn = _in_turn([it for it in candidates if it.host in usable_hosts], capacity)
-        made.picks = _fill(in_turn, limiter, capacity)
+        picks = _fill(in_turn, limiter, capacity)
+        while transaction.writing and (taken := limiter.try_lock_hosts({it.host for it in picks})):
+            made.upkeep, in_turn = True, [it for it in in_turn if it.host not in taken]
+            picks = _fill(in_turn, limiter, capacity)
+        made.picks = [it.id for it in picks]
         if relied_on and not made.picks:  # what it remembered is out of date
             self._open.clear()
             self._choose(transaction, limiter, made, capacity, names, count)
@@ -313,8 +317,8 @@ def _dealt(candidates: list[Candidate], names: list[str], usage: Usage) -> list[
     return [candidates[key[-1]] for key in sorted(keys)]
 
 
-def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> list[str]:
-    picks: list[str] = []
+def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> list[Candidate]:
+    picks: list[Candidate] = []
     hosts, tags, rooms = Counter[str](), Counter[str](), dict[str, int]()
     for it in in_turn:
         limit, free = limiter.of_host(it.host), capacity.free - len(picks)
@@ -325,7 +329,7 @@ def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> lis
             and capacity.hosts.may_have(it.host, hosts[it.host], free)
             and capacity.tags.may_have(it.tag, tags[it.tag], free)
         ):
-            picks.append(it.id)
+            picks.append(it)
             rooms[limit.id] -= 1
             hosts[it.host] += 1
             tags[it.tag] += 1

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.http.sender import Sender
@@ -15,9 +14,6 @@ from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.handlers import Handler
 from retryledger.services.limiter import Limiter
 from retryledger.worker.handler_runner import load_handlers
-
-if TYPE_CHECKING:
-    import httpx
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class Setup:
         return Limiter(transaction, self.config, self.endpoint_hosts)
 
 
-def set_up(config: Config, client: "httpx.AsyncClient | None") -> Setup:
+def set_up(config: Config, sender: Sender) -> Setup:
     for kind in (None, *config.kinds):
         policy = config.policy_for(kind)
         if policy.guarded and kind is None:
@@ -50,8 +46,7 @@ def set_up(config: Config, client: "httpx.AsyncClient | None") -> Setup:
                 f"the policy {policy.name} has neither max_attempts nor a budget, so it can loop "
                 "without end; it is for simulation only"
             )
-    sender = Sender(config, client)
-    hosts = {name: host for name in config.kinds if (host := sender.route(name).host)}
+    hosts = {name: host for name in config.kinds if (host := sender.prepared(name).host)}
     endpoints = {name: _shown(config.kinds[name].endpoint or "", hosts[name]) for name in hosts}
     return Setup(config, sender, load_handlers(config), hosts, endpoints)
 
@@ -84,7 +79,5 @@ def start_schedules(store: Store, config: Config) -> None:
     for kind in store.read(lambda transaction: due.kinds(transaction.session)):
         if config.policy_for(kind.name).recurs and not is_unknown(kind, config):
             ids = [""]
-            while ids := store.write(
-                partial(page, kind=kind.name, after_id=ids[-1]), exclusive=False
-            ):
+            while ids := store.write(partial(page, kind=kind.name, after_id=ids[-1])):
                 pass

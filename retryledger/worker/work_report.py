@@ -16,7 +16,8 @@ from retryledger.domain.commands.step import status_of
 from retryledger.domain.descriptions import describe
 from retryledger.domain.limits import Standing
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.domain.time import iso
+from retryledger.domain.policy import Policy
+from retryledger.domain.time import from_micros, iso
 from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch
 from retryledger.worker.scheduler import Plan
@@ -63,13 +64,11 @@ def left_over(
     left: Counter[str] = Counter()
     damaged = []
     with closing(due.unfinished(session)) as jobs:
-        for id, kind, url_host, hold, send_at, scheduled, in_line in jobs:
+        for id, kind, url_host, hold, send_at, scheduled in jobs:
             if kind in unknown:
                 left["unknown_kind"] += 1
             elif hold == "paused":
                 left["paused"] += 1
-            elif in_line:  # the job that it waits for decides whether to wait
-                left["in_line"] += 1
             elif stranded or not scheduled:
                 damaged.append(id)
             elif send_at and hold == "circuit" and send_at > now:
@@ -78,6 +77,8 @@ def left_over(
                 limiter, limiter.endpoints.get(kind, url_host), transaction.now
             ):
                 left["host_circuit_open"] += 1
+            elif send_at and send_at > now and _is_run(limiter.config.policy_for(kind), send_at):
+                left["not_yet_due"] += 1
             elif only_if_drained:
                 return None
             else:
@@ -85,8 +86,14 @@ def left_over(
     left["damaged"] = len(damaged)
     for id in damaged[:_MOST_NAMED]:
         _log_damage(id, "its row is not on the schedule")
-    left["not_yet_due"] = due.pending_follow_ups(session)
+    left["in_line"] = due.in_line(session)
+    left["not_yet_due"] += due.pending_follow_ups(session)
     return dict(+left)
+
+
+def _is_run(policy: Policy, at: int) -> bool:
+    """Whether it is a time that `cron` names, which is when such a job first goes."""
+    return bool((calendar := policy.calendar) and calendar.names(from_micros(at)))
 
 
 def _is_open(limiter: Limiter, host: str, now: datetime) -> bool:

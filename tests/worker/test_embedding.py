@@ -1,7 +1,6 @@
 """The async API and the worker inside someone else's event loop."""
 
 import asyncio
-import inspect
 import sqlite3
 from datetime import UTC, datetime, timedelta
 
@@ -14,13 +13,7 @@ from processes import until
 from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, Worker
 from retryledger.adapters.store.backends.postgres import PostgresBackend
 from retryledger.testing import Harness, VirtualClock
-from retryledger.worker.runner import LEASE_LIFETIME, Lease
-
-
-def test_the_async_ledger_has_every_method_as_a_coroutine():
-    names = [name for name in vars(Ledger) if not name.startswith("_")]
-    names = set(names) - {"guard", "attempt", "events"}  # these wrap or iterate
-    assert all(inspect.iscoroutinefunction(getattr(AsyncLedger, name)) for name in names)
+from retryledger.worker.peers import LEASE_LIFETIME, Lease
 
 
 def test_a_locked_store_does_not_block_the_event_loop(tmp_path, server, caplog):

@@ -14,7 +14,7 @@ from retryledger import AsyncLedger, Config, Kind, Ledger, Request, StoreUnavail
 from retryledger.adapters.store.backends.sqlite import SQLiteSession
 from retryledger.domain import create
 from retryledger.testing import Harness, VirtualClock
-from retryledger.worker.runner import Lease
+from retryledger.worker.peers import Lease
 
 URLS = [f"https://api.example/{n}" for n in range(6)]
 

@@ -268,3 +268,9 @@ def test_a_job_dated_by_a_clock_that_was_a_year_ahead_does_not_wait_a_year(harne
         h.run()
     h.clock.now = START
     assert h.run(0 if waits_for == "nothing" else "90m").succeeded == 1
+
+
+def test_a_drain_does_not_wait_for_the_first_run_of_a_cron_job(harness):
+    h = harness(kinds={"default": Kind(cron="0 4 * * *")})
+    h.ledger.enqueue(f"{API}/a")
+    assert h.ledger.work(drain=True).left == {"not_yet_due": 1}

@@ -122,11 +122,9 @@ def test_a_writer_that_freezes_holds_up_only_the_jobs_and_limits_in_its_hand(pos
         thaw.wait()
 
     async def scenario(ledger):
-        async with Worker(ledger):
+        async with Worker(ledger, concurrency=1):
             await soon(lambda: server.seen)
-            frozen = asyncio.create_task(
-                asyncio.to_thread(ledger._store.write, freeze, exclusive=False)
-            )
+            frozen = asyncio.create_task(asyncio.to_thread(ledger._store.write, freeze))
             try:
                 await soon(holding.is_set)
                 release()

@@ -25,6 +25,7 @@ _MOST_MADE_READY = 5000
 _MOST_REWOUND = 1000
 # SQLite lets a damaged time be text, which it sorts after every number.
 _IS_TIME = f"< {2**62}"
+_UNFINISHED = "state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
 _BEST_FIRST = "priority DESC, send_at, seq"
 _FIRST_READY = (
     f"(SELECT send_at + 0 FROM rl_jobs WHERE kind = name AND {READY_BY_AGE} "
@@ -99,7 +100,6 @@ class Unfinished(NamedTuple):
     hold: str | None
     send_at: int | None
     scheduled: bool
-    in_line: bool
 
 
 def kinds(session: Session) -> list[KindDue]:
@@ -252,12 +252,18 @@ def in_flight(session: Session, claimed_by: int, ended: list[str]) -> list[tuple
 
 
 def unfinished(session: Session) -> Generator[Unfinished]:
+    """All but those that wait for their turn, of which one line may hold very many."""
     for row in session.stream(
-        "SELECT id, kind, host, hold, send_at + 0, coalesce(send_at, tend_at) IS NOT NULL, "
-        "coalesce(waits, '') = 'turn' "
-        "FROM rl_jobs WHERE state IN ('queued', 'submitting', 'deferred') AND guarded = 0"
+        "SELECT id, kind, host, hold, send_at + 0, coalesce(send_at, tend_at) IS NOT NULL "
+        f"FROM rl_jobs WHERE {_UNFINISHED} AND coalesce(waits, '') <> 'turn'"
     ):
         yield Unfinished(*row)
+
+
+def in_line(session: Session) -> int:
+    return int(
+        session.value(f"SELECT count(*) FROM rl_jobs WHERE {_UNFINISHED} AND waits = 'turn'")
+    )
 
 
 def pending_follow_ups(session: Session) -> int:
