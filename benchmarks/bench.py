@@ -26,6 +26,7 @@ PARTS = {
     "storing": "reading:storing",
     "scale": "growing:scale",
     "growth": "purging:growth",
+    "erasing": "purging:erasing",
     "job-list": "purging:job_list",
     "audit": "auditing:audit",
     "guard": "guarding:guard",

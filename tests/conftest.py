@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
+from in_process import Command
 from processes import Cli
 from servers import Postgres, Server, postgres_bin
 
@@ -88,6 +89,12 @@ def cli(tmp_path):
     made = Cli(tmp_path)
     yield made
     made.close()
+
+
+@pytest.fixture
+def quick_cli(tmp_path, monkeypatch, capfd):
+    """The command, on SQLite, in the test's own process."""
+    return Command(tmp_path, monkeypatch, capfd)
 
 
 @pytest.fixture
