@@ -1,4 +1,4 @@
-"""What a worker hands over to be sent, and what it gets back.
+"""Sends the orders that a worker hands over.
 
 Importing this is cheap. httpx and aiohttp are loaded only once there is something to send.
 """
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import httpx
 
     from retryledger.adapters.http.client import Client
-
-__all__ = ["Answer", "Order", "Sender"]
 
 
 class Sender:
@@ -40,8 +38,6 @@ class Sender:
 
     def prepared(self, kind: str) -> PreparedKind:
         return self._kinds.get(kind, self._plain)
-
-    route = prepared
 
     def load(self) -> None:
         """Do the slow imports and load the certificates, so that no request's time goes on it."""
