@@ -13,7 +13,7 @@ from retryledger.adapters.store.queries import dashboard, due
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import HandlerStatus, Hold, RefusalReason
-from retryledger.domain.guard import GUARD_KIND
+from retryledger.domain.guard import GUARD_KIND, MODES
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
 from retryledger.domain.states import State
@@ -133,7 +133,7 @@ def _samples(transaction: Transaction, configured: Collection[str]) -> Iterator[
                 totals["observed_successes", kind, reason],
             )
     chosen = guard_state.mode(session)
-    yield from (("guard_mode", (mode,), int(mode == chosen)) for mode in guard_state.MODES)
+    yield from (("guard_mode", (mode,), int(mode == chosen)) for mode in MODES)
     circuits = Counter(each.scope for each in limits.shut(session, transaction.now) if each.circuit)
     yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
     yield "open_circuits", ("host",), circuits["host"]

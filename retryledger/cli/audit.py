@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 Many = list[str] | None
 
 
-def _only(metavar: str, help: str) -> Any:
-    panel = "Filters (repeat one to mean any of its values)"
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
+def _only(metavar: str, what: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"Only {what}.")
 
 
 def _time(help: str) -> Any:
@@ -56,18 +55,18 @@ def audit(
             "status_class, day, hour.",
         ),
     ] = None,
-    url: Annotated[Many, _only("URL", "This URL, or the job with this id.")] = None,
-    route: Annotated[Many, _only("ROUTE", "URLs of this shape, such as /orders/{id}.")] = None,
-    prefix: Annotated[Many, _only("TEXT", "URLs, or paths, that begin so.")] = None,
-    host: Annotated[Many, _only("HOST", "Jobs of this host, and requests sent to it.")] = None,
-    kind: Annotated[Many, _only("KIND", "This kind.")] = None,
-    tag: Annotated[Many, _only("TAG", "Jobs with this tag.")] = None,
-    client: Annotated[Many, _only("CLIENT", "This client, as a log named it.")] = None,
-    user: Annotated[Many, _only("USER", "This authenticated user, as a log named it.")] = None,
-    site: Annotated[Many, _only("FILE:LINE", "Guarded calls from this line.")] = None,
-    method: Annotated[Many, _only("METHOD", "This HTTP method.")] = None,
-    outcome: Annotated[Many, _only("OUTCOME", "This outcome, such as timeout.")] = None,
-    status: Annotated[Many, _only("STATUS", "This HTTP status, or a class such as 5xx.")] = None,
+    url: Annotated[Many, _only("URL", "this URL, or the job with this id")] = None,
+    route: Annotated[Many, _only("ROUTE", "URLs of this shape, such as /orders/{id}")] = None,
+    prefix: Annotated[Many, _only("TEXT", "URLs, or paths, that begin so")] = None,
+    host: Annotated[Many, _only("HOST", "jobs of this host, and requests sent to it")] = None,
+    kind: Annotated[Many, _only("KIND", "this kind")] = None,
+    tag: Annotated[Many, _only("TAG", "jobs with this tag")] = None,
+    client: Annotated[Many, _only("CLIENT", "this client, as a log named it")] = None,
+    user: Annotated[Many, _only("USER", "this authenticated user, as a log named it")] = None,
+    site: Annotated[Many, _only("FILE:LINE", "guarded calls from this line")] = None,
+    method: Annotated[Many, _only("METHOD", "this HTTP method")] = None,
+    outcome: Annotated[Many, _only("OUTCOME", "this outcome, such as timeout")] = None,
+    status: Annotated[Many, _only("STATUS", "this HTTP status, or a class such as 5xx")] = None,
     rows: Annotated[
         bool,
         typer.Option(
@@ -100,7 +99,10 @@ def audit(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Count what was sent, by workers and guarded clients or in imported logs."""
+    """Count what was sent, by workers and guarded clients or in imported logs.
+
+    A submission must match every filter. Repeat a filter to mean any of its values.
+    """
     from contextlib import closing
     from datetime import UTC, datetime
 

@@ -23,6 +23,7 @@ from retryledger.web.reply_excerpts import excerpts
 from retryledger.web.visit import TimeRange, Values, Visit
 
 _RECENT_FAILURES, _SITES = 15, 8
+_WORTH_ASKING_AGAIN = 2000
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,25 @@ def read_traffic(
 def _look_back(
     session: Session, subject: Subject, healths: dict[str, Health], scope: Scope
 ) -> None:
-    wanted = {name: each for name, each in healths.items() if not each.is_settled}
-    for name, at, failed, calls in health.endings(session, subject, list(wanted), scope):
-        if each := wanted.get(name):
-            each.look_back(at, bool(failed), calls, recent=scope.since is not None)
-            if each.is_settled and wanted.pop(name) and not wanted:
-                return
+    """Read backwards until each is settled.
+
+    A busy host soon is, so the rest are then asked for without it.
+    """
+    until = scope.until
+    while wanted := {name: each for name, each in healths.items() if not each.is_settled}:
+        passed_over, previous = 0, None
+        rows = health.endings(session, subject, list(wanted), scope.since, until)
+        for name, at, failed, calls in rows:
+            if passed_over > _WORTH_ASKING_AGAIN and at != previous:
+                until = at + 1
+                break
+            previous = at
+            if wanted[name].is_settled:
+                passed_over += 1
+            else:
+                wanted[name].look_back(at, bool(failed), calls, recent=scope.since is not None)
+        else:
+            return
 
 
 def timeline(session: Session, since: int, until: int, only: Condition) -> Timeline:

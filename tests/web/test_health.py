@@ -11,7 +11,7 @@ from web_stores import INCIDENT
 
 from retryledger import Config, Ledger
 from retryledger.testing import Harness
-from retryledger.web import dashboard
+from retryledger.web import dashboard, health
 
 FEED = "https://feed.example/rss"
 
@@ -56,6 +56,22 @@ def test_trouble_goes_by_the_recent_share_of_failures(tmp_path, outcomes, verdic
     if start:
         first = outcomes.index("x", 30)
         assert re.search(rf"Failing since 2030-01-01 00:{first}:00 \(.*?\), {start}", text)
+
+
+def test_a_quiet_hosts_trouble_is_found_behind_a_busy_one(shared_db, tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "_WORTH_ASKING_AGAIN", 5)
+    busy = [{"url": "https://busy.example/"}, {"url": "https://busy.example/b", "status": 200}]
+    for name, jobs, times, statuses in (
+        ("a", [{"url": FEED}], 7, [503]),
+        ("b", busy, 40, [200, 500]),
+    ):
+        log = web_stores.write_loops(tmp_path / name, jobs, times, statuses=statuses)
+        web_stores.import_log(log, shared_db)
+    with Ledger(shared_db) as ledger:
+        text = read(ledger, "/hosts", day="last")
+    assert re.search(
+        r"feed.example .* failing .*\(7 in a row\).* busy.example .* some failures", text
+    )
 
 
 def test_an_imported_host_leads_to_its_jobs_and_one_day_is_a_range(shared_db, tmp_path):

@@ -330,15 +330,15 @@ def _keys(session: Session, question: Question, by: Sequence[Grouping]) -> list[
 
 def _offset(session: Session, question: Question) -> str:
     """The zone's offset at a row's time. Both databases thus follow the same rules as Python."""
-    scope = question.scope
-    period = Where(("at >= ?", scope.since), ("at < ?", scope.until))
-    ends = [
-        at
-        for table in ("rl_submissions", "rl_refusals")
+    if question.zone is UTC:
+        return "0"
+    times = (("rl_submissions", "at"), ("rl_refusals", "at"), ("rl_daily", "day"))
+    found = (
+        session.value(f"SELECT {end}({column}) FROM {table}")
+        for table, column in times
         for end in ("min", "max")
-        if question.zone is not UTC
-        and (at := session.value(f"SELECT {end}(at) FROM {table} {period}", *period.params))
-    ]
+    )
+    ends = [at for at in found if at is not None]
     if not ends:
         return "0"
     (_, earliest), *changes = offsets(question.zone, min(ends), max(ends))

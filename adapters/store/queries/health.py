@@ -7,7 +7,6 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries.audit import DESTINATION, one_of
 from retryledger.adapters.store.queries.jobs import Where, among
 from retryledger.domain.outcomes import FAILURES, SUCCESSES
-from retryledger.projections.audit.questions import Scope
 from retryledger.projections.health import Cell, Subject
 
 COLUMN: dict[Subject, str] = {"host": DESTINATION, "kind": "kind"}
@@ -39,23 +38,24 @@ def cells(session: Session, where: Where) -> list[Cell]:
         f"SELECT {DESTINATION}, kind, outcome, status, sum(calls), max(at) FROM rl_submissions "
         f"{where} GROUP BY 1, 2, 3, 4"
     )
-    return [Cell(*key, int(n), at) for *key, n, at in session.execute(sql, *where.params)]
+    rows = session.execute(sql, *where.params)
+    return [Cell._make((*key, int(n), at)) for *key, n, at in rows]
 
 
 def endings(
-    session: Session, subject: Subject, names: list[str], scope: Scope
+    session: Session, subject: Subject, names: list[str], since: int | None, until: int | None
 ) -> Iterator[tuple[str, int, int, int]]:
     """The name, time, failure and calls of these hosts' or kinds' submissions, the latest first."""
     where = Where(
-        ("at >= ?", scope.since),
-        ("at < ?", scope.until),
+        ("at >= ?", since),
+        ("at < ?", until),
         among(COLUMN[subject], names),
         (f"calls > 0 AND {one_of(SUCCESSES | FAILURES)}", ()),
     )
     sql = (
         f"SELECT {COLUMN[subject]}, at, failed, calls FROM rl_submissions {where} ORDER BY at DESC"
     )
-    return session.stream(sql, *where.params) if names else iter(())
+    return session.stream(sql, *where.params)
 
 
 def sites(session: Session, where: Where, limit: int) -> list[Site]:
