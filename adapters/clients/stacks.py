@@ -47,10 +47,11 @@ _MODULES = {
     ),
     _Role.CLIENT: (
         r"retryledger|httpx2?|requests|urllib3?|aiohttp|botocore|boto3|openai|anthropic"
-        r"|contextlib|tenacity|backoff|stamina|[\w.]*retr(y|ies)\w*"
+        r"|contextlib|tenacity|backoff|stamina"
     ),
 }
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_COMMANDS = sysconfig.get_path("scripts")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _BETWEEN = (_Role.GUARD, _Role.CLIENT, _Role.LIBRARY)
 _roles: dict[str, _Role] = {}
@@ -113,7 +114,7 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     # A library that calls the program back may be a server that is not known here.
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
-    return Loop(len(now) - depth, _site(now[depth:] if role is _Role.PROGRAM else now))
+    return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]))
 
 
 def current_task() -> "asyncio.Task[Any] | None":
@@ -138,20 +139,24 @@ def _site(frames: Stack) -> str | None:
 def _role(frame: FrameType) -> _Role:
     path = frame.f_code.co_filename
     if path not in _roles:
-        _roles[path] = _role_of(path, str(frame.f_globals.get("__name__")))
+        _roles[path] = _role_of(path, frame.f_globals)
         if _roles[path] in _BETWEEN:
             _passed_over.add(path)
     return _roles[path]
 
 
-def _role_of(path: str, module: str) -> _Role:
-    is_installed = _INSTALLED.search(path)
-    if not (is_installed or path.startswith(_STANDARD) or module.startswith("retryledger.")):
-        return _Role.PROGRAM
-    for role, names in _MODULES.items():
-        if re.match(rf"({names})(\.|$)", module):
-            return role
-    return _Role.LIBRARY if is_installed else _Role.RUNTIME
+def _role_of(path: str, variables: dict[str, Any]) -> _Role:
+    module, is_installed = str(variables.get("__name__")), _INSTALLED.search(path)
+    is_standard = path.startswith(_STANDARD) and not is_installed
+    # A known package may lie anywhere, as it does in a bundle or a Lambda layer.
+    if is_installed or is_standard or variables.get("__package__"):
+        for role, names in _MODULES.items():
+            if re.match(rf"({names})(\.|$)", module):
+                return role
+    if is_installed:
+        return _Role.CLIENT if re.search("retr(y|ies)", module) else _Role.LIBRARY
+    is_launcher = os.path.dirname(path) == _COMMANDS and not path.endswith(".py")
+    return _Role.RUNTIME if is_standard or is_launcher else _Role.PROGRAM
 
 
 _lines: dict[tuple[str, int, str, int], str] = {}

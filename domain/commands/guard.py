@@ -207,7 +207,12 @@ def _catch_up(draft: Draft, policy: Policy) -> None:
     if held and draft.now >= held.due_at:
         lost = Reply(outcome=Outcome.CLAIM_EXPIRED, detail="its caller did not report in time")
         _end_claim(draft, lost, held.due_at, policy)
-    if draft.now >= after(max(draft.job.due_at, draft.job.updated_at), policy.abandon_after):
+    job, patience = draft.job, policy.abandon_after
+    # A few failures some time ago must not make the next blip look like a long outage.
+    is_limited = job.hold or policy.budget or policy.max_attempts
+    if 0 < job.failures < policy.free_tries and not is_limited:
+        patience = min(patience, policy.max_delay)
+    if draft.now >= after(max(job.due_at, job.updated_at), patience):
         draft.offer(ev.Abandoned)
 
 

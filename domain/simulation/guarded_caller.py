@@ -78,7 +78,8 @@ def worst_case(policy: Policy, replies: Collection[str]) -> tuple[Scenario, bool
         endless = [Turn(outcome=Outcome.HTTP_4XX, status=400, times=_ENDLESS)]
         return _witness(endless), True, ("These replies are answers, which are only ever slowed.",)
 
-    failure = Turn(outcome=outcomes[0], status=_STATUSES.get(outcomes[0]))
+    outcome = Outcome.HTTP_5XX if Outcome.HTTP_5XX in outcomes else outcomes[0]
+    failure = Turn(outcome=outcome, status=_STATUSES.get(outcome))
     assumptions[:0] = [
         "The bound is for one request while it gets a 5xx, a 429 or no reply, each at once.",
         "Healthy calls and long polls are not limited, and other 4xx replies are only slowed.",

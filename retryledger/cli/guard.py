@@ -39,16 +39,14 @@ def run(
     config: ConfigFile = None,
 ) -> None:
     """Run a command with a guard beneath the HTTP clients of all its Python processes."""
-    from retryledger.adapters.config.settings import DEFAULT_FILE, load_config
-    from retryledger.adapters.store.store import backend_for
-    from retryledger.cli.output import warn
     from retryledger.guarding.everywhere import environment
-    from retryledger.guarding.guards import GUARD_KIND, guard_policy
 
-    # Mistakes are reported here, once. The store is left alone, since it may be down.
-    backend_for(db)
-    guard_policy(load_config(config), GUARD_KIND)
-    file = config or (DEFAULT_FILE if Path(DEFAULT_FILE).exists() else None)
+    # The store is left alone, since it may be down. A mistake in the file is reported here, once.
+    if file := config or next(Path().glob("retryledger.toml"), None):
+        from retryledger.adapters.config.settings import load_config
+        from retryledger.guarding.guards import GUARD_KIND, guard_policy
+
+        guard_policy(load_config(file), GUARD_KIND)
     variables = os.environ | environment(db, file, "observe" if observe else "enforce")
     try:
         if sys.platform == "win32":  # it cannot replace a process, but gives Ctrl-C to both
@@ -59,6 +57,8 @@ def run(
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(command[0], command, variables)
     except OSError as error:
+        from retryledger.cli.output import warn
+
         warn(f"cannot run {command[0]}: {error.strerror}", "error")
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
 

@@ -42,7 +42,10 @@ def guard_all(
     It covers clients that exist already, and it works while the store is down. `db` and `config`
     are as for a Ledger. A child that is not forked gets the `config` only if that is a file.
     """
-    checkpoint = _new_checkpoint(db := _located(db), config, mode)
+    from retryledger.adapters.store.store import backend_for
+
+    backend_for(db := _located(db))  # an address that can never work is a mistake, and no outage
+    checkpoint = _new_checkpoint(db, config, mode)
     file = config if isinstance(config, str | os.PathLike) else None
     os.environ.update(environment(db, file, mode))
     _process.begin(lambda: checkpoint)
@@ -74,11 +77,10 @@ def _new_checkpoint(db: str, config: Any, mode: Any) -> "Checkpoint":
     from functools import cache
 
     from retryledger.adapters.config.settings import Config, load_config
-    from retryledger.adapters.store.store import Store, backend_for
+    from retryledger.adapters.store.store import Store
     from retryledger.guarding.guards import GUARD_KIND, Guards
     from retryledger.services.context import Context
 
-    backend_for(db)  # an address that can never work is a mistake, and no outage
     if not isinstance(config, Config):
         config = Config() if config is None else load_config(config)
     guards = Guards(lambda: config, cache(lambda: Context(Store(db), config)), None)

@@ -22,7 +22,7 @@ from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.guard import Refusal, Try
-from retryledger.domain.errors import StoreError
+from retryledger.domain.errors import RetryLedgerError, StoreError
 from retryledger.domain.guard import Mode
 from retryledger.domain.job import Job
 from retryledger.domain.policy import Policy
@@ -50,7 +50,7 @@ _TRANSACTION_TIMEOUT = 5.0
 # A commit may become visible this long after the time that it bears.
 _LATEST_COMMIT = 2 * _TRANSACTION_TIMEOUT
 # How long a silent store may keep a reader waiting, a program from ending, and one in an outage.
-_FLUSH_TIMEOUT, _PATIENCE_AT_THE_END, _LAST_CHANCE = 10.0, 1.5, 0.5
+_FLUSH_TIMEOUT, _PATIENCE_AT_THE_END, _LAST_CHANCE = 10.0, 3.0, 0.5
 _VERBS = {"slowed": "slow", "backoff": "hold", "retry_after": "hold"}
 
 
@@ -276,7 +276,7 @@ class Recorder:
             try:
                 answers = self._use_store([c for c, _ in asking if not c.gave_up], is_tick, is_last)
             except Exception as error:  # whatever it is, the program's calls have to go on
-                self.mark_down(str(error) if isinstance(error, StoreError) else repr(error))
+                self.mark_down(str(error) if isinstance(error, RetryLedgerError) else repr(error))
                 if not isinstance(error, StoreError):  # the same calls would only fail again
                     self._drop_all()
         _tell(self._unstored, False)

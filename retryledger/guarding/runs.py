@@ -25,6 +25,7 @@ class Run:
     ended_at: float
     reply: Reply = replies.NOT_SENT
     tries: int = 0
+    has_retried: bool = False
     failed: deque[Hashable] = field(default_factory=lambda: deque(maxlen=_LONGEST_CYCLE))
     redirected_to: tuple[str | None, str] | None = None
     renews_at: str | None = None
@@ -41,6 +42,10 @@ class Run:
     @property
     def was_refused(self) -> bool:
         return self.latest.refusal is not None and not self.latest.would_stop
+
+    def restart(self, now: float) -> None:
+        self.turn, self.tries, self.has_retried, self.unplaced = now, 0, False, []
+        self.stack = self.loop = self.stop = self.job_id = None
 
 
 class Runs:
@@ -68,14 +73,14 @@ class Runs:
             return None
         loop = stacks.loop_between(before, now)
         if loop is None:
-            run.tries, run.stack, run.loop, run.unplaced = 0, None, None, []
+            run.restart(call.started)
             return None
         # An inner loop that ends is harmless, so the outermost is named, and keeps its name.
         if run.loop is None or (loop.height < run.loop.height and not run.stop):
             run.loop = loop
         for each in (call, *run.unplaced):
             each.site = run.loop.site
-        run.unplaced = []
+        run.unplaced.clear()
         wait = run.turn - call.started
         if wait <= 0 or run.tries < call.policy.slow_after:
             return None
@@ -119,10 +124,13 @@ class Runs:
 
 
 def _count(run: Run, call: Call, aim: Hashable) -> None:
-    if call.is_retry or not run.failed:
-        run.tries += 1
-        run.turn = next_turn(run.turn, call.started, run.tries, call.policy)
-        if run.tries <= _COMPARED_FROM:
-            run.unplaced.append(call)
+    # The first round of a cycle counts. But to give up on one thing and try another is progress.
+    if not call.is_retry and (run.has_retried or run.tries >= _LONGEST_CYCLE):
+        run.restart(call.started)
+    run.has_retried |= call.is_retry
+    run.tries += 1
+    run.turn = next_turn(run.turn, call.started, run.tries, call.policy)
+    if run.loop is None and run.tries <= _LONGEST_CYCLE + _COMPARED_FROM:
+        run.unplaced.append(call)
     if aim not in run.failed:
         run.failed.append(aim)

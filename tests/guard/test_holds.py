@@ -182,6 +182,16 @@ def test_a_request_that_was_left_alone_starts_afresh(open_ledger, clock):
     assert ledger.job(Select(key="2")).state == "failed"
 
 
+def test_a_failure_long_ago_does_not_make_a_blip_an_outage(ledger, clock):
+    client, sent = mocked(ledger, 503)
+    client.get(URL)
+    clock.wait(1800)
+    for _ in range(20):
+        client.get(URL)
+        clock.wait(1)
+    assert len(sent) == 21
+
+
 def test_a_status_can_be_declared_healthy(open_ledger, clock):
     ledger = open_ledger(healthy_statuses=[503])
     client, sent = mocked(ledger, 503)

@@ -30,6 +30,12 @@ def retries_ten_times_a_second_through_a_blip():
             time.sleep(0.1)
 
 
+def tries_each_of_many_mirrors_a_few_times():
+    mirrors, http = [*(Api(lambda _: 503) for _ in range(12)), Api(lambda _: 200)], client()
+    tries = ((number, api) for number, api in enumerate(mirrors) for _ in range(5))
+    return next(number for number, api in tries if http.get(api.url).is_success)
+
+
 def tries_twenty_times_with_no_wait():
     api = Api(lambda _: 500 if len(api.arrivals) < 20 else 200)
 

@@ -1,6 +1,7 @@
 """Loops that never end by themselves. Each gives the requests that arrived in its first 5 s."""
 
 import asyncio
+import itertools
 import time
 import urllib.request
 import uuid
@@ -147,6 +148,14 @@ def tenacity_with_no_stop():
 
     charge()
     return _count(api)
+
+
+def failing_over_between_three_hosts():
+    apis, http = [Api(lambda _: 503) for _ in range(3)], _client()
+    for api in apis:
+        api.arrivals = apis[0].arrivals
+    turns = itertools.cycle(apis)
+    return _spin(apis[0], lambda: http.get(next(turns).url))
 
 
 def recursion():
