@@ -88,7 +88,7 @@ def test_a_tight_loop_sends_at_most_30_requests_in_5_s(tmp_path, names):
 def test_thirty_celery_tasks_survive_a_blip(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(PROGRAMS), prepend=":")
     plain, guarded = both_ways(tmp_path, "tasks.py", ["thirty_tasks_through_a_blip"])
-    assert (plain[0], guarded[0]) == (30, 30), (tmp_path / "1" / "log").read_text()[-3000:]
+    assert (plain[0], guarded[0]) == (30, 30)
     assert guarded[2] <= 1.25 * plain[2] + 2
     with Ledger(tmp_path / "1" / "ledger.db") as ledger:
         assert ledger.audit().submissions == guarded[1]

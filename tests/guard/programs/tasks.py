@@ -1,22 +1,16 @@
-"""Celery tasks, and a program that hands them to a real prefork worker through a folder."""
+"""Celery tasks, and a program that hands them to a real prefork worker."""
 
 import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import requests
 from celery import Celery
 from stage import Api
 
-app = Celery("tasks", broker="filesystem://")
-app.conf.broker_transport_options = {
-    "data_folder_in": "queue",
-    "data_folder_out": "queue",
-    "control_folder": "control",
-    "polling_interval": 0.02,
-}
+app = Celery("tasks", broker="sqla+sqlite:///queue.db")
+app.conf.broker_transport_options = {"polling_interval": 0.02}
 app.conf.worker_prefetch_multiplier = 0
 
 
@@ -56,5 +50,4 @@ def one_task_that_retries_at_once():
 
 
 if __name__ == "__main__":
-    Path("queue").mkdir()
     print(json.dumps(globals()[sys.argv[1]]()))
