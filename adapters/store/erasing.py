@@ -1,14 +1,17 @@
 """The one eraser: it deletes rows, and then the copies of them that SQLite keeps in its files."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 from retryledger.adapters.store import limits, ordering
 from retryledger.adapters.store.backends.base import PREFIX, Session
+from retryledger.adapters.store.queries.purgeable import rows_of
 from retryledger.adapters.store.tables import META
+from retryledger.domain.events import Event
 from retryledger.domain.urls import host_of
 from retryledger.projections import read_models
 from retryledger.projections.footprint import OF_ONE_STREAM, Footprint
+from retryledger.projections.traffic import OBSERVED, Traffic
 
 _STALE = "stale:"
 
@@ -26,6 +29,29 @@ def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> No
     for table in OF_ONE_STREAM:
         rows = f"{PREFIX}{table.name} WHERE {table.stream_column} = ANY(?)"
         session.execute(f"DELETE FROM {rows}", ids)
+    _subtract(session, footprint)
+
+
+def delete_first_events(
+    session: Session, id: str, first: Sequence[Event], footprint: Footprint
+) -> None:
+    """Delete the start of a stream of imported requests, whose events stand each by itself."""
+    rows, last = rows_of(id, first), first[-1].version
+    session.execute(f"DELETE FROM rl_submissions {rows}", *rows.params)
+    session.execute(
+        "DELETE FROM rl_events WHERE originator_id = ? AND originator_version <= ?", id, last
+    )
+    session.execute("DELETE FROM rl_observed WHERE id = ? AND version <= ?", id, last)
+    traffic = Traffic()
+    for event in first:
+        traffic.other_event(id, event)
+    fewer = "UPDATE rl_observed SET sightings = sightings - ? WHERE id = ? AND url_key = ?"
+    for _, url_key, *_, sightings in dict(traffic.rows())[OBSERVED]:
+        session.execute(fewer, sightings, id, url_key)
+    _subtract(session, footprint)
+
+
+def _subtract(session: Session, footprint: Footprint) -> None:
     urls = footprint.url_keys()
     counted = "SELECT count(*) FROM rl_url_counts WHERE url_key = ANY(?) AND submissions > 0"
     before = session.value(counted, urls)

@@ -40,7 +40,7 @@ def operate(
     """Give the command to each job, in few commits. `force` and `cancelled` are for `retry`."""
     store, config = context.store, context.config
     selections = lookup.to_change(targets)
-    inbox.catch_up(store, config, every_kind=True)
+    inbox.catch_up(store, config, every_kind=True, about=selections)
     # First, so that a job which arrives meanwhile is either caught by the pause or selected below.
     if action in ("pause", "resume") and (lasting := list(filter(lasts, selections))):
         store.write(partial(_mark, action=action, selections=lasting))

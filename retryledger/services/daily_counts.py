@@ -51,11 +51,11 @@ class Counts:
         self.marks += b64decode(earlier.marks)
 
 
-def of_streams(session: Session, ids: list[str], jobs: Sequence[Job]) -> dict[Day, Counts]:
+def of_rows(rows: Iterable[purgeable.Sent], jobs: Sequence[Job]) -> dict[Day, Counts]:
     """A job counts under its tag even if that came later, so that purging the tag finds it all."""
     by_id = {job.id: job for job in jobs}
     days: defaultdict[Day, Counts] = defaultdict(Counts)
-    for sent in purgeable.sent(session, ids):
+    for sent in rows:
         if sent.calls == 0:  # a log's message, which no audit counts
             continue
         job = by_id.get(sent.stream)

@@ -111,7 +111,7 @@ def forget(context: Context, targets: Targets) -> Erased:
         return total
 
     selections = lookup.to_change(targets)
-    inbox.catch_up(context.store, context.config, every_kind=True)
+    inbox.catch_up(context.store, context.config, every_kind=True, about=selections)
     erased = context.store.write(erase)
     leave_no_copies(context.store)
     return erased

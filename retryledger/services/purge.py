@@ -1,6 +1,7 @@
 """Deleting whole histories, in commits so small that workers go on between them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
@@ -8,11 +9,13 @@ from typing import NamedTuple
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import erasing, salvage
+from retryledger.adapters.store.event_store import DamagedEvent
 from retryledger.adapters.store.queries import pauses, purgeable
-from retryledger.adapters.store.queries.jobs import Where, among, either, kind_names
+from retryledger.adapters.store.queries.jobs import ALL, Where, among, either, kind_names
 from retryledger.adapters.store.rebuild import rebuild
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.events import Observed, Retracted
 from retryledger.domain.handler_run import published_key
 from retryledger.domain.identity import job_id
 from retryledger.domain.job import Job
@@ -76,7 +79,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
     selections = lookup.to_change(targets)
     if age is None and not all(select.given for select in selections):
         raise InvalidInput("say what to purge: give an age, a tag or some jobs")
-    inbox.catch_up(store, config, every_kind=True)
+    inbox.catch_up(store, config, every_kind=True, about=selections)
     report, urls = PurgeReport(), set()
     everything = store.read(partial(_find_all, config=config, selections=selections, age=age))
     for found in everything:
@@ -84,6 +87,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
             done, footprint = _purge_batch(context, batch, dry_run)
             report += done
             urls.update(footprint.url_keys() if found.at_once else ())
+        report += _trim_imports(context, found, dry_run)
     if not dry_run:
         subjects = [found.select for found in everything if found.at_once]
         store.write(partial(_sweep, config=config, selections=subjects, urls=urls), exclusive=True)
@@ -199,7 +203,8 @@ def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> tuple[PurgeR
         session, unchanged = transaction.session, judge(transaction) == weighed[0]
         doomed, footprint, exact = weighed if unchanged else weigh(transaction)
         if ids := list(doomed.versions):
-            days = {} if batch.at_once else daily_counts.of_streams(session, ids, doomed.jobs)
+            counted = () if batch.at_once else purgeable.sent(session, ids)
+            days = daily_counts.of_rows(counted, doomed.jobs)
             erasing.delete_streams(session, ids, footprint)
             daily_counts.leave(transaction, days, footprint)
             if not exact:  # what a damaged event added to the totals cannot be subtracted
@@ -243,10 +248,54 @@ def _judge(transaction: Transaction, config: Config, batch: _Found) -> _Doomed:
         jobs=len(jobs),
         cancelled=sum(is_live(job, now) for job in jobs),
         imported=sum(batch.observed[id] for id in observed if id in versions),
-        events=sum(1 if id in batch.days else version for id, version in versions.items()),
+        events=purgeable.event_count(session, list(versions)),
         spared=selected - len(jobs),
     )
     return _Doomed(versions, sorted(jobs, key=lambda job: job.id), report)
+
+
+def _trim_imports(context: Context, found: _Found, dry_run: bool) -> PurgeReport:
+    """A busy URL's imported requests are never all old, so their oldest events go by themselves."""
+    store, until, report = context.store, found.select.period[1], PurgeReport()
+    if found.at_once or until is None:
+        return report
+
+    def trim(transaction: Transaction, id: str) -> PurgeReport:
+        session = transaction.session
+        old = _old_events(transaction, found, id, ALL if dry_run else _REQUESTS_PER_COMMIT)
+        if old and not dry_run:
+            footprint = Footprint((id, event) for event in old)
+            days = daily_counts.of_rows(purgeable.sent_in(session, id, old), ())
+            erasing.delete_first_events(session, id, old, footprint)
+            daily_counts.leave(transaction, days, footprint)
+        imported = sum(len(e.sightings) * (1 if isinstance(e, Observed) else -1) for e in old)
+        return PurgeReport(imported=imported, events=len(old))
+
+    for id in store.read(lambda t: purgeable.straddling(t.session, list(found.observed), until)):
+        work = partial(trim, id=id)
+        while (done := store.read(work) if dry_run else store.write(work, exclusive=True)).events:
+            report += done
+            if dry_run:
+                break
+    return report
+
+
+def _old_events(
+    transaction: Transaction, found: _Found, id: str, most: int
+) -> list[Observed | Retracted]:
+    """The stream's first events. They take in every retraction, or it would lose its subject."""
+    retracted_at, size = purgeable.last_retraction(transaction.session, id), 0
+    old: list[Observed | Retracted] = []
+    with suppress(DamagedEvent):
+        for event in transaction.events(id):
+            if isinstance(event, Observed):
+                is_old = not event.guarded and all(found.covers(one.at) for one in event.sightings)
+                if not is_old or (size >= most and event.version > retracted_at):
+                    break
+                size += len(event.sightings)
+            if isinstance(event, Observed | Retracted):
+                old.append(event)
+    return old if old and old[-1].version >= retracted_at else []
 
 
 def _published(transaction: Transaction, jobs: list[Job]) -> list[Job]:

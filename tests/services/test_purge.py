@@ -4,6 +4,7 @@ import asyncio
 import random
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -385,6 +386,31 @@ def test_a_log_that_is_imported_again_after_a_purge_adds_only_what_is_new(any_cl
         any_cli("replay", "a.log", "--db", shared_db)
         any_cli("purge", "--older-than", "90d")
         assert any_cli.json("audit")["submissions"] == total
+
+
+@pytest.mark.parametrize("flags", [[], ["--replace"]])
+def test_by_age_a_url_that_is_still_busy_loses_its_old_requests(any_cli, monkeypatch, flags):
+    def import_up_to(days, *more):
+        times = [start + timedelta(days=day, seconds=n) for day in range(days) for n in range(300)]
+        lines = (line.format(at.strftime("%d/%b/%Y:%H:%M:%S")) for at in times)
+        (any_cli.folder / "a.log").write_text("".join(lines))
+        any_cli("replay", "a.log", "--db", any_cli.db, *more)
+
+    monkeypatch.setattr(purging, "_REQUESTS_PER_COMMIT", 250)
+    line = '203.0.113.7 - - [{} +0000] "GET /jobs HTTP/1.1" 200 12 "-" "ua"\n'
+    start = datetime.now(UTC) - timedelta(days=3, hours=1)
+    import_up_to(2)
+    import_up_to(2, *flags)
+    import_up_to(3)
+    planned = any_cli.json("purge", "--older-than", "36h", "--dry-run")
+    assert any_cli.json("purge", "--older-than", "36h") == planned | {"dry_run": False}
+    assert planned["imported"] == 600
+    import_up_to(4)
+    with Ledger(any_cli.db) as ledger:
+        assert (ledger.audit().submissions, len(ledger.submissions())) == (1200, 600)
+        assert ledger.verify() == {}
+        assert ledger.purge(older_than=0).imported == 600
+        assert (ledger.audit().submissions, ledger.verify()) == (1200, {})
 
 
 def test_by_age_polls_stay_in_the_audit(harness):

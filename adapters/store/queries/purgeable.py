@@ -1,6 +1,6 @@
 """Finding the streams of events that a purge may mean, and what they counted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.blobs import as_bytes
 from retryledger.adapters.store.queries.jobs import Where
-from retryledger.domain.events import Changed, Created, Requeued
-from retryledger.domain.time import from_micros
+from retryledger.domain.events import Changed, Created, Event, Observed, Requeued
+from retryledger.domain.time import from_micros, to_micros
 
 
 class Sent(NamedTuple):
@@ -28,6 +28,9 @@ class Sent(NamedTuple):
     polls: int | None
     redirects: int | None
     resends: int | None
+
+
+_SENT = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions"
 
 
 def job_ids(session: Session, where: Where) -> list[str]:
@@ -80,6 +83,37 @@ def handler_runs(session: Session, job_ids: list[str]) -> list[tuple[str, str, i
     return session.execute(sql, job_ids)
 
 
+def event_count(session: Session, ids: list[str]) -> int:
+    return int(session.value("SELECT count(*) FROM rl_events WHERE originator_id = ANY(?)", ids))
+
+
+def straddling(session: Session, ids: list[str], moment: datetime) -> list[str]:
+    """Those of the streams that have imported requests both before the moment and since."""
+    rows = session.execute(
+        "SELECT job_id FROM rl_submissions WHERE job_id = ANY(?) AND imported = 1 "
+        "GROUP BY job_id HAVING min(at) < ? AND max(at) >= ?",
+        *(ids, to_micros(moment), to_micros(moment)),
+    )
+    return [id for (id,) in rows]
+
+
+def last_retraction(session: Session, id: str) -> int:
+    sql = "SELECT max(originator_version) FROM rl_events WHERE originator_id = ? AND topic LIKE ?"
+    return int(session.value(sql, id, "retracted.%") or 0)
+
+
 def sent(session: Session, ids: list[str]) -> Iterator[Sent]:
-    sql = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions WHERE job_id = ANY(?)"
-    return map(Sent._make, session.stream(sql, ids))
+    return map(Sent._make, session.stream(f"{_SENT} WHERE job_id = ANY(?)", ids))
+
+
+def sent_in(session: Session, id: str, first: Sequence[Event]) -> Iterator[Sent]:
+    where = rows_of(id, first)
+    return map(Sent._make, session.stream(f"{_SENT} {where}", *where.params))
+
+
+def rows_of(id: str, first: Sequence[Event]) -> Where:
+    """The submissions that the first events of an imported stream hold."""
+    observed = [event for event in first if isinstance(event, Observed)]
+    latest = max(seen.at for event in observed for seen in event.sightings)
+    end = max(event.first + len(event.sightings) for event in observed)
+    return Where(("job_id = ?", id), ("at <= ?", to_micros(latest)), ("seq < ?", end))
