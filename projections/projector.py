@@ -13,8 +13,7 @@ from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections import queue, read_models
 from retryledger.projections.snapshot import dump_job, dump_run
-from retryledger.projections.tables import Row as Row
-from retryledger.projections.tables import Statement, Table, url_key
+from retryledger.projections.tables import Row, Statement, Table, url_key
 
 JOB_EVENTS = frozenset({ev.Created, *RULES})
 HANDLER_EVENTS = (ev.HandlerScheduled, ev.HandlerStarted, ev.HandlerFinished)

@@ -5,11 +5,7 @@ projections rebuilds them when it is opened.
 """
 
 from retryledger.projections import queue
-from retryledger.projections.tables import Projection
-from retryledger.projections.tables import Table as Table
-from retryledger.projections.tables import url_key as url_key
-from retryledger.projections.traffic import DETAILS as DETAILS
-from retryledger.projections.traffic import SUBMISSIONS as SUBMISSIONS
+from retryledger.projections.tables import Projection, Table
 from retryledger.projections.traffic import Traffic
 
 VERSION = 3

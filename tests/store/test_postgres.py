@@ -125,10 +125,17 @@ def test_everything_works_through_a_transaction_pooler(postgres, pooler, tmp_pat
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(use, dbs)) == [(10, True, {})] * 2
-    assert "pooler" not in caplog.text
+    assert "component=store" not in caplog.text
     with psycopg.connect(postgres.url(port=pooler), autocommit=True) as next_client:
         for _ in range(2):
             assert next_client.execute("SHOW search_path").fetchone() == ('"$user", public',)
+
+
+def test_a_slow_query_is_told_from_silence_through_a_pooler(postgres, pooler, monkeypatch, caplog):
+    monkeypatch.setattr("retryledger.adapters.store.backends.postgres_connection.QUIET", 0.2)
+    with Ledger(postgres.url(f"test_{uuid.uuid4().hex}", port=pooler)) as ledger:
+        assert ledger._store.read(lambda t: t.session.value("SELECT 7 FROM pg_sleep(0.7)")) == 7
+    assert caplog.text == ""
 
 
 def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, tmp_path):
