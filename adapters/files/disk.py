@@ -39,13 +39,16 @@ def read_toml(path: Path) -> dict[str, Any]:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file for its owner alone. It is renamed into place, so a failure changes nothing."""
     refuse_database(path)
+    if path.is_dir():
+        raise InvalidInput(f"{path} is a folder; name a file")
     if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
         with path.open("wb") as file:
             yield file
         return
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    real = path.resolve()  # a link stays a link
+    draft = real.with_name(f".{real.name}.{os.getpid()}.part")
     try:
-        nameless = _open_nameless(path.parent)
+        nameless = _open_nameless(real.parent)
         draft.unlink(missing_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         descriptor = os.open(draft, flags, _OWNER_ONLY) if nameless is None else nameless
@@ -56,7 +59,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             if nameless is not None:
                 # Giving src_dir_fd makes Python call linkat, which follows the link.
                 os.link(f"{_DESCRIPTORS}/{nameless}", draft, src_dir_fd=nameless)
-        draft.replace(path)
+        draft.replace(real)
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
     finally:

@@ -121,8 +121,7 @@ def _carry_out(
         taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
         if action in ("retry", "resume") and select.is_bulk and taken.events and not force:
             # A sweep that does not mention a paused tag or host must not send its jobs.
-            what = paused.holding(job, config.kind(job.kind).endpoint)
-            if what and what not in select.given:
+            if what := paused.holding(job, config.kind(job.kind).endpoint, select.given):
                 return _still_paused(taken, job, what, action, now)
         lifted = action == "retry" and job.guarded and limiter.lift(job.kind, job.url)
         if lifted and taken.status == "skipped":
@@ -151,8 +150,8 @@ def _with_holds(context: Context, receipts: list[Receipt]) -> list[Receipt]:
 
     def told(receipt: Receipt) -> Receipt:
         if wait := waits.get(receipt.job.id):
-            return _Held(**vars(receipt) | {"reason": wait[0].lower() + wait[1:].rstrip(".")})
-        return _Held(**vars(receipt)) if receipt.job.id in held else receipt
+            receipt = replace(receipt, reason=wait[0].lower() + wait[1:].rstrip("."))
+        return _Held(**vars(receipt)) if wait or receipt.job.id in held else receipt
 
     return list(map(told, receipts))
 

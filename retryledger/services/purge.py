@@ -80,7 +80,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
     if age is None and not all(select.given for select in selections):
         raise InvalidInput("say what to purge: give an age, a tag or some jobs")
     inbox.catch_up(store, config, every_kind=True, about=selections)
-    report, urls = PurgeReport(), set()
+    report, urls = PurgeReport(), set[str]()
     everything = store.read(partial(_find_all, config=config, selections=selections, age=age))
     for found in everything:
         for batch in _batches(found) if dry_run else _until_none_is_left(context, found):

@@ -187,8 +187,9 @@ def test_a_paused_host_holds_later_jobs_until_it_is_resumed(harness):
     assert "its host is paused" in h.ledger.enqueue(URL, body="after", tag="ann").reason
     h.ledger.enqueue(OTHER, kind="relayed", body="relayed after")
     h.ledger.enqueue(OTHER, body="elsewhere")
-    (resumed,) = h.ledger.resume(Select(tag="ann"))
+    h.ledger.pause(Select(tag="ann"))
     (retried,) = h.ledger.retry(Select(tag="ann"))
+    (resumed,) = h.ledger.resume(Select(tag="ann"))
     assert (resumed.status, control.stays_held(retried)) == ("skipped", True)
     h.run("1h")
     assert bodies(h) == ["elsewhere"]

@@ -40,9 +40,10 @@ def test_an_export_never_replaces_a_database(tmp_path, name):
 def test_an_export_replaces_an_older_one_and_is_its_owners_alone(tmp_path):
     path, umask = tmp_path / "all.jsonl", os.umask(0)
     path.write_text("older")
+    (tmp_path / "latest").symlink_to(path)
     try:
         with Ledger(":memory:") as ledger:
-            ledger.export(path)
+            ledger.export(tmp_path / "latest")
     finally:
         os.umask(umask)
     assert (path.read_text()[:14], path.stat().st_mode & 0o777) == ('{"retryledger"', 0o600)

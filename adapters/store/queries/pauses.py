@@ -1,6 +1,6 @@
 """The tags and hosts that are paused. A job that is asked for under one is paused at once."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -21,11 +21,14 @@ class Pauses:
         self.tags = dict.fromkeys(value for field, value in given if field == "tag").keys()
         self.hosts = [value for field, value in given if field == "host"]
 
-    def holding(self, job: Job, endpoint: str | None = None) -> Field | None:
+    def holding(
+        self, job: Job, endpoint: str | None = None, apart_from: Container[str] = ()
+    ) -> Field | None:
         """What of the job's is paused, if anything. `endpoint` is the URL of its kind's."""
-        if job.tag in self.tags:
+        if job.tag in self.tags and "tag" not in apart_from:
             return "tag"
-        return "host" if self.on_host(job.url) or (endpoint and self.on_host(endpoint)) else None
+        on_host = any(map(self.on_host, filter(None, (job.url, endpoint))))
+        return "host" if on_host and "host" not in apart_from else None
 
     def on_host(self, url: str) -> bool:
         return any(host_matches(name, host_of(url, with_default_port=True)) for name in self.hosts)
