@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.rebuild import rebuild, stored_events
 from retryledger.adapters.store.tables import BLOBS, PAUSES, secret, set_secret

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from retryledger.adapters.payloads import Payload, load_result
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.salvage import Damage
 from retryledger.adapters.store.snapshots import jobs_of, runs_of
 from retryledger.domain.errors import RetryLedgerError
@@ -17,11 +18,6 @@ class BlobInfo(NamedTuple):
     role: str
     at: int
     size: int
-
-
-def as_bytes(data: Any) -> bytes:
-    """SQLite lets damage leave a value of any type in the column."""
-    return data if isinstance(data, bytes) else str(data).encode()
 
 
 def jobs_with_blobs(session: Session, after_id: str, limit: int) -> list[str]:

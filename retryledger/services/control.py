@@ -100,7 +100,7 @@ def step_of(
     if action != "retry":
         return control.COMMANDS[action](job, now, by=by)
     if job.guarded:
-        return guard.lift(job, now, force=force, by=by)
+        return guard.lift(job, now, by=by)
     if job.payload is None:
         return Step(job, (), "skipped", "its payload was erased; enqueue it again")
     return request(job, now, config.policy_for(job.kind), trigger="explicit", force=force, by=by)
@@ -119,10 +119,10 @@ def _carry_out(
     def step(job: Job, now: datetime, paused: pauses.Pauses, limiter: Limiter) -> Step:
         select = chosen[job.id]
         taken = step_of(action, job, now, config, select, by=by, force=force, cancelled=cancelled)
-        if action in ("retry", "resume") and select.is_bulk and taken.events and not force:
-            # A sweep that does not mention a paused tag or host must not send its jobs.
-            if what := paused.holding(job, config.kind(job.kind).endpoint, select.given):
-                return _still_paused(taken, job, what, action, now)
+        # A sweep that does not mention a paused tag or host must not send its jobs.
+        sweeps = action in ("retry", "resume") and select.is_bulk and taken.events and not force
+        if sweeps and (what := paused.holding(job, config.kind(job.kind).endpoint, select.given)):
+            return _still_paused(taken, job, what, action, now)
         lifted = action == "retry" and job.guarded and limiter.lift(job.kind, job.url)
         if lifted and taken.status == "skipped":
             return replace(taken, status="applied", reason="the circuit that held it is closed")

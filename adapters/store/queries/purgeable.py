@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.queries.jobs import Where
 from retryledger.domain.events import Changed, Created, Event, Observed, Requeued
 from retryledger.domain.time import from_micros, to_micros
