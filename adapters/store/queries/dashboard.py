@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.blobs import as_bytes
+from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.queries.jobs import NO_ROW, Condition, Where
 from retryledger.adapters.store.snapshots import jobs_of
 from retryledger.domain.job import Job
