@@ -15,6 +15,7 @@ import polars as pl
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY, spoken
+from retryledger.domain.urls import ID, route
 from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.frames import FAILED
 from retryledger.projections.loops.rhythm import (
@@ -237,7 +238,10 @@ class Judge:
         else:
             one = (record or not rows.program) and not busy
         # A rate limit refuses every call of a client alike, whoever each is for.
-        limited = not (reads or record) and rows.commonest("outcome") == Outcome.HTTP_429
+        limited = (
+            not (reads or route(first.url).endswith(ID))
+            and rows.commonest("outcome") == Outcome.HTTP_429
+        )
         return self._loop(stretch, rhythm, identified=one and not limited)
 
     def _loop(
@@ -257,8 +261,8 @@ class Judge:
                 rows = Rows(stretch.job.slice(stretch.start, len(rows) + 1))
         elif self._end - rows.end <= patience * SECOND:
             ending = "ongoing"
-        if rhythm.period and (pause := max(stretch.rows.gaps)) > max(60, 20 * rhythm.period):
-            rhythm = replace(rhythm, words=f"{rhythm.words}, with pauses of up to {spoken(pause)}")
+        if rhythm.period and stretch.rows.seconds > 60 + 10 * rhythm.period * len(stretch.rows):
+            rhythm = replace(rhythm, words=f"{rhythm.words}, with pauses")
         suspected = suspected or not identified or stretch.among > 0
         return Looping(stretch, rows, rhythm, ending, identified, suspected, patience)
 

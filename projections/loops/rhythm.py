@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import log
-from statistics import median
+from statistics import fmean, median
 
 from retryledger.domain.time import spoken
 
@@ -71,7 +71,9 @@ def densest(gaps: Gaps, blur: float, program: bool, fewest: int) -> tuple[int, i
                 continue
             # Cutting at a pause near the usual gap would make any gaps look even.
             apart = cuts and pauses[0] >= 4 * median(part)
-            if apart and (rhythm := machine_rhythm(part, blur, program)):
+            # Among many short parts some look roughly even by chance, so roughly will not do.
+            lenient = program and len(part) >= 3 * fewest
+            if apart and (rhythm := machine_rhythm(part, blur, lenient)):
                 yield before + 1, end, rhythm
             else:
                 yield from parts(before + 1, end, pauses[1:])
@@ -111,6 +113,8 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
     pace = None if starts_with_backoff(gaps, blur) else middle
     if _steady(gaps, blur, program):
         return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=pace)
+    if blur and not middle and _even_within_seconds(gaps):
+        return Rhythm(f"every {spoken(fmean(gaps))}", False, period=fmean(gaps))
     if cycle := _cycle(gaps, blur):
         count, length = cycle
         # Two timers are likelier than a retry's two waits, but four are not.
@@ -216,6 +220,15 @@ def _steady(gaps: Gaps, blur: float, program: bool) -> bool:
     slack = max((0.3 if len(gaps) >= 12 else 0.15) * middle, blur, 0.005)
     needed = 0.65 if program else 0.75 if len(gaps) >= 20 else 0.8
     return _share(gaps, middle - slack, middle + slack) >= needed
+
+
+def _even_within_seconds(gaps: Gaps) -> bool:
+    """A clock in whole seconds shows a quicker beat only as a like count in each second."""
+    counts = Counter(accumulate(gaps, initial=0.0))
+    if len(gaps) < 20 or len(counts) < 6 or _share(gaps, 0, 1) < 0.95:
+        return False
+    usual = median(counts.values())
+    return _share(list(counts.values()), 0.8 * usual - 1, 1.2 * usual + 1) >= 0.8
 
 
 def _cycle(gaps: Gaps, blur: float) -> tuple[int, float] | None:

@@ -4,7 +4,15 @@ import polars as pl
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.urls import route
-from retryledger.projections.loops.frames import CALLS, FAILED, GUARDED, OUTCOME, REDIRECTED, TIMED
+from retryledger.projections.loops.frames import (
+    CALLS,
+    FAILED,
+    GUARDED,
+    OUTCOME,
+    REDIRECTED,
+    SUCCEEDED,
+    TIMED,
+)
 from retryledger.projections.submission import SECOND
 
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
@@ -96,11 +104,21 @@ def by_route(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
         return frame
     # The route's successes come too, since they tell an outage from a loop.
     rows = (
-        frame.select(*keys, "job", "url", "work", "outcome")
+        frame.select(*keys, "at", "job", "url", "work", "outcome", "status")
         .with_row_index()
         .filter(_NAMELESS)
         .join(routes, keys, "semi", nulls_equal=True)
-        .filter(FAILED.sum().over(*keys, "job") < fewest)
+        .sort("at", "index")
+    )
+    # Where some ids succeed they are different work. A rough route finds that far sooner.
+    rough = _URL.cast(pl.String).str.replace_all(r"\?.*|[^/]*[0-9][^/?]*", "").hash()
+    group = pl.struct(*(pl.col(key).to_physical() for key in keys), rough).hash()
+    rows = (
+        rows.with_columns(group=group)
+        .with_columns(wins=SUCCEEDED.cum_sum().over("group"))
+        .with_columns(run=refused.sum().over("group", "wins"))
+        .filter(pl.max("run").over("group") >= 2 * fewest)
+        .filter(FAILED.sum().over("group", "job") < fewest)
     )
     rows = rows.with_columns(route=route_of(rows["url"])).join(
         routes, [*keys, "route"], "semi", nulls_equal=True

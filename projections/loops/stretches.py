@@ -22,6 +22,8 @@ from retryledger.projections.loops.thresholds import (
 from retryledger.projections.submission import CALL, SECOND, Submission
 
 _AT, _GAP = pl.col("at"), pl.col("gap")
+_BETWEEN = pl.col("between").slice(1)
+"""The successes between each failure of a spell and the one before."""
 _DAY = int(DAY) * SECOND
 _WROTE = SUCCEEDED & ~pl.col("method").is_in(READS).fill_null(False)
 _IDENTITY = pl.coalesce("work", "payload")
@@ -316,19 +318,11 @@ def _through_successes(failures: pl.DataFrame, thresholds: Thresholds) -> pl.Dat
     recovered = after_success & (3 * usual + SECOND < _GAP)
     failures = failures.with_columns(spell=(begins | recovered).cum_sum())
 
-    lost, won, status = pl.len(), pl.col("between").slice(1).sum(), pl.col("status")
-    gaps, steps = _GAP.slice(1), pl.col("step").slice(1)
+    lost, won = pl.len(), _BETWEEN.sum()
     # Two clients that fight over one thing each win about as often as they lose.
-    outnumber = (lost >= 1.5 * won) | (((status == 409).mean() > 0.5) & (lost >= 0.5 * won))
-    # Where every tenth call of a steady stream fails, the beat is the stream's.
-    pace = gaps.sum() / (lost - 1 + won)
-    in_step = ((steps - pace).abs() <= 0.25 * pace).mean() >= 0.8
-    beat = (
-        (((gaps - gaps.median()).abs() <= 0.15 * gaps.median()).mean() >= 0.7)
-        & (gaps.median() > 0)
-        & pl.when(in_step).then((lost - won).abs() <= 0.1 * lost).otherwise(lost >= won / 20)
-        & ~status.is_in([401, 407]).any()  # a challenge comes before each call that succeeds
-    )
+    conflict = (pl.col("status") == 409).mean() > 0.5
+    outnumber = (lost >= 1.5 * won) | (conflict & (lost >= 0.5 * won))
+    beat = _own_beat()
     spells = (
         failures.filter(pl.len().over("spell") >= 2 * fewest_failures(thresholds))
         .group_by("spell")
@@ -343,6 +337,24 @@ def _through_successes(failures: pl.DataFrame, thresholds: Thresholds) -> pl.Dat
         begins=begins | ~_same("spell", 1) | (after_success & pl.col("among").is_null()),
         among=pl.col("among").fill_null(0),
     )
+
+
+def _own_beat() -> pl.Expr:
+    """Whether a spell's failures keep time, and not merely step with the successes among them."""
+
+    def alike(values: pl.Expr, usual: pl.Expr, slack: float) -> pl.Expr:
+        return ((values - usual).abs() <= slack * usual).mean()
+
+    lost, won, gaps, eights = pl.len(), _BETWEEN.sum(), _GAP.slice(1), _AT.diff(8).slice(8)
+    exact = (alike(gaps, gaps.median(), 0.15) >= 0.7) & (gaps.median() > 0)
+    # Jitter, and a clock in whole seconds, even out over several gaps. So does every nth call.
+    rough = (lost >= 40) & (alike(eights, eights.median(), 0.15) >= 0.9) & (eights.median() > 0)
+    rough &= alike(_BETWEEN, _BETWEEN.median(), 0) < 0.8
+    # Where every tenth call of a steady stream fails, the beat is the stream's.
+    in_step = alike(pl.col("step").slice(1), gaps.sum() / (lost - 1 + won), 0.25) >= 0.8
+    share = pl.when(in_step).then((lost - won).abs() <= 0.1 * lost).otherwise(lost >= won / 20)
+    challenges = pl.col("status").is_in([401, 407]).any()  # one comes before each success
+    return (exact | rough) & share & ~challenges
 
 
 def _repeats(rows: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:

@@ -186,6 +186,11 @@ def in_turn(statuses, gap, **fields):
     [
         pytest.param(sent(every(2, 300)) + sent(by_chance(300, 600), 200), 300, id="healthy calls"),
         pytest.param(sent(every(5, 60)) + sent(by_chance(900, 300), 200), 60, id="many of them"),
+        pytest.param(
+            sent(map(int, every(1.5, 200))) + sent(map(int, by_chance(400, 300)), 200),
+            200,
+            id="in whole seconds",
+        ),
         pytest.param(sent(every(2, 40)) + sent(every(2, 40, 1), 200), 40, id="every other call"),
         pytest.param(in_turn(([503] * 5 + [200]) * 8, 2), 40, id="between successes"),
         pytest.param(
@@ -211,8 +216,18 @@ def test_a_loop_need_not_be_one_clean_run(rows, failures):
             sent(by_chance(99, 600, 2)) + sent(by_chance(900, 600), 200), id="a flaky API"
         ),
         pytest.param(in_turn(([200] * 9 + [500]) * 30, 1), id="every tenth call"),
+        pytest.param(
+            [
+                sent([at], 200 if n % 15 else 502)[0]
+                for n, at in enumerate(sorted(by_chance(1500, 900)))
+            ],
+            id="one bad server of many",
+        ),
         pytest.param(sent(every(9, 40), 401) + sent(every(9, 40, 0.1), 204), id="a handshake"),
         pytest.param(each(300, lambda n: at(f"/p/{n}", [n], 404)), id="a scan"),
+        pytest.param(
+            each(300, lambda n: at(f"/p/{n}", [n], 500 if n % 5 else 200)), id="some ids succeed"
+        ),
         pytest.param(each(40, lambda n: at(f"/p/{n}", [n / 5])), id="a short list in an outage"),
         pytest.param(
             each(200, lambda n: at(f"/p/{n}", [n], 200 if n < 50 else 503)), id="a long one"
@@ -225,6 +240,12 @@ def test_a_loop_need_not_be_one_clean_run(rows, failures):
 )
 def test_failures_that_only_look_like_one_are_no_loop(rows):
     assert analysis(rows).loops == ()
+
+
+@pytest.mark.parametrize("gap", [0.2, 0.3, 0.45, 0.7, 1.5])
+def test_a_quick_beat_shows_through_a_clock_in_whole_seconds(gap):
+    rows = sent(map(int, every(gap, 40)), agent="curl/8.0", client="192.0.2.1")
+    assert [loop.submissions for loop in analysis(rows).loops] == [40]
 
 
 def test_two_pages_that_redirect_to_each_other_are_one_loop():
@@ -265,7 +286,7 @@ def test_a_fetch_on_each_page_view_is_told_what_to_change():
 
 
 def test_calls_that_all_meet_a_rate_limit_are_not_simulated_as_one_job():
-    found = analysis(at("https://mail.example/send", every(1.5, 30), 429))
+    found = analysis(at("https://mail.example/accounts/42/send?key=***", every(1.5, 30), 429))
     assert ([loop.suspected for loop in found.loops], found.what_if.jobs) == ([True], 0)
 
 
