@@ -1,127 +1,132 @@
-"""The ceiling of one PostgreSQL ledger: more workers, one write lock, and a network between."""
+"""More workers and more callers on one PostgreSQL database 20 ms away, beside other queues.
 
+Each worker has 8 slots, so that the distance and the locks set its pace, and not this machine.
+"""
+
+import asyncio
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from statistics import mean, median, quantiles
 
-import psycopg
-from draining import fill, new_database
-from measuring import CLI, ENVIRONMENT, listening, nginx, show
+import asyncpg
+import procrastinate
+from draining import BODY, PEERS, fill, fill_peer, new_database, peer_settings
+from measuring import CLI, ENVIRONMENT, nginx, show
+from pgqueuer import AsyncpgDriver, Queries
+from proxy import Proxy
 from servers import Postgres, free_port
 
-from retryledger import Config, Kind, Ledger
+from retryledger import Ledger
 
-JOBS = 50_000
-SECONDS = 12
+JOBS = 20_000
+SECONDS = 4
+DISTANCE = 0.02
+SLOTS = 8
+WORKERS = (1, 2, 4, 8)
+CALLERS = (1, 6)
+TARGETS = {("workers", 4): 3, ("callers", 6): 4.5}
 
-# It holds back what passes by 1 ms each way, and keeps its order.
-PROXY = r"""
-import queue, socket, sys, threading, time
-
-def pump(source, sink):
-    held = queue.SimpleQueue()
-
-    def deliver():
-        while (item := held.get())[1]:
-            time.sleep(max(0, item[0] - time.monotonic()))
-            sink.sendall(item[1])
-        sink.shutdown(socket.SHUT_WR)
-
-    threading.Thread(target=deliver, daemon=True).start()
-    while True:
-        data = source.recv(1 << 20)
-        held.put((time.monotonic() + 0.001, data))
-        if not data:
-            return
-
-threading.excepthook = lambda _: None  # a peer that has gone
-listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-while True:
-    ends = listener.accept()[0], socket.create_connection(("127.0.0.1", int(sys.argv[2])))
-    for source, sink in (ends, ends[::-1]):
-        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        threading.Thread(target=pump, args=(source, sink), daemon=True).start()
-"""
-HELD = (
-    "SELECT count(*) > 0 FROM pg_locks "
-    "WHERE granted AND mode = 'ExclusiveLock' AND relation = 'rl_meta'::regclass"
-)
+Enqueue = Callable[[str], object]
 
 
-def _share_held(db: str, until: float) -> float:
-    """Sampled, on a connection that bypasses the proxy."""
-    samples = []
-    with psycopg.connect(db, autocommit=True) as connection:
-        while time.monotonic() < until:
-            samples.append(connection.execute(HELD, prepare=True).fetchone()[0])
-            time.sleep(0.01)
-    return mean(samples)
+@contextmanager
+def _our_caller(db: str) -> Iterator[Enqueue]:
+    with Ledger(db) as ledger:
+        yield lambda url: ledger.enqueue(url, json=BODY)
 
 
-def _enqueue_times(db: str, until: float) -> list[float]:
-    """The workers lack this kind, so these jobs add nothing to what they send."""
-    times = []
-    with Ledger(db, config=Config(kinds={"probe": Kind()})) as ledger:
-        while (began := time.monotonic()) < until:
-            ledger.enqueue(f"http://127.0.0.1/{began}", kind="probe")
-            times.append(time.monotonic() - began)
-            time.sleep(0.05)
-    return times
+@contextmanager
+def _pgqueuer_caller(db: str) -> Iterator[Enqueue]:
+    with asyncio.Runner() as runner:
+        connection = runner.run(asyncpg.connect(db))
+        queries = Queries(AsyncpgDriver(connection))
+        yield lambda url: runner.run(queries.enqueue("post", url.encode()))
+        runner.run(connection.close())
 
 
-def _start(stack: ExitStack, db: str, log: Path) -> None:
-    errors = stack.enter_context(log.open("w"))
-    worker = subprocess.Popen(
-        [*CLI, "work", "--db", db], stdout=subprocess.DEVNULL, stderr=errors, env=ENVIRONMENT
-    )
-    stack.callback(worker.wait)
-    stack.callback(worker.terminate)
-    while "decision=claimed" not in log.read_text():
-        if worker.poll() is not None:
-            raise SystemExit(log.read_text())
-        time.sleep(0.1)
+@contextmanager
+def _procrastinate_caller(db: str) -> Iterator[Enqueue]:
+    connector = procrastinate.SyncPsycopgConnector(conninfo=db, min_size=1, max_size=1)
+    with procrastinate.App(connector=connector).open() as app:
+        yield lambda url: app.configure_task("post").defer(url=url, body=BODY)
 
 
-def _measure(folder: Path, direct: str, proxied: str, count: Path, workers: int) -> float:
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
-        for number in range(workers):
-            _start(stack, proxied, folder / f"worker-{number}.log")
-        before, began = count.stat().st_size, time.monotonic()
-        held = pool.submit(_share_held, direct, began + SECONDS)
-        times = _enqueue_times(proxied, began + SECONDS)
-        rate = (count.stat().st_size - before) / (time.monotonic() - began)
-    detail = (
-        f"lock held {held.result():.0%} of the time; enqueue {median(times) * 1000:.0f} ms at the "
-        f"median and {quantiles(times, n=100, method='inclusive')[-1] * 1000:.0f} ms at the 99th "
-        f"percentile, of {len(times)}"
-    )
-    show(f"PostgreSQL 2 ms away: workers: {workers}", f"{rate:,.0f}/s", detail)
-    return rate
+QUEUES = {
+    "retryledger": (_our_caller, [*CLI, "work", "--concurrency"]),
+    "PgQueuer": (_pgqueuer_caller, [sys.executable, PEERS / "pgqueuer_tasks.py", "drain"]),
+    "Procrastinate": (
+        _procrastinate_caller,
+        [sys.executable, PEERS / "procrastinate_tasks.py", "work"],
+    ),
+}
+
+
+def _enqueue_rate(name: str, db: str, callers: int) -> float:
+    connected = threading.Barrier(callers)
+
+    def call(caller: int) -> float:
+        with QUEUES[name][0](db) as enqueue:
+            enqueue(f"http://127.0.0.1/{callers}/{caller}")
+            connected.wait(60)
+            began, done = time.monotonic(), 0
+            while time.monotonic() < began + SECONDS:
+                enqueue(f"http://127.0.0.1/{callers}/{caller}/{done}")
+                done += 1
+            return done / (time.monotonic() - began)
+
+    with ThreadPoolExecutor(callers) as pool:
+        return sum(pool.map(call, range(callers)))
+
+
+def _send_rates(name: str, db: str, count: Path, log: Path) -> dict[int, float]:
+    """Workers are added to those that are running, and given time to start."""
+    command, rates, running = [*map(str, QUEUES[name][1]), str(SLOTS)], {}, []
+    env = ENVIRONMENT | peer_settings(db) | {"RETRYLEDGER_DB": db}
+    at_start = count.stat().st_size
+    with log.open("w") as errors, ExitStack() as stack:
+        for workers in WORKERS:
+            for _ in range(added := workers - len(running)):
+                running.append(subprocess.Popen(command, stdout=errors, stderr=errors, env=env))
+                stack.callback(running[-1].wait)
+                stack.callback(running[-1].kill)
+            time.sleep(2 + 0.75 * added)
+            before, began = count.stat().st_size, time.monotonic()
+            time.sleep(SECONDS)
+            rates[workers] = (count.stat().st_size - before) / (time.monotonic() - began)
+            if count.stat().st_size - at_start >= JOBS:
+                raise SystemExit("the queue ran dry during the measurement; raise JOBS")
+            if any(worker.poll() is not None for worker in running):
+                raise SystemExit(f"a worker of {name} has ended:\n{log.read_text()[-2000:]}")
+    return rates
+
+
+def _show(name: str, what: str, rates: dict[int, float]) -> None:
+    for number, rate in rates.items():
+        target = TARGETS.get((what, number)) if name == "retryledger" else None
+        ratio = rate / rates[1]
+        detail = f"{ratio:.1f}x one" + (f"; target {target}x" if target else "")
+        met = ratio >= target if target else None
+        show(f"PostgreSQL 20 ms away: {name}, {what}: {number}", f"{rate:,.0f}/s", detail, met)
 
 
 def ceiling(folder: Path) -> None:
-    port, proxy = free_port(), free_port()
+    port = free_port()
     with (
         closing(Postgres()) as server,
         nginx(folder, port) as count,
-        listening([sys.executable, "-c", PROXY, proxy, server.port], proxy),
+        Proxy(server.port, delay=DISTANCE) as proxy,
     ):
-        fill(new_database(server, "filled"), port, JOBS)
-        rates = {}
-        for workers in (0, 1, 2, 4):
-            direct = new_database(server, "copy", "filled")
-            proxied = direct.replace(f":{server.port}/", f":{proxy}/")
-            before = count.stat().st_size
-            rates[workers] = _measure(folder, direct, proxied, count, workers)
-            if count.stat().st_size - before >= JOBS:
-                raise SystemExit("the queue ran dry during the measurement; raise JOBS")
-    for workers in (2, 4):
-        show(
-            f"PostgreSQL 2 ms away: {workers} workers against 1",
-            f"{rates[workers] / rates[1]:.2f}x",
-            "",
-        )
+        for name in QUEUES:
+            db = new_database(server, name.lower())
+            if name == "retryledger":
+                fill(db, port, JOBS)
+            else:
+                fill_peer(f"{name.lower()}_tasks.py", db, port, JOBS)
+            db = proxy.url(db)
+            _show(name, "workers", _send_rates(name, db, count, folder / "workers.log"))
+            _show(name, "callers", {n: _enqueue_rate(name, db, n) for n in CALLERS})

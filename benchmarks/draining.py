@@ -54,13 +54,13 @@ def fill(db: str | Path, port: int, jobs: int) -> None:
         ledger.enqueue_many(Request(f"http://127.0.0.1:{port}/{n}", json=BODY) for n in range(jobs))
 
 
-def _peer_settings(db: str | Path) -> dict[str, str]:
+def peer_settings(db: str | Path) -> dict[str, str]:
     return {"PYTHONPATH": str(PEERS), "BENCH_DB": str(db), "BENCH_JOBS": str(JOBS)}
 
 
-def _fill_peer(script: str, db: str | Path, port: int) -> None:
-    jobs = json.dumps([(f"http://127.0.0.1:{port}/{n}", BODY) for n in range(JOBS)])
-    env = ENVIRONMENT | _peer_settings(db)
+def fill_peer(script: str, db: str | Path, port: int, count: int) -> None:
+    jobs = json.dumps([(f"http://127.0.0.1:{port}/{n}", BODY) for n in range(count)])
+    env = ENVIRONMENT | peer_settings(db)
     subprocess.run(
         [sys.executable, PEERS / script, "fill"], input=jobs, text=True, env=env, check=True
     )
@@ -89,7 +89,7 @@ def _work(folder: Path, db: Callable[[], object], *options: object) -> Usage:
 
 
 def _peer(folder: Path, db: Callable[[], str | Path], *command: object) -> Usage:
-    env = _peer_settings(db())
+    env = peer_settings(db())
     return run([sys.executable, "-m", *command], env=env, log=folder / "peer.log")
 
 
@@ -111,10 +111,11 @@ def _race(count: Path, contestants: Mapping[str, Callable[[], Usage]]) -> dict[s
 
 
 def _ratio(what: str, ours: list[Usage], theirs: list[Usage], target: float | None = None) -> None:
-    """The median of the rounds' own ratios, since the machine's speed drifts between rounds."""
+    """The worst of the rounds' own ratios, since the machine's speed drifts between rounds."""
     ratios = [b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True)]
-    detail = f"{min(ratios):.2f} to {max(ratios):.2f}" + (f"; target {target}x" if target else "")
-    show(what, f"{median(ratios):.2f}x", detail, median(ratios) >= target if target else None)
+    detail = f"in the worst round; median {median(ratios):.2f}, best {max(ratios):.2f}"
+    detail += f"; target {target}x" if target else ""
+    show(what, f"{min(ratios):.2f}x", detail, min(ratios) >= target if target else None)
 
 
 def _fastest(*contestants: list[Usage]) -> list[Usage]:
@@ -124,7 +125,7 @@ def _fastest(*contestants: list[Usage]) -> list[Usage]:
 def sqlite(folder: Path) -> None:
     port, ours, theirs = free_port(), folder / "ours.db", folder / "huey.db"
     fill(ours, port, JOBS)
-    _fill_peer("huey_tasks.py", theirs, port)
+    fill_peer("huey_tasks.py", theirs, port, JOBS)
     huey = partial(
         _peer, folder, partial(copy_file, theirs), "huey.bin.huey_consumer", "huey_tasks.queue"
     )
@@ -136,13 +137,33 @@ def sqlite(folder: Path) -> None:
     with nginx(folder, port) as count:
         retryledger, *hueys = _race(count, contestants).values()
     _ratio("SQLite: against the faster huey", retryledger, _fastest(*hueys), 1.5)
+    idle = median(_work(folder, lambda: folder / "empty.db").seconds for _ in range(ROUNDS))
+    show("SQLite: work --drain with nothing to do", f"{idle:.2f} s", "")
+
+
+def longer(folder: Path) -> None:
+    """The start of the command is left out, or it would flatter the longer queue."""
+    port, each = free_port(), {}
+    with nginx(folder, port):
+        idle = min(_work(folder, lambda: folder / "empty.db").seconds for _ in range(2))
+        for jobs in (JOBS, 10 * JOBS):
+            fill(full := folder / f"{jobs}.db", port, jobs)
+            each[jobs] = (_work(folder, partial(copy_file, full)).seconds - idle) / jobs
+    few, many = each.values()
+    detail = f"{many * 1000:.2f} ms against {few * 1000:.2f} ms; target at most 1.3x"
+    show(
+        "SQLite: a job in a queue ten times as long",
+        f"{many / few:.2f}x",
+        detail,
+        many <= 1.3 * few,
+    )
 
 
 def postgres(folder: Path) -> None:
     port = free_port()
     with closing(Postgres()) as server, nginx(folder, port) as count:
         fill(new_database(server, "ours"), port, JOBS)
-        _fill_peer("pgqueuer_tasks.py", new_database(server, "theirs"), port)
+        fill_peer("pgqueuer_tasks.py", new_database(server, "theirs"), port, JOBS)
         work = partial(_work, folder, partial(new_database, server, "copy", "ours"))
         copy = partial(new_database, server, "copy", "theirs")
         pgqueuer = partial(_peer, folder, copy, "pgqueuer_tasks", "drain")
@@ -153,8 +174,8 @@ def postgres(folder: Path) -> None:
             "PostgreSQL: PgQueuer, 256 at once in batches of 128": partial(pgqueuer, 256),
         }
         ours, theirs, ours_tuned, theirs_tuned = _race(count, contestants).values()
-    _ratio("PostgreSQL: against PgQueuer, default options", ours, theirs, 0.9)
-    _ratio("PostgreSQL: against PgQueuer, both at 256", ours_tuned, theirs_tuned, 0.9)
+    _ratio("PostgreSQL: against PgQueuer, default options", ours, theirs, 1.0)
+    _ratio("PostgreSQL: against PgQueuer, both at 256", ours_tuned, theirs_tuned)
 
 
 def in_flight(folder: Path) -> None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from measuring import medians, show
 
 from retryledger import Ledger, Request, domain
+from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.services import enqueue
-from retryledger.worker import scheduler
-from retryledger.worker.batch import write_batch
+from retryledger.worker.batch import Batch, InHand, Writer
+from retryledger.worker.scheduler import Capacity, Planner
 from retryledger.worker.setup import set_up
 
 SIZES = (100_000, 1_000_000)
@@ -40,11 +41,17 @@ def fill(ledger: Ledger, events: int) -> None:
 
 
 def operations(ledger: Ledger) -> dict[str, Callable[[], object]]:
-    setup, fresh, old = set_up(ledger.config, None), count(10**7), count(0, 97)
-    plan = partial(scheduler.Planner().plan, capacity=scheduler.Capacity(free=1))
+    setup = set_up(ledger.config, Sender(ledger.config))
+    planner, fresh, old = Planner(), count(10**7), count(0, 97)
+
+    def claim_one(transaction: Transaction) -> Batch:
+        writer = Writer(transaction, setup, InHand([], [], ()))
+        plan = planner.start(transaction, Capacity(1, 1))(writer.limiter)
+        writer.carry_out(plan, may_expire=True)
+        return writer.finish()
 
     def claim() -> None:
-        assert ledger._store.write(lambda t: write_batch(t, setup, [], [], plan)).orders
+        assert ledger._store.write(claim_one).orders
 
     return {
         "claim": claim,

@@ -1,4 +1,4 @@
-"""What a long [hosts] table costs a worker in choosing its next requests."""
+"""What choosing the next jobs costs behind each kind of backlog, against one a tenth its size."""
 
 import time
 from collections.abc import Callable
@@ -7,49 +7,55 @@ from pathlib import Path
 
 from measuring import medians, show
 
-from retryledger import Config, Ledger
+from retryledger import Config, Ledger, Request
+from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.testing import Harness
 from retryledger.worker.scheduler import Capacity, Planner
 from retryledger.worker.setup import set_up
 
-SIZES = (100, 1000)
-REPEATS = 101
+SIZES = (10_000, 100_000)
+REPEATS = 51
+API = "https://api.example"
+SHUT = Config(hosts={"*.shut.example": {"rate": "1/1h"}})
+
+# The job of each number. Each tag or host has ten, which makes 10,000 in the larger ledger.
+BACKLOGS: dict[str, Callable[[int], Request]] = {
+    "due jobs": lambda n: Request(f"{API}/{n}"),
+    "jobs that are not yet due": lambda n: Request(f"{API}/{n}", tag=str(n // 10), delay="1d"),
+    "tags": lambda n: Request(f"{API}/{n}", tag=str(n // 10)),
+    "hosts": lambda n: Request(f"https://h{n // 10}.example/{n}"),
+    "jobs on one blocked key": lambda n: Request(
+        f"{API}/{n}", ordering_key="k", delay=0 if n else "1d"
+    ),
+    "jobs for a host that must wait": lambda n: Request(f"https://one.shut.example/{n}"),
+}
 
 
-def _planner(ledger: Ledger, picks: int) -> Callable[[], float]:
-    setup, planner = set_up(ledger.config, None), Planner()
+def _planner(ledger: Ledger) -> Callable[[], float]:
+    setup, planner = set_up(ledger.config, Sender(ledger.config)), Planner()
 
     def plan(transaction: Transaction) -> float:
-        began = time.process_time()
-        made = planner.plan(transaction, setup.hosts(transaction), Capacity(free=64, handlers=8))
-        assert len(made.picks) == picks
-        return time.process_time() - began
+        began = time.perf_counter()
+        made = planner.start(transaction, Capacity(64, 20))(setup.limiter(transaction))
+        assert len(made.picks) == 20
+        return time.perf_counter() - began
 
-    return partial(ledger._store.read, plan)
+    return partial(ledger._store.write, plan)
 
 
-def _compare(what: str, harnesses: dict[int, Harness], picks: int) -> None:
-    planners = {size: _planner(harness.ledger, picks) for size, harness in harnesses.items()}
-    few, many = medians(planners, REPEATS).values()
-    detail = f"{many * 1000:.2f} ms against {few * 1000:.2f} ms; target at most 2x"
-    show(
-        f"planning, 1,000 hosts against 100: {what}", f"{many / few:.2f}x", detail, many <= 2 * few
-    )
+def compare(what: str, db: Callable[[int], str | Path]) -> None:
+    with Harness(config=SHUT, db=db(0)) as small, Harness(config=SHUT, db=db(1)) as large:
+        for size, harness in zip(SIZES, (small, large), strict=True):
+            harness.ledger.enqueue("https://one.shut.example/")
+            harness.run()
+            harness.ledger.enqueue_many(map(BACKLOGS[what], range(size)))
+            harness.ledger.enqueue_many(f"https://new.example/{n}" for n in range(20))
+        few, many = medians({h: _planner(h.ledger) for h in (small, large)}, REPEATS).values()
+    detail = f"{many * 1000:.2f} ms against {few * 1000:.2f} ms; target at most 1.3x"
+    show(f"choosing behind ten times the {what}", f"{many / few:.2f}x", detail, many <= 1.3 * few)
 
 
 def planning(folder: Path) -> None:
-    """Every entry's host has been sent to once, and has more jobs due."""
-    harnesses = {}
-    for size in SIZES:
-        hosts = {f"host-{n}.example": {"min_interval": "1m"} for n in range(size)}
-        harness = Harness(config=Config(hosts=hosts), db=folder / f"planning-{size}.db")
-        harness.ledger.enqueue_many(f"https://{host}/{n}" for host in hosts for n in range(3))
-        harness.run()
-        harnesses[size] = harness
-    _compare("all must wait", harnesses, 0)
-    for harness in harnesses.values():
-        harness.clock.advance("1m")
-    _compare("all have room", harnesses, 64)
-    for harness in harnesses.values():
-        harness.ledger.close()
+    for number, what in enumerate(BACKLOGS):
+        compare(what, lambda size, number=number: folder / f"planning-{number}-{size}.db")
