@@ -94,7 +94,7 @@ def _send_rates(name: str, db: str, count: Path, log: Path) -> dict[int, float]:
                 running.append(subprocess.Popen(command, stdout=errors, stderr=errors, env=env))
                 stack.callback(running[-1].wait)
                 stack.callback(running[-1].kill)
-            time.sleep(2 + 0.75 * added)
+            time.sleep(2 + 1.5 * added)
             before, began = count.stat().st_size, time.monotonic()
             time.sleep(SECONDS)
             rates[workers] = (count.stat().st_size - before) / (time.monotonic() - began)

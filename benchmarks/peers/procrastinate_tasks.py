@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import sys
 from functools import cache
@@ -11,6 +12,7 @@ from procrastinate import App, PsycopgConnector
 
 from retryledger.adapters.http.client import default_transport
 
+logging.getLogger("procrastinate.blueprints").setLevel(logging.ERROR)  # about being __main__
 app = App(connector=PsycopgConnector(conninfo=os.environ["BENCH_DB"], min_size=2, max_size=10))
 
 
