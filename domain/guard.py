@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from retryledger.domain.identity import changes_each_try
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import Policy
-from retryledger.domain.urls import digest, route
+from retryledger.domain.urls import ID, digest, route
 
 GUARD_KIND = "guard"
 Mode = Literal["off", "observe", "enforce"]
@@ -28,7 +28,11 @@ _OUTAGES = {Outcome.HTTP_5XX, Outcome.HTTP_429, Outcome.TIMEOUT, Outcome.CONNECT
 _SIGNED_PART = re.compile(
     r'(?i)\b\w*(signature|nonce|nc|response|opaque|timestamp|ts|mac)=("[^"]*"|[^,\s]*)|/\d{8}/'
 )
-_CACHE_BUSTER = re.compile(r"(?i)(?<=[?&])(_|t|ts|cb|time(stamp)?|nonce|rand(om)?)=[^&]*")
+_OF_ONE_TRY = re.compile(
+    r"(?i)(?<=[?&])(_?(t|ts|cb)?|time(stamp)?|nonce|rand(om)?|cache_?bust\w*|attempt|(re)?try)=[^&]*"
+)
+# A random id may have too few digits for `route` to be sure of it.
+_MAYBE_AN_ID = re.compile(r"(?<=[^/:]/)(?=[\w-]{6,}(/|$))[\w-]*?(\d|[A-Z][\w-]*[A-Z])[\w-]*")
 _MARK = 6
 _DOUBLED_GAPS = 10
 _MOST_CREDIT = 8
@@ -90,9 +94,9 @@ class Aims(NamedTuple):
     def of(cls, method: str | None, url: str, body: bytes | None) -> "Aims":
         content = object() if body is None else hash(body)
         return cls(
-            (method, route(url)),
+            (method, _MAYBE_AN_ID.sub(ID, route(url))),
             (method, url.partition("?")[0]),
-            (method, _CACHE_BUSTER.sub("", url), content),
+            (method, _OF_ONE_TRY.sub("", url), content),
         )
 
     def failed(self, status: int | None) -> Hashable:

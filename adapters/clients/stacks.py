@@ -119,7 +119,7 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
 
 def current_task() -> "asyncio.Task[Any] | None":
     loop = asyncio._get_running_loop()
-    return loop and asyncio.current_task(loop)
+    return asyncio.current_task(loop) if loop else None
 
 
 def _site(frames: Stack) -> str | None:

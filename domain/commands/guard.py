@@ -55,6 +55,11 @@ def is_open(job: Job | None) -> bool:
     return job is not None and job.state not in FINISHED
 
 
+def is_lifted(job: Job | None) -> bool:
+    """Whether an operator's `retry` still stands."""
+    return job is not None and job.forced and is_open(job)
+
+
 def must_claim(job: Job | None, policy: Policy) -> bool:
     """Whether a try has to be stored before it leaves, so that other processes know of it."""
     if job is None or not is_open(job):
@@ -84,7 +89,7 @@ def refusal(job: Job, now: datetime, policy: Policy) -> Refusal | None:
     job = catch_up(job, now, policy).job
     if job.paused or job.pausing:
         return paused(now, policy)
-    if job.forced or not must_claim(job, policy):
+    if is_lifted(job) or not must_claim(job, policy):
         return None
     if (frees_at := budget_frees_at(job, policy)) and frees_at > now:
         why = f"its budget of {plural(policy.budget or 0, 'request')} in 24 h is used up"
@@ -171,11 +176,8 @@ def slow(job: Job, now: datetime, policy: Policy, site: str | None, *, enforced:
     return draft.done("applied")
 
 
-def lift(job: Job, now: datetime, *, force: bool = False, by: str | None = None) -> Step:
-    """An operator's `retry`: the next try goes whatever stopped it, and the free tries start again.
-
-    It sends nothing, so it needs no `force`.
-    """
+def lift(job: Job, now: datetime, *, by: str | None = None) -> Step:
+    """An operator's `retry`: the next try goes whatever stopped it, and it starts afresh."""
     draft = Draft(job, now)
     if job.claim:
         lost = Reply(outcome=Outcome.UNKNOWN, detail="an operator did not wait for it")

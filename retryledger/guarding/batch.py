@@ -57,7 +57,7 @@ class Batch:
         must_claim = call.id is not None and guard.must_claim(job, policy) and not refusal
         if not may_write and (must_claim or call.is_limited):
             return
-        is_lifted = job is not None and job.forced
+        is_lifted = guard.is_lifted(job)
         if call.is_limited and (wait := self._limiter.admit(self._subject(call))) and not is_lifted:
             reason = "rate" if wait.cause == "retry_after" else wait.cause
             self.answers[call] = Refusal(reason, wait.until, wait.reason)

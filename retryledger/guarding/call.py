@@ -1,11 +1,12 @@
 """One guarded call, from its caller to the store."""
 
 import math
+from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import NotDue
@@ -104,7 +105,7 @@ def without_traceback(error: Exception) -> Exception:
 
 
 def _also_not_due(own: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
-    return _made(_with_not_due(own), args, fields)
+    return _made(_with_not_due(cast(Hashable, own)), args, fields)
 
 
 def _made(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
@@ -118,7 +119,7 @@ def _made(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) 
 
 
 @cache
-def _with_not_due(own: type[Exception]) -> type[Exception]:
+def _with_not_due(own: Any) -> type[Exception]:
     if issubclass(own, NotDue):
         return own
     members = {

@@ -196,7 +196,7 @@ class Checker:
         if job and job.paused:
             call.id, call.refusal = job.id, commands.paused(recorder.now(), self.policy)
         elif run.stop and run.job_id and not run.was_refused:
-            if job and job.forced:
+            if commands.is_lifted(job):
                 return
             why = "it keeps coming straight back after each failure"
             recorder.warn(run.stop, run.job_id, call, why)

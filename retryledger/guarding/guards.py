@@ -32,7 +32,9 @@ class Guards:
     def __init__(
         self, config: Callable[[], Config], open_context: Callable[[], Context], clock: Clock | None
     ) -> None:
-        self._new_recorder = lambda: Recorder(config(), lambda: open_context().store, clock)
+        self._config = config
+        self._open_context = open_context
+        self._clock = clock
         self._recorder: Recorder | None = None
         self._checkers: dict[tuple[str, str], Checker] = {}
         self._lock = threading.Lock()
@@ -72,7 +74,8 @@ class Guards:
     def _first_recorder(self) -> Recorder:
         with self._lock:
             if self._recorder is None:
-                self._recorder = self._new_recorder()
+                opened = self._open_context  # the thread must not keep these guards alive
+                self._recorder = Recorder(self._config(), lambda: opened().store, self._clock)
                 # The thread ends once the ledger, and every client that it guards, is gone.
                 weakref.finalize(self, self._recorder.stop_soon).atexit = False
             return self._recorder

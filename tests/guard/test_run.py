@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
 from processes import COMMAND, finish, until
 from servers import free_port
 
@@ -91,6 +92,7 @@ def test_each_client_is_counted_once_though_the_program_guards_some_itself(cli, 
     assert audit(cli).submissions == len(server.seen) == 8
 
 
+@pytest.mark.slow
 def test_one_call_does_the_same_for_libraries_that_are_already_imported(cli, server):
     setup = "import retryledger; retryledger.guard_all(); own = lambda client: client"
     finish(cli.spawn([*script(cli, EVERY_CLIENT.format(setup=setup)), server.url()]))
@@ -99,12 +101,14 @@ def test_one_call_does_the_same_for_libraries_that_are_already_imported(cli, ser
     assert sorted(group.site for group in found.top) == [f"app.py:{n}" for n in (12, 16, 17, 18, 9)]
 
 
+@pytest.mark.slow
 def test_every_child_is_guarded_however_it_starts_and_ends(cli, server):
     del cli.env["RETRYLEDGER_DB"]
     cli("run", "--db", "ledger.db", *script(cli, CHILDREN), server.url())
     assert audit(cli).submissions == len(server.seen) == 13
 
 
+@pytest.mark.slow
 def test_urllib_urllib3_and_boto3_are_held_with_the_servers_own_words(cli, server):
     from aiohttp import web
 
@@ -148,6 +152,7 @@ def test_the_programs_own_sitecustomize_and_path_are_kept(cli):
     assert cli("run", *command).stdout.removeprefix("own\n") in (plain.stdout, plain.stdout[4:])
 
 
+@pytest.mark.slow
 def test_a_python_that_lacks_the_package_runs_as_it_would_and_says_so(cli):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", cli.folder / "bare"], check=True)
     python = sysconfig.get_path("scripts", "venv", {"base": cli.folder / "bare"}) + "/python"

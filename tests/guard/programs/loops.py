@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 import time
 import urllib.request
 import uuid
@@ -63,6 +64,11 @@ def a_new_nonce_in_each_body():
 def a_new_id_in_each_path():
     api = Api(lambda _: 500)
     return _spin(api, lambda: requests.put(f"{api.url}/orders/{uuid.uuid4()}"))
+
+
+def a_short_random_name_in_each_path():
+    api, http = Api(lambda _: 500), _client()
+    return _spin(api, lambda: http.put(f"{api.url}/files/{secrets.token_urlsafe(12)}"))
 
 
 def a_404_with_a_cache_buster():

@@ -7,10 +7,11 @@ import time
 
 import requests
 from celery import Celery
+from kombu.transport.sqlalchemy import Transport
 from stage import Api
 
 app = Celery("tasks", broker="sqla+sqlite:///queue.db")
-app.conf.broker_transport_options = {"polling_interval": 0.02}
+Transport.polling_interval = 0.02
 app.conf.worker_prefetch_multiplier = 0
 
 
