@@ -30,7 +30,8 @@ class Mode(StrEnum):
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="A program and its arguments.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="A program and its arguments, after `--`."),
     ],
     observe: Annotated[
         bool, typer.Option("--observe", help="Stop nothing, and count what would be stopped.")
@@ -64,9 +65,7 @@ def run(
 
 
 def guard(
-    mode: Annotated[
-        Mode | None, typer.Argument(metavar="[off|observe|enforce]", help="The mode to set.")
-    ] = None,
+    mode: Annotated[Mode | None, typer.Argument(metavar="MODE", help="The mode to set.")] = None,
     db: Db = DEFAULT_DB,
     json: Json = False,
 ) -> None:

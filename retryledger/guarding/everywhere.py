@@ -83,7 +83,9 @@ def _new_checkpoint(db: str, config: Any, mode: Any) -> "Checkpoint":
 
     if not isinstance(config, Config):
         config = Config() if config is None else load_config(config)
-    guards = Guards(lambda: config, cache(lambda: Context(Store(db), config)), None)
+    context = cache(lambda: Context(Store(db), config))
+    guards = Guards(lambda: config, context, None)
+    guards.recorder().after_close = lambda: context().store.close()  # which leaves SQLite one file
     return guards.checkpoint(None, GUARD_KIND, mode)
 
 

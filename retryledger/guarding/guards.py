@@ -63,7 +63,7 @@ class Guards:
         if (kind, mode) not in self._checkers:
             if mode not in get_args(Mode):
                 raise InvalidInput(f"no mode is called {mode!r}; choose enforce or observe")
-            recorder = self._recorder or self._first_recorder()
+            recorder = self.recorder()
             policy = recorder.policies[kind] = guard_policy(recorder.config, kind_name(kind))
             fixed = overriding_mode()
             self._checkers[kind, mode] = Checker(
@@ -71,7 +71,7 @@ class Guards:
             )
         return self._checkers[kind, mode]
 
-    def _first_recorder(self) -> Recorder:
+    def recorder(self) -> Recorder:
         with self._lock:
             if self._recorder is None:
                 opened = self._open_context  # the thread must not keep these guards alive

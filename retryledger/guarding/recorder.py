@@ -68,6 +68,7 @@ class Recorder:
         """Those of the kinds that are guarded in this process."""
         self.sweeps: list[Callable[[], None]] = []
         """Called at each round, to let go of what is old."""
+        self.after_close: Callable[[], None] | None = None
         self._open_store = open_store
         self._clock = clock
         self._offset = 0.0
@@ -209,6 +210,8 @@ class Recorder:
         self.stop_soon()
         if thread and not self.is_down:
             thread.join(TICK)  # it goes on if another thread is still making calls
+            if self.after_close and not thread.is_alive():
+                self.after_close()
         if self.is_down and (calls := len(self._ended) + len(self._unstored) + self._counts.calls):
             why = "the store is down"
             log("warning", "guard", "close", decision="not stored", reason=why, calls=calls)

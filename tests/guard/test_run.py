@@ -105,6 +105,7 @@ def test_one_call_does_the_same_for_libraries_that_are_already_imported(cli, ser
 def test_every_child_is_guarded_however_it_starts_and_ends(cli, server):
     del cli.env["RETRYLEDGER_DB"]
     cli("run", "--db", "ledger.db", *script(cli, CHILDREN), server.url())
+    assert not (cli.folder / "ledger.db-wal").exists()
     assert audit(cli).submissions == len(server.seen) == 13
 
 
@@ -157,7 +158,7 @@ def test_a_python_that_lacks_the_package_runs_as_it_would_and_says_so(cli):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", cli.folder / "bare"], check=True)
     python = sysconfig.get_path("scripts", "venv", {"base": cli.folder / "bare"}) + "/python"
     done = cli("run", "env", "-C", "bare", python, "-c", "print('fine'); exit(7)", expect=7)
-    assert done.stdout == "fine\n"
+    assert (done.stdout, "lacks the package" in done.stderr) == ("fine\n", True)
 
 
 def test_a_signal_reaches_the_command_and_ends_it_as_usual(cli, server):
