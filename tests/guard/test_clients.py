@@ -168,7 +168,7 @@ def test_urllib3s_own_retries_are_held_and_end_as_they_would_have(ledger, server
     for session in (guarded, plain):
         session.mount("http://", adapter)
     server.routes["a"] = 503
-    for pause in (0, 600):  # the hold is a minute long, which urllib3 must not sleep for
+    for pause in (0, 290):  # the hold is then 29 s long, which urllib3 must not sleep for
         clock.wait(pause)
         with pytest.raises(requests.exceptions.RetryError):
             guarded.get(server.url("/a"))
