@@ -23,7 +23,7 @@ def test_each_type_that_a_public_call_returns_is_exported():
         for call in filter(inspect.isfunction, calls)
         for name in re.findall(r"[\w.]+", str(call.__annotations__["return"]))
     }
-    others = {"None", "Iterator", "DataFrame", "C", "T"}
+    others = {"Any", "None", "Iterator", "DataFrame", "C", "T"}
     assert {name for name in returned if name[0].isupper()} - others <= set(retryledger.__all__)
 
 

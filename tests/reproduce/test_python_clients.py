@@ -299,7 +299,7 @@ def test_a_guard_holds_a_looping_client_back_until_the_server_recovers():
             while True:
                 with suppress(NotDue, httpx.HTTPError):
                     return http.get(url).raise_for_status()
-                sleep(60)
+                sleep(10)
 
         run = reproduce("outage", client)
-    assert (run.succeeded, run.submissions < 20) == (True, True)
+    assert (run.succeeded, run.submissions < 60) == (True, True)  # 181 with no guard
