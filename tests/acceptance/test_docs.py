@@ -14,7 +14,12 @@ from retryledger.domain.machine import diagram
 from retryledger.domain.simulation.worst_case import REPLIES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+]
 CALL_TESTS = (
     "\nfor name in [n for n in list(globals()) if n.startswith('test_')]: globals()[name]()"
 )
@@ -23,7 +28,7 @@ CALL_TESTS = (
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_examples_run(page, tmp_path, server):
-    """`console` blocks run, and print at least the lines shown. `sh` blocks are not run."""
+    """`console` blocks run, and print at least the lines shown, where `...` is any text."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     env |= {"RETRYLEDGER_DB": "retryledger.db", "RETRYLEDGER_TOKEN": "made-up-for-the-test"}
@@ -46,7 +51,12 @@ def test_the_examples_run(page, tmp_path, server):
             for step in re.split(r"^\$ ", block, flags=re.M)[1:]:
                 command, *shown = step.splitlines()
                 printed = run("bash", "-c", command)
-                assert [line for line in shown if line not in printed] == []
+                assert [line for line in shown if not is_among(line, printed)] == [], printed
+
+
+def is_among(line, printed):
+    pattern = ".*".join(map(re.escape, line.split("...")))
+    return any(re.fullmatch(pattern, each) for each in printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
