@@ -7,9 +7,8 @@ one. Events are never rewritten, so they hold masked URLs and references, never 
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from retryledger.domain.outcomes import Reply, Words
+from retryledger.domain.settings import Frozen
 from retryledger.domain.states import State
 
 Hold = Literal["retry_after", "budget", "circuit", "backoff"]
@@ -20,9 +19,7 @@ RefusalReason = Literal[
 HandlerStatus = Literal["applied", "skipped", "failed"]
 
 
-class Event(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
+class Event(Frozen):
     type: str
     version: int
     """Its place in the aggregate's history, from 1. This orders events; `at` does not."""
@@ -325,9 +322,7 @@ class HandlerStarted(Event):
     expires_at: datetime
 
 
-class SkippedItem(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
+class SkippedItem(Frozen):
     item: Words
     reason: Words
 
@@ -345,10 +340,8 @@ class HandlerFinished(Event):
 # What a log showed
 
 
-class Sighting(BaseModel):
+class Sighting(Frozen):
     """One request as a log showed it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     at: datetime
     url: str
@@ -375,10 +368,8 @@ class Sighting(BaseModel):
     """Seconds from the first of them to the last."""
 
 
-class Refusals(BaseModel):
+class Refusals(Frozen):
     """Calls to one URL that a guard refused for one reason, within a few seconds of `at`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     at: datetime
     url: str

@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
+from retryledger.domain.settings import Frozen
 from retryledger.domain.text import storable
 
 
@@ -34,10 +35,8 @@ FAILURES = frozenset(Outcome) - SUCCESSES - {Outcome.PENDING, Outcome.UNKNOWN}
 Words = Annotated[str, BeforeValidator(lambda text: storable(str(text)))]
 
 
-class Reply(BaseModel):
+class Reply(Frozen):
     """A classified reply, or the lack of one."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     outcome: Outcome
     status: int | None = None

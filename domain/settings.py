@@ -1,4 +1,4 @@
-"""The base of every class of settings."""
+"""The bases of the domain's models."""
 
 from typing import TYPE_CHECKING
 
@@ -7,10 +7,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from retryledger.domain.errors import invalid
 
 
-class Settings(BaseModel):
-    """A frozen model that reports bad values as InvalidInput."""
+class Frozen(BaseModel):
+    """Its validator is built on first use, since a command needs few of them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Settings(Frozen):
+    """A model that reports bad values as InvalidInput."""
 
     if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
 

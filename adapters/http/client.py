@@ -128,16 +128,10 @@ class Client:
                 method, url, headers=headers, content=content, extensions=extensions
             )
         else:
-            headers = {"host": url.netloc.decode(), **_PLAIN_HEADERS, **outgoing.headers}
-            if content or method in ("POST", "PUT", "PATCH"):
-                headers["content-length"] = str(len(content or b""))
-                headers.setdefault("content-type", "application/octet-stream")
-            # Given `content`, httpx would work these headers out at three times the cost.
-            stream = httpx.ByteStream(content or b"")
+            headers = _PLAIN_HEADERS | outgoing.headers
             request = httpx.Request(
-                method, url, headers=headers, stream=stream, extensions=extensions
+                method, url, headers=headers, content=content, extensions=extensions
             )
-            request.read()  # so that `auth` and event hooks can see the body
         if self._given and outgoing.fresh:
             # Its pool cannot be bypassed, but this way no connection is left to go stale.
             request.headers["connection"] = "close"

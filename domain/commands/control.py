@@ -1,4 +1,4 @@
-"""An operator's commands, which hold under every policy. `by` says who gave one."""
+"""The commands that hold under every policy. `by` says which operator gave one."""
 
 from datetime import datetime
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.job import Job
+from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.states import FINISHED
 
 Action = Literal["retry", "cancel", "pause", "resume"]
@@ -49,9 +50,18 @@ def pause_for(step: Step, now: datetime, what: str) -> Step:
 
 
 def reject(job: Job, now: datetime, reason: str) -> Step:
-    """Fail a waiting job that cannot be sent as it is stored."""
+    """Fail a job whose next request cannot be made from what is stored, and count no submission."""
     draft = Draft(job, now)
-    return draft.done("failed" if draft.offer(ev.Rejected, reason=reason) else "skipped", reason)
+    if job.claim is None:
+        rejected = draft.offer(ev.Rejected, reason=reason)
+        return draft.done("failed" if rejected else "skipped", reason)
+    # Only the holder of a token may end the polling.
+    draft.add(ev.PollStarted, token=f"{job.version + 1}-unsent", expires_at=draft.now)
+    reply = Reply(outcome=Outcome.UNEXPECTED, detail=reason, left=False)
+    draft.add(ev.Failed, ending="permanent", reply=reply, reason=reason)
+    if draft.job.pausing:
+        draft.add(ev.Paused)
+    return draft.done("failed", reason)
 
 
 def hit(job: Job, now: datetime) -> Step:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, model_validator
 
 from retryledger.domain.commands.enqueue import Trigger
 from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.replies import Asked, reply_to
+from retryledger.domain.settings import Frozen
 from retryledger.domain.time import DAY, EPOCH, Seconds
 
 MOST_SUBMISSIONS = 1_000_000
@@ -35,11 +36,7 @@ def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
     return headers
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-
-class Answer(_Part):
+class Answer(Frozen):
     """What the server does with a request."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -106,12 +103,12 @@ class Turn(Answer):
     """The worker is this many seconds late for whatever is due next."""
 
 
-class Demand(_Part):
+class Demand(Frozen):
     at: Seconds
     trigger: Trigger = "change"
 
 
-class StormJob(_Part):
+class StormJob(Frozen):
     at: Seconds
     """When it is first asked for."""
     done: Seconds | None = None
@@ -124,7 +121,7 @@ class StormJob(_Part):
         return self.recovers if self.done is None else self.done
 
 
-class Scenario(_Part):
+class Scenario(Frozen):
     """One job, first asked for at second 0, or the `jobs` of a storm.
 
     Give `phases` (by time) or `turns` (in order).

@@ -12,9 +12,9 @@ from retryledger.testing import VirtualClock
 class Live:
     """The keywords are the settings of the default kind."""
 
-    def __init__(self, client=None, kinds=None, clock=None, public_only=False, **kind):
+    def __init__(self, client=None, kinds=None, clock=None, **kind):
         self.clock = clock or VirtualClock()
-        config = Config(kinds={"default": Kind(**kind), **(kinds or {})}, public_only=public_only)
+        config = Config(kinds={"default": Kind(**kind), **(kinds or {})}, public_only=False)
         self.ledger = Ledger(":memory:", config=config, client=client, clock=self.clock)
 
     def __enter__(self):

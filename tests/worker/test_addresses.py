@@ -9,7 +9,7 @@ import httpx
 import pytest
 from sending import Live, redirecting
 
-from retryledger import Config, InvalidInput, Kind, Ledger
+from retryledger import AsyncLedger, Config, InvalidInput, Kind
 from retryledger.adapters.config.addresses import Addresses, Refused, host_in, parse_url
 from retryledger.adapters.http.orders import Order
 from retryledger.adapters.http.sender import Sender
@@ -48,8 +48,19 @@ def names(monkeypatch):
         return real(found, port, *options, **more)
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr("uvloop.new_event_loop", asyncio.new_event_loop)  # it has its own look-up
     return answers
+
+
+def sent(url, config, client=None, kinds=("default",)):
+    """A job of each kind, after one try. Unlike uvloop, asyncio's own loop asks `names`."""
+
+    async def send():
+        async with AsyncLedger(":memory:", config=config, client=client) as ledger:
+            jobs = [(await ledger.enqueue(url, kind=kind)).job for kind in kinds]
+            await ledger.work(once=True, concurrency=1)
+            return [(await ledger.job(job)).last_reply for job in jobs]
+
+    return asyncio.run(send())
 
 
 @pytest.mark.parametrize("host", LINK_LOCAL)
@@ -105,11 +116,10 @@ def test_the_address_that_is_checked_is_the_one_that_is_dialled(
 ):
     names += [first_answer] * own_client + ["127.0.0.1"]
     url = server.url("/", host="innocent.example")
-    with Live(httpx.AsyncClient(trust_env=False) if own_client else None, public_only=True) as live:
-        reply = live.send(url, 0).last_reply
+    clients = (httpx.AsyncClient(trust_env=False) if own_client else None for _ in range(2))
+    (reply,) = sent(url, Config(public_only=True), next(clients))
     assert (reply.outcome, reply.left, server.seen) == ("blocked", False, [])
-    with Live(httpx.AsyncClient(trust_env=False) if own_client else None) as live:
-        assert live.send(url, 0).state == "succeeded"
+    assert sent(url, Config(), next(clients))[0].outcome == "ok"
 
 
 def test_a_webhook_goes_only_to_public_addresses_even_beside_a_kind_that_may_go_anywhere(
@@ -118,13 +128,10 @@ def test_a_webhook_goes_only_to_public_addresses_even_beside_a_kind_that_may_go_
     names.append("127.0.0.1")
     url = server.url("/", host="innocent.example")
     kinds = {"hook": Kind(policy={"preset": "webhook", "max_attempts": 1}), "own": Kind()}
-    with Ledger(":memory:", config=Config(kinds=kinds)) as ledger:
-        with pytest.raises(InvalidInput, match="public_only = false"):
-            ledger.enqueue(server.url(), kind="hook")
-        own, hook = (ledger.enqueue(url, kind=kind).job for kind in ("own", "hook"))
-        ledger.work(once=True, concurrency=1)
-        assert (ledger.job(own).state, len(server.seen)) == ("succeeded", 1)
-        assert "public_only = false" in ledger.job(hook).last_reply.detail
+    own, hook = sent(url, Config(kinds=kinds), kinds=["own", "hook"])
+    assert (own.outcome, "public_only = false" in hook.detail, len(server.seen)) == ("ok", True, 1)
+    with Harness(config=Config(kinds=kinds)) as h, pytest.raises(InvalidInput, match="public_only"):
+        h.ledger.enqueue(server.url(), kind="hook")
 
 
 def test_a_request_that_is_refused_after_a_redirect_is_no_hop(server):
@@ -152,8 +159,7 @@ def test_the_check_holds_after_a_redirect(location, outcome):
 def test_public_only_resolves_names_for_a_users_client_too(names):
     names.append("127.0.0.1")
     client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: httpx.Response(200)))
-    with Live(client, public_only=True) as live:
-        assert live.send("https://a.example/", 0).last_reply.outcome == "blocked"
+    assert sent("https://a.example/", Config(public_only=True), client)[0].outcome == "blocked"
 
 
 def test_a_worker_that_was_frozen_past_its_deadline_does_not_send(server):
