@@ -14,7 +14,7 @@ from retryledger.domain.urls import digest
 
 MASK = "***"
 UNKEYED = b""
-"""In place of a ledger's secret, it gives the spelling that formats 1 and 2 stored."""
+"""In place of a ledger's secret, it gives the spelling that formats 1 and 2 stored, to look up."""
 MAY_HOLD_SECRET = r"[@=]|[A-Za-z0-9_:.-]{16}|/hooks/catch/"
 """A URL in which this pattern finds nothing needs no masking. Polars can run it too."""
 
@@ -128,7 +128,9 @@ def mask(url: str, secret: bytes | None = None) -> str:
     Each becomes `***`. Given a ledger's `secret`, a keyed digest of the whole URL follows, so that
     distinct URLs stay distinct, and yet nobody without the ledger can test a guess.
     """
-    return _hidden(url, _in_url(url), secret) if _may_hold_secret(url) else url
+    if not _may_hold_secret(url):
+        return url
+    return _hidden(url, _in_url(url, by_shape=secret != UNKEYED), secret)
 
 
 def mask_text(text: str, secret: bytes | None = None) -> str:
@@ -200,13 +202,14 @@ def _joined(text: str, spans: Iterable[Span]) -> list[Span]:
     return [span for span in kept if not _ALREADY.fullmatch(text, *span)]
 
 
-def _in_url(url: str) -> Iterator[Span]:
+def _in_url(url: str, *, by_shape: bool = True) -> Iterator[Span]:
     for found in _PASSWORD.finditer(url):  # a user name with no password is usually a token
         yield found.span(2 if found[2] else 3 if found[3] else 1)
-    yield from (found.span() for found in _KEY.finditer(url))
     yield from (found.span(found.lastindex or 0) for found in _ODD_HOOKS.finditer(url))
-    yield from _in_path(url)
     yield from _in_query(url)
+    if by_shape:
+        yield from (found.span() for found in _KEY.finditer(url))
+        yield from _in_path(url)
 
 
 def _in_path(url: str) -> Iterator[Span]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Ledger
 from retryledger.domain import Reply, create, dump_event
-from retryledger.domain.masking import MAY_HOLD_SECRET, mask, mask_text, without_quotes
+from retryledger.domain.masking import MAY_HOLD_SECRET, UNKEYED, mask, mask_text, without_quotes
 
 TOKEN = "Zq7hunter2Xk41mPw9TbLc83Vd05RnYe"
 UUID = "0b7c1b1e-1111-4222-8333-444455556666"
@@ -64,6 +64,11 @@ def test_a_secret_in_a_url_enters_no_event_and_distinct_secrets_stay_distinct(ur
 )
 def test_ids_and_words_in_a_url_are_kept(url):
     assert mask(url) == url
+
+
+def test_a_url_can_still_be_spelled_as_format_2_stored_it():
+    url = f"http://127.0.0.1:9/hooks/{TOKEN}?key="
+    assert mask(url + "abc", UNKEYED) == url + "***cc4c29ee3369"
 
 
 def test_nobody_without_the_ledger_can_test_a_guess():
