@@ -17,8 +17,7 @@ from retryledger.adapters.logs.files.blocks import (
 )
 from retryledger.adapters.logs.files.json_values import BROKEN
 from retryledger.adapters.logs.files.source import Source
-from retryledger.adapters.logs.formats.catalogue import built_in, chosen_formats
-from retryledger.adapters.logs.formats.samples import differences
+from retryledger.adapters.logs.formats.catalogue import built_in, chosen_formats, differences
 from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import stacked
 from retryledger.adapters.logs.joining.identity import identify
@@ -129,11 +128,11 @@ def _read(
     chunks: Iterator[bytes], reader: FileReader, formats: Sequence[Format], options: ReadOptions
 ) -> None:
     file, source = reader.file, Source(reader.file.tally, options.encoding)
-    first = head = None
-    while not head and (chunk := next(chunks, None)):
-        first = (first or b"") + source.feed(chunk)
-        head = source.head(first) if source.head(first).strip() else None
-    if first is None or head is None:
+    first, head = b"", ""
+    while not head.strip() and (chunk := next(chunks, None)):
+        first += source.feed(chunk)
+        head = source.head(first)
+    if not head.strip():
         # Rotation leaves empty files, which must not spoil `access.log*`.
         file.tally.warn("the file is empty")
         return

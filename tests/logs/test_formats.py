@@ -5,8 +5,7 @@ from logs_formats import HTTPX, ISO, RECORD, SAMPLES
 from logs_samples import AT, URL, access_line, json_lines, read, rows, write
 
 from retryledger.adapters import logger
-from retryledger.adapters.logs.formats.catalogue import built_in
-from retryledger.adapters.logs.formats.samples import differences
+from retryledger.adapters.logs.formats.catalogue import built_in, differences
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput

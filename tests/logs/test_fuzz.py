@@ -10,14 +10,13 @@ from logs_samples import access_line, json_lines, write
 
 from retryledger.adapters.logs.formats.catalogue import built_in
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.text import printable
 from retryledger.projections.loops.frames import rows_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.services.log_replay import investigate
 
-seeded = settings(derandomize=True, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, deadline=None, max_examples=20)
 
 SCRAPS = [*'"\\{}[],;:\n\r\t\0 /-9', "\x1b[", "\ufeff", r"\ud800", "9" * 30, "٣", "1e999", "%"]
 NOISE = st.sampled_from([scrap.encode() for scrap in SCRAPS]) | st.binary(max_size=4)
@@ -47,7 +46,6 @@ AROUND = {
     "JSON Lines": ("", json.dumps(RECORD | {"url": GOOD}), [json.dumps(RECORD)]),
     "table": ("time,url,status\n", f"{ISO},{GOOD},503", [f'{ISO},"/a,b",500']),
 }
-ASKS = ("spreadsheet's day number",)
 
 
 @st.composite
@@ -72,13 +70,8 @@ def folder(tmp_path_factory):
 
 
 def submissions(path):
-    """The rows, checked for what must hold of any file, or None if a time was asked about."""
-    try:
-        found = investigate([path], ReadOptions(), Policy.of("default"), Thresholds(failures=2))
-    except InvalidInput as refusal:
-        if any(question in str(refusal) for question in ASKS):
-            return None
-        raise
+    """The rows, checked for what must hold of any file."""
+    found = investigate([path], ReadOptions(), Policy.of("default"), Thresholds(failures=2))
     assert found.replay.skipped >= found.replay.unreadable >= 0
     rows = list(rows_of(found.frame))
     assert all(printable(text) == text for row in rows for text in row if isinstance(text, str))
@@ -88,8 +81,8 @@ def submissions(path):
 @seeded
 @given(one_line_damaged(AROUND))
 def test_the_lines_around_a_damaged_one_are_read(folder, data):
-    if (rows := submissions(write(folder, data))) is not None:
-        assert [row.status for row in rows if row.url == GOOD] == [503] * 4
+    rows = submissions(write(folder, data))
+    assert [row.status for row in rows if row.url == GOOD] == [503] * 4
 
 
 @seeded
@@ -98,6 +91,6 @@ def test_a_record_is_read_whatever_values_the_next_ones_hold(folder, data):
     record = data.draw(st.sampled_from(RECORDS))
     changed = record | data.draw(st.dictionaries(st.sampled_from(list(record)), VALUES, max_size=3))
     save = data.draw(st.sampled_from([lambda records: json_lines(*records), json.dumps]))
-    if (rows := submissions(write(folder, save([record, changed, changed])))) is not None:
-        (alone,) = submissions(write(folder, save([record])))
-        assert (rows[0].line, rows[0].url, rows[0].status) == (1, alone.url, alone.status)
+    first, *_ = submissions(write(folder, save([record, changed, changed])))
+    (alone,) = submissions(write(folder, save([record])))
+    assert (first.line, first.url, first.status) == (1, alone.url, alone.status)

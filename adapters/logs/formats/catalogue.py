@@ -1,7 +1,11 @@
 """Which formats a run reads with: all the built-in ones, or those that the user named."""
 
+from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
+
+import polars as pl
 
 from retryledger.adapters.logs.fields import guess_fields
 from retryledger.adapters.logs.formats import FOLDER, NAMES
@@ -9,6 +13,7 @@ from retryledger.adapters.logs.formats.schema import (
     PLACEHOLDER,
     Format,
     Rule,
+    Sample,
     alternatives,
     flaw_in,
     groups_of,
@@ -17,6 +22,7 @@ from retryledger.adapters.logs.formats.schema import (
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
+from retryledger.domain.time import to_micros
 
 
 @cache
@@ -93,3 +99,29 @@ def _from_pattern(pattern: str) -> Format:
         )
     rule = Rule(pattern=pattern, fields={field: f"{{{name}}}" for field, name in fields.items()})
     return Format(name="pattern", rule=[rule], time_anywhere=True)
+
+
+def differences(sample: Sample, found: pl.DataFrame) -> Iterator[str]:
+    """How the submissions `found` in a sample's text differ from what it expects."""
+    if found.height != len(sample.expect):
+        yield f"it gives {found.height} submissions, not {len(sample.expect)}"
+        return
+    for number, (row, expected) in enumerate(
+        zip(found.rows(named=True), sample.expect, strict=True), 1
+    ):
+        for name, value in expected.items():
+            if name == "time":
+                if row["at"] != _micros(value):
+                    yield f"submission {number} is not at {value}"
+            elif name not in row:
+                yield f"a submission has no {name}; it has time, {', '.join(found.columns[1:])}"
+            elif row[name] != value:
+                yield f"submission {number} has {name} {row[name]!r}, not {value!r}"
+
+
+def _micros(time: object) -> int | None:
+    try:
+        read = datetime.fromisoformat(str(time))
+    except ValueError:
+        return None
+    return to_micros(read if read.tzinfo else read.replace(tzinfo=UTC))

@@ -130,18 +130,16 @@ class Matcher:
         rest = self._text(unhinted, lines)
         objects, rest = split(rest, TEXT.str.starts_with('{"') | TEXT.str.starts_with('{ "'))
         rest = self._text([each for each in self._strict if each.hint], rest)
+        mostly_json = objects.height > 0 and 2 * objects.height >= lines.height
+        self._holds_json |= mostly_json
         if objects.height:
             # JSON that a log of text happens to print is seldom about a request.
-            stray = 2 * objects.height < lines.height and any(
-                each.text_rules for each in self._seen.values()
-            )
+            stray = not mostly_json and any(each.text_rules for each in self._seen.values())
             data = data if objects.height == lines.height else None
-            rest = stacked([rest, self._objects(objects, data, sure=stray)])
+            rest = stacked([rest, _at(objects, self._objects(objects, data, sure=stray))])
         quoting, rest = split(rest, TEXT.str.contains(_OPENS_OBJECT))
         if quoting.height:
             rest = stacked([rest, self._quoted_objects(quoting)])
-        mostly_json = objects.height and 2 * objects.height >= lines.height
-        self._holds_json |= bool(mostly_json)
         if mostly_json or (self._holds_json and "stamp" not in lines.columns):
             self._broken.append(rest.filter(TEXT.str.contains(_PART_OF_OBJECT))["line"])
         self._note_unfit(self._seen.values(), rest, loose=False)
@@ -186,35 +184,32 @@ class Matcher:
                 similar, lines = split(lines, TEXT.str.contains(format.resembles))
                 self._unfit.append((format.name, similar["line"]))
 
-    def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> pl.DataFrame:
-        """Read lines that begin as JSON. Returns those that are to be read as text."""
-        try:
-            taken = self._json(rows, data, sure=sure)
-        except Malformed:
-            taken = self._sound_json(rows, sure=sure)
-        return rows.clear() if len(taken) >= rows.height and not sure else _without(rows, taken)
+    def _objects(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> pl.Series:
+        """Read lines that begin as JSON. Returns the numbers of those that are no records."""
+        with suppress(Malformed):
+            return self._json(rows, data, sure=sure)
+        return self._sound_json(rows, sure=sure)
 
     def _quoted_objects(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Read the JSON after a prefix. Returns the lines in which it was no record."""
-        start = TEXT.str.extract(rf"{_OPENS_OBJECT}.*\}}", 0)
-        inner = rows.with_columns(start, prefix=TEXT.str.replace(rf"{_OPENS_OBJECT}.*", ""))
-        stamp = column_or_null(rows, "stamp").fill_null(time_within(inner["prefix"]))
-        inner = inner.with_columns(stamp=stamp).drop("prefix")
-        return _without(rows, self._sound_json(inner, sure=True))
+        prefix = rows["text"].str.replace(rf"{_OPENS_OBJECT}.*", "")
+        stamp = column_or_null(rows, "stamp").fill_null(time_within(prefix))
+        inner = rows.with_columns(TEXT.str.extract(rf"{_OPENS_OBJECT}.*\}}", 0), stamp=stamp)
+        return _at(rows, self._sound_json(inner, sure=True))
 
     def _sound_json(self, rows: pl.DataFrame, *, sure: bool) -> pl.Series:
-        sound, _ = whole_objects(rows)
-        with suppress(Malformed):
-            if sound.height:
-                return self._json(sound, None, sure=sure)
-        return sound["line"].clear()
+        sound, others = whole_objects(rows)
+        if sound.height:
+            with suppress(Malformed):
+                return pl.concat([others["line"], self._json(sound, None, sure=sure)])
+        return rows["line"]
 
     def _json(self, rows: pl.DataFrame, data: bytes | None, *, sure: bool) -> pl.Series:
         records = unbatched(JsonRecords(rows, data), self._formats, self._tally)
         return self._records(records, sure=sure)
 
     def _records(self, records: Records, *, sure: bool = False) -> pl.Series:
-        """Offer records to the formats, then go by their names. Returns the lines taken.
+        """Offer records to the formats, then go by their names. Returns the lines passed over.
 
         `sure` is for JSON in a log of text, which is a record only if it clearly looks like one.
         """
@@ -227,50 +222,38 @@ class Matcher:
         guessed = [rule_for(names), message, rule_for({"text": [*chain(*remarks.values())]})]
         rows = self._with_values(records, {**rules, **wrappers, "": guessed})
         rest = self._apply(rules, rows)
-        if not any(each.exclusive for each in self._seen.values()):
-            if names and rest.height and not self._holds_lines(names, message, rest):
-                # Beside a known format's records, a URL alone is something that a handler logged.
-                beside = any(each.sort == "server" for each in self._seen.values())
-                table = records.shape == "table"
-                rest = self._by_names(names, rest, table=table, sure=sure or beside)
-            rest = self._apply(wrappers, rest)
-            if rest.height:
-                rest = self._as_lines(records, rest, message, remarks, sure=sure)
-        if not sure:
-            return rows["line"].unique()
-        return _without(rows, rest["line"])["line"]
+        if rest.is_empty() or any(each.exclusive for each in self._seen.values()):
+            return rest["line"] if sure else rest["line"].clear()
+        if names and not self._holds_lines(names, message, rest):
+            # Beside a known format's records, a URL alone is something that a handler logged.
+            beside = any(each.sort == "server" for each in self._seen.values())
+            rest = self._by_names(names, rest, table=records.shape == "table", sure=sure or beside)
+        rest = self._apply(wrappers, rest)
+        if rest.is_empty():
+            return rest["line"]
+        passed = self._as_lines(rest, message, sure=sure)
+        if any(remarks.values()):
+            told = rest.filter(~pl.col("line").is_in(passed.implode()))
+            self._remarks.append(remarks_of(told, remarks, VALUE))
+        return passed
 
-    def _as_lines(
-        self,
-        records: Records,
-        rows: pl.DataFrame,
-        message: Rule,
-        remarks: dict[str, list[str]],
-        *,
-        sure: bool,
-    ) -> pl.DataFrame:
-        """Unwrap each record's message, to be read as a line. Returns the records passed over."""
+    def _as_lines(self, rows: pl.DataFrame, message: Rule, *, sure: bool) -> pl.Series:
+        """Unwrap each record's message, to be read as a line. Returns the lines passed over."""
         inner = entries_of(self._formats[-1], message, rows, ())
         inner = inner.with_columns(column_or_null(inner, name) for name in ("text", "time"))
+        inner = inner.hstack(rows.select(column_or_null(rows, "record")))
         # A sentence may end in a server's reply, which has a message but no time.
-        wanted = inner["time"].is_not_null() | (not sure)
-        inner, (rows, passed) = inner.filter(wanted), split(rows, wanted)
-        if records.shape == "json" and (inner["text"].has_nulls() or inner["time"].has_nulls()):
-            # With no name that is known for either, they are looked for in the record's text.
-            texts = records.rows.join(inner, "seq", "semi", maintain_order="left")["text"]
-            if len(texts) == inner.height:
-                untimed = inner["time"].is_null().arg_true()
-                times = inner["time"].scatter(untimed, time_within(texts.gather(untimed)))
-                inner = inner.with_columns(times)
-                self._left.append(
-                    place_of(inner)
-                    .with_columns(stamp=times, text=texts)
-                    .filter(inner["text"].is_null())
-                )
-        self._wrapped.append(inner)
-        if any(remarks.values()):
-            self._remarks.append(remarks_of(rows, remarks, VALUE))
-        return passed
+        inner, passed = split(inner, pl.col("time").is_not_null() | (not sure))
+        # A time or a message whose name is not known is looked for in the record's whole text.
+        untimed = inner["time"].is_null().arg_true()
+        found = time_within(inner["record"].gather(untimed))
+        inner = inner.with_columns(inner["time"].scatter(untimed, found))
+        named, nameless = split(inner, TEXT.is_not_null())
+        self._wrapped.append(named.drop("record"))
+        self._left.append(
+            nameless.select("line", "seq", stamp="time", text="record").drop_nulls("text")
+        )
+        return passed["line"]
 
     def _holds_lines(self, names: dict[str, list[str]], message: Rule, rows: pl.DataFrame) -> bool:
         """Whether records that barely look like requests hold lines that clearly are."""
@@ -304,6 +287,8 @@ class Matcher:
         columns = records.columns(used | set(self._keys))
         # In logfmt, the time may be in a prefix. In JSON, text outside the time's field is data.
         rows = records.rows if records.shape == "logfmt" else place_of(records.rows)
+        if records.shape == "json":
+            rows = rows.with_columns(record=records.rows["text"])
         return rows.with_columns(values.alias(VALUE + name) for name, values in columns.items())
 
     def _apply(self, rules: dict[str, list[Rule]], rows: pl.DataFrame) -> pl.DataFrame:
@@ -337,8 +322,8 @@ def _hinted(format: Format, lines: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataF
     return split(lines, TEXT.str.contains(format.hint))
 
 
-def _without(rows: pl.DataFrame, lines: pl.Series) -> pl.DataFrame:
-    return rows.filter(~pl.col("line").is_in(lines.implode()))
+def _at(rows: pl.DataFrame, lines: pl.Series) -> pl.DataFrame:
+    return rows.filter(pl.col("line").is_in(lines.implode()))
 
 
 def _hints(formats: Iterable[Format]) -> str:

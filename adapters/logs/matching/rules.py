@@ -19,7 +19,6 @@ VALUE = "."
 """Starts the name of a column that holds a group or a record's value, so that none can clash."""
 
 _BLANKS = pl.Series(sorted(BLANKS)).implode()
-_LONGEST_BLANK = max(map(len, BLANKS))
 _SHARE = 5000
 _HAS_NO_TIME = ("detail", "preface", "context", "wrapper", "skip")
 
@@ -156,8 +155,6 @@ def _stripped(values: pl.Series) -> pl.Series:
 
 def _unblanked(values: pl.Series) -> pl.Series:
     """Null for the usual ways to say nothing."""
-    if not values.str.len_bytes().le(_LONGEST_BLANK).any():
-        return values
     blank = values.is_in(_BLANKS)
     return values.set(blank, None) if blank.any() else values
 

@@ -219,7 +219,9 @@ class TimeReader:
     def _from_epoch(self, numbers: pl.DataFrame) -> pl.Series:
         value = pl.col("text").str.replace(",", ".", literal=True).cast(pl.Float64)
         if numbers.select(value.is_between(36_526, 62_000).all()).item():
-            raise self._ask(numbers, "looks like a spreadsheet's day number; export it as a date")
+            problem = "looks like a spreadsheet's day number; export it as a date"
+            self._doubt(numbers, problem, "times like a spreadsheet's day numbers were not read")
+            return numbers.select(pl.repeat(None, numbers.height, dtype=pl.Int64)).to_series()
         # No two units overlap between 1973 and 5138.
         micros = (
             pl.when(value < 1e11).then(value * 1e6).when(value < 1e14).then(value * 1e3)
@@ -230,12 +232,9 @@ class TimeReader:
     def _doubt(self, rows: pl.DataFrame, problem: str, assumed: str) -> None:
         """Loops show in the gaps between times, so a guess will do unless they must be true."""
         if self._options.true_times:
-            raise self._ask(rows, problem)
+            where = f"{self._tally.name}: line {rows['line'][0]}"
+            raise InvalidInput(f"{where}: the time '{storable(rows['text'][0], 60)}' {problem}")
         self._tally.warn(assumed)
-
-    def _ask(self, rows: pl.DataFrame, problem: str) -> InvalidInput:
-        where = f"{self._tally.name}: line {rows['line'][0]}"
-        return InvalidInput(f"{where}: the time '{storable(rows['text'][0], 60)}' {problem}")
 
 
 def _date() -> pl.Expr:
