@@ -346,19 +346,19 @@ class Ledger(Guarding):
         A selection leaves succeeded, cancelled and delayed jobs alone. To take those too, select
         that state, or set `cancelled` or `force`.
         """
-        return operate(self._flushed(), "retry", targets, force=force, cancelled=cancelled)
+        return self._operate("retry", targets, force=force, cancelled=cancelled)
 
     def cancel(self, targets: Targets) -> list[Receipt]:
         """Fail each job, and drop whatever it has pending."""
-        return operate(self._flushed(), "cancel", targets)
+        return self._operate("cancel", targets)
 
     def pause(self, targets: Targets) -> list[Receipt]:
         """Hold each job until it is resumed. A whole tag or host holds its later jobs too."""
-        return operate(self._flushed(), "pause", targets)
+        return self._operate("pause", targets)
 
     def resume(self, targets: Targets) -> list[Receipt]:
         """Put paused jobs back as they were."""
-        return operate(self._context(), "resume", targets)
+        return self._operate("resume", targets)
 
     # Upkeep
 
@@ -417,11 +417,23 @@ class Ledger(Guarding):
 
     def restore(self, path: str | PathLike[str]) -> backup.Transferred:
         """Fill this ledger, which must be empty, from an export: all of it or none."""
-        backup.check_export(Path(path))
-        return transfer.restore(self._context(), Path(path))
+        with backup.checked_export(Path(path)) as source:
+            return transfer.restore(self._context(), source)
 
     def _context(self) -> Context:
         return Context(self._store, self.config, self._client)
+
+    def _operate(
+        self,
+        action: control.Action,
+        targets: Targets,
+        *,
+        force: bool = False,
+        cancelled: bool = False,
+    ) -> list[Receipt]:
+        receipts = operate(self._flushed(), action, targets, force=force, cancelled=cancelled)
+        self._flush_guards()  # they read the store too, so their very next call obeys
+        return receipts
 
     def _flushed(self) -> Context:
         """Guards store healthy calls in batches, which a count or an export must not miss."""

@@ -8,7 +8,6 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple, NoReturn
 
-from retryledger.adapters.files.header_lines import headers_of
 from retryledger.adapters.files.opml import read_opml
 from retryledger.adapters.text import StrPath, name_of, open_text
 from retryledger.domain.errors import InvalidInput
@@ -267,6 +266,18 @@ def _headers(value: object) -> object:
     if isinstance(value, str):
         value = _json(value) if value.lstrip().startswith("{") else value.strip().splitlines()
     return headers_of([str(line) for line in value]) if isinstance(value, list) else value
+
+
+def headers_of(lines: list[str]) -> dict[str, str]:
+    """From lines such as `Name: value`."""
+    headers: dict[str, str] = {}
+    for text in lines:
+        name, colon, value = text.partition(":")
+        if not colon:
+            raise InvalidInput('write a header as "Name: value"')
+        name = name.strip().lower()
+        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
+    return headers
 
 
 def _whole_number(value: object) -> int:

@@ -3,8 +3,12 @@
 import base64
 import hashlib
 import re
+import shutil
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -16,6 +20,7 @@ from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.rebuild import rebuild, stored_events
 from retryledger.adapters.store.tables import BLOBS, PAUSES, secret, set_secret
+from retryledger.adapters.text import name_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.projections.tables import Row, Table
 
@@ -25,9 +30,6 @@ _BATCH_BYTES = 2 * 2**20
 _LONGEST_HEADER = 4096
 _LONGEST_LINE = 2**30
 _EVENT_COLUMNS = "originator_id text, originator_version bigint, topic text, state bytea"
-
-Source = Path | IO[bytes]
-"""An open file has to be one that can be read again."""
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,24 @@ def _event_line(head: dict[str, Any], version: int, state: bytes) -> bytes:
     return to_json(head | {"version": version, "damaged": base64.b64encode(state).decode()})
 
 
-def check_export(source: Source) -> None:
-    for _ in _records(source):
-        pass
+@contextmanager
+def checked_export(path: Path) -> Iterator[IO[bytes]]:
+    """Open an export, or standard input for `-`, and read it through once to check it."""
+    with ExitStack() as stack:
+        try:
+            file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            if not file.seekable():
+                piped, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(piped, file)
+            for _ in _records(file, name_of(path)):
+                pass
+        except OSError as error:
+            raise InvalidInput(f"cannot read {name_of(path)}: {error.strerror}") from None
+        yield file
 
 
-def import_ledger(session: Session, source: Source) -> Transferred:
-    """Fill an empty ledger, in the caller's one transaction. Call `check_export` first.
+def import_ledger(session: Session, checked: IO[bytes]) -> Transferred:
+    """Fill an empty ledger, in the caller's one transaction.
 
     Events keep their positions, so that whoever follows them can go on in the new ledger.
     """
@@ -108,7 +121,7 @@ def import_ledger(session: Session, source: Source) -> Transferred:
     used = session.last_position()
     rows: defaultdict[Table, list[Row]] = defaultdict(list)
     size = blobs = position = 0
-    for record in _records(source):
+    for record in _records(checked, "the export"):
         if isinstance(record, _Event):
             position = max(position + 1, record.position)
             rows[table].append((*record[:-1], used + position))
@@ -132,28 +145,13 @@ def import_ledger(session: Session, source: Source) -> Transferred:
     return Transferred(events, blobs)
 
 
-def _records(source: Source) -> Iterator[_Record]:
-    if not isinstance(source, Path):
-        source.seek(0)
-        yield from _read(source, "the input")
-        return
-    if source.is_fifo():
-        raise InvalidInput(
-            f"{source} is a pipe; an export is checked before it is used, so give a file"
-        )
-    try:
-        with source.open("rb") as file:
-            yield from _read(file, str(source))
-    except OSError as error:
-        raise InvalidInput(f"cannot read {source}: {error.strerror}") from None
-
-
-def _read(file: IO[bytes], name: str) -> Iterator[_Record]:
+def _records(file: IO[bytes], name: str) -> Iterator[_Record]:
     def refuse(why: str) -> InvalidInput:
         return InvalidInput(f"{name} {why}; nothing was imported")
 
     # The checksum leaves out line ends and blank lines, which a copy may well have changed.
     # Any file may be given by mistake, so little is read until its header has been seen.
+    file.seek(0)
     first = b""
     raw = iter(lambda: file.readline(_LONGEST_LINE if first else _LONGEST_HEADER), b"")
     stripped = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in raw)

@@ -24,6 +24,7 @@ from retryledger.cli.options import (
 
 if TYPE_CHECKING:
     from retryledger.services.enqueue import Receipt
+    from retryledger.services.lookup import Select
 
 All = Annotated[
     bool, typer.Option("--all", help="Act on every match, or with no filter on every job.")
@@ -59,18 +60,8 @@ def retry(
     --state succeeded, --cancelled or --force.
     """
     filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
-    _operate(
-        "retry",
-        urls,
-        every,
-        filters,
-        (since, until),
-        db,
-        config,
-        json,
-        force=force,
-        cancelled=cancelled,
-    )
+    targets = _targets(urls, every, **filters, since=since, until=until)
+    _operate("retry", targets, db, config, json, force=force, cancelled=cancelled)
 
 
 def _command(name: str, help: str) -> Callable[..., None]:
@@ -89,7 +80,7 @@ def _command(name: str, help: str) -> Callable[..., None]:
         json: Json = False,
     ) -> None:
         filters = {"state": state, "host": host, "kind": kind, "key": key, "tag": tag}
-        _operate(name, urls, every, filters, (since, until), db, config, json)
+        _operate(name, _targets(urls, every, **filters, since=since, until=until), db, config, json)
 
     command.__name__, command.__doc__ = name, help
     return command
@@ -104,35 +95,30 @@ resume = _command("resume", "Put paused jobs back as they were.")
 _DONE = {"retry": "retried", "cancel": "cancelled", "pause": "paused", "resume": "resumed"}
 
 
-def _operate(
-    name: str,
-    urls: list[str] | None,
-    every: bool,
-    filters: dict[str, Any],
-    period: tuple[str | None, str | None],
-    db: str,
-    config: Path | None,
-    json: bool,
-    **options: Any,
-) -> None:
-    from retryledger.cli.inputs import existing, moment, selection
-    from retryledger.cli.output import print_json, say
+def _targets(urls: list[str] | None, every: bool, **filters: Any) -> "list[Select]":
+    from retryledger.cli.inputs import selection
     from retryledger.domain.errors import InvalidInput
+
+    targets = selection(urls, every, **filters)
+    if not (every or targets[0].given):
+        raise InvalidInput("name the jobs, or give --all or a filter such as --state or --tag")
+    return targets
+
+
+def _operate(
+    name: str, targets: "list[Select]", db: str, config: Path | None, json: bool, **options: bool
+) -> None:
+    from retryledger.cli.inputs import existing
+    from retryledger.cli.output import print_json, say
     from retryledger.domain.time import iso
     from retryledger.services.control import lasts, stays_held
 
-    targets = selection(urls, every, **filters, since=moment(period[0]), until=moment(period[1]))
-    if not (every or targets[0].given):
-        raise InvalidInput("name the jobs, or give --all or a filter such as --state or --tag")
     with existing(db, config) as ledger:
         receipts = getattr(ledger, name)(targets, **options)
     groups: dict[str, list[Receipt]] = {_DONE[name]: [], "held": [], "skipped": []}
     for receipt in receipts:
-        held = name == "retry" and stays_held(receipt)
-        label = "skipped" if receipt.status == "skipped" else "held" if held else _DONE[name]
-        groups[label].append(receipt)
-    if name != "retry":
-        del groups["held"]
+        done = "held" if stays_held(receipt) else _DONE[name]
+        groups["skipped" if receipt.status == "skipped" else done].append(receipt)
     counts = {label: len(group) for label, group in groups.items()}
     if json:
         jobs = [job_json(r.job) | {"status": r.status, "reason": r.reason} for r in receipts]
@@ -145,7 +131,7 @@ def _operate(
             when = f"; runs at {iso(run_at, 'seconds')}" if run_at else ""
             say(f"{label} {receipt.job.url}{note}{when}")
     say(", ".join(f"{n:,} {label}" for label, n in counts.items() if n or label != "held"), "bold")
-    if any(receipt.job.state == "deferred" for receipt in groups.get("held", ())):
+    if any(receipt.job.state == "deferred" for receipt in groups["held"]):
         say("Give --force to send them in spite of their budget, Retry-After or pause.")
     if name == "pause" and lasts(targets[0]):
         for field in targets[0].given:

@@ -88,7 +88,7 @@ def enqueue(
     from itertools import tee
 
     from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.files.header_lines import headers_of
+    from retryledger.adapters.files.job_list import headers_of
     from retryledger.adapters.files.spool import Spool
     from retryledger.cli.inputs import moment
     from retryledger.cli.output import print_long_json, say

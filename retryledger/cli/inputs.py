@@ -23,6 +23,7 @@ def selection(urls: list[str] | None, every: bool, **filters: Any) -> list[Selec
     """One URL can have many jobs, such as webhooks, and it takes --all to mean them all."""
     if states := filters.get("state"):
         filters["state"] = [state.lower() for state in states]
+    filters |= {name: moment(filters.get(name)) for name in ("since", "until")}
     if urls and not every:
         return [One.of(url=url, **filters) for url in urls]
     return [Select.of(url=urls, **filters)]

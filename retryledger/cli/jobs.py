@@ -73,14 +73,14 @@ def jobs(
     """List jobs, and count them by state."""
     from dataclasses import replace
 
-    from retryledger.cli.inputs import existing, moment, selection
+    from retryledger.cli.inputs import existing, selection
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.services.context import context_of
     from retryledger.services.history import holds
 
     limit = (sys.maxsize if json else 100) if limit is None else limit
     filters = {"state": state, "kind": kind, "host": host, "tag": tag}
-    [select] = selection(None, True, **filters, since=moment(since), until=moment(until))
+    [select] = selection(None, True, **filters, since=since, until=until)
     with existing(db, config) as ledger:
         found = ledger.jobs(select, limit=limit, offset=offset)
         counts = ledger.counts(replace(select, state=None))

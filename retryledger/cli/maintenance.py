@@ -1,14 +1,12 @@
 """`verify`, `rebuild`, `export` and `import`."""
 
-import shutil
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -103,27 +101,14 @@ def restore(
 ) -> None:
     """Fill a new ledger from an export: all of it, or none."""
     from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.store.backup import check_export
+    from retryledger.adapters.store.backup import checked_export
     from retryledger.ledger import Ledger
     from retryledger.services import transfer
     from retryledger.services.context import context_of
 
-    with _rereadable(file) as source:
-        check_export(source)  # so that a bad file does not even create the ledger
-        with Ledger(db, config=load_config(config)) as ledger:
-            moved = transfer.restore(context_of(ledger), source)
-    _report_moved("Imported", moved, json)
-
-
-@contextmanager
-def _rereadable(file: Path) -> Iterator[Path | IO[bytes]]:
-    """Standard input goes by way of a file with no name, since it is read more than once."""
-    if str(file) != "-":
-        yield file
-        return
-    with tempfile.TemporaryFile() as spool:
-        shutil.copyfileobj(sys.stdin.buffer, spool)
-        yield spool
+    # In this order, so that a bad file does not even create the ledger.
+    with checked_export(file) as source, Ledger(db, config=load_config(config)) as ledger:
+        _report_moved("Imported", transfer.restore(context_of(ledger), source), json)
 
 
 @contextmanager

@@ -49,9 +49,6 @@ Key = Annotated[
     str | None, typer.Option(metavar="KEY", help="The key that names the job within its kind.")
 ]
 Tag = Annotated[str | None, typer.Option(metavar="TAG", help="The job's tag, such as a customer.")]
-Host = Annotated[
-    str | None, typer.Option(metavar="HOST", help="The URL's host. No port means every port.")
-]
 
 
 def _any_of(flag: str, help: str) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.files.job_list import Rejected, read_jobs
 from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
 from retryledger.services.job_requests import Checked, Request, check, is_json
@@ -30,8 +31,6 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
 
     def read(self, path: str, encoding: str | None = None) -> None:
-        from retryledger.adapters.files.job_list import Rejected, read_jobs  # slow to load
-
         for row in read_jobs(path, encoding, self.notes.append):
             if isinstance(row, Rejected):
                 self.rejected.append(Problem(*row))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from retryledger.adapters.files.disk import replacing
-from retryledger.adapters.store.backup import Source, Transferred, export_ledger, import_ledger
+from retryledger.adapters.store.backup import Transferred, export_ledger, import_ledger
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.services import inbox
 from retryledger.services.context import Context
@@ -28,8 +28,7 @@ def stream(context: Context, out: IO[bytes]) -> Transferred:
     return moved
 
 
-def restore(context: Context, checked: Source) -> Transferred:
-    """Call `check_export` first, or a repeated line would pass for a conflict between writers."""
+def restore(context: Context, checked: IO[bytes]) -> Transferred:
     return context.store.write(lambda t: import_ledger(t.session, checked), exclusive=True)
 
 

@@ -8,7 +8,6 @@ from contextlib import closing
 
 import pytest
 from aiohttp import web
-from in_process import Command
 from processes import COMMAND
 from servers import free_port
 from typer.main import get_command
@@ -20,8 +19,8 @@ A = "https://api.example/a"
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
-    return Command(tmp_path, monkeypatch, capfd)
+def cli(quick_cli):
+    return quick_cli
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,11 @@ from retryledger.services import control
 URL, OTHER = "https://api.example/hook", "https://other.example/hook"
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def bodies(h):
     return sorted(r.request.content.decode() for r in h.requests)
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
-from in_process import Command
 
 from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, Select
 
@@ -15,8 +14,13 @@ URL = "https://api.example/hook"
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
-    return Command(tmp_path, monkeypatch, capfd)
+def db(shared_db):
+    return shared_db
+
+
+@pytest.fixture
+def cli(quick_cli):
+    return quick_cli
 
 
 def test_headers_and_method_are_sent_read_back_and_kept_out_of_events(harness):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from in_process import Command
 from processes import until
 from prometheus_client import generate_latest
 
@@ -23,6 +22,11 @@ from retryledger.services import purge as purging
 URL = "https://api.example/hook"
 THEIRS = "https://zebra.example/hook"
 INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"
+
+
+@pytest.fixture
+def db(shared_db):
+    return shared_db
 
 
 def totals(ledger):
@@ -368,10 +372,9 @@ def test_nor_is_it_stored_under_a_new_job_with_the_same_key(harness):
 
 
 @pytest.fixture
-def any_cli(tmp_path, monkeypatch, capfd, shared_db):
-    command = Command(tmp_path, monkeypatch, capfd)
-    command.db = shared_db
-    return command
+def any_cli(quick_cli, shared_db):
+    quick_cli.db = shared_db
+    return quick_cli
 
 
 def test_a_log_that_is_imported_again_after_a_purge_adds_only_what_is_new(any_cli, shared_db):

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -47,6 +48,14 @@ def test_an_export_replaces_an_older_one_and_is_its_owners_alone(tmp_path):
     finally:
         os.umask(umask)
     assert (path.read_text()[:14], path.stat().st_mode & 0o777) == ('{"retryledger"', 0o600)
+
+
+def test_an_export_can_be_imported_from_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with Ledger(":memory:") as old, Ledger(":memory:") as new, ThreadPoolExecutor() as pool:
+        job = old.enqueue(URL).job
+        exported = pool.submit(old.export, pipe)
+        assert (new.restore(pipe), new.jobs()) == (exported.result(), [job])
 
 
 def test_a_huge_file_that_is_no_export_is_refused_unread(tmp_path):

@@ -8,6 +8,11 @@ from retryledger import InvalidInput, Kind, Ledger, Request
 A = "https://api.example/a"
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def echo(request):
     return httpx.Response(200, content=b"re: " + request.content)
 
