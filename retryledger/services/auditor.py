@@ -148,14 +148,9 @@ def _check_quota(
             f"The quota check does not cover {plural(totals.folded, 'call')} that a guard counted "
             "by route, since their URLs did not repeat."
         )
-    # A log with no times gives every row the time 0, which would put them all in one window.
-    covers_zero = (scope.since or 0) <= 0 < (1 if scope.until is None else scope.until)
-    at_zero = sql.times(session, replace(scope, since=0, until=1), 0) if covers_zero else ()
-    if untimed := sum(1 for _ in at_zero):
-        notes.append(
-            f"The quota check does not cover {plural(untimed, 'submission')} from logs that "
-            "show no times."
-        )
+    # Format 1 stored a log with no times at the time 0, which would put it all in one window.
+    if scope.since is None and sql.has_more_than(session, Where(("at = ?", 0)), 0):
+        notes.append("The quota check does not cover submissions from logs that show no times.")
         scope = replace(scope, since=1)
     return over_quota(sql.times(session, scope, quota.most), quota)
 
@@ -185,7 +180,7 @@ def _compare(
     notes: list[str],
 ) -> tuple[Period, Period]:
     scope = question.scope
-    start = next(at for at in (scope.since, totals.first, moment) if at is not None)
+    start = (totals.first or moment) if scope.since is None else scope.since
     # Silence counts up to now in a live ledger. A log says nothing of the time after its end.
     only_logs = 0 < totals.imported == totals.submissions
     known_until = (only_logs and sql.end(session, Where(("imported = ?", 1)), latest=True)) or now
@@ -198,7 +193,7 @@ def _compare(
             since=local(since, question.zone),
             until=local(until, question.zone),
             submissions=found.submissions,
-            failures=found.failures or 0,
+            failures=found.failures,
             urls=found.urls,
             repeat_share=repeat_share(found.submissions, found.firsts),
             per_hour=found.submissions * HOUR / (until - since) if until > since else None,

@@ -23,8 +23,7 @@ from retryledger.services import control, lookup
 from retryledger.services.context import Context
 from retryledger.services.limiter import waiting_for
 from retryledger.services.lookup import Select
-from retryledger.web.job_filter import JobFilter, job_filter
-from retryledger.web.traces import Trace
+from retryledger.web.job_filter import JobFilter, Trace, job_filter
 from retryledger.web.visit import Values, Visit
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
@@ -113,8 +112,7 @@ def step_of(
     force: bool = False,
 ) -> Step:
     """What the command would do to a job that the filter matched, or that was named."""
-    is_named = found is None or "job" in found.given
-    select = None if is_named or found is None else Select.of(state=found.select.values("state"))
+    select = found.select if found and "job" not in found.given else None
     return control.step_of(action, job, now, config, select, force=force)
 
 

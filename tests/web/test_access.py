@@ -105,18 +105,20 @@ def test_an_address_beyond_loopback_needs_a_token(address):
     assert "*" not in allowed_hosts(address, TOKEN, ["ops.example"])
 
 
-def test_serve_refuses_before_it_opens_or_binds_anything(cli):
+def test_serve_refuses_before_it_opens_or_binds_anything(quick_cli):
     # There is no ledger, so even without the refusal nothing would be bound.
-    assert "needs a token" in cli("serve", "--host", "0.0.0.0", expect=2).stderr
-    assert "no ledger" in cli("serve", expect=2).stderr
+    assert "needs a token" in quick_cli("serve", "--host", "0.0.0.0", expect=2).stderr
+    assert "no ledger" in quick_cli("serve", expect=2).stderr
 
 
-def test_a_port_in_use_is_one_message(cli):
-    Ledger(cli.db).close()
+def test_a_port_in_use_is_one_message(quick_cli):
+    Ledger(quick_cli.db).close()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert "cannot listen" in cli("serve", "--port", port, expect=2).stderr
-        assert "cannot serve" in cli("work", "--once", "--metrics-port", port, expect=2).stderr
+        assert "cannot listen" in quick_cli("serve", "--port", port, expect=2).stderr
+        assert (
+            "cannot serve" in quick_cli("work", "--once", "--metrics-port", port, expect=2).stderr
+        )
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

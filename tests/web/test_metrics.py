@@ -106,8 +106,8 @@ def test_a_worker_serves_them_on_loopback(cli, server):
     finish(worker)
 
 
-def test_an_address_without_a_port_is_refused(cli):
-    assert "--metrics-port" in cli("work", "--metrics-host", "127.0.0.1", expect=2).stderr
+def test_an_address_without_a_port_is_refused(quick_cli):
+    assert "--metrics-port" in quick_cli("work", "--metrics-host", "127.0.0.1", expect=2).stderr
 
 
 def test_the_manual_names_exactly_the_metrics_there_are():

@@ -50,13 +50,13 @@ class Totals(NamedTuple):
     resends: int
     unanswered: int
     folded: int
+    failures: int
+    first: int
+    """The time of the earliest. The running totals have neither this nor `failures`."""
     urls: int
     firsts: int
     """The submissions that are no repeats: the first of each URL, and all that were folded."""
     groups: int
-    failures: int | None = None
-    """This and `first` may be left out when the scope is the whole ledger."""
-    first: int | None = None
 
 
 class Tally(NamedTuple):
@@ -177,11 +177,7 @@ def _at_site(site: str) -> Condition:
 def _on_route(route: str) -> Condition:
     if not route.startswith("/"):
         return f"{ROUTE} = ?", route
-    # The length rules out most rows before any text is joined.
-    sql = f"length({ROUTE}) - length(host) - {len(route)} IN (0, 7, 8)"
-    return f"{sql} AND {ROUTE} IN (?, 'https://' || host || ?, 'http://' || host || ?)", (
-        route,
-    ) * 3
+    return f"{ROUTE} IN (?, 'https://' || host || ?, 'http://' || host || ?)", (route,) * 3
 
 
 def _under(session: Session, prefix: str) -> Condition:
@@ -205,22 +201,29 @@ def _jobs_that_sent(session: Session, urls: Sequence[str]) -> list[str] | None:
     Submissions have no index by URL, which would slow every write, but jobs do. A job may have
     moved on to another URL, so the URL's running total tells whether these are all of them.
     """
-    total = submissions_of(session, urls)
-    if total > _WORTH_AN_INDEX:
+    keys = list(map(url_key, urls))
+    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key = ANY(?)"
+    if (total := session.value(sql, keys) or 0) > _WORTH_AN_INDEX:
         return None
-    sql, keys = "SELECT id FROM {} WHERE url_key = ANY(?)", list(map(url_key, urls))
+    sql = "SELECT id FROM {} WHERE url_key = ANY(?)"
     rows = session.execute(f"{sql.format('rl_jobs')} UNION {sql.format('rl_observed')}", keys, keys)
     ids = [id for (id,) in rows]
     sql = "SELECT sum(calls) FROM rl_submissions WHERE job_id = ANY(?) AND url = ANY(?)"
     return ids if (session.value(sql, ids, list(urls)) or 0) == total else None
 
 
-def submissions_of(session: Session, urls: Iterable[str]) -> int:
-    sql = "SELECT sum(submissions) FROM rl_url_counts WHERE url_key = ANY(?)"
-    return int(session.value(sql, list(map(url_key, urls))) or 0)
-
-
 # Counting
+
+_OF_A_CELL = f"""
+    CASE WHEN {FOLDED[0]} THEN 1 ELSE 0 END AS folded, min(at) AS first, sum(calls) AS n,
+    sum(failed * calls) AS failures, sum(imported * calls) AS imported, sum(forced) AS forced,
+    sum(polls) AS polls, sum(redirects) AS redirects, sum(resends) AS resends,
+    sum(CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls ELSE 0 END) AS unanswered
+"""
+_FIRSTS = "sum(CASE WHEN folded = 1 THEN n ELSE 1 END)"
+_OF_A_GROUP = f"""
+    sum(n) AS sent, sum(failures), sum(n + polls + redirects + resends), count(*), {_FIRSTS}
+"""
 
 
 def count(
@@ -237,58 +240,43 @@ def count(
 
     keys = [f"k{number}" for number in range(len(by))]
     named = _keys(session, question, by)
-    extras, sides = _extras(by), [] if split is None else ["earlier", "later"]
     source, params = _source(session, question.scope, daily, group_daily)
-    placed, last = ("placed", "last_at") if daily else ("1", "at")
-    sums = {
-        "n": "calls",
-        "failures": "failed * calls",
-        "imported": "imported * calls",
-        **{name: name for name in ("forced", *FURTHER)},
-        "unanswered": f"CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls ELSE 0 END",
-    }
+    extras = _extras(by)
+    cell = [f"{sql} AS {key}" for (sql, _), key in zip(named, keys, strict=True)]
+    cell += ["url AS address", "placed"]
+    measures = [*(f"{sql} AS x_{name}" for name, (sql, _) in extras.items()), _OF_A_GROUP]
+    parts = [_OF_A_CELL, *(part for _, part in extras.values() if part)]
     if split is not None:
-        sums["earlier"] = f"CASE WHEN {last} < {split:d} THEN calls ELSE 0 END"
-        sums["later"] = f"CASE WHEN at >= {split:d} THEN calls ELSE 0 END"
-    grouped = [f"{sql} AS {key}" for (sql, _), key in zip(named, keys, strict=True)]
-    grouped += ["url AS address", f"{placed} AS placed"]
-    columns = [
-        *grouped,
-        f"CASE WHEN {FOLDED[0]} THEN 1 ELSE 0 END AS folded, min(at) AS first",
-        *(f"sum({sql}) AS {name}" for name, sql in sums.items()),
-        *(["min(kind) AS of_kind"] if "kind" in extras else []),
-        *(["min(endpoint) AS low, max(endpoint) AS high"] if "endpoint" in extras else []),
-    ]
-    grouping = ", ".join(str(n) for n in range(1, len(grouped) + bool(daily)))
-    firsts = "sum(CASE WHEN folded = 1 THEN n ELSE 1 END)"
-    measures = [
-        *keys,
-        *(f"{sql} AS x_{name}" for name, sql in extras.items()),
-        f"sum(n) AS sent, sum(failures), sum(n + {' + '.join(FURTHER)}), count(*), {firsts}",
-        *(f"sum({name})" for name in sides),
-    ]
-    order = "sent DESC, " + ", ".join(f"{key} NULLS FIRST" for key in keys)
+        measures.append("sum(earlier), sum(later)")
+        parts.append(f"sum(CASE WHEN last_at < {split:d} THEN calls ELSE 0 END) AS earlier")
+        parts.append(f"sum(CASE WHEN at >= {split:d} THEN calls ELSE 0 END) AS later")
+    order = ", ".join(["sent DESC", *(f"{key} NULLS FIRST" for key in keys)])
     rows = session.execute(
-        f"WITH cells AS (SELECT {', '.join(columns)} FROM {source} GROUP BY {grouping}), "
-        f"tallies AS (SELECT {', '.join(measures)} FROM cells WHERE placed = 1"
-        f"  GROUP BY {', '.join(keys)}), "
-        "urls AS (SELECT folded, sum(n) AS n FROM cells GROUP BY address, folded) "
-        "SELECT * FROM (SELECT sum(n), sum(imported), sum(forced), sum(polls), sum(redirects),"
-        "  sum(resends), sum(unanswered), sum(n * folded) FROM cells) t "
-        f"CROSS JOIN (SELECT count(*), {firsts} FROM urls) u "
-        "CROSS JOIN (SELECT count(*) FROM tallies) n "
-        "CROSS JOIN (SELECT sum(failures), min(first) FROM cells) f "
-        f"LEFT JOIN (SELECT * FROM tallies ORDER BY {order} LIMIT ?) g ON 1 = 1 ORDER BY {order}",
+        f"""
+        WITH cells AS (
+            SELECT {", ".join([*cell, *parts])} FROM {source}
+            GROUP BY {", ".join([*keys, "url", "placed"])}
+        ), tallies AS (
+            SELECT {", ".join([*keys, *measures])} FROM cells WHERE placed = 1
+            GROUP BY {", ".join(keys)}
+        ), urls AS (SELECT folded, sum(n) AS n FROM cells GROUP BY address, folded)
+        SELECT * FROM (
+            SELECT sum(n), sum(imported), sum(forced), sum(polls), sum(redirects), sum(resends),
+                sum(unanswered), sum(n * folded), sum(failures), min(first) FROM cells
+        ) totals
+        CROSS JOIN (SELECT count(*), {_FIRSTS} FROM urls) u
+        CROSS JOIN (SELECT count(*) FROM tallies) n
+        LEFT JOIN (SELECT * FROM tallies ORDER BY {order} LIMIT ?) g ON 1 = 1 ORDER BY {order}
+        """,
         *(*Where(*named).params, *FOLDED[1], *params, top),
     )
     size, names = len(Totals._fields), [*by, *extras]
-    *summed, first = rows[0][:size]
     tallies = [
         Tally(dict(zip(names, row[size:], strict=False)), *map(int, row[size + len(names) :]))
         for row in rows
         if row[-1] is not None
     ]
-    return Totals._make([*(int(value or 0) for value in summed), first]), tallies
+    return Totals._make(int(value or 0) for value in rows[0][:size]), tallies
 
 
 def _source(
@@ -296,16 +284,18 @@ def _source(
 ) -> tuple[str, list[Any]]:
     """The submissions, and after them any daily counts in the same shape."""
     where = within(session, scope, ("calls > ?", 0))
-    if daily is None:
-        return f"rl_submissions {where}", where.params
-    days = _days(session, daily)
     both = f"url, host, route, kind, tag, outcome, {', '.join(FURTHER)}"
     lost = ("job_id", "endpoint", "client", '"user"', "site", "method", "status")
+    sql = (
+        f"SELECT {both}, {', '.join(lost)}, at, at AS last_at, calls, {', '.join(FLAGS)}, "
+        f"1 AS placed FROM rl_submissions {where}"
+    )
+    if daily is None:
+        return f"({sql}) s", where.params
+    days = _days(session, daily)
     return (
-        f"(SELECT {both}, {', '.join(lost)}, at, at AS last_at, calls, {', '.join(FLAGS)}, "
-        f"1 AS placed FROM rl_submissions {where} UNION ALL "
-        f"SELECT {both}, {'NULL, ' * len(lost)} day, day + {DAY - 1}, submissions, "
-        f"CASE WHEN {one_of(FAILURES)} THEN 1 ELSE 0 END, 0, 0, {int(group_daily)} "
+        f"({sql} UNION ALL SELECT {both}, {'NULL, ' * len(lost)} day, day + {DAY - 1}, "
+        f"submissions, CASE WHEN {one_of(FAILURES)} THEN 1 ELSE 0 END, 0, 0, {int(group_daily)} "
         f"FROM rl_daily {days}) s"
     ), [*where.params, *days.params]
 
@@ -346,11 +336,14 @@ def _offset(session: Session, question: Question) -> str:
     return f"CASE {cases}ELSE {earliest:d} END" if changes else f"({earliest:d})"
 
 
-def _extras(by: Sequence[Grouping]) -> dict[str, str]:
-    """What helps a reader to recognise a group, though it was not grouped by it."""
-    extras = {"url": "min(address)", "kind": "min(of_kind)"} if "job" in by else {}
+def _extras(by: Sequence[Grouping]) -> dict[str, tuple[str, str]]:
+    """What helps a reader to recognise a group: its SQL, and what that needs of each cell."""
+    extras = {}
+    if "job" in by:
+        extras = {"url": ("min(address)", ""), "kind": ("min(of_kind)", "min(kind) AS of_kind")}
     if "host" in by:
-        extras["endpoint"] = "CASE WHEN min(low) = max(high) THEN min(low) END"
+        only_one = "CASE WHEN min(low) = max(high) THEN min(low) END"
+        extras["endpoint"] = only_one, "min(endpoint) AS low, max(endpoint) AS high"
     return {name: sql for name, sql in extras.items() if name not in by}
 
 
@@ -372,6 +365,8 @@ def running_totals(session: Session) -> Totals:
         resends=totals[AUDIT, "resends"],
         unanswered=totals[AUDIT, "unanswered"],
         folded=folded,
+        failures=0,
+        first=0,
         urls=urls,
         firsts=urls + (folded and folded - session.value(sql, *FOLDED[1])),
         groups=urls,

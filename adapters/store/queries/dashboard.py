@@ -131,11 +131,6 @@ def count_observed(session: Session, where: Where) -> int:
     return int(session.value(f"SELECT count(*) FROM ({streams}) o", *where.params))
 
 
-def count_imported(session: Session, where: Where) -> int:
-    sql = f"SELECT sum(imported) FROM rl_submissions {where}"
-    return int(session.value(sql, *where.params) or 0)
-
-
 def logs(session: Session) -> list[Log]:
     """The imported logs, the latest first."""
     rows = session.execute(
