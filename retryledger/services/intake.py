@@ -40,17 +40,10 @@ class Receipt:
 class Intake:
     """Loads what a batch of requests needs in one round trip, and then takes them one by one."""
 
-    def __init__(
-        self,
-        transaction: Transaction,
-        config: Config,
-        batch: Sequence[Checked],
-        *,
-        wait: bool = True,
-    ) -> None:
+    def __init__(self, transaction: Transaction, config: Config, batch: Sequence[Checked]) -> None:
         self._transaction = transaction
         self._config = config
-        jobs = transaction.jobs_later([checked.job_id for checked in batch], wait=wait)
+        jobs = transaction.jobs_later([checked.job_id for checked in batch])
         pauses = transaction.pauses_later(
             tags={checked.request.tag for checked in batch if checked.request.tag},
             # Only a key can name a job that has a tag without giving that tag.
