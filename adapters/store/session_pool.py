@@ -20,9 +20,9 @@ _MOST_IDLE = 8
 
 
 class SessionPool:
-    def __init__(self, backend: Backend, *, create: bool, deadline: float) -> None:
+    def __init__(self, backend: Backend, *, create: bool, limit: Limit) -> None:
         self._backend = backend
-        self._idle = [backend.connect(create=create, deadline=deadline)]
+        self._idle = [backend.connect(create=create, limit=limit)]
         self._memory = self._idle[0] if backend.in_memory else None
         self._memory_lock = threading.Lock()
         forks.watch(self)
@@ -37,7 +37,7 @@ class SessionPool:
         began = time.monotonic()
         while True:
             idle = self._take()
-            session = idle or self._backend.connect(create=False, deadline=limit.deadline)
+            session = idle or self._backend.connect(create=False, limit=limit)
             session.limit = limit
             # Forks wait ever longer for work that they have already cut short, so that it ends.
             session.fork_wait = max(1.0, 2 * (time.monotonic() - began))

@@ -22,6 +22,7 @@ from retryledger.adapters.store.backends.base import (
     Limit,
     Mode,
     Session,
+    never,
 )
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
 from retryledger.adapters.store.event_store import Entry
@@ -84,7 +85,7 @@ class Store:
         self._has_written = False
         limit = Limit(_deadline(timeout))
         with self._diagnosed():  # not retried: a wrong address should fail at once
-            self._pool = SessionPool(self.backend, create=create, deadline=limit.deadline)
+            self._pool = SessionPool(self.backend, create=create, limit=limit)
         try:
             self._run(lambda session: self._open(session, create), PATIENCE, limit, prepare=False)
         except BaseException:
@@ -97,7 +98,7 @@ class Store:
         patience: float = PATIENCE,
         *,
         timeout: float | None = None,
-        give_up: Callable[[], bool] = lambda: False,
+        give_up: Callable[[], bool] = never,
     ) -> T:
         """Run `work` on one snapshot. It may be run again."""
 
@@ -115,7 +116,7 @@ class Store:
         patience: float = PATIENCE,
         *,
         timeout: float | None = None,
-        give_up: Callable[[], bool] = lambda: False,
+        give_up: Callable[[], bool] = never,
         quiet: Callable[[], None] | None = None,
         exclusive: bool = False,
     ) -> T:

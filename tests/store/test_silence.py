@@ -102,3 +102,11 @@ def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(proxy, po
         with pytest.raises(StoreUnavailable, match="may have been stored"):
             ledger.enqueue(A, timeout=1)
         assert ledger.job(A).state == "queued"
+
+
+def test_a_caller_that_has_to_stop_waits_out_no_attempt_to_connect(proxy, postgres_db):
+    with Ledger(f"{proxy.url(postgres_db)}&connect_timeout=600") as ledger:
+        ledger.close()  # so that the next call has to connect
+        proxy.silence()
+        with pytest.raises(StoreUnavailable, match="no connection was made"):
+            ledger._store.read(lambda t: t.now, give_up=lambda: True)

@@ -24,12 +24,17 @@ Mode = Literal["read", "write", "exclusive", "create"]
 """A reader sees one snapshot and blocks nobody. An exclusive writer has the ledger to itself."""
 
 
+def never() -> bool:
+    return False
+
+
 class Limit(NamedTuple):
     """When to stop waiting for the database, besides when it falls silent."""
 
     deadline: float = math.inf
     """By `time.monotonic`."""
-    give_up: Callable[[], bool] = lambda: False
+    give_up: Callable[[], bool] = never
+    """It is asked between tries, and during a wait that has become long."""
 
     def left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
@@ -188,7 +193,7 @@ class Backend(Protocol):
     poll_interval: float
     """How long an idle worker may go without looking."""
 
-    def connect(self, *, create: bool, deadline: float = math.inf) -> Session: ...
+    def connect(self, *, create: bool, limit: Limit) -> Session: ...
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
         """None if it is not the database's error."""

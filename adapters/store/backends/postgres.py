@@ -28,7 +28,14 @@ from pydantic_core import to_json
 
 from retryledger.adapters.store import event_store
 from retryledger.adapters.store.backends import forks, postgres_upgrade
-from retryledger.adapters.store.backends.base import PREFIX, Diagnosis, Mode, Session, on_conflict
+from retryledger.adapters.store.backends.base import (
+    PREFIX,
+    Diagnosis,
+    Limit,
+    Mode,
+    Session,
+    on_conflict,
+)
 from retryledger.adapters.store.backends.postgres_connection import (
     Address,
     Connection,
@@ -81,8 +88,8 @@ class PostgresBackend:
         self.name = self._address.name
         self.schema: str | None = self._address.schema
 
-    def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
-        return PostgresSession(self._address.connect(deadline), self._address.schema)
+    def connect(self, *, create: bool, limit: Limit) -> Session:
+        return PostgresSession(self._address.connect(limit), self._address.schema)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
         return diagnose(error) if isinstance(error, psycopg.Error) else None

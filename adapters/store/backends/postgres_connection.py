@@ -75,8 +75,8 @@ class Address:
         self._pending: dict[int, Future[Connection]] = {}
         """For each process, a connection that its caller could not wait for."""
 
-    def connect(self, deadline: float = math.inf) -> "Connection":
-        if deadline == math.inf:
+    def connect(self, limit: Limit = NO_LIMIT) -> "Connection":
+        if limit == NO_LIMIT:
             return self._connect()
         # In a thread, because libpq waits at least two seconds and a name lookup has no limit.
         # The next caller takes over the attempt, so an outage does not pile threads up.
@@ -86,9 +86,10 @@ class Address:
             threading.Thread(
                 target=self._connect_into, args=[attempt], name="retryledger-connect", daemon=True
             ).start()
-        if not wait([attempt], max(0, deadline - time.monotonic())).done:
-            self._pending[os.getpid()] = attempt
-            raise psycopg.OperationalError("no connection was made within the time limit")
+        while not wait([attempt], min(1, limit.left())).done:
+            if not limit.left() or limit.give_up():
+                self._pending[os.getpid()] = attempt
+                raise psycopg.OperationalError("no connection was made within the time limit")
         return attempt.result()
 
     def _connect_into(self, attempt: "Future[Connection]") -> None:
@@ -149,10 +150,10 @@ class Connection(psycopg.Connection[TupleRow]):
 
         If the link is dead, end our session on the server too, which frees its locks at once.
         """
-        deadline = min(self.limit.deadline, time.monotonic() + _PROBE)
+        limit = Limit(min(self.limit.deadline, time.monotonic() + _PROBE), self.limit.give_up)
         mark = [self.mark.decode()]
-        with suppress(psycopg.Error, OSError), closing(self.address.connect(deadline)) as probe:
-            probe.limit = Limit(deadline)
+        with suppress(psycopg.Error, OSError), closing(self.address.connect(limit)) as probe:
+            probe.limit = limit
             if probe.execute(
                 f"SELECT 1 {_OURS} AND {_AT_WORK}", mark
             ).fetchone() or self._hears_within(0.25):

@@ -22,6 +22,7 @@ from retryledger.adapters.store.backends.base import (
     CONFLICT,
     PREFIX,
     Diagnosis,
+    Limit,
     Mode,
     Session,
     on_conflict,
@@ -55,7 +56,7 @@ class SQLiteBackend:
         self.in_memory = self.name == _MEMORY
         self.path = None if self.in_memory else Path(os.path.realpath(Path(self.name).expanduser()))
 
-    def connect(self, *, create: bool, deadline: float = math.inf) -> Session:
+    def connect(self, *, create: bool, limit: Limit) -> Session:
         if path := self.path:
             if path.is_dir():
                 raise StoreError(f"{self.name} is a folder, not a ledger")
