@@ -95,8 +95,12 @@ def history(
 
 def explanation(transaction: Transaction, config: Config, job: Job) -> str:
     """What the job is doing now, including holds and refusals that are not in its history."""
-    sentences: list[str | None] = [explain(job, transaction.now)]
-    sentences.append(waiting_for(transaction, config, [job]).get(job.id))
+    wait = waiting_for(transaction, config, [job]).get(job.id)
+    # Of a job that is due, its own history can only guess what it waits for.
+    sentences = [
+        None if wait and job.is_due(transaction.now) else explain(job, transaction.now),
+        wait,
+    ]
     if job.site:
         sentences.append(f"It is called from {job.site}.")
     if job.guarded:

@@ -174,7 +174,7 @@ def test_jobs_and_history_say_what_a_job_waits_for(cli):
     [row] = [line for line in listed.splitlines() if f"waits for job {first}" in line]
     told = cli("history", row.split()[0]).stdout
     assert "priority 5; ordering key k" in told
-    assert f"waits for job {first}" in told
+    assert f"\nIt waits for job {first}" in told
 
 
 def test_verify_exits_1_until_a_rebuild(cli):
