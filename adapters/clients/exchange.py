@@ -72,8 +72,8 @@ class Exchange:
         """The response that was copied, as if it had not been read."""
         return self.response(copy)
 
-    def discard(self, response: Any) -> Any:
-        return response.close()
+    async def discard(self, response: Any) -> None:
+        response.close()
 
     def response(self, copy: Copy) -> Any:
         raise NotImplementedError
@@ -97,13 +97,14 @@ class Outer:
     A task that is born then inherits the mark, so the mark itself has to say when it is over.
     """
 
-    is_wanted = False
-    """No mark is needed until a whole library is hooked."""
     _current: ContextVar["Outer | None"] = ContextVar("retryledger_outer", default=None)
+    is_over = False
 
-    def __init__(self) -> None:
-        self.is_over = False
+    def __enter__(self) -> None:
         self._current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.is_over = True
 
     @classmethod
     def is_sending(cls) -> bool:

@@ -153,8 +153,8 @@ class _Async(_Httpx):
             await response.stream.aclose()
         return Copy.of(response.status_code, _pairs(response.headers), body)
 
-    def discard(self, response: Any) -> Any:
-        return response.aclose()
+    async def discard(self, response: Any) -> None:
+        await response.aclose()
 
 
 def _pairs(headers: Any) -> Headers:

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 Stack = list[FrameType]
 """The deepest frame is first."""
+OUR_WORKER = "retryledger's worker"
+"""The site of a request that the worker sends, and counts itself."""
 
 
 class _Role(Enum):
@@ -53,6 +55,7 @@ _MODULES = {
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _COMMANDS = sysconfig.get_path("scripts")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_TIME_LIMIT = re.compile(r"Timeout\w*\.|\._timeout|_release_waiter")
 _BETWEEN = (_Role.GUARD, _Role.CLIENT, _Role.LIBRARY)
 _roles: dict[str, _Role] = {}
 _passed_over: set[str] = set()
@@ -63,10 +66,6 @@ class Loop(NamedTuple):
     height: int
     """How many frames lie outside it. Of two nested loops, the outer has fewer."""
     site: str | None
-
-
-class OwnSend(Exception):
-    """The call is one of our worker's."""
 
 
 def caller() -> Hashable:
@@ -83,14 +82,14 @@ def caller() -> Hashable:
 
 def site() -> str | None:
     """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
-    frame: FrameType | None = sys._getframe(3)
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename in _passed_over:
         frame = frame.f_back
     if frame and _roles.get(frame.f_code.co_filename) is _Role.PROGRAM:
         return _line(frame.f_code, frame.f_lasti)
     frames = stack()
     if next((role for role in map(_role, frames) if role not in _BETWEEN), None) is _Role.WORKER:
-        raise OwnSend
+        return OUR_WORKER
     return _site(frames)
 
 
@@ -115,6 +114,19 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
     return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]))
+
+
+def deadlines(within: float) -> dict[float, float]:
+    """The event loop's time limits that end soon: when each ends, and in how many seconds.
+
+    asyncio has no public list of its timers. Without one, no limit is known.
+    """
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        return {}
+    now, timers = loop.time(), getattr(loop, "_scheduled", ())
+    soon = (timer for timer in timers if timer.when() < now + within and not timer.cancelled())
+    return {it.when(): it.when() - now for it in soon if _TIME_LIMIT.search(repr(it))}
 
 
 def current_task() -> "asyncio.Task[Any] | None":

@@ -4,11 +4,11 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from retryledger.adapters.clients import replies, stacks
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.guard import Aims, keyed_id
+from retryledger.domain.guard import keyed_id
 from retryledger.guarding import waiting
 from retryledger.guarding.call import Call, without_traceback
 from retryledger.guarding.checker import Checker
@@ -38,23 +38,19 @@ class Attempt:
 
     def __enter__(self) -> None:
         call, waits = self._call()
-        if waits:
-            waiting.run(waits)
+        waiting.run(waits)
         self._begin(call)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if waits := self._after(error):
-            waiting.run(waits)
+        waiting.run(self._after(error))
 
     async def __aenter__(self) -> None:
         call, waits = self._call()
-        if waits:
-            await waiting.run_async(waits)
+        await waiting.run_async(waits)
         self._begin(call)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if waits := self._after(error):
-            await waiting.run_async(waits)
+        await waiting.run_async(self._after(error))
 
     def __call__(self, function: F) -> F:
         """A `key` that is a function is given the arguments of each call."""
@@ -89,21 +85,19 @@ class Attempt:
             raise InvalidInput("a key can be a function only when `attempt` is a decorator")
         checker, name = self._checker, self._name
         url = f"attempt://{name.replace(':', '.')}/"
-        id = keyed_id(name, "" if self._key is None else str(self._key))
-        call = Call(name, None, url, _site(), checker.policy, checker.recorder.time(), id)
-        call.key = None if self._key is None else id
+        call = Call(name, None, url, stacks.site(), checker.policy, checker.recorder.time())
+        call.id = keyed_id(name, "" if self._key is None else str(self._key))
+        call.key = call.work = None if self._key is None else call.id
         call.is_limited = Limiter.applies(checker.recorder.config, name, url, call.policy)
-        return call, None if checker.is_off() else checker.before(call, _Work(id))
+        return call, None if checker.is_off() else checker.before(call)
 
     def _begin(self, call: Call) -> None:
-        checker = self._checker
-        if call.refusal and not call.would_stop:
-            held, sample = checker.held(call), checker.sample(call)
-            checker.refuse(call, _Work(call.id))
-            is_held = call.refusal.failure is not None
-            raise (
-                held.as_error(sample) if is_held and isinstance(sample, Exception) else held.not_due
-            )
+        if call.refusal and call.is_refused:
+            held = self._checker.held(call)
+            self._checker.refuse(call)
+            if call.refusal.failure and isinstance(held.sample, Exception):
+                raise held.as_error(held.sample)
+            raise held.not_due
         self._entered.append((_caller(), call))
 
     def _after(self, error: BaseException | None) -> Waits | None:
@@ -114,35 +108,14 @@ class Attempt:
         call = entry[1]
         if checker.is_off() and not call.stored:
             return None
-        if error is None:
-            reply, call.work = replies.SUCCESS, call.key
-        elif isinstance(error, _NotStarted):
-            reply = replies.NOT_SENT
-        else:
-            reply = replies.of_any_error(error, checker.recorder.now(), checker.policy)
-        waits = checker.after(call, _Work(call.id), reply)
-        if isinstance(error, Exception) and not reply.unsent:
-            checker.keep(call, without_traceback(error))
+        if error is None or isinstance(error, _NotStarted):
+            return checker.after(call, replies.NOT_SENT if error else replies.SUCCESS)
+        waits = checker.after(
+            call, replies.of_any_error(error, checker.recorder.now(), call.policy)
+        )
+        if isinstance(error, Exception) and (failing := checker.failing.get(call.id)):
+            failing.sample = without_traceback(error)
         return waits
-
-
-class _Work(NamedTuple):
-    """An attempt has no request to look into, so only its key tells one from another."""
-
-    known_id: str | None
-
-    def id(self) -> str | None:
-        return self.known_id
-
-    def aims(self) -> Aims:
-        return Aims(self.known_id, self.known_id, self.known_id)
-
-
-def _site() -> str | None:
-    try:
-        return stacks.site()
-    except stacks.OwnSend:
-        return None
 
 
 def _caller() -> object:

@@ -1,6 +1,6 @@
 """One transaction's share of the guarded calls: those that have ended, and those that ask."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from retryledger.adapters.config.settings import Config
@@ -32,22 +32,25 @@ class Warned(NamedTuple):
 class Batch:
     """It changes nothing outside its transaction, which may be run again."""
 
-    def __init__(self, transaction: Transaction, config: Config) -> None:
+    def __init__(
+        self,
+        transaction: Transaction,
+        config: Config,
+        calls: Sequence[Call],
+        more: Sequence[str] = (),
+    ) -> None:
+        """It takes the locks that the calls and `more` jobs need, in every writer's order."""
         self.answers: dict[Call, Refusal | Try] = {}
-        self.jobs: dict[str, Job | None] = {}
-        """Each job that it has looked at, as it leaves it."""
         self._transaction = transaction
         self._limiter = Limiter(transaction, config)
-
-    def load(self, calls: Sequence[Call], more: Iterable[str] = ()) -> None:
-        """Take all the locks that the calls need, in the order that every writer takes them."""
         ids = {*(call.id for call in calls if call.id), *more}
-        self.jobs |= dict.fromkeys(ids) | self._transaction.jobs(ids)
-        if limited := [self._subject(call) for call in calls if call.is_limited]:
-            self._limiter.lock(limited)
+        self.jobs: dict[str, Job | None] = dict.fromkeys(ids) | transaction.jobs(ids)
+        """Each job that it has looked at, as it leaves it."""
+        if transaction.writing:
+            self._limiter.lock([self._subject(call) for call in calls if call.is_limited])
 
-    def answer(self, call: Call, *, may_write: bool) -> None:
-        """Without `may_write`, a call that needs a write is left unanswered."""
+    def answer(self, call: Call) -> None:
+        """In a read, a call that needs a write is left unanswered."""
         job, now, policy = self.jobs.get(call.id or ""), self._transaction.now, call.policy
         refusal = job and guard.refusal(job, now, policy)
         # A long poll is never held, though others that make the same request may be.
@@ -55,7 +58,7 @@ class Batch:
             self.answers[call] = refusal
             return
         must_claim = call.id is not None and guard.must_claim(job, policy) and not refusal
-        if not may_write and (must_claim or call.is_limited):
+        if not self._transaction.writing and (must_claim or call.is_limited):
             return
         is_lifted = guard.is_lifted(job)
         if call.is_limited and (wait := self._limiter.admit(self._subject(call))) and not is_lifted:
@@ -71,8 +74,6 @@ class Batch:
     def leave(self, call: Call, tried: Try | None) -> bool:
         """Take note of how a call ended. Returns whether it is now in a job's history."""
         assert call.reply
-        if call.id not in self.jobs and not call.is_limited:
-            return False
         job, reply = self.jobs.get(call.id or ""), call.timed_reply()
         if call.is_limited and tried:
             self._limiter.answered(self._subject(call), reply, tried.sent_at)
@@ -93,13 +94,9 @@ class Batch:
             now = self._transaction.now
             self._append(guard.slow(job, now, policy, stop.site, enforced=stop.enforced))
 
-    def finish(self, idle: Iterable[tuple[str, Policy]]) -> None:
-        for id, policy in idle:
-            if job := self.jobs[id]:
-                self._append(guard.catch_up(job, self._transaction.now, policy))
-
     def save(self) -> None:
-        self._limiter.save()
+        if self._transaction.writing:
+            self._limiter.save()
 
     def _subject(self, call: Call) -> Subject:
         url = stored_url(self._transaction.secret, call.url)
@@ -121,14 +118,27 @@ class Batch:
         self.jobs[step.job.id] = self._transaction.append(step).job
 
 
-def idle_jobs(transaction: Transaction, policies: dict[str, Policy]) -> list[tuple[str, Policy]]:
-    """Jobs whose callers have stopped trying."""
-    found: list[tuple[str, Policy]] = []
+def answer(transaction: Transaction, config: Config, calls: Sequence[Call]) -> Batch:
+    batch = Batch(transaction, config, calls)
+    for call in calls:
+        batch.answer(call)
+    batch.save()
+    return batch
+
+
+def idle_jobs(transaction: Transaction, policies: dict[str, Policy]) -> dict[str, Policy]:
+    """The jobs whose callers have stopped trying."""
+    found: dict[str, Policy] = {}
     for kind, policy in policies.items():
         before = after(transaction.now, -policy.abandon_after)
         ids = guard_state.idle_jobs(transaction.session, kind, before, _IDLE_JOBS_AT_ONCE)
-        found += ((id, policy) for id in ids)
+        found |= dict.fromkeys(ids, policy)
     return found
+
+
+def finish(transaction: Transaction, idle: dict[str, Policy]) -> None:
+    for id, job in transaction.jobs(idle).items():
+        transaction.append(guard.catch_up(job, transaction.now, idle[id]))
 
 
 def _is_left_out(call: Call, tried: Try) -> bool:

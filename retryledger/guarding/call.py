@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any, NamedTuple, cast
 
+from retryledger.adapters.clients.exchange import Exchange
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import NotDue
 from retryledger.domain.events import RefusalReason
+from retryledger.domain.guard import Aims, request_id
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.policy import Policy
 
@@ -27,7 +29,7 @@ class Stop(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """It waits in memory to be stored, so it holds no header and no body."""
+    """A healthy call fills in little of this."""
 
     kind: str
     method: str | None
@@ -37,6 +39,9 @@ class Call:
     policy: Policy
     started: float
     """A Unix time, by the store's clock."""
+    exchange: Exchange | None = None
+    """Let go when the call ends, since the call then waits in memory. An attempt has none."""
+    ignores_body: bool = False
     id: str | None = None
     """That of its job. Most healthy calls never need one, and a streamed upload has none."""
     key: str | None = None
@@ -64,9 +69,33 @@ class Call:
     """Only an observing guard lets such a call go at once."""
 
     reply: Reply | None = None
+    redirect: tuple[str | None, str] | None = None
+    """The method and URL that the reply leads to."""
     elapsed: float = 0.0
-    recorded: Future[bool] | None = None
-    """Set if its reply is to be stored at once. False means that the store is down."""
+    recorded: Future[None] | None = None
+    """Set if its reply is to be stored at once."""
+
+    def identify(self) -> str | None:
+        self.id = self.id or self.request_id()
+        return self.id
+
+    def request_id(self) -> str | None:
+        exchange = self.exchange
+        if exchange is None or (body := b"" if self.ignores_body else exchange.body()) is None:
+            return None
+        headers = exchange.headers()
+        if self.ignores_body:
+            headers = [pair for pair in headers if not pair[0].lower().startswith("content-")]
+        return request_id(self.kind, exchange.method, self.url, headers, body)
+
+    def aims(self) -> Aims:
+        if self.key or self.exchange is None:
+            return Aims(self.id, self.id, self.id)
+        return Aims.of(self.method, self.url, self.exchange.body())
+
+    @property
+    def is_refused(self) -> bool:
+        return self.refusal is not None and self.would_stop is None
 
     @property
     def sent_at(self) -> datetime:
@@ -89,6 +118,8 @@ class Held(NamedTuple):
 
     not_due: NotDue
     seconds: float
+    sample: object
+    """The request's latest response or error, if this process has it."""
 
     @property
     def retry_after(self) -> str:

@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin
 
 from retryledger.adapters.clients import replies, stacks
 from retryledger.adapters.clients.exchange import Copy, Exchange, Outer
-from retryledger.domain.commands.guard import counts_against, named_wait
-from retryledger.domain.guard import Aims, keyed_id, request_id
+from retryledger.domain.guard import keyed_id
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.replies import REDIRECTS, drops_request, reply_to
 from retryledger.guarding import waiting
 from retryledger.guarding.call import Call, Held
-from retryledger.guarding.checker import Checker
+from retryledger.guarding.checker import Checker, Failing
 from retryledger.services.limiter import Limiter
 
 Key = str | int | Callable[..., Any] | None
@@ -22,30 +22,6 @@ _LARGEST_COPY = 32_768
 _MOST_HOSTS = 10_000
 _OF_ONE_RESPONSE = ("date", "set-cookie", "retry-after", "retry-after-ms")
 _SDK = "x-stainless-retry-count"
-
-
-class _Request:
-    __slots__ = ("_call", "_exchange", "_with_body")
-
-    def __init__(self, call: Call, exchange: Exchange, with_body: bool) -> None:
-        self._call = call
-        self._exchange = exchange
-        self._with_body = with_body
-
-    def id(self) -> str | None:
-        call, exchange = self._call, self._exchange
-        if (body := exchange.body() if self._with_body else b"") is None:
-            return None
-        headers = exchange.headers()
-        if not self._with_body:
-            headers = [pair for pair in headers if not pair[0].lower().startswith("content-")]
-        return request_id(call.kind, exchange.method, call.url, headers, body)
-
-    def aims(self) -> Aims:
-        call = self._call
-        if call.key:
-            return Aims(call.id, call.id, call.id)
-        return Aims.of(call.method, call.url, self._exchange.body())
 
 
 class ClientGuard:
@@ -59,86 +35,64 @@ class ClientGuard:
         settings = checker.recorder.config.kind(kind)
         folds_urls = settings.drop_query or settings.drop_params or settings.fold_slash
         self._subject = settings.subject if folds_urls else None
-        self._with_body = not settings.coalesce
+        self._ignores_body = settings.coalesce
         self._limited: dict[str, bool] = {}
 
     def send(self, exchange: Exchange) -> Any:
-        checker = self._checker
-        if (call := self._call(exchange)) is None:
-            return exchange.send()
-        request = _Request(call, exchange, self._with_body)
-        if waits := checker.before(call, request):
+        checker, call = self._checker, self._call(exchange)
+        if call and (waits := checker.before(call)):
             waiting.run(waits)
-            if checker.is_off():  # as a new process has only now heard
-                return exchange.send()
-            if (answer := self._unsent(call, request, exchange)) is not None:
+            if (answer := self._unsent(call, exchange)) is not None:
                 return answer
-        mark = Outer() if Outer.is_wanted else None
+        if call is None or (checker.is_off() and not call.stored):
+            return exchange.send()
         try:
-            response = exchange.send()
-            reply, redirect, wants_copy = self._read(call, request, exchange, response)
-            if wants_copy:
-                response = exchange.restore(response, copy := exchange.copy(response))
+            with Outer():
+                response = exchange.send()
         except BaseException as error:
-            if waits := checker.after(call, request, replies.of_error(error)):
-                waiting.run(waits)
+            waiting.run(checker.after(call, replies.of_error(error)))
             raise
-        finally:
-            if mark:
-                mark.is_over = True
-        if waits := checker.after(call, request, reply, redirect):
-            waiting.run(waits)
-        if wants_copy:
-            checker.keep(call, copy)
+        status, headers = exchange.head(response)
+        waiting.run(checker.after(call, self._reply(call, status, headers)))
+        if failing := self._to_sample(call, headers):
+            failing.sample = copy = exchange.copy(response)
+            response = exchange.restore(response, copy)
         return response
 
     async def send_async(self, exchange: Exchange) -> Any:
-        checker = self._checker
-        if (call := self._call(exchange)) is None:
-            return await exchange.send()
-        request = _Request(call, exchange, self._with_body)
-        if waits := checker.before(call, request):
+        checker, call = self._checker, self._call(exchange)
+        if call and (waits := checker.before(call)):
             await waiting.run_async(waits)
-            if checker.is_off():
-                return await exchange.send()
-            if (answer := self._unsent(call, request, exchange)) is not None:
+            if (answer := self._unsent(call, exchange)) is not None:
                 return answer
-        mark = Outer() if Outer.is_wanted else None
+        if call is None or (checker.is_off() and not call.stored):
+            return await exchange.send()
         try:
-            response = await exchange.send()
-            reply, redirect, wants_copy = self._read(call, request, exchange, response)
-            if wants_copy:
-                response = exchange.restore(response, copy := await exchange.copy(response))
+            with Outer():
+                response = await exchange.send()
         except BaseException as error:
-            if waits := checker.after(call, request, replies.of_error(error)):
-                await waiting.run_async(waits)
+            await waiting.run_async(checker.after(call, replies.of_error(error)))
             raise
-        finally:
-            if mark:
-                mark.is_over = True
-        waits = checker.after(call, request, reply, redirect)
-        if wants_copy:
-            checker.keep(call, copy)
-        if waits:
-            try:
+        status, headers = exchange.head(response)
+        try:
+            if waits := checker.after(call, self._reply(call, status, headers)):
                 await waiting.run_async(waits)
-            except BaseException:  # cancelled, and nobody else has the response to close
-                if closing := exchange.discard(response):
-                    await closing
-                raise
+        except BaseException:  # cancelled, and nobody else has the response to close
+            await exchange.discard(response)
+            raise
+        if failing := self._to_sample(call, headers):
+            failing.sample = copy = await exchange.copy(response)
+            response = exchange.restore(response, copy)
         return response
 
     def _call(self, exchange: Exchange) -> Call | None:
         """None for a call that is none of this guard's business."""
         checker, kind, key = self._checker, self._kind, self._key
-        if checker.is_off():
-            return None
-        try:
-            site = stacks.site()
-        except stacks.OwnSend:
+        if checker.is_off() or (site := stacks.site()) == stacks.OUR_WORKER:
             return None
         url = self._subject(exchange.url) if self._subject else exchange.url
         call = Call(kind, exchange.method, url, site, checker.policy, checker.recorder.time())
+        call.exchange, call.ignores_body = exchange, self._ignores_body
         if key is not None:
             given = key(exchange.original) if callable(key) else key
             if given is not None:
@@ -152,35 +106,35 @@ class ClientGuard:
         call.is_limited = is_limited
         return call
 
-    def _read(
-        self, call: Call, request: _Request, exchange: Exchange, response: Any
-    ) -> tuple[Reply, tuple[str | None, str] | None, bool]:
-        """The reply, the request that it redirects to, and whether a hold may need a copy of it."""
-        checker, policy = self._checker, self._checker.policy
-        status, headers = exchange.head(response)
+    def _reply(self, call: Call, status: int, headers: Mapping[str, str]) -> Reply:
+        checker = self._checker
         if status < 400 or status == 404:
-            call.is_frequent, call.work = checker.repeats.note(call.url, request.id)
-        if status < 400:
-            redirect = _redirect(exchange, status, headers) if status in REDIRECTS else None
-            return replies.healthy(status), redirect, False
-        reply = reply_to(status, headers, checker.recorder.now(), policy)
-        if call.is_jobless or not counts_against(reply, policy) or not _is_small(headers):
-            return reply, None, False
-        call.id = call.id or request.id()
-        return reply, None, bool(named_wait(reply, policy)) or checker.nears_a_hold(call)
+            call.is_frequent, call.work = checker.repeats.note(call.url, call.request_id)
+        if status >= 400:
+            return reply_to(status, headers, checker.recorder.now(), checker.policy)
+        if status in REDIRECTS:
+            method = "GET" if drops_request(call.method or "", status) else call.method
+            with suppress(ValueError):
+                call.redirect = method, urljoin(call.url, headers.get("location") or "")
+        return replies.healthy(status)
 
-    def _unsent(self, call: Call, request: _Request, exchange: Exchange) -> Any:
+    def _to_sample(self, call: Call, headers: Mapping[str, str]) -> Failing | None:
+        """Where to keep a copy of the response, if a hold may need one."""
+        failing = self._checker.failing.get(call.id)
+        return failing if failing and failing.may_be_held and _is_small(headers) else None
+
+    def _unsent(self, call: Call, exchange: Exchange) -> Any:
         """Fail a call that may not go as it last failed, or return None if it is to go."""
         checker, refusal = self._checker, call.refusal
-        if refusal is None or call.would_stop:
+        if refusal is None or not call.is_refused:
             return None
         held, last = checker.held(call), refusal.failure
         is_sdk = any(name.lower() == _SDK for name, _ in exchange.headers())
         answer: Any = held.not_due
         if last and last.status:
-            sample = checker.sample(call)
-            is_same = isinstance(sample, Copy) and sample.status == last.status
-            copy = sample if isinstance(sample, Copy) and is_same else _made_up(last.status, held)
+            copy = held.sample
+            if not isinstance(copy, Copy) or copy.status != last.status:
+                copy = _made_up(last.status, held)
             # A Retry-After that the server never sent would put such a client to sleep.
             tells = last.retry_after is not None or not (is_sdk or exchange.obeys_retry_after)
             answer = exchange.response(_marked(copy, held, tells))
@@ -195,20 +149,10 @@ class ClientGuard:
                 copy._replace(headers=[*copy.headers, ("X-Should-Retry", "false")])
             )
         exchange.held = held
-        checker.refuse(call, request)
+        checker.refuse(call)
         if isinstance(answer, Exception):
             raise answer
         return answer
-
-
-def _redirect(
-    exchange: Exchange, status: int, headers: Mapping[str, str]
-) -> tuple[str | None, str] | None:
-    method = "GET" if drops_request(exchange.method, status) else exchange.method
-    try:
-        return method, urljoin(exchange.url, headers.get("location") or "")
-    except ValueError:
-        return None
 
 
 def _is_small(headers: Mapping[str, str]) -> bool:

@@ -23,7 +23,7 @@ from retryledger.guarding.call import Call, Stop
 _URLS_OF_A_ROUTE, _NAMES_OF_A_HOST = 10, 60
 # A URL repeats if it is called this many times in this many seconds.
 _FREQUENT, _WINDOW = 10, 60.0
-_MOST_URLS = 10_000
+_MOST_URLS, _MOST_STOPS = 10_000, 1_000
 _PER_EVENT = 200
 
 
@@ -75,10 +75,11 @@ class Tally:
 
 
 class Counts:
-    """The healthy calls that are not yet stored. Only the recorder's thread uses it."""
+    """The counts that are not yet stored. Only the recorder's thread uses it."""
 
     def __init__(self) -> None:
         self.rows: dict[_Like, _Count] = {}
+        self.stops: dict[Stop, Tally] = {}
         self.calls = 0
         self._routes: dict[str, set[str]] = {}
         self._names: defaultdict[str, int] = defaultdict(int)
@@ -94,16 +95,20 @@ class Counts:
             count = self.rows[like] = _Count(at, at, work)
         count.calls += 1
         count.seconds += call.elapsed
-        if at < count.first:
-            count.first = at
-        elif at > count.last:
-            count.last = at
+        count.first, count.last = min(count.first, at), max(count.last, at)
         if work != count.work:
             count.work = None
         self.calls += 1
 
+    def add_stop(self, stop: Stop, at: datetime, succeeded: bool) -> None:
+        if stop not in self.stops and len(self.stops) >= _MOST_STOPS:
+            stop = stop._replace(url=f"{_origin(stop.url)}/*")
+        tally = self.stops.setdefault(stop, Tally(at))
+        tally.calls += 1
+        tally.succeeded += succeeded
+
     def clear(self) -> None:
-        self.rows, self.calls = {}, 0
+        self.rows, self.stops, self.calls = {}, {}, 0
 
     def sightings(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for (kind, url, method, site, outcome, status, _), count in self.rows.items():
@@ -129,12 +134,16 @@ class Counts:
         urls = self._routes.get(folded)
         if urls is not None and (url in urls or len(urls) >= _URLS_OF_A_ROUTE):
             return url if url in urls else folded
-        origin = "/".join(folded.split("/", 3)[:3])
+        origin = _origin(folded)
         if self._names[origin] >= _NAMES_OF_A_HOST:
             return f"{origin}/*" if urls is None else folded
         self._names[origin] += 1
         self._routes.setdefault(folded, set()).add(url)
         return url
+
+
+def _origin(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3])
 
 
 def is_routine(call: Call) -> bool:

@@ -135,7 +135,6 @@ class _Process:
         try:
             hook = import_module(f"retryledger.adapters.clients.{file}")
             outer = import_module("retryledger.adapters.clients.exchange").Outer
-            outer.is_wanted = True
 
             def find() -> "Checkpoint | None":
                 return None if outer.is_sending() else self._checkpoint or self.loaded()

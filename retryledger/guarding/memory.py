@@ -77,7 +77,7 @@ class StandIn:
     def enter(self, call: Call) -> Refusal | None:
         if self._known.jobs.get(call.id or "") == "paused":
             return guard.paused(self._now(), call.policy)
-        answer = self._write(call, lambda batch: batch.answer(call, may_write=True)).answers[call]
+        answer = self._write(call, lambda batch: batch.answer(call)).answers[call]
         if isinstance(answer, Refusal):
             return answer
         call.remembered = answer
@@ -93,8 +93,7 @@ class StandIn:
 
     def _write(self, call: Call, work: Callable[[Batch], object]) -> Batch:
         def write(transaction: Transaction) -> Batch:
-            batch = Batch(transaction, self._config)
-            batch.load([call])
+            batch = Batch(transaction, self._config, [call])
             work(batch)
             batch.save()
             return batch

@@ -26,13 +26,17 @@ _OPTIONAL_IN_A_TASK = 0.2
 Waits = Generator[Wait, None, None]
 
 
-def run(waits: Waits) -> None:
+def run(waits: Waits | None) -> None:
+    if waits is None:
+        return
     with closing(waits):
         for wait in waits:
             _block(wait)
 
 
-async def run_async(waits: Waits) -> None:
+async def run_async(waits: Waits | None) -> None:
+    if waits is None:
+        return
     with closing(waits):
         for wait in waits:
             if wait.is_optional:

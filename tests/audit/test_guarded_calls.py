@@ -87,7 +87,8 @@ def test_a_purge_by_age_leaves_no_url_behind(shared_db, tmp_path):
     assert "person" not in (tmp_path / "export.jsonl").read_text()
 
 
-def test_loops_of_successes_and_of_changing_requests_are_named(cli):
+def test_loops_of_successes_and_of_changing_requests_are_named(quick_cli):
+    cli = quick_cli
     with Ledger(cli.db, config=settings(), clock=(clock := Clock())) as ledger:
         client, _ = mocked(ledger, lambda request: 400 if request.url == BAD else 200)
         for url, differs in ((GOOD, False), ("https://api.example/chat", True), (BAD, True)):

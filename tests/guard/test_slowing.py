@@ -161,7 +161,7 @@ def test_observing_stops_nothing_and_says_how_many_held_calls_would_have_succeed
 
 
 def test_the_mode_reaches_a_running_guard_unless_its_process_overrides_it(
-    open_ledger, cli, monkeypatch
+    open_ledger, quick_cli, monkeypatch
 ):
     ledger = open_ledger()
     client, _ = mocked(ledger, (429, {"Retry-After": "600"}))
@@ -172,12 +172,12 @@ def test_the_mode_reaches_a_running_guard_unless_its_process_overrides_it(
         return "X-Retryledger-Refused" in http.get(URL).headers
 
     assert [is_held(client), is_held(client)] == [False, True]
-    assert cli.json("guard", "off") == {"mode": "off"}
+    assert quick_cli.json("guard", "off") == {"mode": "off"}
     until(lambda: not is_held(client))
     counted = ledger.audit().submissions
     assert (is_held(client), is_held(stubborn)) == (False, True)
     assert ledger.audit().submissions == counted
-    cli("guard", "enforce")
+    quick_cli("guard", "enforce")
     until(lambda: is_held(client))
 
 

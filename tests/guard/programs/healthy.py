@@ -289,6 +289,27 @@ def tasks_retry_through_a_blip_with_their_own_time_limit():
     return asyncio.run(run())
 
 
+def each_try_has_a_short_time_limit():
+    api = Api(lambda _: 400)
+
+    async def with_its_own(session, row):
+        return await session.post(api.url, json=row, timeout=aiohttp.ClientTimeout(0.45))
+
+    async def with_wait_for(session, row):
+        return await asyncio.wait_for(session.post(api.url, json=row), 0.45)
+
+    async def with_timeout(session, row):
+        async with asyncio.timeout(0.45):
+            return await session.post(api.url, json=row)
+
+    async def post_rows(post):
+        async with aiohttp.ClientSession() as session:
+            return [(await post(session, row)).status for row in range(21)]
+
+    posts = (with_its_own, with_wait_for, with_timeout)
+    return together(lambda post: asyncio.run(post_rows(post)), posts)
+
+
 def _until(condition):
     while not condition():
         time.sleep(0.01)

@@ -130,6 +130,19 @@ def tries_that_end_by_wait_for():
     )
 
 
+def time_limits_on_each_try_and_on_the_whole():
+    api = Api(lambda _: 503)
+
+    async def spin():
+        async with asyncio.timeout(5), aiohttp.ClientSession() as session:
+            while True:
+                await asyncio.wait_for(session.get(api.url), 1)
+
+    with suppress(TimeoutError):
+        asyncio.run(spin())
+    return _count(api)
+
+
 def aiohttp_with_a_429():
     api = Api(lambda _: 429)
     return _spin_async(api, aiohttp.ClientSession, lambda http: http.get(api.url))
