@@ -1,7 +1,6 @@
 """One guarded call, from its caller to the store."""
 
 import math
-from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -136,7 +135,7 @@ def without_traceback(error: Exception) -> Exception:
 
 
 def _also_not_due(own: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
-    return _made(_with_not_due(cast(Hashable, own)), args, fields)
+    return _made(_with_not_due(cast(Any, own)), args, fields)
 
 
 def _made(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
@@ -150,7 +149,7 @@ def _made(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) 
 
 
 @cache
-def _with_not_due(own: Any) -> type[Exception]:
+def _with_not_due(own: Any) -> Any:
     if issubclass(own, NotDue):
         return own
     members = {
