@@ -167,7 +167,9 @@ class Planner:
             if made.made_ready:
                 names.clear()
                 seen = ask_overview()()
-            made.advance += self._misdated(transaction, made, seen)
+            made.advance = list(
+                dict.fromkeys(made.advance + self._misdated(transaction, made, seen))
+            )
             self._ready = [k.name for k in seen.kinds if k.ready and k.name not in made.unknown]
             if self._ready and made.may_send(capacity):
                 names.update({kind: ask_names(kind) for kind in self._ready if kind not in names})
@@ -202,8 +204,7 @@ class Planner:
         if 0 <= made.now - self._dates_checked_at < _MISDATED_EVERY:
             return []
         kinds = [it.name for it in seen.kinds if it.name not in made.unknown]
-        after = made.now + _MISDATED_EVERY
-        ids = [id for kind in kinds for id in due.misdated(transaction.session, kind, after)]
+        ids = due.misdated(transaction.session, kinds, made.now + _MISDATED_EVERY)
         self._dates_checked_at = 0 if ids else made.now
         return ids
 

@@ -230,16 +230,17 @@ def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, calle
     return bool(ids) or any(rows() for rows in woken)
 
 
-def misdated(session: Session, kind: str, after: int) -> list[str]:
+def misdated(session: Session, kinds: list[str], after: int) -> list[str]:
     """Waiting jobs whose latest event is dated after this. Theirs are the furthest waits."""
     furthest = (
         "SELECT id FROM (SELECT id, kind, updated_at FROM rl_jobs WHERE {0} > ? AND {0} "
         f"{_IS_TIME} {{1}} ORDER BY {{0}} DESC LIMIT {_MOST_REWOUND}) j "
-        "WHERE kind = ? AND updated_at > ?"
+        "WHERE kind = ANY(?) AND updated_at > ?"
     )
     timers = furthest.format("send_at", "AND waits = 'time' AND kind = ?")
-    sql = f"{timers} UNION {furthest.format('tend_at', '')}"
-    return [id for (id,) in session.execute(sql, after, kind, kind, after, after, kind, after)]
+    asked = [session.later(timers, after, kind, [kind], after) for kind in kinds]
+    asked.append(session.later(furthest.format("tend_at", ""), after, kinds, after))
+    return [id for rows in asked for (id,) in rows()]
 
 
 def in_flight(session: Session, claimed_by: int, ended: list[str]) -> list[tuple[str, str, int]]:
