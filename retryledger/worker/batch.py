@@ -13,7 +13,7 @@ from retryledger.adapters.store.event_store import DamagedEvent
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import handler_run
-from retryledger.domain.commands import send, unsendable
+from retryledger.domain.commands import control, send
 from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Event, Failed, Succeeded
@@ -173,11 +173,11 @@ class Writer:
         if payload_ref and job.payload:  # else it was erased, which the sender reports
             payload = _payload_of(payload_ref, blobs.get((job.id, payload_ref)))
             if payload is None:
-                return unsendable.give_up(job, now, "its stored payload is damaged"), None
+                return control.reject(job, now, "its stored payload is damaged"), None
         if job.claim:
             ticket = _ticket_of(blobs.get((job.id, ticket_ref)) if ticket_ref else b"")
             if ticket is None:
-                return unsendable.give_up(job, now, "its stored ticket is damaged"), None
+                return control.reject(job, now, "its stored ticket is damaged"), None
         if deferred := self.limiter.defer(job, limits):
             return deferred, None
         step = send.claim(

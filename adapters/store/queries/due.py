@@ -120,6 +120,9 @@ def _kind(name: str, configured: int, ready_at: int | None, wakes_at: int | None
 
 def overview(session: Session, skipped: list[str], jobs: int, runs: int) -> Callable[[], Overview]:
     """At most `jobs` jobs and `runs` handler runs, of all kinds but those in `skipped`."""
+    if session.DIALECT == "postgres":
+        # A queue's statistics are always out of date, and by them sorting a backlog may look cheap.
+        session.later("SET LOCAL enable_sort = off")
     asked = session.later(_OVERVIEW, skipped, jobs, skipped, runs)
 
     def answer() -> Overview:
