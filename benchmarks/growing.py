@@ -46,7 +46,7 @@ def operations(ledger: Ledger) -> dict[str, Callable[[], object]]:
 
     def claim_one(transaction: Transaction) -> Batch:
         writer = Writer(transaction, setup, InHand([], [], ()))
-        plan = planner.start(transaction, Capacity(1, 1))(writer.limiter)
+        plan = planner.start(transaction, writer.limiter, Capacity(1, 1))()
         writer.carry_out(plan, may_expire=True)
         return writer.finish()
 

@@ -37,7 +37,7 @@ def _planner(ledger: Ledger) -> Callable[[], float]:
 
     def plan(transaction: Transaction) -> float:
         began = time.perf_counter()
-        made = planner.start(transaction, Capacity(64, 20))(setup.limiter(transaction))
+        made = planner.start(transaction, setup.limiter(transaction), Capacity(64, 20))()
         assert len(made.picks) == 20
         return time.perf_counter() - began
 

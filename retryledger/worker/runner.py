@@ -28,7 +28,7 @@ from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch, InHand, Writer
 from retryledger.worker.in_flight import Flight
 from retryledger.worker.peers import Contact, Lease
-from retryledger.worker.scheduler import Capacity, Plan, Planner
+from retryledger.worker.scheduler import Capacity, Plan, Planner, Planning
 from retryledger.worker.setup import set_up, start_schedules
 from retryledger.worker.work_report import WorkReport as WorkReport
 from retryledger.worker.work_report import left_over, log_batch, log_neglected, tally
@@ -309,7 +309,7 @@ class Worker:
 
     def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
         limiter = self._setup.limiter(transaction)
-        plan = self._start_plan(transaction, capacity)(limiter)
+        plan = self._start_plan(transaction, limiter, capacity)()
         if plan.inbox and self._cutoff is None and inbox.waiting(transaction, limiter.config):
             plan.upkeep = True
         if idle and not plan.has_work() and (self._drain or (self._cutoff and not plan.queueing)):
@@ -317,9 +317,9 @@ class Worker:
         return Look(plan)
 
     def _start_plan(
-        self, transaction: Transaction, capacity: Capacity
-    ) -> Callable[[Limiter], Plan]:
-        return self._planner.start(transaction, capacity)
+        self, transaction: Transaction, limiter: Limiter, capacity: Capacity
+    ) -> Planning:
+        return self._planner.start(transaction, limiter, capacity)
 
     def _note(self, plan: Plan) -> None:
         self._flight.pace.saw_time(plan.now)
@@ -377,10 +377,10 @@ class Worker:
         if claiming and self._inbox_has_rows and self._cutoff is None:
             inbox.apply(transaction, self._setup.config)
             transaction.flush()
-        finish_plan = self._start_plan(transaction, capacity) if claiming else None
+        finish_plan = self._start_plan(transaction, writer.limiter, capacity) if claiming else None
         writer.store_results()
         if finish_plan:
-            writer.carry_out(finish_plan(writer.limiter), may_expire=self._contact.may_expire())
+            writer.carry_out(finish_plan(), may_expire=self._contact.may_expire())
         if tidy:
             transaction.at_commit(*limits.forget_idle(transaction.session, transaction.now))
         return writer.finish()

@@ -31,7 +31,6 @@ _SHARE_IF_ANSWERING = 16
 _BRIEF = 10_000_000
 """The longest that `work --once` and `submit` wait for a rate to allow more."""
 _WAITS_REMEMBERED = 10_000_000
-_OPEN_REMEMBERED = 1_000_000
 _MISDATED_EVERY = 60_000_000
 
 
@@ -111,6 +110,9 @@ class Plan:
         return capacity.most > 0 and self.now >= capacity.paused_until
 
 
+Planning = Callable[[], Plan]
+
+
 class Closed(NamedTuple):
     """Why a host takes no request now."""
 
@@ -133,172 +135,159 @@ def closed(limiter: Limiter, host: str, now: int) -> Closed | None:
 
 
 class Planner:
-    """It remembers whose turn is next, and which hosts need not be asked about yet."""
+    """What one worker's plans hand on to each other."""
 
     def __init__(self) -> None:
-        self._unknown: list[str] = []
-        self._ready: list[str] = []
-        self._next: defaultdict[tuple[str, due.Group], str] = defaultdict(str)
+        self.unknown: list[str] = []
+        self.ready: list[str] = []
+        """The kinds that had ready jobs."""
+        self.turns: defaultdict[tuple[str, due.Group], str] = defaultdict(str)
         """For each kind, the host and the tag from which the next plan looks on."""
-        self._waits: dict[str, Closed] = {}
-        self._waits_since = self._dates_checked_at = 0
-        self._open: dict[str, tuple[list[str], int]] = {}
-        """For a kind whose many hosts are nearly all closed, the rest, and when that was found."""
+        self.waits: dict[str, Closed] = {}
+        """Hosts whose limits need not be read again yet."""
+        self.waits_since = self.dates_checked_at = 0
 
-    def start(self, transaction: Transaction, capacity: Capacity) -> Callable[[Limiter], Plan]:
-        """Send the first questions with the caller's next. What it returns finishes the plan."""
-        session, count = transaction.session, max(capacity.most, _FEWEST_WEIGHED)
+    def start(self, transaction: Transaction, limiter: Limiter, capacity: Capacity) -> Planning:
+        """Its first questions travel with the caller's next. Call the result for the plan."""
+        return _Planning(self, transaction, limiter, capacity).finish
 
-        def ask_names(kind: str) -> dict[due.Group, Callable[[], list[str]]]:
-            return {by: due.names(session, kind, by, self._next[kind, by], count) for by in due.BY}
 
-        def ask_overview() -> Callable[[], due.Overview]:
-            return due.overview(session, self._unknown, _MOST_ADVANCED, capacity.handlers)
+class _Planning:
+    _plan: Plan
 
-        overview, names = ask_overview(), {kind: ask_names(kind) for kind in self._ready}
-
-        def finish(limiter: Limiter) -> Plan:
-            seen, made = overview(), Plan(to_micros(transaction.now))
-            made.unknown = sorted(k.name for k in seen.kinds if is_unknown(k, limiter.config))
-            if made.unknown != self._unknown:
-                self._unknown = made.unknown
-                seen = ask_overview()()
-            self._take_stock(transaction, made, seen, capacity)
-            if made.made_ready:
-                names.clear()
-                seen = ask_overview()()
-            made.advance = list(
-                dict.fromkeys(made.advance + self._misdated(transaction, made, seen))
-            )
-            self._ready = [k.name for k in seen.kinds if k.ready and k.name not in made.unknown]
-            if self._ready and made.may_send(capacity):
-                names.update({kind: ask_names(kind) for kind in self._ready if kind not in names})
-                if not seen.limits:
-                    limiter.expect_none()
-                found = {k: {by: names[k][by]() for by in due.BY} for k in self._ready}
-                self._choose(transaction, limiter, made, capacity, found, count)
-            made.upkeep |= bool(limiter.changed())
-            return made
-
-        return finish
-
-    def _take_stock(
-        self, transaction: Transaction, made: Plan, seen: due.Overview, capacity: Capacity
+    def __init__(
+        self, planner: Planner, transaction: Transaction, limiter: Limiter, capacity: Capacity
     ) -> None:
-        """Note all that is due but the sending. A writer also ends the waits that are over."""
-        by = min(made.now, capacity.cutoff or made.now)
-        made.advance, made.runs = made.due(seen.to_advance, by), made.due(seen.runs, made.now)
-        made.inbox = seen.inbox
-        waiting = [kind for kind in seen.kinds if kind.ready or kind.wakes_at]
-        made.neglected = [kind.name for kind in waiting if kind.name in made.unknown]
-        timers = [
-            (k.name, k.wakes_at) for k in waiting if k.wakes_at and k.name not in made.unknown
-        ]
-        woken = made.due(timers, by)
-        made.upkeep = bool(woken or seen.called)
-        if made.upkeep and transaction.writing:
-            made.made_ready = due.make_ready(transaction, woken, by, called=seen.called)
+        self._planner = planner
+        self._transaction = transaction
+        self._limiter = limiter
+        self._capacity = capacity
+        self._page = max(capacity.most, _FEWEST_WEIGHED)
+        self._ask()
 
-    def _misdated(self, transaction: Transaction, made: Plan, seen: due.Overview) -> list[str]:
+    def finish(self) -> Plan:
+        planner, seen = self._planner, self._overview()
+        plan = self._plan = Plan(to_micros(self._transaction.now))
+        plan.unknown = sorted(it.name for it in seen.kinds if is_unknown(it, self._limiter.config))
+        if plan.unknown != planner.unknown:
+            planner.unknown = plan.unknown
+            self._ask()
+        self._take_stock(self._overview())
+        if plan.made_ready:
+            self._ask()
+        seen = self._overview()
+        planner.ready = [it.name for it in seen.kinds if it.ready and it.name not in plan.unknown]
+        if planner.ready and plan.may_send(self._capacity):
+            if not seen.limits:
+                self._limiter.expect_none()
+            self._choose(self._candidates())
+        plan.upkeep |= bool(self._limiter.changed())
+        return plan
+
+    def _ask(self) -> None:
+        session, planner = self._transaction.session, self._planner
+        handlers = self._capacity.handlers
+        self._overview = due.overview(session, planner.unknown, _MOST_ADVANCED, handlers)
+        self._names = {(k, by): self._ask_names(k, by) for k in planner.ready for by in due.BY}
+
+    def _ask_names(self, kind: str, by: due.Group, pages: int = 1) -> Callable[[], list[str]]:
+        start = self._planner.turns[kind, by]
+        return due.names(self._transaction.session, kind, by, start, pages * self._page)
+
+    def _take_stock(self, seen: due.Overview) -> None:
+        """Note all that is due but the sending. A writer also ends the waits that are over."""
+        plan, transaction = self._plan, self._transaction
+        by = min(plan.now, self._capacity.cutoff or plan.now)
+        ours = [kind for kind in seen.kinds if kind.name not in plan.unknown]
+        misdated = self._misdated([kind.name for kind in ours])
+        plan.advance = list(dict.fromkeys(plan.due(seen.to_advance, by) + misdated))
+        plan.runs, plan.inbox = plan.due(seen.runs, plan.now), seen.inbox
+        plan.neglected = [it.name for it in seen.kinds if it.send_at and it.name in plan.unknown]
+        woken = plan.due([(kind.name, kind.wakes_at) for kind in ours if kind.wakes_at], by)
+        plan.upkeep = bool(woken or seen.called)
+        if plan.upkeep and transaction.writing:
+            plan.made_ready = due.make_ready(transaction, woken, by, called=seen.called)
+
+    def _misdated(self, kinds: list[str]) -> list[str]:
         """Now and then, look for jobs whose waits were dated by a clock that was ahead."""
-        if 0 <= made.now - self._dates_checked_at < _MISDATED_EVERY:
+        now = self._plan.now
+        if 0 <= now - self._planner.dates_checked_at < _MISDATED_EVERY:
             return []
-        kinds = [it.name for it in seen.kinds if it.name not in made.unknown]
-        ids = due.misdated(transaction.session, kinds, made.now + _MISDATED_EVERY)
-        self._dates_checked_at = 0 if ids else made.now
+        ids = due.misdated(self._transaction.session, kinds, now + _MISDATED_EVERY)
+        self._planner.dates_checked_at = 0 if ids else now
         return ids
 
-    def _choose(
-        self,
-        transaction: Transaction,
-        limiter: Limiter,
-        made: Plan,
-        capacity: Capacity,
-        names: Mapping[str, Mapping[due.Group, list[str]]],
-        count: int,
-    ) -> None:
-        most, answers = capacity.most, []
-        limiter.load(
-            limiter.of_host(h) for k in names for h in _hosts(limiter, k, names[k]["host"])
-        )
-        cutoff = capacity.cutoff and (capacity.cutoff, made.now + round(CLOCK_SLACK * 1e6))
-        relied_on = {
-            k for k, (_, at) in self._open.items() if 0 <= made.now - at < _OPEN_REMEMBERED
-        }
-        for kind, found in names.items():
-            hosts, tags = _hosts(limiter, kind, found["host"]), found["tag"]
-            if transaction.writing:  # or what a look has found would be passed over by the write
-                for by in due.BY:
-                    self._next[kind, by] = due.after(found[by]) if len(found[by]) == count else ""
-            usable = self._usable(limiter, made, capacity, hosts)
-            if len(hosts) == count and not usable:
-                if kind not in relied_on:
-                    self._open[kind] = (
-                        self._sweep(transaction, limiter, made, capacity, kind),
-                        made.now,
-                    )
-                usable = self._usable(limiter, made, capacity, self._open[kind][0])
+    def _candidates(self) -> list[Candidate]:
+        """Best first, each with the host that its request goes to."""
+        capacity, endpoints, answers = self._capacity, self._limiter.endpoints, []
+        # A job that seems due only later than this was dated by a wrong clock, and is not left.
+        latest = self._plan.now + round(CLOCK_SLACK * 1e6)
+        leave = (capacity.cutoff, latest) if capacity.cutoff else None
+        for kind in self._planner.ready:
+            hosts, tags = self._next_few(kind, "host"), self._next_few(kind, "tag")
+            hosts = [endpoints[kind]] if kind in endpoints else hosts
+            usable = self._usable(hosts) or (self._sweep(kind) if len(hosts) == self._page else [])
             if not usable:
                 continue
-            ask = due.Candidates(transaction, kind, cutoff or None)
-            answers.append(ask.best(most))
+            ask = due.Candidates(self._transaction, kind, leave)
+            answers.append(ask.best(capacity.most))
             if len(hosts) > 1:
-                answers.append(ask.best_of_each("host", usable, most))
+                answers.append(ask.best_of_each("host", usable, capacity.most))
             if len(tags) > 1:
                 tags = [tag for tag in tags if capacity.tags.may_have(tag, 0, capacity.free)]
-                answers.append(ask.best_of_each("tag", tags, most))
-        candidates = sorted({candidate for answer in answers for candidate in answer()})
-        if limiter.endpoints:
-            to = limiter.endpoints
-            candidates = [it._replace(host=to.get(it.kind, it.host)) for it in candidates]
-        usable_hosts = set(self._usable(limiter, made, capacity, {it.host for it in candidates}))
-        in_turn = _in_turn([it for it in candidates if it.host in usable_hosts], capacity)
-        picks = _fill(in_turn, limiter, capacity)
-        while transaction.writing and (taken := limiter.try_lock_hosts({it.host for it in picks})):
-            made.upkeep, in_turn = True, [it for it in in_turn if it.host not in taken]
-            picks = _fill(in_turn, limiter, capacity)
-        made.picks = [it.id for it in picks]
-        if relied_on and not made.picks:  # what it remembered is out of date
-            self._open.clear()
-            self._choose(transaction, limiter, made, capacity, names, count)
+                answers.append(ask.best_of_each("tag", tags, capacity.most))
+        found = sorted({candidate for answer in answers for candidate in answer()})
+        return [
+            it._replace(host=endpoints[it.kind]) if it.kind in endpoints else it for it in found
+        ]
 
-    def _usable(
-        self, limiter: Limiter, made: Plan, capacity: Capacity, hosts: Collection[str]
-    ) -> list[str]:
+    def _next_few(self, kind: str, by: due.Group) -> list[str]:
+        names = (self._names.get((kind, by)) or self._ask_names(kind, by))()
+        if self._transaction.writing:  # or what a look has found would be passed over by the write
+            self._planner.turns[kind, by] = due.after(names) if len(names) == self._page else ""
+        return names
+
+    def _choose(self, candidates: list[Candidate]) -> None:
+        limiter, capacity = self._limiter, self._capacity
+        usable = set(self._usable({it.host for it in candidates}))
+        in_turn = _in_turn([it for it in candidates if it.host in usable], capacity)
+        while True:
+            picks = _fill(in_turn, limiter, capacity)
+            hosts = {it.host for it in picks}
+            if not (self._transaction.writing and (taken := limiter.try_lock_hosts(hosts))):
+                break
+            self._plan.upkeep, in_turn = True, [it for it in in_turn if it.host not in taken]
+        self._plan.picks = [it.id for it in picks]
+
+    def _usable(self, hosts: Collection[str]) -> list[str]:
         """Those that may be sent a request now. The plan notes when the others may."""
+        limiter, capacity, usable = self._limiter, self._capacity, []
         limiter.load(map(limiter.of_host, hosts))
-        usable = []
         for host in hosts:
-            if why := closed(limiter, host, made.now):
-                made.wait_for(why)
+            if why := closed(limiter, host, self._plan.now):
+                self._plan.wait_for(why)
             elif capacity.hosts.may_have(host, 0, capacity.free):
                 usable.append(host)
         return usable
 
-    def _sweep(
-        self, transaction: Transaction, limiter: Limiter, made: Plan, capacity: Capacity, kind: str
-    ) -> list[str]:
-        """Go round the kind's hosts until enough are found that are usable."""
-        if not 0 <= made.now - self._waits_since < _WAITS_REMEMBERED:
-            self._waits, self._waits_since = {}, made.now
-        count, start = max(capacity.most, _FEWEST_WEIGHED), self._next[kind, "host"]
+    def _sweep(self, kind: str) -> list[str]:
+        """Go on round the kind's hosts until some are found that are usable."""
+        planner, limiter, now, pages = self._planner, self._limiter, self._plan.now, 1
+        if not 0 <= now - planner.waits_since < _WAITS_REMEMBERED:
+            planner.waits, planner.waits_since = {}, now
         while True:
-            count *= 16
-            hosts, unknown = due.names(transaction.session, kind, "host", start, count)(), []
+            pages *= 16
+            hosts, unknown = self._ask_names(kind, "host", pages)(), []
             for host in hosts:
-                if (why := self._waits.get(host)) and why.until > made.now:
-                    made.wait_for(why)
+                if (why := planner.waits.get(host)) and why.until > now:
+                    self._plan.wait_for(why)
                 else:
                     unknown.append(host)
-            usable = self._usable(limiter, made, capacity, unknown)
+            usable = self._usable(unknown)
             if not limiter.changed():  # else the dates that were read have yet to be put right
-                self._waits |= {h: why for h in unknown if (why := closed(limiter, h, made.now))}
-            if len(usable) >= capacity.most or len(hosts) < count:
-                return usable[: capacity.most]
-
-
-def _hosts(limiter: Limiter, kind: str, of_urls: list[str]) -> list[str]:
-    return [limiter.endpoints[kind]] if kind in limiter.endpoints else of_urls
+                planner.waits |= {it: why for it in unknown if (why := closed(limiter, it, now))}
+            if usable or len(hosts) < pages * self._page:
+                return usable[: self._page]
 
 
 def _in_turn(candidates: list[Candidate], capacity: Capacity) -> list[Candidate]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +20,7 @@ from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.enqueue import Request, enqueue_all
 from retryledger.services.limiter import Limiter, Subject, waiting_for
 from retryledger.worker.runner import Look, Worker
-from retryledger.worker.scheduler import Capacity, Plan, closed
+from retryledger.worker.scheduler import Capacity, Plan, Planning, closed
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,11 @@ class _OneJob(Worker):
         return job.claim is None and job.submissions > self._receipt.job.submissions
 
     def _start_plan(
-        self, transaction: Transaction, capacity: Capacity
-    ) -> Callable[[Limiter], Plan]:
-        return partial(self._plan, transaction, capacity)
+        self, transaction: Transaction, limiter: Limiter, capacity: Capacity
+    ) -> Planning:
+        return partial(self._plan, transaction, limiter, capacity)
 
-    def _plan(self, transaction: Transaction, capacity: Capacity, limiter: Limiter) -> Plan:
+    def _plan(self, transaction: Transaction, limiter: Limiter, capacity: Capacity) -> Plan:
         session, job = transaction.session, self._job(transaction)
         plan = Plan(to_micros(transaction.now))
         runs = [run for run in jobs.handler_runs(session, job.id) if not run.attempts]
