@@ -30,7 +30,6 @@ from retryledger.projections.loops.storms import StormCase, find_storms
 from retryledger.projections.loops.stretches import Stretch, find_stretches
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
 from retryledger.projections.loops.verdicts import (
-    Ending,
     Finding,
     Loop,
     Pattern,
@@ -154,7 +153,7 @@ def analyse(
     return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings), *rest)
 
 
-def patterns_of(frame: pl.DataFrame, ending: Ending = "stopped") -> tuple[Finding, ...]:
+def patterns_of(frame: pl.DataFrame) -> tuple[Finding, ...]:
     """The patterns in rows that are known to be one piece of work, whatever their verdict."""
     rows = frame.sort("at", maintain_order=True).with_columns(failed=FAILED, succeeded=SUCCEEDED)
     repeats = rows["succeeded"].sum() > 1
@@ -162,7 +161,7 @@ def patterns_of(frame: pl.DataFrame, ending: Ending = "stopped") -> tuple[Findin
         return ()
     stretch = Stretch(rows, 0, rows.height, repeats, identified=True)
     return retry_patterns(
-        Looping(stretch, stretch.rows, Rhythm("", False), ending, True, False), Thresholds()
+        Looping(stretch, stretch.rows, Rhythm("", False), "stopped", True, False), Thresholds()
     )
 
 
@@ -223,15 +222,8 @@ def _ranked(cases: list[Case]) -> list[Case]:
     """Largest first, and each with the number of the largest loop that is much like it."""
 
     def order(case: Case) -> tuple[object, ...]:
-        loop = case.loop
-        return (
-            -loop.submissions,
-            loop.kind,
-            loop.job,
-            loop.client or "",
-            loop.first,
-            loop.work or "",
-        )
+        it = case.loop
+        return -it.submissions, it.kind, it.job, it.client or "", it.first, it.work or ""
 
     leaders: dict[tuple[object, ...], int] = {}
     ranked, groups = [], 0
@@ -256,13 +248,8 @@ def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
     """Loops are alike if they fail the same way, at one route or from one client at one host."""
     if loop.message:
         return [(loop.job,), (loop.change, *re.findall(r"[^\W\d]+", loop.message)[:4])]
-    how = (
-        loop.kind,
-        loop.method,
-        loop.pattern,
-        loop.suspected,
-        re.sub(r"\d{4,}", "", loop.cause or ""),
-    )
+    cause = re.sub(r"\d{4,}", "", loop.cause or "")
+    how = (loop.kind, loop.method, loop.pattern, loop.suspected, cause)
     if not is_url(loop.url):
         return [(*how, loop.url)]
     return [(*how, route(loop.url)), (*how, host_of(loop.url), loop.client, loop.agent)]

@@ -48,7 +48,7 @@ _CAUSES = (
     Cause(
         Pattern.FAILING_SCHEDULE,
         (429,),
-        r"too many requests|rate.?limit|flood",
+        r"too many requests|rate.?limit(?!er)|flood",
         "send less often than the server's rate limit allows",
     ),
     Cause(

@@ -7,7 +7,6 @@ piece of work?
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
 from statistics import median
 
@@ -17,7 +16,6 @@ from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY, spoken
 from retryledger.domain.urls import ID, route
 from retryledger.projections.loops import causes, traffic
-from retryledger.projections.loops.frames import FAILED
 from retryledger.projections.loops.rhythm import (
     LONGER,
     Rhythm,
@@ -121,7 +119,7 @@ class Judge:
             return self._several_works(stretch, works, rhythm)
         if excused := self._backed_off(stretch):
             return excused
-        if named or (rhythm is None and (counts_up or self._keeps_retrying(rows))):
+        if named or (rhythm is None and (counts_up or self._is_a_flood(rows))):
             return self._loop(stretch, _any_rhythm(rows))
         # A page that names a file several times asks for it in bursts.
         asset = traffic.is_asset(rows.first) and not rows.program
@@ -146,21 +144,15 @@ class Judge:
             return _irregular(stretch)
         return self._loop(stretch, rhythm)
 
-    def _keeps_retrying(self, rows: Rows) -> bool:
-        """Whether a log says "retrying" more often within minutes than a day allows."""
-        at = rows.frame["at"]
-        crowded = (
-            at.diff(min(self._thresholds.daily_failures, len(at))) < self._thresholds.gap * SECOND
-        )
-        return rows.has("message") and rows.retried and crowded.any()
+    def _is_a_flood(self, rows: Rows) -> bool:
+        """Whether a message comes more often in minutes than a day allows, whatever its rhythm."""
+        seconds = self._thresholds.gap if rows.retried else 60
+        return rows.has("message") and rows.more_than(self._thresholds.daily_failures, seconds)
 
     def _backed_off(self, stretch: Stretch) -> Excused | None:
         rows, allowed = stretch.failures, self._thresholds.daily_failures
-        at = rows.frame["at"]
-        if any(b - a < DAY * SECOND for a, b in zip(at, at.slice(allowed), strict=False)):
-            return None
         gaps = rows.gaps
-        if len(gaps) < 3 or bursts(gaps, rows.blur):
+        if rows.more_than(allowed, DAY) or len(gaps) < 3 or bursts(gaps, rows.blur):
             return None
         # A backoff grows from its first waits. Many tries at one pace are none, whatever follows.
         if (
@@ -268,34 +260,22 @@ class Judge:
 
     def _follows_pages(self, rows: Rows) -> bool:
         """Whether most of these requests came each with a page view of its own."""
-        pages = self._pages.get((rows.first.client if self._thresholds.per_client else None,))
-        if pages is None:
-            return False
-        at = rows.frame["at"]
-        views = pages["at"].gather(pages["at"].search_sorted(at, "right").clip(1) - 1)
-        near = views.filter((at - views).abs() <= _PAGE_LOAD)
+        pages = self._frame.select("client", "url", "at")
+        if self._thresholds.per_client:
+            pages = pages.filter(pl.col("client").eq_missing(rows.first.client))
+        pages = pages.filter(~pl.col("url").cast(pl.String).str.contains(traffic.ASSET))
+        views = (
+            rows.frame.select("at")
+            .join_asof(
+                pages.select(view="at").sort("view"),
+                left_on="at",
+                right_on="view",
+                tolerance=_PAGE_LOAD,
+            )["view"]
+            .drop_nulls()
+        )
         # Times in whole seconds, and a page that names a file twice, put several on one view.
-        return len(near) >= len(at) / 2 and near.n_unique() >= len(at) / 8
-
-    @cached_property
-    def _pages(self) -> dict[tuple[object, ...], pl.DataFrame]:
-        """When each client asked for something other than an asset."""
-        frame = self._frame
-        urls = frame["url"].unique()
-        asset = pl.col("url").is_in(
-            urls.filter(urls.cast(pl.String).str.contains(traffic.ASSET)).implode()
-        )
-        if not self._thresholds.per_client:
-            frame = frame.with_columns(client=None)
-        missing = frame.select("client", "url", "outcome").filter(asset, FAILED)
-        clients = (
-            missing.group_by("client")
-            .len()
-            .filter(pl.col("len") >= fewest_failures(self._thresholds))
-        )
-        pages = frame.select("client", "url", "at").filter(~asset)
-        pages = pages.join(clients, "client", "semi", nulls_equal=True).sort("at")
-        return pages.select("client", "at").partition_by("client", as_dict=True)
+        return len(views) >= len(rows) / 2 and views.n_unique() >= len(rows) / 8
 
 
 def _waited(stretch: Stretch) -> Excused | None:

@@ -209,7 +209,9 @@ def call_in(sentence: str) -> Call:
     else:
         # An error often ends with a link to its own documentation.
         links = (found[0] for found in re.finditer(_URL, sentence))
-        url = next((it for it in links if not re.search(r"(?i)docs?\b|sqlalche|mozilla", it)), None)
+        url = next(
+            (it for it in links if not re.search(r"(?i)docs?\b|//developers?\.|sqlalche", it)), None
+        )
     if url is None and (path := _PATH.search(sentence)):
         url = path[2].rstrip(".:")
     method, code = re.search(_METHOD, sentence), _STATUS.search(sentence)

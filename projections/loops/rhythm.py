@@ -21,7 +21,6 @@ LONGER = 1.5
 _LARGEST_BURST = 12
 _MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
 _FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
-_WINDOW = 30
 _PAUSES = (3600.0, 600.0, 60.0, 10.0)  # seconds, at which a run with no rhythm is cut in turn
 _LATENCY = 0.1  # seconds by which replies differ, with no wait meant
 _TIMER = 0.9  # seconds; a quicker steady beat may be only the time that each reply takes
@@ -126,8 +125,6 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         return Rhythm(_speed(gaps), False)
     if _tireless(gaps, program):
         return Rhythm(f"about every {spoken(middle)}, with no rest", program, period=pace)
-    if period := _beat(gaps, blur):
-        return Rhythm(f"at times every {spoken(period)}", period >= _TIMER, period=period)
     return None
 
 
@@ -251,18 +248,6 @@ def climbs(gaps: Gaps, blur: float) -> bool:
     if len(steps) < 15 or median(gaps) < 2 * blur or _ceiling(gaps) <= 3 * min(gaps) + blur:
         return False
     return kept >= 0.8 * len(steps) and grew >= 0.3 * len(steps)
-
-
-def _beat(gaps: Gaps, blur: float) -> float | None:
-    """A timer that other failures or pauses hide: for a good while, each gap is like the last."""
-    even = [b >= max(0.02, 4 * blur) and abs(b - a) <= 0.05 * b + blur for a, b in pairwise(gaps)]
-    for start in range(0, max(1, len(even) - _WINDOW // 2), _WINDOW // 2):
-        window = even[start : start + _WINDOW]
-        beats = [gap for gap, same in zip(gaps[start:], window, strict=False) if same]
-        # In whole seconds, short gaps are often alike by chance.
-        if len(beats) >= max(5, 0.5 * len(window)) and (len(beats) >= 15 or min(beats) > 20 * blur):
-            return median(beats)
-    return None
 
 
 def _ceiling(gaps: Gaps) -> float:

@@ -66,6 +66,10 @@ class Rows:
         """How far off a gap can be: a second, if the times are in whole seconds."""
         return 0.0 if any(at % SECOND for at in self.sample("at")) else 1.0
 
+    def more_than(self, count: int, seconds: float) -> bool:
+        """Whether more than so many of them come within so many seconds."""
+        return (self.frame["at"].diff(min(count, len(self))) < seconds * SECOND).any()
+
     def has(self, column: str) -> bool:
         values = self.frame.get_column(column, default=None)
         return values is not None and values.null_count() < len(self)

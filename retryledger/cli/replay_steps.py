@@ -80,10 +80,10 @@ def report(
     imported: "Imported | None",
     top: int,
     as_json: bool,
-    what_if: bool = False,
+    what_if: bool,
 ) -> None:
     """The text has one total: the recommendation's, or with `what_if` the chosen policy's."""
-    replay, what_if = found.replay, what_if or found.compares
+    replay = found.replay
     if as_json:
         print_json(vars(replay) | {"imported": imported})
     else:

@@ -28,8 +28,6 @@ from retryledger.projections.submission import SECOND
 if TYPE_CHECKING:
     from retryledger.services.log_replay import Investigation
 
-__all__: list[str] = []  # reached through `--html`; nothing here is public
-
 # With every other part clipped, these keep the whole under 2 MB whatever the log holds.
 _BYTES_OF_TIMELINES = 1_000_000
 _BYTES_OF_ROWS = 400_000
@@ -56,11 +54,9 @@ def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
             raise InvalidInput(f"--html {path} would overwrite what the report is made from")
 
 
-def write_replay(
-    path: Path, found: "Investigation", logs: Sequence[str], what_if: bool = False
-) -> None:
+def write_replay(path: Path, found: "Investigation", logs: Sequence[str], what_if: bool) -> None:
     """The report has one total: the recommendation's, or with `what_if` the chosen policy's."""
-    replay, advice = found.replay, None if what_if or found.compares else found.advice
+    replay, advice = found.replay, None if what_if else found.advice
     analysis = found.analysis.under(advice.recommended.policy) if advice else found.analysis
     read = f"Read {plural(replay.lines, 'line')}, and skipped {replay.skipped:,}."
     write_report(

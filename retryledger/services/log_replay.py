@@ -77,11 +77,6 @@ class Investigation:
     def frame(self) -> pl.DataFrame:
         return self.log.frame
 
-    @property
-    def compares(self) -> bool:
-        """Whether the user chose what to simulate, and so wants its what-if and not advice."""
-        return self.policy != Policy.of("default") or self.replay.what_if.scope == "all"
-
     def with_secrets(self) -> "Investigation":
         """With full URLs in `replay`, for showing on request."""
 

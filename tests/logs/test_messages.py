@@ -113,6 +113,12 @@ def test_retries_with_full_jitter_are_found_by_their_number(log):
     assert len(replay(log(lines(times, f"{REFUSED}, retrying"))).loops) == 1
 
 
+def test_a_flood_of_one_failure_needs_no_word_of_retrying(log):
+    random = Random(3)
+    times = map(int, accumulate(random.expovariate(1 / 1.2) for _ in range(90)))
+    assert len(replay(log(lines(times, "ERROR Redis client error:"))).loops) == 1
+
+
 def test_lines_that_fire_together_are_one_loop_with_the_cause_from_either(log):
     failure = lines(every(5, 12), "ERROR Sync failed", "ERROR Cause: getaddrinfo ENOTFOUND db")
     (loop,) = replay(log(failure, lines(every(5, 12, 4.9), "INFO Reconnecting now"))).loops
@@ -179,38 +185,38 @@ def test_a_long_line_is_quoted_with_the_words_that_name_its_cause(log):
     assert len(loop.message) <= 250
 
 
-def test_quoted_text_is_masked_and_stays_text_everywhere(cli, log):
+def test_quoted_text_is_masked_and_stays_text_everywhere(quick_cli, log):
     secrets = "Authorization: Bearer madeUpToken0123456789 https://a.example/x?token=hunter2"
     path = log(
         lines(every(3, 20), f"ERROR Request <i>failed</i>: {secrets}"),
         lines(ODD_TIMES, "ERROR Bad row <i>x</i> password=madeUpPassword"),
     )
-    report = cli.folder / "report.html"
-    text = cli("replay", path, "--html", report, "--db", cli.db).stdout
-    shown = [text, report.read_text(), json.dumps(cli.json("replay", path))]
-    for output in (*shown, cli("export", "-").stdout):
+    report = quick_cli.folder / "report.html"
+    text = quick_cli("replay", path, "--html", report, "--db", quick_cli.db).stdout
+    shown = [text, report.read_text(), json.dumps(quick_cli.json("replay", path))]
+    for output in (*shown, quick_cli("export", "-").stdout):
         assert "Request" in output
         assert not [it for it in ("madeUpToken", "hunter2", "madeUpPassword") if it in output]
     assert all("Bad row" in output for output in shown)
     assert "<i>" not in report.read_text()
 
 
-def test_a_stored_loop_of_messages_is_found_again_and_is_no_submission(cli, log):
-    cli("replay", log(lines(every(3, 20), f"{REFUSED}, retrying")), "--db", cli.db)
-    audit = cli.json("audit", "--loops")
+def test_a_stored_loop_of_messages_is_found_again_and_is_no_submission(quick_cli, log):
+    quick_cli("replay", log(lines(every(3, 20), f"{REFUSED}, retrying")), "--db", quick_cli.db)
+    audit = quick_cli.json("audit", "--loops")
     (loop,) = audit["loops"]
     assert (audit["submissions"], loop["submissions"], loop["pattern"]) == (0, 20, "no_backoff")
     assert "warehouse" in loop["message"]
 
 
-def test_trouble_that_was_not_understood_is_never_a_bare_no_loops(cli, log):
+def test_trouble_that_was_not_understood_is_never_a_bare_no_loops(quick_cli, log):
     served = [(at, access_line(at, status=200)) for at in (0, 1)]
     path = log(served, lines(every(2, 50), "ERROR Widget {n} is out of sorts"))
-    report = cli.folder / "report.html"
-    for output in (cli("replay", path, "--html", report).stdout, words(report.read_text())):
+    report = quick_cli.folder / "report.html"
+    for output in (quick_cli("replay", path, "--html", report).stdout, words(report.read_text())):
         assert output.startswith("No loop found in 2 submissions, but 50 lines that look like")
         assert "Widget 1 is out of sorts" in output
-    found = cli.json("replay", path)
+    found = quick_cli.json("replay", path)
     assert (found["unexplained_lines"], found["unexplained"][0]["lines"]) == (50, 50)
 
 
