@@ -6,7 +6,7 @@ from, so choosing costs the same however many wait. A worker clears `waits` when
 
 from collections.abc import Collection, Iterator
 
-from retryledger.domain.events import Event
+from retryledger.domain.events import Event, Placed
 from retryledger.domain.job import Job
 from retryledger.domain.states import FINISHED
 from retryledger.projections.tables import Projection, Row, Statement, Table, url_key
@@ -53,9 +53,11 @@ def line_of(job: Job) -> str | None:
     return url_key(job.ordering_key)
 
 
-def first_in(key: str) -> str:
+def first_in(key: str, order: str = "ASC") -> str:
     """SQL for the id of the first job in the line that the SQL `key` names."""
-    return f"(SELECT job FROM rl_lines f WHERE f.ordering_key = {key} ORDER BY f.place LIMIT 1)"
+    return (
+        f"(SELECT job FROM rl_lines f WHERE f.ordering_key = {key} ORDER BY place {order} LIMIT 1)"
+    )
 
 
 def moved_up(left: Collection[str], keys: Collection[str]) -> Iterator[Statement]:
@@ -71,7 +73,7 @@ def moved_up(left: Collection[str], keys: Collection[str]) -> Iterator[Statement
 
 
 class Lines(Projection):
-    """A job joins the end of its key's line when it is queued, and leaves when it is finished."""
+    """A job goes to the end of its key's line when it is queued or placed, and leaves finished."""
 
     tables = (LINES,)
 
@@ -89,7 +91,7 @@ class Lines(Projection):
         if key is None:
             self._joined.pop(job.id, None)
             self._left.add(job.id)
-        elif key != was:
+        elif key != was or (type(event) is Placed and not job.claim):
             self._joined[job.id] = job.id, key, event.version, None, 0
             self._left.discard(job.id)
 

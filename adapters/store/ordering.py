@@ -1,6 +1,6 @@
 """The lines that jobs with an ordering key wait in. `projections/queue.py` keeps them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
@@ -24,6 +24,14 @@ def ahead_of(session: Session, id: str) -> str | None:
     return ahead(session, [id]).get(id)
 
 
+def followed(session: Session, ids: Collection[str]) -> Callable[[], set[str]]:
+    """Those of the jobs that have others behind them. The query travels with the next."""
+    last = first_in("l.ordering_key", "DESC")
+    sql = f"SELECT job FROM rl_lines l WHERE job = ANY(?) AND job <> {last}"
+    rows = session.later(sql, list(ids))
+    return lambda: {id for (id,) in rows()}
+
+
 def blocked(session: Session, limit: int) -> list[Line]:
     """The longest of the lines in which any job waits for another."""
     rows = session.execute(
@@ -37,6 +45,6 @@ def blocked(session: Session, limit: int) -> list[Line]:
 def remove(session: Session, ids: Collection[str]) -> None:
     """For jobs that are being deleted, in a transaction that has the ledger to itself."""
     sql = "SELECT job, ordering_key FROM rl_lines WHERE job = ANY(?)"
-    lines = dict(session.execute(sql, list(ids)))
+    lines: dict[str, str] = dict(session.execute(sql, list(ids)))
     for sql, params in moved_up(lines, set(lines.values())):
         session.execute(sql, *params)

@@ -65,9 +65,9 @@ class _SenderWithCourier(Sender):
                 self._task = asyncio.create_task(self._employ())
             return await super().send(order)
         number = next(self._numbers)
-        self._awaited[number] = answer = asyncio.get_running_loop().create_future()
+        self._awaited[number] = asyncio.get_running_loop().create_future()
         self._link.put((number, order))
-        return await answer
+        return await self._awaited[number]
 
     async def close(self) -> None:
         if self._task:

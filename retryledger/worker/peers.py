@@ -46,8 +46,9 @@ class Contact:
         began = self._began
         return 0 if began is None else time.monotonic() - began
 
-    def may_expire(self) -> bool:
-        return not self._is_outage() and time.monotonic() >= self._truce_ends
+    def is_troubled(self) -> bool:
+        """Whether there is an outage, or the truce after one."""
+        return self._is_outage() or time.monotonic() < self._truce_ends
 
     def _is_outage(self) -> bool:
         """A race that is quickly lost is none, and nor is a store that is always slow."""

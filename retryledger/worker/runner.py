@@ -380,7 +380,7 @@ class Worker:
         finish_plan = self._start_plan(transaction, writer.limiter, capacity) if claiming else None
         writer.store_results()
         if finish_plan:
-            writer.carry_out(finish_plan(), may_expire=self._contact.may_expire())
+            writer.carry_out(finish_plan(), may_expire=not self._contact.is_troubled())
         if tidy:
             transaction.at_commit(*limits.forget_idle(transaction.session, transaction.now))
         return writer.finish()
@@ -438,7 +438,7 @@ class Worker:
             with suppress(StoreError):
                 if self._flight.has_results():
                     await self._write()
-                if lease := self._lease:
+                if (lease := self._lease) and not self._contact.is_troubled():
                     await self._off_loop(lambda: self._store.write(lease.release, patience=2))
                     self._lease = Lease()
         finally:
