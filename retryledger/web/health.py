@@ -141,8 +141,10 @@ class Holds:
             if (shut.name in names if shut.scope == "host" else _owner(subject, shut) == name)
         ]
 
-    def is_paused(self, subject: Subject, name: str) -> bool:
-        return subject == "host" and not set(self.paused.hosts).isdisjoint(limited_under(name))
+    def paused_as(self, subject: Subject, name: str) -> str | None:
+        """The name under which a host is paused, which may lack its port."""
+        names = limited_under(name) if subject == "host" else ()
+        return next((each for each in names if each in self.paused.hosts), None)
 
     def jobs(self, subject: Subject, name: str) -> list[tuple[str, int]]:
         """How many of its jobs each sort of hold keeps waiting."""

@@ -95,6 +95,23 @@ def test_a_hosts_page_pauses_it_with_its_later_jobs(ledger):
         assert ("paused as they arrive: a.example" in read(ledger, "/circuits")) is paused
 
 
+def test_a_port_of_a_paused_host_offers_to_resume_that_host(ledger):
+    ledger.pause(Select(host="a.example"))
+    page = fetch(dashboard(ledger, allow_actions=True), "/hosts?host=a.example:8443").text
+    assert re.search(r'(?s)name="host" value="a.example">.*>Resume<', page)
+
+
+def test_an_operators_resends_raise_no_storm():
+    with Harness([503, 503, 200], config=Config(policy={"max_attempts": 1})) as harness:
+        harness.ledger.enqueue_many(f"{BAD}/{number}" for number in range(40))
+        for _ in range(3):
+            harness.run("20s")
+            if harness.ledger.counts()["failed"]:
+                Confirmation(harness.ledger, "/actions/retry?state=failed").post()
+        assert harness.ledger.audit().submissions == 120
+        assert "No loops in" in read(harness.ledger, "/loops")
+
+
 def test_a_form_sent_twice_works_once_and_tells_what_was_done(shared_db):
     with Harness([404], db=shared_db) as harness:
         ledger = harness.ledger
