@@ -92,8 +92,15 @@ def test_a_record_gives_its_level_its_error_and_its_stack(tmp_path):
     error = {"message": "connect ECONNREFUSED", "stack": "Error: refused\n    at connect"}
     text = json_lines({"time": ISO, "level": 50, "msg": "Sync stopped", "err": error})
     assert messages(tmp_path, text, "level", "message", "continuation") == [
-        ("ERROR", "Sync stopped err.message=connect ECONNREFUSED", error["stack"])
+        ("ERROR", "Sync stopped err.message=connect ECONNREFUSED", "Error: refused")
     ]
+
+
+def test_a_records_long_traceback_keeps_its_last_line(tmp_path):
+    stack = TRACEBACK.replace("ConnectionError:", "OSError:") * 40 + TRACEBACK
+    text = json_lines({"time": ISO, "message": "Polling stopped", "exc_info": stack})
+    ((continuation,),) = messages(tmp_path, text, "continuation")
+    assert continuation.splitlines()[5:] == ["ConnectionError: refused"]
 
 
 def test_a_sentence_that_ends_in_a_servers_reply_stays_whole(tmp_path):

@@ -52,7 +52,7 @@ def remarks_of(rows: pl.DataFrame, names: dict[str, list[str]], prefix: str) -> 
     return rows.select(
         "line",
         level=pl.coalesce(*values("level"), nothing).replace(_PINO_LEVELS),
-        stack=pl.coalesce(*values("stack"), nothing).str.head(_CHARS),
+        stack=_ends(pl.coalesce(*values("stack"), nothing).str.extract_all(r"(?m)^\S.*")),
         details=pl.concat_str(nothing, *details, separator=" ", ignore_nulls=True),
     )
 
@@ -120,6 +120,14 @@ def _messages(lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
     )
 
 
+def _ends(lines: pl.Expr) -> pl.Expr:
+    """Lines as one text. Java names the error at a trace's start, and Python at its end."""
+    ends = lines.list.head(_KEPT_LINES).list.concat(
+        lines.list.slice(_KEPT_LINES).list.tail(_KEPT_LINES)
+    )
+    return ends.list.eval(pl.element().str.head(_CHARS // 3)).list.join("\n")
+
+
 def _with_remarks(rows: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
     if not remarks:
         return rows
@@ -154,12 +162,9 @@ def _with_continuations(rows: pl.DataFrame) -> pl.DataFrame:
     alone = alone.filter("bad", ~pl.col("indented"))
     heads, rest = split(joined, pl.col("head"))
     rest = rest.filter(~pl.col("frame"), ~pl.col("code"), TEXT.str.contains(r"\w"))
-    place = pl.int_range(pl.len())
-    ends = TEXT.filter((place < _KEPT_LINES) | (place >= pl.len().cast(pl.Int64) - _KEPT_LINES))
-    said = rest.group_by("run").agg(
-        continuation=ends.str.strip_chars().str.head(_CHARS // 3), worse=pl.col("bad").any()
-    )
+    said = rest.group_by("run").agg(continuation=TEXT.str.strip_chars(), worse=pl.col("bad").any())
     heads = heads.join(said, "run", "left").with_columns(
-        pl.col("continuation").list.join("\n"), bad=pl.col("bad") | pl.col("worse").fill_null(False)
+        continuation=_ends(pl.col("continuation")),
+        bad=pl.col("bad") | pl.col("worse").fill_null(False),
     )
     return stacked([heads.filter("bad"), alone]).sort("seq")
