@@ -33,7 +33,8 @@ _XML = re.compile(r"\s*<[?!A-Za-z]")
 _JSON_DOCUMENT = re.compile(r'\s*(\[\s*["{\]]|\{\s*$|\{.*[\[{]\s*$)', re.MULTILINE)
 _JSON_LINE = re.compile(r'\s*\{\s*"')
 _NOT_BLANK = re.compile(r"[^\s,]")
-_CELL_BREAK = re.compile(r'\t|[,;]\s|"[,;]|[,;]"|[,;]https?://')
+_CELL_BREAK = re.compile(r'[,;]\s|"[,;]|[,;]"|[,;]https?://')
+_SECOND_FIELD = re.compile(r"\t| (?:[\w-]+=|https?://|[{\[])")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0)?")
 _YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0")
 
@@ -186,7 +187,7 @@ def _url_list(lines: Iterable[tuple[int, str]]) -> Numbered:
             continue
         if text[0] == text[-1] == '"' and text.count('"') == 2:  # a spreadsheet's quotes
             yield number, {"url": text[1:-1]}
-        elif _CELL_BREAK.search(text.partition("?")[0]) or "\t" in text:
+        elif _CELL_BREAK.search(text.partition("?")[0]) or _SECOND_FIELD.search(text):
             yield number, "it has several cells, but no header names the url column"
         else:
             yield number, {"url": text}

@@ -64,6 +64,7 @@ def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
         (f'\n{{"url": \n{{"url": "{B}"}}\n', "not valid JSON"),
         (f'\n[1]\n{{"url": "{B}"}}\n', "not a JSON object"),
         (f'\n{{"url": ["x"]}}\n{{"url": "{B}"}}\n', "must be text"),
+        *((f"\n{B} {more}\n{B}\n", "several cells") for more in ("tag=x", B, "[1]")),
         (f"\nName,https://c.example/\n{B}\n", "no header"),
         (f'<opml>\n<outline type="rss"/>\n<outline xmlUrl="{B}"/></opml>', "no xmlUrl"),
         (f'\n{{"url": "{B}", "body": {{"a": NaN}}}}\n{{"url": "{B}"}}\n', "not valid JSON"),
