@@ -39,6 +39,8 @@ UNANSWERED = frozenset({Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.CLAIM_EXPIR
 """After these, nobody on our side can tell whether the request arrived."""
 FURTHER = ("polls", "redirects", "resends")
 """The requests that a submission leads to, which a server counts like any other."""
+SUMS = (*FURTHER, "unreached")
+"""The last is for a request that got no connection, and so is in no server's count."""
 
 SUBMISSIONS = Table(
     "submissions",
@@ -56,11 +58,12 @@ SUBMISSIONS = Table(
     {", ".join(map(_column, Submission._fields[2:]))},
     polls bigint,
     redirects bigint,
-    resends bigint
+    resends bigint,
+    unreached bigint
     """,
     key="job_id, at, seq",
     indexes=("(at)",),
-    sums=FURTHER,
+    sums=SUMS,
 )
 # What remains of submissions that were purged by age.
 DAILY = Table(
@@ -77,10 +80,11 @@ DAILY = Table(
     submissions bigint,
     polls bigint,
     redirects bigint,
-    resends bigint
+    resends bigint,
+    unreached bigint
     """,
     key="id, day, outcome",
-    sums=("submissions", *FURTHER),
+    sums=("submissions", *SUMS),
 )
 URL_COUNTS = Table(
     "url_counts",
@@ -161,10 +165,10 @@ class Traffic(Projection):
             self._day_purged(stream, event)
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
-        further = {key: tuple(map(n.__getitem__, FURTHER)) for key, n in self._further.items()}
+        further = {key: tuple(map(n.__getitem__, SUMS)) for key, n in self._further.items()}
         yield (
             SUBMISSIONS,
-            [(*r, *further.get(key, (0, 0, 0))) for key, r in self._submissions.items()],
+            [(*r, *further.get(key, (0, 0, 0, 0))) for key, r in self._submissions.items()],
         )
         yield DAILY, self._daily
         yield URL_COUNTS, [(url_key(url), url, *n) for url, n in self.urls.items() if any(n)]
@@ -222,6 +226,8 @@ class Traffic(Projection):
             self._write(job, job.claim, _STILL_PENDING)
             if reply:
                 self._led_to(job, job.claim, reply)
+                if _left(reply) and not _connected(reply):
+                    self._add_further(job, job.claim, "polls", -1)
             else:
                 self._add_further(job, job.claim, "polls", 1)
         elif before.claim and reply:
@@ -247,6 +253,8 @@ class Traffic(Projection):
         self.counters["outcomes", job.kind, reply.outcome] += 1
         self._write(job, claim, reply, wait)
         self._led_to(job, claim, reply)
+        if _left(reply) and not _connected(reply) and reply.outcome in UNANSWERED:
+            self._add_further(job, claim, "unreached", 1)
 
     def _led_to(self, job: Job, claim: Claim, reply: Reply) -> None:
         if reply.redirects:
@@ -258,9 +266,12 @@ class Traffic(Projection):
 
     def _add_further(self, job: Job, claim: Claim, name: str, count: int) -> None:
         self._further.setdefault((job.id, claim.version), Counter())[name] += count
-        self.urls[claim.url][2] += count
-        self.counters[AUDIT, job.kind, name] += count
+        self._tally_further(job.kind, claim.url, name, count)
         self.counters[name, job.kind, ""] += max(0, count)
+
+    def _tally_further(self, kind: str, url: str, name: str, count: int) -> None:
+        self.urls[url][2] += count if name in FURTHER else -count
+        self.counters[AUDIT, kind, name] += count
 
     def _tally(self, kind: str, url: str, outcome: str, sent: int, ended: int = 0) -> None:
         """Add to the totals so many submissions, and so many endings with this outcome."""
@@ -343,18 +354,24 @@ class Traffic(Projection):
         day = (stream, to_micros(event.day), kind, url, _host(url), _route(url), event.tag)
         further = {outcome: counts for outcome, *counts in event.further}
         for outcome, count in event.outcomes:
-            led_to = further.get(outcome, [0, 0, 0])
+            led_to = [
+                *further.get(outcome, [0, 0, 0]),
+                dict(getattr(event, "unreached", ())).get(outcome, 0),
+            ]
             self._daily.append((*day, outcome, count, *led_to))
             self._tally(kind, url, outcome, count, ended=count)
-            self.urls[url][2] += sum(led_to)
             self.counters["submissions", kind, PURGED] += count
-            for name, more in zip(FURTHER, led_to, strict=True):
-                self.counters[AUDIT, kind, name] += more
+            for name, more in zip(SUMS, led_to, strict=True):
+                self._tally_further(kind, url, name, more)
 
 
 def is_folded(url: str) -> bool:
     """Whether it stands for many URLs, whose calls a guard counted together."""
     return ID in url or url.endswith(("/*", "?*"))
+
+
+def _connected(reply: Reply) -> bool:
+    return getattr(reply, "connected", True)
 
 
 def _left(reply: Reply) -> bool:

@@ -34,7 +34,7 @@ class Group:
     day: date | None = None
     hour: datetime | None = None
     requests: int = 0
-    """Its submissions with their polls, redirect hops and resends."""
+    """What a server would count of it."""
     urls: int = 1
     repeat_share: float = 0.0
     """The share of its submissions that were not the group's first of their URL."""
@@ -87,9 +87,11 @@ class Audit:
     resends: int
     """Further requests that auth flows made, as Digest does after its challenge."""
     requests: int
-    """What a server would count: the submissions with their polls, redirect hops and resends."""
+    """What a server would count: the submissions, polls, hops and resends, less `unreached`."""
+    unreached: int
+    """Submissions that ended because no connection could be made."""
     unanswered: int
-    """Of the submissions, those that timed out or lost their connection. Some never arrived."""
+    """Submissions that timed out or lost their connection, and so may not have arrived."""
     groups: int = 0
     """How many groups there are, of which `top` has the largest."""
     purged: int = 0

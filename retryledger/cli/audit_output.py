@@ -38,7 +38,7 @@ def print_as_csv(found: Audit, by: Sequence[str]) -> None:
         columns += ["repeat_share"] if list(by) != ["url"] else []
         columns += ["before", "after"] if found.before else []
         columns += ["endpoint"] if "host" in by and "endpoint" not in by else []
-        columns += ["requests"] if found.requests > found.submissions else []
+        columns += ["requests"] if any(g.requests != g.submissions for g in found.top) else []
         rows = _in_order(found.top, by)
     print_csv(columns, ([_plain(getattr(row, name)) for name in columns] for row in rows))
     for note in found.notes:
@@ -77,6 +77,11 @@ def _asides(found: Audit) -> list[str]:
         (found.redirects, plural(found.redirects, "redirect hop")),
         (found.resends, plural(found.resends, "auth resend")),
     )
+    difference = listed(
+        (bool(further), f"with {further}"),
+        (found.unreached, "without # that got no connection"),
+        between=", and ",
+    )
     among = listed(
         (found.imported, "# from imported logs"),
         (found.purged, "# from the daily counts of a purge"),
@@ -97,7 +102,7 @@ def _asides(found: Audit) -> list[str]:
         between=", and ",
     )
     return [
-        further and f"{plural(found.requests, 'request')} in all, with {further}",
+        difference and f"{plural(found.requests, 'request')} in all, {difference}",
         among,
         guard and f"A guard {guard}",
         observing and f"An observing guard would have {observing}",
@@ -107,7 +112,7 @@ def _asides(found: Audit) -> list[str]:
 def _print_groups(found: Audit, by: Sequence[str]) -> None:
     groups, names = _in_order(found.top, by), _names(by)
     counts = ["submissions", "failures", "repeat_share"]
-    counts += ["requests"] if found.requests > found.submissions else []
+    counts += ["requests"] if any(g.requests != g.submissions for g in found.top) else []
     counts += ["urls"] if {"url", "job"}.isdisjoint(by) else []
     counts += ["refused"] if any(group.refused for group in groups) else []
     counts += ["before", "after"] if found.before else []

@@ -1,5 +1,6 @@
 """What was sent: by workers, by guarded clients, and by the systems whose logs were imported."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, date, datetime, time, tzinfo
@@ -35,6 +36,7 @@ Texts = str | Iterable[str] | None
 
 ROW_FIELDS = ("at", *sql.COLUMNS)
 _PAGE = 5000
+_PLACEHOLDER = re.compile(r"(?<=/)(:\w+|\{[^/]*\}|<[^/]*>|\*)(?=/|$)")
 
 
 class Filters(TypedDict, total=False):
@@ -181,20 +183,19 @@ def _plain(text: str) -> list[str]:
     return [printable(text)]
 
 
-def _addresses(text: str, spell: Callable[[str], str]) -> list[str]:
-    """Text that is no URL or path is a task's name, or a URL that was typed with no scheme."""
-    if is_url(text):
-        return [printable(spell(text))]
-    return [printable(text), *(printable(spell(f"{each}://{text}")) for each in ("https", "http"))]
+def _prefix(text: str) -> list[str]:
+    """A task's name is stored as it is, and a URL in its normal spelling."""
+    normal = printable(normalise(text).replace(normalise(ID), ID))
+    return [normal] if is_url(text) else [normal, printable(text)]
 
 
-def _normal(text: str) -> str:
-    return normalise(text).replace(normalise(ID), ID)
+def _route(text: str) -> list[str]:
+    return [route(each) for each in _prefix(_PLACEHOLDER.sub(ID, text))] + [printable(text)]
 
 
 _SPELLINGS: dict[str, Callable[[str], list[str]]] = {
-    "route": lambda text: _addresses(text, lambda url: route(_normal(url))),
-    "prefix": lambda text: _addresses(text, _normal),
+    "route": _route,
+    "prefix": _prefix,
     "host": lambda text: [lookup.host_name(text)],
     "method": lambda text: [printable(text.strip().upper())],
     "status": lambda text: [text.strip().lower()],

@@ -59,7 +59,12 @@ def answer(session: Session, question: Question, now: int) -> Audit:
         polls=totals.polls,
         redirects=totals.redirects,
         resends=totals.resends,
-        requests=totals.submissions + totals.polls + totals.redirects + totals.resends,
+        requests=totals.submissions
+        + totals.polls
+        + totals.redirects
+        + totals.resends
+        - totals.unreached,
+        unreached=totals.unreached,
         unanswered=totals.unanswered,
         groups=totals.groups,
         purged=purged,
@@ -246,7 +251,8 @@ def _may_hide(folded: str, scope: Scope) -> bool:
     origin = "/".join(folded.split("/")[:3])
 
     def on_its_host(asked: Sequence[str] | None) -> list[str]:
-        whole = (origin + each if each.startswith("/") else each for each in asked or ())
+        scheme = origin.partition("//")[0]
+        whole = (start + each for each in asked or () for start in ("", origin, f"{scheme}//"))
         return [each for each in whole if each.startswith(f"{origin}/")]
 
     urls, prefixes, routes = map(on_its_host, (scope.url, scope.prefix, scope.route))

@@ -53,6 +53,8 @@ class Plan:
     sample: list[Job] = field(default_factory=list)
     spared: Counter[str] = field(default_factory=Counter)
     """Why the other matches would be left alone, and how many for each reason."""
+    cancelled: int = 0
+    """Of those, the cancelled ones, which a retry takes only when asked to."""
     held: Counter[str | None] = field(default_factory=Counter)
     """Of the jobs that would be retried, how many each sort of hold would still keep waiting."""
     waiting: list[str] = field(default_factory=list)
@@ -110,10 +112,11 @@ def step_of(
     found: JobFilter | None,
     *,
     force: bool = False,
+    cancelled: bool = False,
 ) -> Step:
     """What the command would do to a job that the filter matched, or that was named."""
     select = found.select if found and "job" not in found.given else None
-    return control.step_of(action, job, now, config, select, force=force)
+    return control.step_of(action, job, now, config, select, force=force, cancelled=cancelled)
 
 
 def confirmation(visit: Visit, action: str) -> Values:
@@ -121,9 +124,12 @@ def confirmation(visit: Visit, action: str) -> Values:
     found = job_filter(
         transaction, visit.config, visit.query, stopping=named in ("pause", "cancel")
     )
-    force = named == "retry" and bool(visit.query.text("force", lambda text: "1" * bool(text)))
+    force, cancelled = (
+        named == "retry" and bool(visit.query.text(name, lambda text: "1" * bool(text)))
+        for name in ("force", "cancelled")
+    )
     return {
-        "plan": _plan(transaction, visit.config, named, found, force),
+        "plan": _plan(transaction, visit.config, named, found, force, cancelled),
         "given": found.given,
         "states": found.select.values("state"),
         "position": transaction.session.last_position(),
@@ -131,7 +137,12 @@ def confirmation(visit: Visit, action: str) -> Values:
 
 
 def _plan(
-    transaction: Transaction, config: Config, action: Action, found: JobFilter, force: bool
+    transaction: Transaction,
+    config: Config,
+    action: Action,
+    found: JobFilter,
+    force: bool,
+    cancelled: bool,
 ) -> Plan:
     paused = pauses.read(transaction.session)
     lasting = whole(paused, found.given)
@@ -143,10 +154,13 @@ def _plan(
             break
         freed = []
         for job in transaction.jobs(matches[start : start + _AT_A_TIME]).values():
-            step = step_of(action, job, transaction.now, config, found, force=force)
+            step = step_of(
+                action, job, transaction.now, config, found, force=force, cancelled=cancelled
+            )
             what = paused.holding(job, config.kind(job.kind).endpoint)
             if step.status == "skipped":
                 plan.spared[step.reason.partition(";")[0]] += 1
+                plan.cancelled += action == "retry" and job.cancelled and not cancelled
             elif what and action in _TO_SEND and not {what, "job"} & found.given.keys():
                 plan.spared[f"its {what} is paused"] += 1
             else:

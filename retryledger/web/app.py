@@ -140,7 +140,7 @@ class _Pages:
 
         done = await run_in_threadpool(carry_out)
         log("info", "dashboard", action, decision="applied", reason=f"by {by}", jobs=done.changed)
-        given = {name: v for name, v in request.query_params.items() if name != "force"}
+        given = dict(request.query_params)
         id = given.pop("job", "")
         path, kept = (f"/{id}", {}) if is_id(id) else ("", given)
         return RedirectResponse(f"../jobs{path}?{urlencode(kept | {'done': str(done)})}", 303)

@@ -126,12 +126,19 @@ def test_a_guards_requests_are_those_that_the_server_counted(shared_db, server):
         assert f"only under {server.url('/*')}" in ledger.audit(prefix="/users").notes[0]
 
 
-def test_requests_that_may_not_have_arrived_are_told_apart(harness):
-    h = harness([httpx.ConnectError("refused"), httpx.ReadTimeout("slow"), 200])
-    h.ledger.enqueue(URL)
-    h.run("1h")
-    for found in (h.ledger.audit(), h.ledger.audit(by="day")):
-        assert (found.requests, found.unanswered) == (3, 2)
+def test_what_never_arrived_and_what_may_not_have_are_told_apart(shared_db):
+    replies = [httpx.ConnectError("refused"), httpx.ReadTimeout("slow"), 200]
+    with Harness(replies, db=shared_db) as harness:
+        ledger = harness.ledger
+        ledger.enqueue(URL)
+        harness.run("1h")
+        for _ in range(2):
+            for found in (ledger.audit(), ledger.audit(by="day")):
+                counts = found.submissions, found.unreached, found.unanswered
+                assert (counts, found.requests, found.top[0].requests) == ((3, 1, 1), 2, 2)
+            ledger.purge(older_than="0s")
+        assert ledger.verify() == {}
+    assert "2 requests in all, without 1 that got no connection" in audit(shared_db).stdout
 
 
 @pytest.fixture

@@ -128,6 +128,14 @@ def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
         ({"route": [f"{A}/99?page=2", "/bare"]}, lambda r: r["url"] not in (A, B, SITE)),
         ({"prefix": "/x"}, lambda r: r["url"].startswith(A)),
         ({"prefix": ["a.example/x/", "/ba"]}, lambda r: r["url"] not in (A, B, SITE)),
+        *(
+            ({"prefix": text}, lambda r: r["url"] == B)
+            for text in ("B.example/y", "b.example", "y")
+        ),
+        *(
+            ({"route": text}, lambda r: r["url"].startswith(f"{A}/"))
+            for text in ("/x/:id", "x/{orderId}", "a.example/x/<int:id>", f"{A}/*")
+        ),
         ({"prefix": "HTTPS://b.example:8443"}, lambda r: r["url"] == B),
     ]:
         wanted = counted(filter(keep, rows), ["url"])
@@ -272,4 +280,4 @@ def test_an_empty_ledger_answers_every_question(db):
         found = ledger.audit(by=GROUPINGS, prefix=A, quota="1/1h", compare=START)
         assert (found.submissions, found.top, found.over_quota) == (0, (), ())
         assert (found.after.submissions, found.after.per_hour) == (0, None)
-        assert ledger.submissions().shape == (0, 28)
+        assert ledger.submissions().shape == (0, 29)

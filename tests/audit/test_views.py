@@ -14,7 +14,7 @@ from retryledger.adapters.store import rebuild
 COLUMNS = {
     "rl_view_submissions": "at job_id url host endpoint kind tag method outcome status failed "
     "imported forced client agent cause attempt duration retry_after polls redirects source line "
-    "at_micros route user_name site resends span",
+    "at_micros route user_name site resends unreached span",
     "rl_view_daily": "day url host kind tag outcome submissions failures purged",
     "rl_view_jobs": "job_id url kind key tag state hold reason submissions last_outcome "
     "last_status updated_at send_at",

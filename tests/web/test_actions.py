@@ -8,7 +8,7 @@ import httpx
 import pytest
 from web_client import fetch, links, read, words
 
-from retryledger import Config, Policy, Select
+from retryledger import Config, Policy, Request, Select
 from retryledger.domain.commands.send import claim
 from retryledger.testing import Harness
 from retryledger.web import actions, dashboard
@@ -61,6 +61,18 @@ def test_a_selection_leaves_finished_and_cancelled_work_alone(ledger):
         f"{BAD}/{n}" for n in range(3)
     }
     assert "Retry 1 job?" in Confirmation(ledger, f"/actions/retry?job={ledger.job(GOOD).id}").text
+
+
+def test_a_mistaken_cancel_can_be_undone(ledger):
+    ledger.enqueue_many(Request(f"{GOOD}/{number}", tag="t") for number in range(2))
+    Confirmation(ledger, "/actions/cancel?tag=t").post()
+    app = dashboard(ledger, allow_actions=True)
+    page = fetch(app, "/actions/retry?tag=t").text
+    assert "each because it was cancelled. Include 2 cancelled jobs" in words(page)
+    link = next(link for link in links(page) if "cancelled" in link)
+    assert words(Confirmation(ledger, f"/actions/{link}").confirm().text).startswith(
+        "2 jobs retried"
+    )
 
 
 def test_pausing_a_whole_tag_holds_its_later_jobs(ledger):

@@ -6,7 +6,7 @@ and none if it is only a log's message.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from retryledger.domain.urls import ID, host_of
 from retryledger.projections.audit.questions import DAY, HOUR, Grouping, Question, Scope, offsets
 from retryledger.projections.submission import Submission
 from retryledger.projections.tables import Row, url_key
-from retryledger.projections.traffic import AUDIT, DETAILS, FURTHER, UNANSWERED
+from retryledger.projections.traffic import AUDIT, DETAILS, SUMS, UNANSWERED
 
 DESTINATION = "coalesce(endpoint, host)"
 """The host that a submission went to."""
@@ -32,7 +32,7 @@ COLUMNS = {
     for name in (
         *("job_id", "url", "host", "endpoint", "kind", "tag", "method", "outcome", "status"),
         *(*FLAGS, "client", "agent", "cause", "attempt", "duration", "retry_after", "polls"),
-        *("redirects", "source", "line", "route", "user", "site", "resends", "span"),
+        *("redirects", "source", "line", "route", "user", "site", "resends", "unreached", "span"),
     )
 }
 """What users get of a submission after its time: in rows, in a data frame and in the SQL view."""
@@ -48,6 +48,7 @@ class Totals(NamedTuple):
     polls: int
     redirects: int
     resends: int
+    unreached: int
     unanswered: int
     folded: int
     failures: int
@@ -175,24 +176,34 @@ def _at_site(site: str) -> Condition:
 
 
 def _on_route(route: str) -> Condition:
-    if not route.startswith("/"):
-        return f"{ROUTE} = ?", route
-    return f"{ROUTE} IN (?, 'https://' || host || ?, 'http://' || host || ?)", (route,) * 3
+    def has_path(path: str) -> Condition:
+        return f"{ROUTE} IN (?, 'https://' || host || ?, 'http://' || host || ?)", (path,) * 3
+
+    return _located(route, (f"{ROUTE} = ?", route), has_path)
 
 
 def _under(session: Session, prefix: str) -> Condition:
-    """A URL may have a login before its host, so its path is looked for after the host."""
     place = "strpos" if session.DIALECT == "postgres" else "instr"
-    scheme, is_absolute, rest = prefix.partition("://") if prefix[:1] != "/" else ("", "", "")
-    if not is_absolute and prefix[:1] != "/":
-        return f"{place}(url, ?) = 1", prefix
-    path = "/" + rest.partition("/")[2] if is_absolute else prefix
-    return Where(
-        ("host = ?", host_of(prefix) if is_absolute else None),
-        (f"{place}(url, ?) = 1", f"{scheme}:" if is_absolute else None),
-        (f"{place}(url, ?) > 0", path),
-        (f"{place}(url, host || ?) = {place}(url, host || '/')", path),
-    ).condition
+
+    def has_path(path: str) -> Condition:
+        """A URL may have a login before its host, so its path is looked for after the host."""
+        after_host = f"{place}(url, host || ?) = {place}(url, host || '/')"
+        return f"{place}(url, ?) > 0 AND {after_host}", (path, path)
+
+    return _located(prefix, (f"{place}(url, ?) = 1", prefix), has_path)
+
+
+def _located(text: str, as_name: Condition, has_path: Callable[[str], Condition]) -> Condition:
+    """Text that is no path or URL may be a task's name, or either of those without its start."""
+    if text.startswith("/"):
+        return has_path(text)
+    scheme, is_url, rest = text.partition("://")
+    host, _, path = (rest if is_url else text).partition("/")
+    if is_url:
+        origin = ("host = ? AND url LIKE ?", (host_of(text), f"{scheme}:%"))
+        return Where(origin, has_path(f"/{path}")).condition
+    on_host = Where(_on_hosts([host.lower()], "host"), has_path(f"/{path}")).condition
+    return _any([as_name, on_host, has_path(f"/{text}")], [text])
 
 
 def _jobs_that_sent(session: Session, urls: Sequence[str]) -> list[str] | None:
@@ -218,11 +229,14 @@ _OF_A_CELL = f"""
     CASE WHEN {FOLDED[0]} THEN 1 ELSE 0 END AS folded, min(at) AS first, sum(calls) AS n,
     sum(failed * calls) AS failures, sum(imported * calls) AS imported, sum(forced) AS forced,
     sum(polls) AS polls, sum(redirects) AS redirects, sum(resends) AS resends,
-    sum(CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls ELSE 0 END) AS unanswered
+    sum(unreached) AS unreached,
+    sum(CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls - unreached ELSE 0 END)
+        AS unanswered
 """
 _FIRSTS = "sum(CASE WHEN folded = 1 THEN n ELSE 1 END)"
 _OF_A_GROUP = f"""
-    sum(n) AS sent, sum(failures), sum(n + polls + redirects + resends), count(*), {_FIRSTS}
+    sum(n) AS sent, sum(failures), sum(n + polls + redirects + resends - unreached),
+    count(*), {_FIRSTS}
 """
 
 
@@ -262,7 +276,8 @@ def count(
         ), urls AS (SELECT folded, sum(n) AS n FROM cells GROUP BY address, folded)
         SELECT * FROM (
             SELECT sum(n), sum(imported), sum(forced), sum(polls), sum(redirects), sum(resends),
-                sum(unanswered), sum(n * folded), sum(failures), min(first) FROM cells
+                sum(unreached), sum(unanswered), sum(n * folded), sum(failures), min(first)
+            FROM cells
         ) totals
         CROSS JOIN (SELECT count(*), {_FIRSTS} FROM urls) u
         CROSS JOIN (SELECT count(*) FROM tallies) n
@@ -284,7 +299,7 @@ def _source(
 ) -> tuple[str, list[Any]]:
     """The submissions, and after them any daily counts in the same shape."""
     where = within(session, scope, ("calls > ?", 0))
-    both = f"url, host, route, kind, tag, outcome, {', '.join(FURTHER)}"
+    both = f"url, host, route, kind, tag, outcome, {', '.join(SUMS)}"
     lost = ("job_id", "endpoint", "client", '"user"', "site", "method", "status")
     sql = (
         f"SELECT {both}, {', '.join(lost)}, at, at AS last_at, calls, {', '.join(FLAGS)}, "
@@ -363,7 +378,8 @@ def running_totals(session: Session) -> Totals:
         polls=totals[AUDIT, "polls"],
         redirects=totals[AUDIT, "redirects"],
         resends=totals[AUDIT, "resends"],
-        unanswered=totals[AUDIT, "unanswered"],
+        unreached=totals[AUDIT, "unreached"],
+        unanswered=totals[AUDIT, "unanswered"] - totals[AUDIT, "unreached"],
         folded=folded,
         failures=0,
         first=0,
