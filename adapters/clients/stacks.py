@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 from functools import cache
 from inspect import CO_COROUTINE
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 Stack = list[FrameType]
@@ -56,10 +56,9 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _COMMANDS = sysconfig.get_path("scripts")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TIME_LIMIT = re.compile(r"Timeout\w*\.|\._timeout|_release_waiter")
-_BETWEEN = (_Role.GUARD, _Role.CLIENT, _Role.LIBRARY)
+_BETWEEN = (_Role.CLIENT, _Role.GUARD, _Role.LIBRARY)
+"""What lies between a program's line and its request."""
 _roles: dict[str, _Role] = {}
-_passed_over: set[str] = set()
-"""The files that lie between a program's line and its request."""
 
 
 class Loop(NamedTuple):
@@ -83,10 +82,10 @@ def caller() -> Hashable:
 def site() -> str | None:
     """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename in _passed_over:
+    while frame and _roles.get(frame.f_code.co_filename) in _BETWEEN:
         frame = frame.f_back
     if frame and _roles.get(frame.f_code.co_filename) is _Role.PROGRAM:
-        return _line(frame.f_code, frame.f_lasti)
+        return _line(frame)
     frames = stack()
     if next((role for role in map(_role, frames) if role not in _BETWEEN), None) is _Role.WORKER:
         return OUR_WORKER
@@ -140,11 +139,11 @@ def _site(frames: Stack) -> str | None:
     for frame in frames:
         role = _role(frame)
         if role is _Role.PROGRAM:
-            return _line(frame.f_code, frame.f_lasti)
+            return _line(frame)
         if role is _Role.SERVER:
             break
         if role is _Role.LIBRARY:
-            fallback = fallback or _line(frame.f_code, frame.f_lasti)
+            fallback = fallback or _line(frame)
     return fallback
 
 
@@ -152,8 +151,6 @@ def _role(frame: FrameType) -> _Role:
     path = frame.f_code.co_filename
     if path not in _roles:
         _roles[path] = _role_of(path, frame.f_globals)
-        if _roles[path] in _BETWEEN:
-            _passed_over.add(path)
     return _roles[path]
 
 
@@ -171,15 +168,8 @@ def _role_of(path: str, variables: dict[str, Any]) -> _Role:
     return _Role.RUNTIME if is_standard or is_launcher else _Role.PROGRAM
 
 
-_lines: dict[tuple[str, int, str, int], str] = {}
-
-
-def _line(code: CodeType, offset: int) -> str:
-    key = code.co_filename, code.co_firstlineno, code.co_name, offset
-    if (line := _lines.get(key)) is None:
-        number = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
-        line = _lines[key] = f"{_shown(code.co_filename)}:{number or code.co_firstlineno}"
-    return line
+def _line(frame: FrameType) -> str:
+    return f"{_shown(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 @cache

@@ -159,9 +159,9 @@ class Checker:
         job = self.recorder.loop_job(run.job_id) if run.job_id else None
         if job and job.paused:
             call.id, call.refusal = job.id, commands.paused(self.recorder.now(), self.policy)
-        elif commands.is_lifted(job):
-            return
         elif run.job_id and not is_spinning:
+            if commands.is_lifted(job):
+                return
             stop = Stop(call.kind, url, call.site, "slowed", enforced)
             self._warn(stop, run.job_id, "it keeps coming straight back after each failure")
             if enforced:
