@@ -43,6 +43,7 @@ _MOST_SUBJECTS, _MOST_SHOWN = 50, 5
 _SHORTEST_CLAUSE = 15  # characters; a shorter one, such as "Error", says nothing of the call
 _MOST_COUNTED = 20_000  # lines; a client has shown how it counts and waits long before
 _AT_ONCE = SECOND // 20
+_ECHOED = ("source", "url", "status")
 _DESCRIBED = {
     "message": pl.Categorical(),
     **{name: SCHEMA[name] for name in ("url", "method", "status", "outcome", "cause")},
@@ -106,10 +107,13 @@ class Messages:
     def _echoes_requests(self, tries: pl.DataFrame) -> bool:
         """Whether these lines are about failed requests, which are judged in their place."""
         meanwhile = _AT.is_between(tries["at"][0] - SECOND, tries["at"][-1] + SECOND)
-        failed = self.requests.select("at", "outcome", "source").filter(FAILED, TIMED, meanwhile)
+        # In another file, more than the time must be the same: one outage makes many loops.
+        same = (pl.col(name).is_in(tries[name].unique().implode()) for name in _ECHOED)
+        related = FAILED & TIMED & pl.any_horizontal(same).fill_null(False)
+        failed = self.requests.select("at", "outcome", *_ECHOED).filter(related, meanwhile)
         if failed.height > 10 * tries.height or not coincide(tries["at"], failed["at"].sort()):
             return False
-        beside = FAILED & pl.col("wait").is_null() & near(self.requests["at"], tries["at"])
+        beside = related & pl.col("wait").is_null() & near(self.requests["at"], tries["at"])
         # A failure that merely falls among these lines must not take their words.
         meant = pl.col("beside") & (pl.col("beside").sum().over("url") >= tries.height / 2)
         words = pl.when(meant).then(pl.lit(tries["cause"][0], pl.Categorical))
@@ -128,6 +132,9 @@ def _rows_of(event: Template, fewest: int) -> pl.DataFrame:
     for member in event.members:
         if member.retries:
             rows = _with_counts(rows, member)
+    if re.search(phrases.RETRY_AFTER, rows["message"][0]):
+        asked = pl.col("message").str.extract(phrases.RETRY_AFTER).cast(pl.Float64)
+        rows = rows.with_columns(retry_after=asked)
     if event.is_retried and "attempt" not in rows.columns:
         rows = rows.with_columns(attempt=pl.lit(0, pl.Int32))
     # Each subject that repeats is a loop of its own, so it is quoted in its own words.
@@ -170,7 +177,7 @@ def _continued(tries: pl.DataFrame, others: list[pl.DataFrame]) -> str | None:
 def _subject(message: pl.Expr) -> pl.Expr:
     """A digest, since the words are unmasked and only have to differ from others."""
     found = message.str.extract_all(phrases.SUBJECT).list.first().str.strip_chars(" :,.'\")")
-    return pl.when(found.is_not_null()).then(found.hash()).cast(pl.String)
+    return pl.when(~found.str.contains(phrases.EACH_TRY)).then(found.hash()).cast(pl.String)
 
 
 def _once_each(lines: pl.DataFrame) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from statistics import median
+from statistics import fmean, median
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import spoken
@@ -238,6 +238,8 @@ def _no_backoff(run: Rows) -> Iterator[Finding]:
         waits, blur = run.frame["wait"].drop_nulls().to_list(), 0.0
     first, later, grew = growth(waits, blur)
     if not (grew or climbs(waits, blur)):
+        if blur and later <= blur:  # only their mean shows through a clock in whole seconds
+            first = later = fmean(min(wait, 2 * blur) for wait in waits)
         evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
         unexplained = first >= _SHORTEST_RETRY_AFTER and not any(run.told_waits)
         if unexplained and run.commonest("outcome") == Outcome.HTTP_429:

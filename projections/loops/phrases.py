@@ -126,8 +126,12 @@ SUBJECT = (
     rf"|(?i-u:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
     r"[ _]?(?:id)?[ #:='\"]+[\w-]*[0-9][\w-]*)(?:[ :,'\"]|$)"
     r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol
+    r"|[a-z]+ [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 )
 """What a sentence is about, where that tells one piece of work from another."""
+EACH_TRY = r"^(?:request|trace|span|session|connection|id) "
+"""A subject that is new on each try of the same work."""
+RETRY_AFTER = r"(?i)retry.after\W{1,3}([0-9]{1,6})"
 
 
 def body(line: pl.Expr) -> pl.Expr:

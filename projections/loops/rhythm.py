@@ -108,12 +108,12 @@ def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
         ticks = timed and not _waited(found, blur) and _steady(found.pauses, blur, False)
         period = median(found.pauses) if ticks else None
         return Rhythm(f"in bursts of {found.size}", timed, together, found.size, period)
+    if blur and _even_within_seconds(gaps):
+        return Rhythm(f"every {spoken(fmean(gaps))}", False, period=fmean(gaps))
     middle = median(gaps)
     pace = None if starts_with_backoff(gaps, blur) else middle
     if _steady(gaps, blur, program):
         return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=pace)
-    if blur and not middle and _even_within_seconds(gaps):
-        return Rhythm(f"every {spoken(fmean(gaps))}", False, period=fmean(gaps))
     if cycle := _cycle(gaps, blur):
         count, length = cycle
         # Two timers are likelier than a retry's two waits, but four are not.
@@ -222,7 +222,7 @@ def _steady(gaps: Gaps, blur: float, program: bool) -> bool:
 def _even_within_seconds(gaps: Gaps) -> bool:
     """A clock in whole seconds shows a quicker beat only as a like count in each second."""
     counts = Counter(accumulate(gaps, initial=0.0))
-    if len(gaps) < 20 or len(counts) < 6 or _share(gaps, 0, 1) < 0.95:
+    if len(gaps) < 20 or len(counts) < 6 or _share(gaps, 0, 1) < 0.95 or fmean(gaps) >= _TIMER:
         return False
     usual = median(counts.values())
     return _share(list(counts.values()), 0.8 * usual - 1, 1.2 * usual + 1) >= 0.8

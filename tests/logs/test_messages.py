@@ -134,6 +134,26 @@ def test_a_flood_of_other_errors_does_not_hide_a_slow_loop(log):
     assert loop.submissions == 12
 
 
+def test_a_loop_in_another_file_is_no_echo_of_requests_that_fail_meanwhile(log):
+    requests = log([(at, access_line(at, status=502)) for at in every(1, 12)], name="access.log")
+    assert len(replay([requests, log(lines(every(1, 12), REFUSED))]).loops) == 2
+
+
+def test_a_new_uuid_is_new_work_unless_it_is_the_requests_own(log):
+    def loops(noun):
+        text = f"WARNING Fetch failed for {noun} {{:08x}}-0000-4000-8000-000000000000, retrying"
+        return len(replay(log(*(lines([n], text.format(n)) for n in range(25)))).loops)
+
+    assert (loops("report"), loops("request")) == (0, 1)
+
+
+def test_a_retry_after_in_the_message_is_held_against_the_gaps(log):
+    text = "WARNING 429 Too Many Requests, retry-after=5"
+    (loop,) = replay(log(lines(every(2, 20), text))).loops
+    assert "Retry-After asked for 5 s" in loop.findings[0].evidence
+    assert replay(log(lines(every(5, 20), text))).set_aside[0].code == "waited_as_told"
+
+
 def test_two_handlers_and_two_files_do_not_double_the_count(log):
     twice = lines(every(5, 12), REFUSED, REFUSED)
     (loop,) = replay([log(twice), log(twice, name="error.log")]).loops

@@ -242,7 +242,7 @@ def test_failures_that_only_look_like_one_are_no_loop(rows):
     assert analysis(rows).loops == ()
 
 
-@pytest.mark.parametrize("gap", [0.2, 0.3, 0.45, 0.7, 1.5])
+@pytest.mark.parametrize("gap", [0.2, 0.3, 0.45, 0.5, 0.7, 1.5])
 def test_a_quick_beat_shows_through_a_clock_in_whole_seconds(gap):
     rows = sent(map(int, every(gap, 40)), agent="curl/8.0", client="192.0.2.1")
     assert [loop.submissions for loop in analysis(rows).loops] == [40]
