@@ -8,6 +8,14 @@ from cronsim import CronSim, CronSimError
 
 from retryledger.domain.time import EPOCH, after, zone_named
 
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
 
 class Cron(NamedTuple):
     expression: str
@@ -24,7 +32,7 @@ class Cron(NamedTuple):
             ) from None
 
     def next_after(self, moment: datetime) -> datetime:
-        times = CronSim(self.expression, moment.astimezone(zone_named(self.timezone)))
+        times = self._after(moment.astimezone(zone_named(self.timezone)))
         # In an hour that comes twice, a time that is later on the wall may have passed already.
         return next(at for time in times if (at := time.astimezone(UTC)) > moment)
 
@@ -36,6 +44,9 @@ class Cron(NamedTuple):
 
     def runs_within(self, window: float, most: int = 100_000) -> int:
         """How many runs there are in so many seconds from a day's first, with no clock change."""
-        times = CronSim(self.expression, after(EPOCH, -1))
+        times = self._after(after(EPOCH, -1))
         end = after(next(times), window)
         return 1 + sum(1 for _ in islice(takewhile(lambda time: time < end, times), most))
+
+    def _after(self, start: datetime) -> CronSim:
+        return CronSim(_NICKNAMES.get(self.expression.strip(), self.expression), start)

@@ -42,7 +42,7 @@ def _state(job: Job, now: datetime) -> str:
     if job.due_at <= now and job.guarded:
         return "The guard will let its caller's next try go; no worker sends it"
     if job.is_due(now):
-        return f"Due since {_when(min(job.due_at, now), now)}; waiting for a worker or a host limit"
+        return f"Due since {_when(min(job.due_at, now), now)}; waiting for its turn"
     lead = {"circuit": "Its circuit is open", None: "Backing off"}.get(job.hold, "Deferred")
     return f"{lead} until {_when(job.due_at, now)}: {job.reason}"
 
@@ -103,7 +103,8 @@ def _details(event: ev.Event) -> str:
         case ev.RetryScheduled() | ev.Deferred() | ev.Failed():
             parts = [event.reply.brief() if event.reply else "", event.reason]
             if event.reply and event.reply.detail and event.reason.endswith(event.reply.detail):
-                parts[0] = f"status {event.reply.status}"  # a redirect's reason repeats the rest
+                status = event.reply.status  # the reason repeats the rest
+                parts[0] = f"status {status}" if status else ""
             if not isinstance(event, ev.Failed):
                 circuit = isinstance(event, ev.Deferred) and event.hold == "circuit"
                 parts.append(f"{'circuit open for' if circuit else 'waits'} {wait(event.due_at)}")

@@ -52,7 +52,7 @@ def decide(job: Job, reply: Reply, now: datetime, policy: Policy) -> Decision:
     row = policy.classes.get(reply.outcome)
     count, cap = job.failures + 1, (row and row.max_attempts) or policy.max_attempts
     reason = f"{reply.outcome} was failure {count}" + (f" of {cap}" if cap else "")
-    if redirected and reply.detail:
+    if (redirected or not reply.left) and reply.detail:
         reason += f": {reply.detail}"
     if cap is None or count < cap:
         wait = policy.backoff(count) if row is None or row.delay is None else row.delay

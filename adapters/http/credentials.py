@@ -31,6 +31,8 @@ class Login:
             return self._auth
         found = await call(self._auth, job)
         if isinstance(found, str) and found.strip():
+            if not (found.isascii() and found.strip().isprintable()):
+                raise InvalidInput("the token must be printable ASCII on one line")
             return _authorizing(found.strip())
         if not (callable(found) or _is_fixed(found)):
             raise InvalidInput("it must give an httpx.Auth, a (user, password) pair or a token")

@@ -19,7 +19,7 @@ from retryledger.domain.retry_rules import (
     jittered,
     throttled_until,
 )
-from retryledger.domain.states import FINISHED, State
+from retryledger.domain.states import FINISHED, WAITING, State
 from retryledger.domain.text import printable
 from retryledger.domain.time import DAY, after, utc
 from retryledger.domain.urls import digest, normalise
@@ -153,14 +153,12 @@ def request(
     if step.status == "queued" or (trigger != "auto" and step.status != "skipped"):
         _start_at(draft, start_at)
     if step.status != "refused":
-        _place(draft, job.priority if priority is None else priority, ordering_key)
+        # What is asked for last must arrive last, even if it is merged into an earlier job.
+        overtaken = ordering_key and trigger == "change" and job.state in WAITING and not calendar
+        place = job.priority if priority is None else priority, ordering_key or job.ordering_key
+        if overtaken or place != (job.priority, job.ordering_key):
+            draft.add(ev.Placed, priority=place[0], ordering_key=place[1])
     return draft.done(step.status, step.reason)
-
-
-def _place(draft: Draft, priority: int, ordering_key: str | None) -> None:
-    ordering_key = ordering_key or draft.job.ordering_key
-    if (priority, ordering_key) != (draft.job.priority, draft.job.ordering_key):
-        draft.add(ev.Placed, priority=priority, ordering_key=ordering_key)
 
 
 def _note_refusal(draft: Draft) -> None:

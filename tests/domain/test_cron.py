@@ -45,7 +45,7 @@ def test_a_change_of_clocks_neither_loses_a_run_nor_doubles_one(month, day, runs
 
 
 def test_an_hourly_job_runs_each_hour_of_a_night_that_has_one_more():
-    job = Nightly("0 * * * *", datetime(2030, 10, 26, 23, tzinfo=UTC), timezone="Europe/Paris")
+    job = Nightly("@hourly", datetime(2030, 10, 26, 23, tzinfo=UTC), timezone="Europe/Paris")
     for _ in range(5):
         job.send(200)
     assert job.sent == ["26 23:00", "27 00:00", "27 01:00", "27 02:00", "27 03:00"]

@@ -132,6 +132,7 @@ def test_asking_again_changes_the_place_in_line_only_where_it_says_so():
     job.ask(priority=3, ordering_key="order-7")
     job.ask()
     assert (job.job.priority, job.job.ordering_key) == (3, "order-7")
+    assert [event.type for event in job.ask(ordering_key="order-7").events] == ["placed"]
     job.ask(priority=0)
     assert (job.job.priority, job.job.ordering_key) == (0, "order-7")
 

@@ -42,12 +42,12 @@ def test_the_function_may_give_any_sort_of_login(server, auth):
     assert logins(server) == ["Basic YW5uOnB3"]
 
 
-@pytest.mark.parametrize("auth", [lambda job: None, lambda job: {}[job.tag]])
+@pytest.mark.parametrize("auth", [lambda job: None, lambda job: {}[job.tag], lambda job: "a\nb"])
 def test_a_tenant_with_no_login_sends_nothing_and_comes_to_an_end(server, auth):
     with Live(auth=auth) as live:
         job = live.send(server.url(), tag="gone")
     assert (job.state, job.last_reply.left, server.seen) == ("failed", False, [])
-    assert job.last_reply.detail.startswith("`auth` failed")
+    assert "`auth` failed" in job.reason
 
 
 @pytest.mark.parametrize("own_client", [False, True])
