@@ -83,7 +83,7 @@ class Changed(Event):
 
 
 class Placed(Event):
-    """The job was asked for again, with this priority and at the end of this ordering key's line."""
+    """The job was asked for again: with this priority, and at the end of this key's line."""
 
     type: Literal["placed"] = "placed"
     priority: int = 0

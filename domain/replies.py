@@ -68,6 +68,14 @@ def accepts(status: int, policy: Policy, asked: Asked) -> bool:
     return asked.redirect_is_success and status in REDIRECTS and not repeated
 
 
+def needs_its_body(status: int, asked: Asked, flaw: Outcome | str) -> bool:
+    """Whether a 2xx whose body could not be read is a failure, rather than a degraded success."""
+    if asked.polling:  # any other failure of a poll would submit the job again
+        return flaw != Outcome.UNEXPECTED
+    # A GET is made to fetch a body, and making it again repeats no work.
+    return asked.method == "GET" and status != 202
+
+
 def drops_request(method: str, status: int) -> bool:
     """Whether a browser goes on with a GET and no body, in place of the request."""
     if status == 303:

@@ -20,7 +20,7 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import without_quotes
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.policy import Policy
-from retryledger.domain.replies import meaning
+from retryledger.domain.replies import Asked, meaning, needs_its_body
 from retryledger.domain.time import spoken
 
 _NOT_A_REPLY = (Outcome.UNKNOWN, Outcome.CLAIM_EXPIRED)
@@ -60,10 +60,11 @@ async def of_reply(
     kind, status = prepared.kind, received.status
     classify = prepared.classify_poll if polling else prepared.classify
     reads_body = bool(classify or prepared.parse or kind.check_blocked)
-    verdict = _by_status(prepared, received, polling)
+    asked = prepared.asked(received.sent.method, polling=polling)
+    verdict = _by_status(prepared, received, asked)
     if received.error and 200 <= status < 300 and status not in _NO_BODY:
         flaw = of_error(received.error, prepared.policy)
-        if reads_body or _is_for_its_body(received, flaw, polling):
+        if reads_body or needs_its_body(status, asked, flaw.outcome):
             return flaw
         return Verdict(Outcome.DEGRADED, flaw.detail) if verdict.outcome == "ok" else verdict
     if not reads_body or (status == 304 and kind.conditional):
@@ -75,19 +76,11 @@ async def of_reply(
         return of_error(error, prepared.policy) if 200 <= status < 300 else verdict
 
 
-def _is_for_its_body(received: Received, flaw: Verdict, polling: bool) -> bool:
-    """A GET is made to fetch a body, and making it again repeats no work."""
-    if polling:  # any other failure of a poll would submit the job again
-        return flaw.outcome != Outcome.UNEXPECTED
-    return received.sent.method == "GET" and received.status != 202
-
-
-def _by_status(prepared: PreparedKind, received: Received, polling: bool) -> Verdict:
+def _by_status(prepared: PreparedKind, received: Received, asked: Asked) -> Verdict:
     """The domain's reading of the status, with the ticket or the words that go with it."""
     sent, status, location = received.sent, received.status, received.headers.get("location")
-    asked = prepared.asked(sent.method, polling=polling)
     outcome = meaning(status, prepared.policy, asked, received.body)
-    if outcome == Outcome.PENDING and not polling:
+    if outcome == Outcome.PENDING and not asked.polling:
         with suppress(InvalidInput):
             if location is not None:
                 return Verdict(outcome, ticket=str(redirects.target(sent.url, location)))

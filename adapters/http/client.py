@@ -95,9 +95,7 @@ class Client:
                 raise
             # A traceback's frames would keep the body alive.
             received.error = (wire.refused or error).with_traceback(None)
-            if wire.head and not received.response:
-                status, raw = wire.head
-                received.response = httpx.Response(status, headers=raw, request=request)
+            received.response = received.response or wire.response(request)
             if received.response:
                 received.headers = _by_name(received.response)
             else:

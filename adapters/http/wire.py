@@ -20,8 +20,9 @@ from retryledger.adapters.config.addresses import Addresses, Refused
 _STALE_WITHIN = 2.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENETDOWN)
 _SPARE_DESCRIPTORS = 8
-_STATUS = re.compile(rb"(?i)HTTP/[0-9.]+ ([2-9][0-9]{2})\s")
-_STATUS_BYTES = 16
+_STATUS = re.compile(rb"(?i)(?:\A|\n\r?\n)HTTP/[0-9.]+ ([2-9][0-9]{2})\s")
+_RETRY_AFTER = re.compile(rb"(?im)^(retry-after): *([ -~]+)\r?\n")
+_MOST_HEARD = 4096
 
 
 class Wire:
@@ -47,11 +48,19 @@ class Wire:
         self.head, self._heard, self._reused_at = None, b"", time.monotonic()
 
     def hear(self, data: bytes) -> None:
-        """Work that a server has accepted must not be sent again for a flaw in how it said so."""
-        if len(self._heard) < _STATUS_BYTES:
-            self._heard += data[:_STATUS_BYTES]
-            if found := _STATUS.match(self._heard):
-                self.head = int(found[1]), ()
+        self._heard += data[: _MOST_HEARD - len(self._heard)]
+
+    def response(self, request: httpx.Request) -> httpx.Response | None:
+        """What is known of a reply that the client rejected.
+
+        Work that a server has accepted must not be sent again for a flaw in how it said so.
+        """
+        if self.head:
+            return httpx.Response(self.head[0], headers=self.head[1], request=request)
+        if self._heard[:5].upper() == b"HTTP/" and (status := _STATUS.search(self._heard)):
+            wait = _RETRY_AFTER.findall(self._heard)[:1]
+            return httpx.Response(int(status[1]), headers=wait, request=request)
+        return None
 
     def dialling(self, address: str) -> None:
         self._reused_at = None

@@ -85,7 +85,7 @@ def create(
         from_schedule=from_schedule,
         once=once,
         priority=priority,
-        ordering_key=ordering_key,
+        ordering_key=ordering_key and shown_key(ordering_key, secret),
         trace=trace,
         site=site,
     )
@@ -153,6 +153,7 @@ def request(
     if step.status == "queued" or (trigger != "auto" and step.status != "skipped"):
         _start_at(draft, start_at)
     if step.status != "refused":
+        ordering_key = ordering_key and shown_key(ordering_key, secret)
         # What is asked for last must arrive last, even if it is merged into an earlier job.
         overtaken = ordering_key and trigger == "change" and job.state in WAITING and not calendar
         place = job.priority if priority is None else priority, ordering_key or job.ordering_key

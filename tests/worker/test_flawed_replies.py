@@ -12,7 +12,7 @@ FLAWS = {
     "cut short": b"Content-Length: 99\r\n\r\n{",
     "too large": b"Content-Length: 2000\r\n\r\n" + b"1" * 2000,
 }
-# The parser gives up on these, so nothing of them is known but the status.
+# The parser gives up on these, so nothing of them is known but the status and Retry-After.
 INVALID = {
     "a bad chunk": b"Transfer-Encoding: chunked\r\n\r\nzz\r\n{}\r\n",
     "two lengths": b"Content-Length: 2\r\nContent-Length: 3\r\n\r\n{}",
@@ -38,9 +38,10 @@ def test_an_accepted_post_is_sent_once_unless_the_kind_needs_the_body(server, fl
     assert (job.state, job.submissions, job.last_reply.status) == ("failed", 3, 201)
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.parametrize("flaw", FLAWS | INVALID)
 def test_a_retry_after_stands(server, flaw):
-    server.routes["a"] = writing(b"HTTP/1.1 429 Slow\r\nRetry-After: 900\r\n" + FLAWS[flaw])
+    head = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 429 Slow\r\nRetry-After: 900\r\n"
+    server.routes["a"] = writing(head + (FLAWS | INVALID)[flaw])
     with Live(
         max_reply_bytes=1000, classify=httpx.Response.json if "cut" in flaw else None
     ) as live:
