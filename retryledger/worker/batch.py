@@ -73,7 +73,7 @@ class Batch:
 
 
 class Writer:
-    """It waits for no lock, so a writer that freezes holds up only what that one has in hand."""
+    """It passes over the jobs and limits that others have in hand, rather than wait for them."""
 
     def __init__(self, transaction: Transaction, setup: Setup, in_hand: InHand) -> None:
         self.batch = Batch(journal=transaction.journal)
@@ -95,8 +95,9 @@ class Writer:
         for job in (jobs[id] for id in plan.advance if id in jobs):
             if not job.claim or (may_expire and job.id not in self._in_hand.own):
                 self._advance(job)
-        advanced = set(plan.advance)
-        self._claim_all([jobs[id] for id in plan.picks if id in jobs and id not in advanced])
+        # Another worker may have expired a claim whose reply has just come back to this one.
+        left = {*plan.advance, *self._in_hand.own}
+        self._claim_all([jobs[id] for id in plan.picks if id in jobs and id not in left])
         runs = self._transaction.runs(plan.runs, wait=False).values()
         self._transaction.jobs([run.origin.job_id for run in runs], wait=False)
         for run in (run for run in runs if run.origin.job_id not in self._transaction.busy):
