@@ -53,11 +53,9 @@ def line_of(job: Job) -> str | None:
     return url_key(job.ordering_key)
 
 
-def first_in(key: str, order: str = "ASC") -> str:
+def first_in(key: str) -> str:
     """SQL for the id of the first job in the line that the SQL `key` names."""
-    return (
-        f"(SELECT job FROM rl_lines f WHERE f.ordering_key = {key} ORDER BY place {order} LIMIT 1)"
-    )
+    return f"(SELECT job FROM rl_lines f WHERE f.ordering_key = {key} ORDER BY place LIMIT 1)"
 
 
 def moved_up(left: Collection[str], keys: Collection[str]) -> Iterator[Statement]:

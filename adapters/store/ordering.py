@@ -1,6 +1,6 @@
 """The lines that jobs with an ordering key wait in. `projections/queue.py` keeps them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
@@ -22,14 +22,6 @@ def ahead(session: Session, ids: Collection[str]) -> dict[str, str]:
 
 def ahead_of(session: Session, id: str) -> str | None:
     return ahead(session, [id]).get(id)
-
-
-def followed(session: Session, ids: Collection[str]) -> Callable[[], set[str]]:
-    """Those of the jobs that have others behind them. The query travels with the next."""
-    last = first_in("l.ordering_key", "DESC")
-    sql = f"SELECT job FROM rl_lines l WHERE job = ANY(?) AND job <> {last}"
-    rows = session.later(sql, list(ids))
-    return lambda: {id for (id,) in rows()}
 
 
 def blocked(session: Session, limit: int) -> list[Line]:

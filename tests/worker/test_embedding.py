@@ -16,6 +16,11 @@ from retryledger.testing import Harness, VirtualClock
 from retryledger.worker.peers import LEASE_LIFETIME, Lease
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def test_a_locked_store_does_not_block_the_event_loop(tmp_path, server, caplog):
     async def scenario():
         async with AsyncLedger(tmp_path / "ledger.db") as ledger:

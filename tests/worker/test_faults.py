@@ -19,6 +19,11 @@ from retryledger.worker.peers import Lease
 URLS = [f"https://api.example/{n}" for n in range(6)]
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def execute(ledger, sql, *params):
     return ledger._store.write(lambda t: t.session.execute(sql, *params))
 

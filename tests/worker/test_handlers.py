@@ -11,6 +11,11 @@ from retryledger.handlers import Fatal, Skip, follow_up, publish, retention
 A = "https://api.example/a"
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def with_handlers(harness, *handlers, replies=(200,), **policy):
     h = harness(replies, kinds={"default": Kind(handlers=handlers)}, policy=policy)
     h.ledger.enqueue(A)

@@ -13,6 +13,11 @@ OTHER = "https://other.example/"
 CIRCUIT = {"api.example": {"circuit_failures": 2, "circuit_open": "1h", "max_in_flight": 1}}
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def seconds_of(h, start):
     return [
         (at - start).total_seconds()

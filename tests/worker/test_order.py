@@ -274,3 +274,23 @@ def test_a_drain_does_not_wait_for_the_first_run_of_a_cron_job(harness):
     h = harness(kinds={"default": Kind(cron="0 4 * * *")})
     h.ledger.enqueue(f"{API}/a")
     assert h.ledger.work(drain=True).left == {"not_yet_due": 1}
+
+
+def test_a_request_that_is_made_again_goes_after_those_made_in_between(harness):
+    h = harness()
+    for name in ("on", "off", "on"):
+        h.ledger.enqueue_many(keyed(name))
+    h.run()
+    assert paths(h) == ["off", "on"]
+
+
+def test_one_that_is_made_again_while_it_is_in_flight_is_sent_again_after_them(harness):
+    def slowly(request):
+        if len(h.requests) == 1:
+            h.ledger.enqueue_many(keyed("off", "on"))
+        return httpx.Response(200)
+
+    h = harness([slowly])
+    h.ledger.enqueue_many(keyed("on"))
+    h.run("1h")
+    assert paths(h) == ["on", "off", "on"]

@@ -23,6 +23,11 @@ URL = "https://api.example/report"
 NONE_LEFT = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "90"}
 
 
+@pytest.fixture
+def db(shared_db):
+    return shared_db
+
+
 def times(h, host=None):
     return [
         (at - START).total_seconds()
