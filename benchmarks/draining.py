@@ -131,8 +131,8 @@ def sqlite(folder: Path) -> None:
     )
     contestants = {
         "SQLite: retryledger work --drain": partial(_work, folder, partial(copy_file, ours)),
-        "SQLite: huey_consumer": huey,
-        "SQLite: huey_consumer --workers 4": partial(huey, "--workers", 4),
+        "SQLite: huey_consumer --quiet": partial(huey, "--quiet"),
+        "SQLite: huey_consumer --quiet --workers 4": partial(huey, "--quiet", "--workers", 4),
     }
     with nginx(folder, port) as count:
         retryledger, *hueys = _race(count, contestants).values()
