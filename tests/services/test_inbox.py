@@ -344,3 +344,15 @@ def test_a_row_brings_all_that_a_direct_request_does(harness, db):
         assert (job.priority, job.ordering_key) == (-3, "order 7")
         assert (job.url, job.trace) == (direct.url, direct.trace)
     assert "0af7651916cd43dd8448eb211c80319c" in direct.trace
+
+
+@pytest.mark.parametrize("db", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("in_the_inbox", [0, 1, 2, 3])
+def test_a_job_that_is_asked_for_again_goes_behind_those_asked_for_since(harness, db, in_the_inbox):
+    h = harness()
+    requests = [Request(URL, body=body, ordering_key="lamp") for body in ("on", "off", "on")]
+    with plain(db) as opened:
+        h.ledger.enqueue_many(requests[:in_the_inbox], connection=opened)
+    h.ledger.enqueue_many(requests[in_the_inbox:])
+    h.run()
+    assert [sent.request.content for sent in h.requests] == [b"off", b"on"]
