@@ -78,6 +78,15 @@ def is_outage(reply: Reply) -> bool:
     return reply.outcome in _OUTAGES or reply.outcome is Outcome.UNEXPECTED
 
 
+def is_routine(reply: Reply, *, is_retry: bool) -> bool:
+    """Whether a count says all that there is to say. A 404 for each of many URLs is no failure."""
+    return reply.outcome is Outcome.OK or (reply.status == 404 and not is_retry)
+
+
+def asks_for_a_credential(reply: Reply) -> bool:
+    return reply.status == 401
+
+
 def is_long_poll(previous: Reply, took: float, pause: float) -> bool:
     """Whether a caller spends its time waiting for the server, so that no reply means no news."""
     return (previous.outcome is Outcome.TIMEOUT or took >= 1) and pause < took / 2

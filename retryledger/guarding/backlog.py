@@ -52,7 +52,7 @@ class Backlog:
             self._counts.add_stop(*stop)
         for call in take(self._ended):
             is_news = call.stored or call.recorded or call.id in self._known.jobs
-            if not is_news and counts.is_routine(call) and len(self._counts.rows) < MOST_WAITING:
+            if not is_news and call.is_routine and len(self._counts.rows) < MOST_WAITING:
                 self._counts.add(call)
             elif len(self._replies) < MOST_WAITING or call.recorded:
                 self._replies.append(call)
@@ -110,9 +110,9 @@ class Backlog:
             batch.name(each)
         batch.save()
         sent = [call for call in jobless if call.reply and not call.reply.unsent]
-        failed = (counts.sighting(call) for call in sent if not counts.is_routine(call))
+        failed = (counts.sighting(call) for call in sent if not call.is_routine)
         counts.store(transaction, failed, {})
-        return batch, list(filter(counts.is_routine, sent))
+        return batch, [call for call in sent if call.is_routine]
 
 
 def take(queue: deque[T], count: int | None = None) -> list[T]:

@@ -11,7 +11,7 @@ from retryledger.adapters.clients.exchange import Exchange
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import NotDue
 from retryledger.domain.events import RefusalReason
-from retryledger.domain.guard import Aims, request_id
+from retryledger.domain.guard import Aims, is_routine, request_id
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.policy import Policy
 
@@ -91,6 +91,10 @@ class Call:
         if self.key or self.exchange is None:
             return Aims(self.id, self.id, self.id)
         return Aims.of(self.method, self.url, self.exchange.body())
+
+    @property
+    def is_routine(self) -> bool:
+        return self.reply is not None and is_routine(self.reply, is_retry=self.is_retry)
 
     @property
     def is_refused(self) -> bool:

@@ -203,7 +203,7 @@ class Checker:
     def _note_failure(self, call: Call, reply: Reply) -> bool:
         """Whether it has to be stored at once."""
         policy, now = self.policy, call.started + call.elapsed
-        if reply.status != 404 or call.is_retry or policy.budget:
+        if not call.is_routine or policy.budget:
             call.identify()
         if call.id is None or call.is_jobless or not commands.counts_against(reply, policy):
             return call.is_limited

@@ -9,8 +9,8 @@ from urllib.parse import urljoin
 from retryledger.adapters.clients import replies, stacks
 from retryledger.adapters.clients.exchange import Copy, Exchange, Outer
 from retryledger.domain.guard import keyed_id
-from retryledger.domain.outcomes import Reply
-from retryledger.domain.replies import REDIRECTS, drops_request, reply_to
+from retryledger.domain.outcomes import Outcome, Reply
+from retryledger.domain.replies import REDIRECTS, drops_request, meaning, reply_to
 from retryledger.guarding import waiting
 from retryledger.guarding.call import Call, Held
 from retryledger.guarding.checker import Checker, Failing
@@ -108,9 +108,8 @@ class ClientGuard:
 
     def _reply(self, call: Call, status: int, headers: Mapping[str, str]) -> Reply:
         checker = self._checker
-        if status < 400 or status == 404:
-            call.is_frequent, call.work = checker.repeats.note(call.url, call.request_id)
-        if status >= 400:
+        call.is_frequent, call.work = checker.repeats.note(call.url, call.request_id)
+        if meaning(status, checker.policy) is not Outcome.OK:
             return reply_to(status, headers, checker.recorder.now(), checker.policy)
         if status in REDIRECTS:
             method = "GET" if drops_request(call.method or "", status) else call.method

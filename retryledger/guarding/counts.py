@@ -15,7 +15,6 @@ from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.enqueue import shown_url
 from retryledger.domain.events import Observed
-from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY
 from retryledger.domain.urls import digest, route
 from retryledger.guarding.call import Call, Stop
@@ -144,12 +143,6 @@ class Counts:
 
 def _origin(url: str) -> str:
     return "/".join(url.split("/", 3)[:3])
-
-
-def is_routine(call: Call) -> bool:
-    """Whether a count says all that there is to say. A 404 for each of many URLs is no failure."""
-    assert call.reply
-    return call.reply.outcome is Outcome.OK or (call.reply.status == 404 and not call.is_retry)
 
 
 def sighting(call: Call) -> tuple[str, dict[str, Any]]:

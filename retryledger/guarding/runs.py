@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from retryledger.adapters.clients import replies, stacks
-from retryledger.domain.guard import RUN_ENDS_AFTER, is_long_poll, next_turn
+from retryledger.domain.guard import RUN_ENDS_AFTER, asks_for_a_credential, is_long_poll, next_turn
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.guarding.call import Call
 
@@ -123,7 +123,7 @@ def _pause(run: Run, call: Call) -> float | None:
 
 
 def _renews_a_credential(run: Run, call: Call) -> bool:
-    if run.reply.status != 401:
+    if not asks_for_a_credential(run.reply):
         return False
     return call.url == run.renews_at if run.renews_at else call.aims().route not in run.failed
 
