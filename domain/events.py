@@ -426,6 +426,8 @@ class DayPurged(Event):
     outcomes: tuple[tuple[str, int], ...]
     further: tuple[tuple[str, int, int, int], ...] = ()
     """For each outcome that had any: its polls, redirects and resends."""
+    unreached: tuple[tuple[str, int], ...] = ()
+    """For each outcome that had any: the requests for which no connection could be made."""
     marks: str = ""
     """Short checksums of the imported requests among them, so that importing their log again
     adds nothing."""

@@ -28,7 +28,7 @@ _KEY = re.compile(
     r"|(?:sk|xox[a-z]|xapp|glpat|xkeysib)-(?=[\w-]{0,40}[0-9A-Z])[\w-]{12,}"
     r"|(?:hf|npm|gsk|r8)_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|(?:ya29|SG)\.[\w.-]{20,}|eyJ[\w-]{8,2000}\.[\w-]{2,}\.[\w-]*"
-    r"|(?:(?<=bot)|\b)[0-9]{8,10}:AA[\w-]{30,})"
+    r"|(?:bot)?[0-9]{8,10}:AA[\w-]{30,})"
     r"|(?<=PRIVATE KEY-----)(?!\*)[^-]{16,}",
     re.ASCII,
 )
@@ -41,7 +41,8 @@ _ALREADY = re.compile(r"\*\*\*[0-9a-f]{0,12}")
 _PRIVATE = re.compile(
     r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
     r"|\b(?:[0-9][ -]?){12,18}[0-9]\b"  # a card number
-    r"|(?<![\w+=-])(?=[\w+=-]*[0-9])(?=[\w+=-]*[A-Za-z])[\w+=-]{20,}",  # anything like a token
+    # Anything like a token.
+    r"|(?<![\w+=-])(?=[\w+=-]*?(?:[0-9][A-Za-z]|[A-Za-z][0-9]))[\w+=-]{20,}",
     re.ASCII,
 )
 
@@ -89,6 +90,7 @@ _URL_IN_TEXT = re.compile(
 _SURE = (
     "passw(?:or)?d|passphrase|passcode|pwd|secret|token|credentials?|authorization|cookie|signature"
     "|(?:api|app|access|account|auth|private|secret|license|signing|subscription)[ _-]?key|jwt|otp"
+    r"|\bm?pin|_pin"
 )
 _NAMED = re.compile(
     rf"(?i)(?:(?P<sure>{_SURE})(?:s(?=\W{{1,5}}\[\W))?|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"

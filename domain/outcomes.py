@@ -59,6 +59,9 @@ class Reply(Frozen):
     left: bool = True
     """False if the request was refused or could not be made, so that nothing left this machine."""
 
+    connected: bool = True
+    """False if no connection could be made, so that the server never saw the request."""
+
     def brief(self) -> str:
         """The status and detail, where there are any."""
         status = f"status {self.status}" if self.status else ""

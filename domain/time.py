@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
@@ -71,7 +71,11 @@ def utc(moment: datetime) -> datetime:
 
 
 def zone_named(name: str) -> tzinfo:
+    """A name such as Europe/Paris, or a fixed offset such as +05:30."""
     try:
+        if found := re.fullmatch(r"(?i)(?:UTC)?([+-])([0-9]{1,2}):?([0-5][0-9])?", name):
+            offset = timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
+            return timezone(-offset if found[1] == "-" else offset)
         return UTC if name.upper() == "UTC" else ZoneInfo(name)
     except (LookupError, ValueError, OSError):
         raise InvalidInput(

@@ -6,6 +6,8 @@ from collections.abc import Awaitable
 from datetime import datetime
 from typing import Literal
 
+import httpx
+
 from retryledger.adapters import tracing
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.config.kinds import LOCATION
@@ -44,6 +46,7 @@ class Attempt:
         self._polling = order.ticket is not None
         self._began = self._ended = time.monotonic()
         self._deadline = order.started + self._policy.request_timeout
+        self._connected = True
         self._hops = self._requests = self._resends = 0
         self._unsent = order.job.unsent if order.job else 0
 
@@ -158,6 +161,7 @@ class Attempt:
         self._ended = time.monotonic()
         await _keep_in_step()
         self._requests += received.left
+        self._connected = not isinstance(received.error, httpx.ConnectError | httpx.ConnectTimeout)
         self._resends += received.resends
         return received
 
@@ -192,6 +196,7 @@ class Attempt:
             result=result,
             unsent=unsent,
             left=self._requests > 0,
+            connected=self._connected,
         )
         return Answer(reply, blob)
 

@@ -120,6 +120,8 @@ def test_a_secret_in_text_is_known_by_its_context_and_nothing_else_goes(shown, s
         ("dial ann:hunter2@tcp(db:3306)/shop", "dial ann:***@tcp(db:3306)/shop"),
         ("x-api-key: abcdefghijklmnop", "x-api-key: ***"),
         ("POST /with/key/dA-bC_defGH-ijkLMNopqr", "POST /with/key/***"),
+        (f"bot1234567890:AA{TOKEN} failed", "*** failed"),
+        ('{"mpin": "9988", "spin": "up"}', '{"mpin": "***", "spin": "up"}'),
         ("password: swordfish", "password: ***"),
         ('password="two words" user=ann', 'password="***" user=ann'),
         ("Cookie: theme=dark; sid=hunter2 was refused", "Cookie: *** was refused"),

@@ -71,6 +71,7 @@ def test_a_kept_alive_connection_that_is_closed_is_sent_again_only_under_a_new_c
 def test_a_refused_connection_is_a_counted_failure(run):
     ledger = run(f"http://127.0.0.1:{free_port()}/")
     assert (ledger.reply.outcome, ledger.audit().submissions) == ("connection", 3)
+    assert not ledger.reply.connected
 
 
 def test_a_body_that_arrives_a_byte_at_a_time_ends_at_the_deadline(server, run):
