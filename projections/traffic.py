@@ -226,7 +226,7 @@ class Traffic(Projection):
             self._write(job, job.claim, _STILL_PENDING)
             if reply:
                 self._led_to(job, job.claim, reply)
-                if _left(reply) and not _connected(reply):
+                if _left(reply) and not reply.connected:
                     self._add_further(job, job.claim, "polls", -1)
             else:
                 self._add_further(job, job.claim, "polls", 1)
@@ -253,7 +253,7 @@ class Traffic(Projection):
         self.counters["outcomes", job.kind, reply.outcome] += 1
         self._write(job, claim, reply, wait)
         self._led_to(job, claim, reply)
-        if _left(reply) and not _connected(reply) and reply.outcome in UNANSWERED:
+        if _left(reply) and not reply.connected and reply.outcome in UNANSWERED:
             self._add_further(job, claim, "unreached", 1)
 
     def _led_to(self, job: Job, claim: Claim, reply: Reply) -> None:
@@ -356,7 +356,7 @@ class Traffic(Projection):
         for outcome, count in event.outcomes:
             led_to = [
                 *further.get(outcome, [0, 0, 0]),
-                dict(getattr(event, "unreached", ())).get(outcome, 0),
+                dict(event.unreached).get(outcome, 0),
             ]
             self._daily.append((*day, outcome, count, *led_to))
             self._tally(kind, url, outcome, count, ended=count)
@@ -368,10 +368,6 @@ class Traffic(Projection):
 def is_folded(url: str) -> bool:
     """Whether it stands for many URLs, whose calls a guard counted together."""
     return ID in url or url.endswith(("/*", "?*"))
-
-
-def _connected(reply: Reply) -> bool:
-    return getattr(reply, "connected", True)
 
 
 def _left(reply: Reply) -> bool:

@@ -166,6 +166,9 @@ def test_days_and_hours_follow_the_zones_clocks(year, shared_db):
             at.replace(minute=0, second=0).isoformat() for at in local
         )
 
+    by_offset = ledger.audit(by="day", timezone="+05:45").top
+    assert by_offset == ledger.audit(by="day", timezone="Asia/Kathmandu").top
+
     long_day = {
         "since": date(2025, 10, 26),
         "until": date(2025, 10, 27),
