@@ -37,6 +37,7 @@ class Day(NamedTuple):
 class Counts:
     outcomes: dict[str, list[int]] = field(default_factory=dict)
     """For each outcome: the submissions, and the polls, redirects and resends that they led to."""
+    unreached: Counter[str] = field(default_factory=Counter)
     marks: bytearray = field(default_factory=bytearray)
 
     def add(self, outcome: str, *numbers: int | None) -> None:
@@ -48,6 +49,7 @@ class Counts:
             self.add(outcome, submissions, 0, 0, 0)
         for outcome, *further in earlier.further:
             self.add(outcome, 0, *further)
+        self.unreached.update(dict(earlier.unreached))
         self.marks += b64decode(earlier.marks)
 
 
@@ -63,6 +65,7 @@ def of_rows(rows: Iterable[purgeable.Sent], jobs: Sequence[Job]) -> dict[Day, Co
         url = _origin(sent.url) if guarded else sent.url
         counts = days[Day(sent.kind, url, job.tag if job else None, sent.at - sent.at % _DAY)]
         counts.add(sent.outcome, sent.calls or 1, sent.polls, sent.redirects, sent.resends)
+        counts.unreached[sent.outcome] += sent.unreached or 0
         if sent.imported:
             counts.marks += _mark(sent.stream, sent)
     return days
@@ -88,6 +91,7 @@ def leave(transaction: Transaction, days: dict[Day, Counts], gone: Footprint) ->
             tag=day.tag,
             outcomes=tuple((outcome, numbers[0]) for outcome, numbers in outcomes),
             further=tuple((outcome, a, b, c) for outcome, (_, a, b, c) in outcomes if a or b or c),
+            unreached=tuple(sorted((+counts.unreached).items())),
             marks=b64encode(counts.marks).decode(),
         )
         transaction.observe(day.stream, event)

@@ -425,6 +425,16 @@ def test_by_age_polls_stay_in_the_audit(harness):
     assert h.ledger.audit(by="day").polls == 2
 
 
+def test_by_age_a_refused_connection_stays_out_of_the_requests(harness):
+    h = harness([httpx.ConnectError("refused"), 200])
+    for _ in range(2):
+        h.ledger.enqueue(URL)
+        h.run("2d")
+        before = h.ledger.audit()
+        h.ledger.purge(older_than="1d")
+        assert h.ledger.audit().requests == before.requests == before.submissions - 1
+
+
 def test_a_once_key_has_the_same_idempotency_key_after_a_purge(harness):
     h = harness(kinds={"hook": Kind(once=True)})
     for _ in range(2):

@@ -28,6 +28,7 @@ class Sent(NamedTuple):
     polls: int | None
     redirects: int | None
     resends: int | None
+    unreached: int | None
 
 
 _SENT = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions"
