@@ -1,7 +1,7 @@
 """A client's response or exception, as a Reply. No text of either is kept: it may be personal."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import cache
 
@@ -17,6 +17,15 @@ CANCELLED = Reply(outcome=Outcome.TIMEOUT, detail="CancelledError")
 
 # By name, since every client has classes of its own.
 _NEVER_LEFT = {"PoolTimeout", "EmptyPoolError", "UnsupportedProtocol", "LocalProtocolError"}
+_NOT_CONNECTED = {
+    "ConnectError",
+    "ConnectTimeout",
+    "ConnectTimeoutError",
+    "ClientConnectorError",
+    "ConnectionTimeoutError",
+    "ConnectionRefusedError",
+    "gaierror",
+}
 # Where aiohttp and httpcore wait for a free connection. Neither has an error of its own for it.
 _POOL_WAITS = {"_wait_for_available_connection", "wait_for_connection"}
 _ERRORS = (
@@ -44,7 +53,8 @@ def of_error(error: BaseException) -> Reply:
         error, name = reason, f"{name}: {type(reason).__name__}"
     names = [each.__name__ for each in type(error).__mro__]
     found = (outcome for part, outcome in _ERRORS if any(part in each for each in names))
-    return Reply(outcome=next(found, Outcome.UNEXPECTED), detail=name)
+    connected = not any(_is_any(each, _NOT_CONNECTED) for each in _chain(error))
+    return Reply(outcome=next(found, Outcome.UNEXPECTED), detail=name, connected=connected)
 
 
 def of_any_error(error: BaseException, now: datetime, policy: Policy) -> Reply:
@@ -64,13 +74,17 @@ def of_any_error(error: BaseException, now: datetime, policy: Policy) -> Reply:
 
 
 def _never_left(error: BaseException) -> bool:
-    if any(each.__name__ in _NEVER_LEFT for each in type(error).__mro__):
-        return True
-    cause: BaseException | None = error
-    for _ in range(3):  # aiohttp wraps the cancellation twice
-        if cause is None:
-            break
-        if any(f.f_code.co_name in _POOL_WAITS for f, _ in traceback.walk_tb(cause.__traceback__)):
-            return True
-        cause = cause.__cause__
-    return False
+    frames = (frame for each in _chain(error) for frame, _ in traceback.walk_tb(each.__traceback__))
+    return _is_any(error, _NEVER_LEFT) or any(f.f_code.co_name in _POOL_WAITS for f in frames)
+
+
+def _is_any(error: BaseException, names: set[str]) -> bool:
+    return any(each.__name__ in names for each in type(error).__mro__)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and its causes, as deep as any client wraps them."""
+    for _ in range(3):
+        if error is not None:
+            yield error
+            error = error.__cause__

@@ -67,7 +67,9 @@ def test_a_held_call_raises_the_clients_own_error(caller, ledger, server, clock,
     assert isinstance(held.value, NotDue)
     assert (held.typename, held.value.reason) == (real.typename, "backoff")
     assert "retryledger refused POST" in str(held.value)
-    assert ledger.job(held.value.job_id).failures == ledger.audit().submissions
+    audit = ledger.audit()
+    assert ledger.job(held.value.job_id).failures == audit.submissions
+    assert audit.requests == (0 if trouble == "refused" else audit.submissions)
     if "httpx" in caller.name:  # the others' own errors cannot be pickled either
         copied = pickle.loads(pickle.dumps(held.value))
         assert (type(copied), copied.run_at) == (held.type, held.value.run_at)
