@@ -52,6 +52,10 @@ def use_up(request):
             break
     return request
 
+with Ledger(":memory:") as other, socket.socket() as deaf:  # imports what storing a failure needs
+    deaf.bind(("127.0.0.1", 0))
+    other.submit(f"http://127.0.0.1:{deaf.getsockname()[1]}/")
+
 client = httpx.AsyncClient(trust_env=False) if sys.argv[3] == "own" else None
 config = Config(policy={"max_attempts": 1}, kinds={"default": Kind(auth=use_up)})
 with Ledger(":memory:", config=config, client=client, clock=clock) as ledger:
@@ -69,7 +73,7 @@ with Ledger(":memory:", config=config, client=client, clock=clock) as ledger:
 
 def under_a_limit(script, *args):
     command = [sys.executable, "-c", UNDER_A_LIMIT + script, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
