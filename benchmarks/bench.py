@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests/support"))  # for a throw
 PARTS = {
     "sqlite": "draining:sqlite",
     "postgres": "draining:postgres",
+    "longer": "draining:longer",
     "in-flight": "draining:in_flight",
     "ceiling": "ceiling:ceiling",
     "planning": "planning:planning",
