@@ -18,7 +18,7 @@ from servers import Postgres
 
 from retryledger.adapters.store.store import Store
 from retryledger.projections.submission import Submission
-from retryledger.services.log_import import import_submissions
+from retryledger.services.logs.log_import import import_submissions
 
 URLS, EACH, HOSTS = 20_000, 50, 200
 START, DAY = 1_767_225_600 * 10**6, 86_400 * 10**6  # 2026-01-01

@@ -11,7 +11,7 @@ from measuring import medians, show
 from retryledger import Ledger, Request, domain
 from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.services import enqueue
+from retryledger.services.enqueueing import enqueue
 from retryledger.worker.batch import Batch, InHand, Writer
 from retryledger.worker.scheduler import Capacity, Planner
 from retryledger.worker.setup import set_up

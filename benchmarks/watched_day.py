@@ -9,7 +9,7 @@ from replay_log import FORMATS, requests
 
 from retryledger import Policy, Thresholds
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.services.log_watch import watching
+from retryledger.services.logs.log_watch import watching
 
 STEP = 600
 LOOPS = 5

@@ -13,10 +13,10 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
 from retryledger.ledger import Guarding, Ledger, as_config
-from retryledger.services.audit import Filters, Moment
+from retryledger.services.auditing.audit import Filters, Moment
 from retryledger.services.context import Context, context_of
-from retryledger.services.enqueue import Receipt, Request
-from retryledger.services.event_feed import FeedEvent, events_async
+from retryledger.services.enqueueing.enqueue import Receipt, Request
+from retryledger.services.jobs.event_feed import FeedEvent, events_async
 from retryledger.worker.runner import Worker, WorkReport
 from retryledger.worker.submit_now import Submitted, submit
 

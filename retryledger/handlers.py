@@ -24,9 +24,9 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import SUCCESSES, Reply
 from retryledger.domain.time import iso, seconds
 from retryledger.domain.urls import digest
-from retryledger.services import enqueue
-from retryledger.services.enqueue import Checked, Request
-from retryledger.services.erasure import Rule
+from retryledger.services.enqueueing import enqueue
+from retryledger.services.enqueueing.enqueue import Checked, Request
+from retryledger.services.upkeep.erasure import Rule
 
 __all__ = ["Completion", "Fatal", "Skip", "follow_up", "publish", "retention"]
 

@@ -21,28 +21,21 @@ from retryledger.domain.guard import GUARD_KIND
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
-from retryledger.services import (
-    audit,
-    enqueue,
-    erasure,
-    event_feed,
-    exchanges,
-    history,
-    inbox,
-    lookup,
-    purge,
-    transfer,
-)
-from retryledger.services.audit import Audit, Filters, Moment
+from retryledger.services import lookup
+from retryledger.services.auditing import audit
+from retryledger.services.auditing.audit import Audit, Filters, Moment
 from retryledger.services.context import Context
-from retryledger.services.control import operate
-from retryledger.services.enqueue import Receipt, Request
-from retryledger.services.erasure import Erased
-from retryledger.services.event_feed import FeedEvent
-from retryledger.services.exchanges import Exchange
-from retryledger.services.history import History
+from retryledger.services.enqueueing import enqueue, inbox
+from retryledger.services.enqueueing.enqueue import Receipt, Request
+from retryledger.services.jobs import event_feed, exchanges, history
+from retryledger.services.jobs.control import operate
+from retryledger.services.jobs.event_feed import FeedEvent
+from retryledger.services.jobs.exchanges import Exchange
+from retryledger.services.jobs.history import History
 from retryledger.services.lookup import UNSET, Select, Target, Targets, Unset
-from retryledger.services.purge import PurgeReport
+from retryledger.services.upkeep import erasure, purge, transfer
+from retryledger.services.upkeep.erasure import Erased
+from retryledger.services.upkeep.purge import PurgeReport
 
 if TYPE_CHECKING:
     import httpx

@@ -114,7 +114,7 @@ def audit(
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import read_moment
     from retryledger.projections.audit.questions import groupings
-    from retryledger.services import audit
+    from retryledger.services.auditing import audit
     from retryledger.services.context import Context
 
     loops, fields = loops or fail_on_loop, groupings(by or "url")
@@ -156,7 +156,7 @@ def audit(
             return
         store.read(lambda t: map_into_memory(t.session))
         if html:
-            from retryledger.services.html_report import check_destination
+            from retryledger.services.logs.html_report import check_destination
 
             check_destination(html, [context.store.backend.name, config, policy])
         found = audit.count(
@@ -200,8 +200,8 @@ def _diagnose(
     from retryledger.cli.output import warn
     from retryledger.projections.loops.analysis import analyse
     from retryledger.projections.loops.frames import frame_of
-    from retryledger.services.auditor import unseen_by
-    from retryledger.services.html_report import write_report
+    from retryledger.services.auditing.auditor import unseen_by
+    from retryledger.services.logs.html_report import write_report
 
     config = context.config
     frame, unseen = context.store.read(

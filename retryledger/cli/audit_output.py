@@ -9,7 +9,7 @@ from retryledger.cli.output import print_csv, print_json_lines, print_table, say
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
-from retryledger.services.audit import ROW_FIELDS
+from retryledger.services.auditing.audit import ROW_FIELDS
 
 _OVER_QUOTA = ("url", "peak", "first", "last")
 

@@ -23,7 +23,7 @@ from retryledger.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from retryledger.services.enqueue import Receipt
+    from retryledger.services.enqueueing.enqueue import Receipt
     from retryledger.services.lookup import Select
 
 All = Annotated[
@@ -111,7 +111,7 @@ def _operate(
     from retryledger.cli.inputs import existing
     from retryledger.cli.output import print_json, say
     from retryledger.domain.time import iso
-    from retryledger.services.control import lasts, stays_held
+    from retryledger.services.jobs.control import lasts, stays_held
 
     with existing(db, config) as ledger:
         receipts = getattr(ledger, name)(targets, **options)

@@ -22,8 +22,8 @@ from retryledger.cli.replay_options import Encoding
 if TYPE_CHECKING:
     from retryledger.adapters.config.settings import Config
     from retryledger.adapters.files.spool import Spool
-    from retryledger.services.bulk_enqueue import Problem, Sheet
-    from retryledger.services.job_requests import Checked
+    from retryledger.services.enqueueing.bulk_enqueue import Problem, Sheet
+    from retryledger.services.enqueueing.job_requests import Checked
 
 Urls = Annotated[list[str] | None, typer.Argument(metavar="URL", show_default=False)]
 
@@ -95,9 +95,9 @@ def enqueue(
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.time import iso
     from retryledger.ledger import Ledger
-    from retryledger.services.bulk_enqueue import Problem, Sheet
     from retryledger.services.context import context_of
-    from retryledger.services.enqueue import enqueue_checked
+    from retryledger.services.enqueueing.bulk_enqueue import Problem, Sheet
+    from retryledger.services.enqueueing.enqueue import enqueue_checked
 
     if key is not None and (file or len(urls or ()) > 1):
         raise InvalidInput("a key names one job, so --key goes with one URL")
@@ -172,7 +172,7 @@ def check(
     from retryledger.cli import url_check
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.domain.time import seconds
-    from retryledger.services.bulk_enqueue import Sheet
+    from retryledger.services.enqueueing.bulk_enqueue import Sheet
 
     settings, sheet = load_config(config), Sheet()
     rows = _gather(sheet, urls, file, encoding, {"kind": kind}, settings)
@@ -207,7 +207,7 @@ def _gather(
 
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
-    from retryledger.services import job_requests
+    from retryledger.services.enqueueing import job_requests
 
     if not urls and not file:
         raise InvalidInput("give at least one URL, or --from FILE")

@@ -24,8 +24,8 @@ from retryledger.cli.options import (
 
 if TYPE_CHECKING:
     from retryledger.domain.job import Job
-    from retryledger.services.exchanges import Exchange
-    from retryledger.services.history import History
+    from retryledger.services.jobs.exchanges import Exchange
+    from retryledger.services.jobs.history import History
 
 _EVENTS_SHOWN = 50
 
@@ -76,7 +76,7 @@ def jobs(
     from retryledger.cli.inputs import existing, selection
     from retryledger.cli.output import print_json, print_table, say
     from retryledger.services.context import context_of
-    from retryledger.services.history import holds
+    from retryledger.services.jobs.history import holds
 
     limit = (sys.maxsize if json else 100) if limit is None else limit
     filters = {"state": state, "kind": kind, "host": host, "tag": tag}

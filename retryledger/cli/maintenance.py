@@ -83,8 +83,8 @@ def export(
     """Write the whole ledger to a file, payloads and their secrets included."""
     from retryledger.cli.inputs import existing
     from retryledger.domain.errors import InvalidInput
-    from retryledger.services import transfer
     from retryledger.services.context import context_of
+    from retryledger.services.upkeep import transfer
 
     piped = str(file) == "-"
     if piped and json:
@@ -103,8 +103,8 @@ def restore(
     from retryledger.adapters.config.settings import load_config
     from retryledger.adapters.store.backup import checked_export
     from retryledger.ledger import Ledger
-    from retryledger.services import transfer
     from retryledger.services.context import context_of
+    from retryledger.services.upkeep import transfer
 
     # In this order, so that a bad file does not even create the ledger.
     with checked_export(file) as source, Ledger(db, config=load_config(config)) as ledger:

@@ -21,7 +21,7 @@ from retryledger.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from retryledger.services.erasure import Erased
+    from retryledger.services.upkeep.erasure import Erased
 
 
 def purge(

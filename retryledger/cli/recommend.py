@@ -68,7 +68,7 @@ def recommend(
     from retryledger.domain.time import seconds
     from retryledger.projections.recommendation import search
     from retryledger.projections.recommendation.snippets import LONGEST_WAITS, TARGETS, snippet
-    from retryledger.services.log_replay import investigate
+    from retryledger.services.logs.log_replay import investigate
 
     target = target if target is None else target.strip().lower()
     if target is not None and target not in TARGETS:

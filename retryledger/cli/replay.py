@@ -83,7 +83,7 @@ def replay(
     from retryledger.cli import replay_steps as steps
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
-    from retryledger.services.log_replay import investigate
+    from retryledger.services.logs.log_replay import investigate
 
     if (loop, storm) != (None, None) and scenario is None:
         raise InvalidInput("--loop and --storm pick what --scenario FILE writes, which is missing")
@@ -104,7 +104,7 @@ def replay(
     if follow and (given := [name for name, chosen in of_a_whole_log.items() if chosen]):
         raise InvalidInput(f"{given[0]} is for a whole log, and does not go with --follow")
     if html:
-        from retryledger.services.html_report import check_destination, write_replay
+        from retryledger.services.logs.html_report import check_destination, write_replay
 
         check_destination(html, [*logs, db, config, policy])
     options = ReadOptions(
@@ -131,7 +131,7 @@ def replay(
     start, end = steps.moments(since, until)
     if follow:
         from retryledger.cli.replay_follow import keep_watch
-        from retryledger.services.log_watch import watching
+        from retryledger.services.logs.log_watch import watching
 
         with watching(logs, options, chosen, thresholds, db, source, start) as watch:
             seen = keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
@@ -149,7 +149,7 @@ def replay(
             advance=advance,
         )
     if db is not None:
-        from retryledger.services import log_import
+        from retryledger.services.logs import log_import
 
         log_import.check_storable(found.log)
     what_if = policy is not None or every_job

@@ -16,7 +16,7 @@ from retryledger.domain.text import plural
 from retryledger.projections.loops.reports import Report
 from retryledger.projections.loops.summary import of_loop, of_storm, period
 from retryledger.projections.loops.verdicts import Loop
-from retryledger.services.log_watch import Watch
+from retryledger.services.logs.log_watch import Watch
 
 _PAUSE = 1.0
 

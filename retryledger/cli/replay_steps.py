@@ -14,10 +14,10 @@ from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural
 from retryledger.domain.time import read_moment
 from retryledger.projections.loops.summary import period
-from retryledger.services.log_replay import Investigation
+from retryledger.services.logs.log_replay import Investigation
 
 if TYPE_CHECKING:
-    from retryledger.services.log_import import Imported
+    from retryledger.services.logs.log_import import Imported
 
 _MORE_ADVICE = (
     "For settings to paste: retryledger recommend LOG --for toml|tenacity|urllib3|celery|sidekiq"

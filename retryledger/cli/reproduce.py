@@ -8,7 +8,7 @@ from retryledger.cli.options import Json
 
 if TYPE_CHECKING:
     from retryledger.domain.simulation.scenario import Scenario
-    from retryledger.services.reproduction import Reproduction
+    from retryledger.services.reproducing.reproduction import Reproduction
 
 _INCONCLUSIVE = 3  # the exit code
 
@@ -54,7 +54,7 @@ def reproduce(
     from retryledger.domain.errors import InvalidInput
     from retryledger.domain.text import plural
     from retryledger.domain.time import seconds, spoken
-    from retryledger.services.reproduce_command import reproduce_command
+    from retryledger.services.reproducing.reproduce_command import reproduce_command
 
     loaded = load_scenario(scenario)
     if not command or not command[0]:

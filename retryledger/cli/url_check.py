@@ -10,7 +10,7 @@ from retryledger.domain.hosts import HostLimits
 from retryledger.domain.outcomes import SUCCESSES, Outcome
 from retryledger.domain.policy import Policy
 from retryledger.ledger import Ledger
-from retryledger.services.enqueue import Request
+from retryledger.services.enqueueing.enqueue import Request
 
 _FOR_PROBES = (
     *("headers", "auth", "follow_redirects", "redirect_is_success", "max_reply_bytes"),

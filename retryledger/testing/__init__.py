@@ -1,6 +1,6 @@
 """For your tests. `reproduce` measures your own client, and `Harness` runs a ledger."""
 
-from retryledger.services.reproduction import Inconclusive, NeverCalled, Reproduction
+from retryledger.services.reproducing.reproduction import Inconclusive, NeverCalled, Reproduction
 from retryledger.testing.client_run import reproduce
 from retryledger.testing.harness import Harness, VirtualClock
 

@@ -19,7 +19,7 @@ from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.text import storable
 from retryledger.domain.time import DAY, seconds
 from retryledger.projections.loops.verdicts import Pattern
-from retryledger.services.reproduction import (
+from retryledger.services.reproducing.reproduction import (
     Ended,
     Inconclusive,
     Reproduction,

@@ -19,8 +19,9 @@ from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
-from retryledger.services import control, lookup
+from retryledger.services import lookup
 from retryledger.services.context import Context
+from retryledger.services.jobs import control
 from retryledger.services.limiter import waiting_for
 from retryledger.services.lookup import Select
 from retryledger.web.job_filter import JobFilter, Trace, job_filter

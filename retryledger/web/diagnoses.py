@@ -18,7 +18,7 @@ from retryledger.projections.loops.frames import frame_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import Loop, SetAside, Storm
 from retryledger.projections.submission import Submission
-from retryledger.services.html_report import timeline_of
+from retryledger.services.logs.html_report import timeline_of
 from retryledger.web.visit import TimeRange
 
 _THRESHOLDS = Thresholds()

@@ -17,7 +17,7 @@ from retryledger.domain.urls import host_of
 from retryledger.projections.audit.questions import Scope
 from retryledger.projections.health import Health, Subject, health_by, limited_under, worst_first
 from retryledger.services import lookup
-from retryledger.services.auditor import unseen_by
+from retryledger.services.auditing.auditor import unseen_by
 from retryledger.services.lookup import Select
 from retryledger.web.reply_excerpts import excerpts
 from retryledger.web.visit import TimeRange, Values, Visit

@@ -11,7 +11,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import DAY, Scope
 from retryledger.services import lookup
-from retryledger.services.history import explanation
+from retryledger.services.jobs.history import explanation
 from retryledger.services.limiter import waiting_for
 from retryledger.web import actions
 from retryledger.web.health import timeline

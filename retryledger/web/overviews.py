@@ -8,7 +8,7 @@ from retryledger.domain.time import from_micros, to_micros
 from retryledger.projections.audit.questions import Question
 from retryledger.projections.submission import repeat_share
 from retryledger.projections.tables import url_key
-from retryledger.services.auditor import answer
+from retryledger.services.auditing.auditor import answer
 from retryledger.web.health import Holds
 from retryledger.web.visit import ALL, PAGE, TimeRange, Values, Visit
 

@@ -21,8 +21,9 @@ from retryledger.domain.handler_run import HandlerRun, Verdict
 from retryledger.domain.job import Job
 from retryledger.domain.limits import Limit
 from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.services import enqueue, erasure
+from retryledger.services.enqueueing import enqueue
 from retryledger.services.limiter import Change, Subject
+from retryledger.services.upkeep import erasure
 from retryledger.worker.handler_runner import Handled, Started, completion_for
 from retryledger.worker.scheduler import Plan
 from retryledger.worker.setup import Setup

@@ -22,8 +22,8 @@ from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
 from retryledger.domain.policy import grown
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken, to_micros
-from retryledger.services import inbox
 from retryledger.services.context import AnyLedger, Context, context_of
+from retryledger.services.enqueueing import inbox
 from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch, InHand, Writer
 from retryledger.worker.in_flight import Flight

@@ -17,7 +17,7 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import to_micros
 from retryledger.services.context import AnyLedger, context_of
-from retryledger.services.enqueue import Request, enqueue_all
+from retryledger.services.enqueueing.enqueue import Request, enqueue_all
 from retryledger.services.limiter import Limiter, Subject, waiting_for
 from retryledger.worker.runner import Look, Worker
 from retryledger.worker.scheduler import Capacity, Plan, Planning, closed

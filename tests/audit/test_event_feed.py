@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from retryledger import AsyncLedger, Config, InvalidInput, Ledger, Select
-from retryledger.services import event_feed
+from retryledger.services.jobs import event_feed
 from retryledger.testing import Harness
 
 A, B = "https://api.example/a", "https://api.example/b"

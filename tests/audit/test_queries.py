@@ -16,7 +16,7 @@ from retryledger.adapters.store.queries import audit as sql
 from retryledger.domain.quotas import Rate
 from retryledger.domain.time import to_micros
 from retryledger.projections.audit.questions import GROUPINGS
-from retryledger.services.auditor import over_quota
+from retryledger.services.auditing.auditor import over_quota
 from retryledger.testing import Harness
 
 START = datetime(2030, 1, 1, tzinfo=UTC)

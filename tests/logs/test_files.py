@@ -12,7 +12,7 @@ from retryledger.adapters.logs import limits
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.domain.errors import InvalidInput
-from retryledger.services import log_replay
+from retryledger.services.logs import log_replay
 
 ISO = "2025-03-14T13:00:07Z"
 CLEAN = {

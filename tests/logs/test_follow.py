@@ -22,8 +22,8 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.cli import app
 from retryledger.projections.loops import window
-from retryledger.services import log_import
-from retryledger.services.log_watch import watching
+from retryledger.services.logs import log_import
+from retryledger.services.logs.log_watch import watching
 
 HOW_TO = ROOT / "docs" / "how-to" / "watching.md"
 

@@ -14,7 +14,7 @@ from retryledger.domain.policy import Policy
 from retryledger.domain.text import printable
 from retryledger.projections.loops.frames import rows_of
 from retryledger.projections.loops.thresholds import Thresholds
-from retryledger.services.log_replay import investigate
+from retryledger.services.logs.log_replay import investigate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20)
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from retryledger import InvalidInput, Ledger, NotFound
 from retryledger.cli import app
 from retryledger.domain.masking import UNKEYED, mask
-from retryledger.services.log_import import import_submissions
+from retryledger.services.logs.log_import import import_submissions
 
 
 @pytest.fixture(autouse=True)

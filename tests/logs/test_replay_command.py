@@ -12,7 +12,7 @@ from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.cli.replay import replay
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.simulator import simulate
-from retryledger.services import log_replay
+from retryledger.services.logs import log_replay
 
 app = typer.Typer()
 app.command()(replay)

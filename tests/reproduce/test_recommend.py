@@ -9,7 +9,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.domain.simulation.wording import spelled_out
 from retryledger.projections.recommendation.search import recommend
 from retryledger.projections.recommendation.storm_scenarios import storm_scenario
-from retryledger.services.log_replay import investigate
+from retryledger.services.logs.log_replay import investigate
 
 
 def outage(seconds, status=503):

@@ -8,7 +8,7 @@ from processes import until
 
 from retryledger import InvalidInput
 from retryledger.adapters.files.scenario_json import load_scenario
-from retryledger.services.reproduce_command import reproduce_command
+from retryledger.services.reproducing.reproduce_command import reproduce_command
 from retryledger.testing import NeverCalled
 
 GET = 'curl -s --noproxy "*" "$RETRYLEDGER_URL"'

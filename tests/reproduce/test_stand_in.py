@@ -7,7 +7,7 @@ import requests
 
 from retryledger import Scenario
 from retryledger.adapters.stand_in import Arrival, StandIn
-from retryledger.services.reproduction import measure
+from retryledger.services.reproducing.reproduction import measure
 
 
 def serving(**scenario):

@@ -8,7 +8,7 @@ import pytest
 
 from retryledger import InvalidInput, Kind, Ledger, NotFound, Request, Select
 from retryledger.domain import job_id
-from retryledger.services import control
+from retryledger.services.jobs import control
 
 URL, OTHER = "https://api.example/hook", "https://other.example/hook"
 

@@ -16,8 +16,8 @@ from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Reque
 from retryledger.adapters.store import erasing
 from retryledger.handlers import publish
 from retryledger.metrics import collector
-from retryledger.services import erasure
-from retryledger.services import purge as purging
+from retryledger.services.upkeep import erasure
+from retryledger.services.upkeep import purge as purging
 
 URL = "https://api.example/hook"
 THEIRS = "https://zebra.example/hook"

@@ -11,7 +11,7 @@ from retryledger.domain.time import from_micros
 from retryledger.projections import read_models
 from retryledger.projections.projector import Changes
 from retryledger.projections.submission import Submission
-from retryledger.services.log_import import import_submissions
+from retryledger.services.logs.log_import import import_submissions
 from retryledger.testing import Harness
 
 A = "https://api.example/a"
@@ -124,7 +124,7 @@ def test_a_request_whose_outcome_was_logged_after_an_import_is_not_counted_twice
 
 
 def test_imports_add_only_what_is_new_and_are_never_jobs(shared_db, monkeypatch):
-    monkeypatch.setattr("retryledger.services.log_import._ROWS_PER_COMMIT", 2)
+    monkeypatch.setattr("retryledger.services.logs.log_import._ROWS_PER_COMMIT", 2)
     log = [seen(1), seen(2), seen(2), seen(2), seen(3, "ok")]
     assert import_submissions(shared_db, log).added == 5
     assert import_submissions(shared_db, log).added == 0

@@ -11,8 +11,8 @@ import psycopg
 
 from retryledger import Config, Policy
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.services import log_import
-from retryledger.services.log_replay import investigate
+from retryledger.services.logs import log_import
+from retryledger.services.logs.log_replay import investigate
 from retryledger.testing import Harness
 
 INCIDENT = Path(__file__).parents[2] / "examples/incident/incident.log"

@@ -154,6 +154,6 @@ def test_a_place_that_cannot_be_written_is_one_message(quick_cli, path):
 
 
 def test_the_plotting_library_loads_only_when_a_plot_is_drawn():
-    modules = "sys, retryledger.services.html_report, retryledger.web.app"
+    modules = "sys, retryledger.services.logs.html_report, retryledger.web.app"
     code = f"import {modules}; print('leather' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -15,8 +15,9 @@ from retryledger.domain.commands import control
 from retryledger.domain.errors import InvalidInput, StoreError
 from retryledger.domain.job import Job
 from retryledger.domain.time import after, to_micros
-from retryledger.services import inbox, lookup
+from retryledger.services import lookup
 from retryledger.services.context import Context
+from retryledger.services.enqueueing import inbox
 from retryledger.services.lookup import Targets
 
 _JOBS_PER_COMMIT = 500

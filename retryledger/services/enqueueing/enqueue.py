@@ -8,12 +8,12 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
-from retryledger.services import inbox
-from retryledger.services.intake import Intake
-from retryledger.services.intake import Receipt as Receipt
-from retryledger.services.job_requests import Checked as Checked
-from retryledger.services.job_requests import Request as Request
-from retryledger.services.job_requests import check as check
+from retryledger.services.enqueueing import inbox
+from retryledger.services.enqueueing.intake import Intake
+from retryledger.services.enqueueing.intake import Receipt as Receipt
+from retryledger.services.enqueueing.job_requests import Checked as Checked
+from retryledger.services.enqueueing.job_requests import Request as Request
+from retryledger.services.enqueueing.job_requests import check as check
 
 # For one commit. Ids are random, so a commit writes a page of each index for nearly every job,
 # until it has more jobs than the index has pages. Other writers on SQLite wait half a second.

@@ -26,8 +26,8 @@ from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import digest
 from retryledger.projections.tables import url_key
-from retryledger.services.intake import PER_COMMIT, Intake, Receipt, new_job
-from retryledger.services.job_requests import Checked, Request
+from retryledger.services.enqueueing.intake import PER_COMMIT, Intake, Receipt, new_job
+from retryledger.services.enqueueing.job_requests import Checked, Request
 from retryledger.services.lookup import Select, is_id, spellings
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from retryledger.adapters.process_tree import ProcessTree
 from retryledger.adapters.stand_in import StandIn
 from retryledger.domain.simulation.scenario import Scenario
 from retryledger.domain.time import spoken
-from retryledger.services.reproduction import (
+from retryledger.services.reproducing.reproduction import (
     Ended,
     Reproduction,
     default_limit,

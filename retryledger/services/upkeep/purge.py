@@ -24,9 +24,11 @@ from retryledger.domain.time import after
 from retryledger.domain.urls import host_of
 from retryledger.projections.footprint import Footprint
 from retryledger.projections.tables import url_key
-from retryledger.services import daily_counts, erasure, inbox, lookup
+from retryledger.services import lookup
 from retryledger.services.context import Context
+from retryledger.services.enqueueing import inbox
 from retryledger.services.lookup import One, Select, Targets
+from retryledger.services.upkeep import daily_counts, erasure
 
 _STREAMS_PER_COMMIT = 200
 _REQUESTS_PER_COMMIT = 5000

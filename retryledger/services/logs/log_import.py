@@ -24,8 +24,8 @@ from retryledger.projections.loops.analysis import Analysis
 from retryledger.projections.loops.frames import SCHEMA, rows_by_job
 from retryledger.projections.loops.window import plain_copy
 from retryledger.projections.submission import SECOND, UNDATED_BEFORE, Submission
-from retryledger.services import daily_counts
-from retryledger.services.log_retraction import ImportedFile, fingerprint_of, head_of, retract
+from retryledger.services.logs.log_retraction import ImportedFile, fingerprint_of, head_of, retract
+from retryledger.services.upkeep import daily_counts
 
 # Each commit rewrites much of the index by time, but holds up workers while it lasts.
 _ROWS_PER_COMMIT = 50_000

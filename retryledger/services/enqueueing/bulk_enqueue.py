@@ -8,7 +8,7 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.files.job_list import Rejected, read_jobs
 from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
-from retryledger.services.job_requests import Checked, Request, check, is_json
+from retryledger.services.enqueueing.job_requests import Checked, Request, check, is_json
 
 _LINES = 2**40  # more than any file has
 # A row that gives one of a pair replaces the default for both.

@@ -12,7 +12,7 @@ from retryledger.domain.commands import enqueue as commands
 from retryledger.domain.commands.step import Status, Step
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
-from retryledger.services.job_requests import Checked
+from retryledger.services.enqueueing.job_requests import Checked
 
 PER_COMMIT = 1000
 

@@ -23,7 +23,8 @@ from retryledger.projections.audit.questions import Question, Scope, groupings, 
 from retryledger.projections.submission import is_url
 from retryledger.projections.tables import Row
 from retryledger.projections.traffic import SUBMISSIONS
-from retryledger.services import auditor, lookup
+from retryledger.services import lookup
+from retryledger.services.auditing import auditor
 from retryledger.services.context import Context
 from retryledger.services.lookup import Select
 

@@ -17,7 +17,7 @@ from retryledger.projections.loops.reports import Report, Reporter
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
 from retryledger.projections.loops.window import Window
 from retryledger.projections.submission import SECOND
-from retryledger.services.log_import import RunningImport
+from retryledger.services.logs.log_import import RunningImport
 
 # Judging takes about a fifth of the time, within these limits in seconds.
 _SOONEST, _LATEST, _REST = 2.0, 10.0, 4

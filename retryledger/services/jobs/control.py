@@ -16,10 +16,11 @@ from retryledger.domain.commands.step import Step
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.urls import normalise, route
-from retryledger.services import inbox, lookup
+from retryledger.services import lookup
 from retryledger.services.context import Context
-from retryledger.services.intake import PER_COMMIT, Receipt
-from retryledger.services.job_requests import check_tag
+from retryledger.services.enqueueing import inbox
+from retryledger.services.enqueueing.intake import PER_COMMIT, Receipt
+from retryledger.services.enqueueing.job_requests import check_tag
 from retryledger.services.limiter import Limiter, waiting_for
 from retryledger.services.lookup import One, Select, Targets
 

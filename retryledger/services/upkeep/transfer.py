@@ -8,8 +8,8 @@ from typing import IO
 from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.store.backup import Transferred, export_ledger, import_ledger
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.services import inbox
 from retryledger.services.context import Context
+from retryledger.services.enqueueing import inbox
 
 
 def export(context: Context, path: Path) -> Transferred:

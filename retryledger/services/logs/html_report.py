@@ -26,7 +26,7 @@ from retryledger.projections.recommendation.snippets import snippet
 from retryledger.projections.submission import SECOND
 
 if TYPE_CHECKING:
-    from retryledger.services.log_replay import Investigation
+    from retryledger.services.logs.log_replay import Investigation
 
 # With every other part clipped, these keep the whole under 2 MB whatever the log holds.
 _BYTES_OF_TIMELINES = 1_000_000

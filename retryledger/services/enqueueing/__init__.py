@@ -1,0 +1,1 @@
+"""Asking for jobs: checking requests, and turning them into events."""

@@ -1,0 +1,1 @@
+"""Reading what happened to jobs, and operating on them."""

@@ -1,0 +1,1 @@
+"""Replaying, following and importing logs, and reporting on them."""

@@ -1,0 +1,1 @@
+"""Playing a scenario to someone's own client."""
