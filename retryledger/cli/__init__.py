@@ -75,12 +75,6 @@ def application(wanted: str | None = None) -> typer.Typer:
     return app
 
 
-def __getattr__(name: str) -> typer.Typer:
-    if name != "app":
-        raise AttributeError(name)
-    return application()
-
-
 def main() -> None:
     gc.set_threshold(50_000)  # rows and requests come in their thousands, and hold few cycles
     try:

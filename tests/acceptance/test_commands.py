@@ -13,7 +13,7 @@ from servers import free_port
 from typer.main import get_command
 
 from retryledger import Ledger
-from retryledger.cli import app
+from retryledger.cli import application
 
 A = "https://api.example/a"
 
@@ -146,7 +146,7 @@ def test_a_filter_only_narrows_and_a_repeated_one_means_any(cli, name):
 
 
 def test_no_command_drops_a_value_of_a_repeated_option(cli):
-    for name, command in get_command(app).commands.items():
+    for name, command in get_command(application()).commands.items():
         for option in command.params:
             if option.param_type_name == "option" and not (option.is_flag or option.multiple):
                 flag = option.opts[0]

@@ -20,7 +20,7 @@ from retryledger import InvalidInput, Ledger, Policy, Thresholds
 from retryledger.adapters.logs import growing
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
-from retryledger.cli import app
+from retryledger.cli import application
 from retryledger.projections.loops import window
 from retryledger.services.logs import log_import
 from retryledger.services.logs.log_watch import watching
@@ -259,7 +259,7 @@ def test_nothing_is_stored_twice_by_a_restart_or_a_replay(follow, shared_db):
     again.log(access_line(path="/hook?token=hunter2"))
     again.stop()
     assert stored(shared_db) == 7
-    done = CliRunner().invoke(app, ["replay", str(it.path), "--db", shared_db, "--json"])
+    done = CliRunner().invoke(application(), ["replay", str(it.path), "--db", shared_db, "--json"])
     assert json.loads(done.stdout)["imported"]["already_stored"] == 7
 
 
@@ -309,7 +309,7 @@ def test_what_is_kept_stops_growing_over_a_day(follow, monkeypatch):
 )
 def test_what_cannot_be_followed_is_refused(arguments, cause):
     with pytest.raises(InvalidInput, match=cause):
-        CliRunner().invoke(app, ["replay", *map(str, arguments)], catch_exceptions=False)
+        CliRunner().invoke(application(), ["replay", *map(str, arguments)], catch_exceptions=False)
 
 
 def command(*arguments, **options):

@@ -7,7 +7,7 @@ from logs_samples import access_line, access_log, rows, write
 from typer.testing import CliRunner
 
 from retryledger import InvalidInput, Ledger, NotFound
-from retryledger.cli import app
+from retryledger.cli import application
 from retryledger.domain.masking import UNKEYED, mask
 from retryledger.services.logs.log_import import import_submissions
 
@@ -18,7 +18,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    done = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    done = CliRunner().invoke(
+        application(), [*map(str, arguments), "--json"], catch_exceptions=False
+    )
     return json.loads(done.stdout)
 
 
@@ -98,7 +100,7 @@ def test_a_secret_in_an_error_reaches_no_output_report_or_event(tmp_path):
     line = "[2025-03-14 09:{:02}:00,000: INFO/MainProcess] Task shop.pay[a1] retry: Retry in 60s: "
     log = write(tmp_path, "".join(f"{line.format(n)}{error}\n" for n in range(30)))
     output = json.dumps(run("replay", log, "--html", "report.html", "--db", "ledger.db"))
-    events = CliRunner().invoke(app, ["export", "-", "--db", "ledger.db"]).stdout
+    events = CliRunner().invoke(application(), ["export", "-", "--db", "ledger.db"]).stdout
     for text in (output, (tmp_path / "report.html").read_text(), events):
         assert ("AuthError" in text, "madeUp" in text) == (True, False)
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from typer.testing import CliRunner
 
-from retryledger.cli import app
+from retryledger.cli import application
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def command():
     """Runs a command in this process, and returns its output."""
 
     def run(*args):
-        done = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+        done = CliRunner().invoke(application(), list(map(str, args)), catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return json.loads(done.stdout) if "--json" in args else done.stdout
 

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from retryledger import Config, Kind, Ledger, StoreError, domain
-from retryledger.cli import app
+from retryledger.cli import application
 from retryledger.testing import Harness
 
 URLS = [f"https://api.example/{n}" for n in range(4)]
@@ -50,7 +50,7 @@ def h(shared_db):
 
 
 def verified(db):
-    done = CliRunner().invoke(app, ["verify", "--db", db, "--json"])
+    done = CliRunner().invoke(application(), ["verify", "--db", db, "--json"])
     found = json.loads(done.stdout)
     assert done.exit_code == (not found["ok"])
     return {(damage["id"], damage["part"]) for damage in found["damaged"]}
@@ -165,7 +165,7 @@ def test_a_damaged_result_is_named(h, shared_db):
     spoil(h.ledger, "UPDATE rl_blobs SET data = '[]' WHERE job_id = ? AND role = 'result'")
     with pytest.raises(StoreError, match=f"{ID} is damaged"):
         h.ledger.result(BAD)
-    done = CliRunner().invoke(app, ["verify", "--db", shared_db])
+    done = CliRunner().invoke(application(), ["verify", "--db", shared_db])
     assert (done.exit_code, f"{ID}  its stored result is damaged" in done.stdout) == (1, True)
 
 
