@@ -20,6 +20,7 @@ PARTS = {
     "in-flight": "draining:in_flight",
     "ceiling": "ceiling:ceiling",
     "planning": "planning:planning",
+    "million": "planning:million",
     "replies": "replies:memory",
     "replay": "reading:replay",
     "formats": "reading:formats",
