@@ -71,7 +71,9 @@ def _load_everything():
     from retryledger import Ledger
 
     with suppress(SystemExit):
-        retryledger.cli.app(["work", "--once", "--db", ":memory:", "--log-level", "error"])
+        retryledger.cli.application()(
+            ["work", "--once", "--db", ":memory:", "--log-level", "error"]
+        )
     transport = httpx.MockTransport(lambda _: httpx.Response(200))
     with Ledger(":memory:", client=httpx.AsyncClient(transport=transport)) as ledger:
         ledger.enqueue("http://127.0.0.1:9/")
