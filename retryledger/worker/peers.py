@@ -1,5 +1,6 @@
 """How a worker gives way to others: by the runner lease, and by a truce after an outage."""
 
+import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -20,16 +21,20 @@ class Contact:
 
     Other workers sit out the same outages, and may hold replies to the claims that one outlasted.
     So after each there is a truce, in which no claim is expired, to give them time to come back.
+    A worker that has just started, or was frozen, may have missed an outage, and so keeps one too.
     """
 
     def __init__(self) -> None:
         self._began: float | None = None
         self._has_failed = self._was_slow = False
-        self._truce_ends = 0.0
+        self._truce_ends = self._watching_since = 0.0
+        self._ended = -math.inf
 
     @contextmanager
     def call(self) -> Iterator[None]:
         self._began, self._has_failed = time.monotonic(), False
+        if self._began - self._ended > _SLOW_CALL:  # an idle worker looks more often than that
+            self._watching_since = self._began
         try:
             yield
         finally:
@@ -37,6 +42,7 @@ class Contact:
                 truce = min(max(self.waited(), _SHORTEST_TRUCE), _LONGEST_TRUCE)
                 self._truce_ends = max(self._truce_ends, time.monotonic() + truce)
             self._was_slow, self._began = self.waited() > _SLOW_CALL, None
+            self._ended = time.monotonic()
 
     def try_failed(self) -> None:
         self._has_failed = True
@@ -49,6 +55,11 @@ class Contact:
     def is_troubled(self) -> bool:
         """Whether there is an outage, or the truce after one."""
         return self._is_outage() or time.monotonic() < self._truce_ends
+
+    def may_expire(self) -> bool:
+        """Whether a claim's worker has had every chance to store its reply."""
+        watched = time.monotonic() - self._watching_since
+        return watched >= _SHORTEST_TRUCE and not self.is_troubled()
 
     def _is_outage(self) -> bool:
         """A race that is quickly lost is none, and nor is a store that is always slow."""

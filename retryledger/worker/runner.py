@@ -380,7 +380,7 @@ class Worker:
         finish_plan = self._start_plan(transaction, writer.limiter, capacity) if claiming else None
         writer.store_results()
         if finish_plan:
-            writer.carry_out(finish_plan(), may_expire=not self._contact.is_troubled())
+            writer.carry_out(finish_plan(), may_expire=self._contact.may_expire())
         if tidy:
             transaction.at_commit(*limits.forget_idle(transaction.session, transaction.now))
         return writer.finish()

@@ -78,7 +78,7 @@ class Run:
         self.workers, self.enqueuer, self._pipe = [None] * WORKERS, None, None
         self._printed, self._unacknowledged, self._names = set(), {}, count()
         self._supervising, self._telling = threading.RLock(), threading.Lock()
-        self._workers_wanted = True
+        self._workers_wanted, self.reconnecting = True, threading.Lock()
         stack.callback(lambda: self._pipe and os.close(self._pipe))
 
     async def _answer(self, request):
@@ -119,10 +119,11 @@ class Run:
     @contextmanager
     def outage(self):
         """Every worker has been running before it, and has time to store its replies after it."""
-        until(lambda: not any(worker.is_dead() for worker in self.workers))
-        self.wait_for_requests(3, 1)
-        yield
-        time.sleep(0.7)
+        with self.reconnecting:
+            until(lambda: not any(worker.is_dead() for worker in self.workers))
+            self.wait_for_requests(3, 1)
+            yield
+            time.sleep(0.7)
 
     @contextmanager
     def without_workers(self):

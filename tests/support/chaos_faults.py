@@ -108,12 +108,16 @@ def freeze_worker(run, chance):
 
 
 def starve_of_descriptors(run, chance):
-    """A worker can open no file or socket, just as its connections have to be replaced."""
-    worker, usual = chance.choice(run.workers), resource.getrlimit(resource.RLIMIT_NOFILE)
-    worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, (8, usual[1]))
-    drop_connections(run, chance)
-    time.sleep(0.3)
-    worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, usual)
+    """A worker can open no file or socket, just as its connections have to be replaced.
+
+    It takes turns with outages. A worker that cannot connect again after one looks dead to others.
+    """
+    with run.reconnecting:
+        worker, usual = chance.choice(run.workers), resource.getrlimit(resource.RLIMIT_NOFILE)
+        worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, (8, usual[1]))
+        drop_connections(run, chance)
+        time.sleep(0.3)
+        worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, usual)
 
 
 # The application

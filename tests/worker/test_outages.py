@@ -83,6 +83,35 @@ def test_the_first_worker_back_from_an_outage_leaves_another_time_to_store_its_r
     assert "claim_expired" not in caplog.text
 
 
+def test_a_worker_that_starts_after_an_outage_leaves_another_time_to_store_its_replies(
+    postgres, postgres_db, server
+):
+    clock, release = VirtualClock(), server.hold("slow")
+
+    async def scenario(holder):
+        async with Worker(holder) as worker:
+            await soon(lambda: len(server.seen) == 5)
+            far.silence()
+            release()
+            await soon(lambda: worker.health().reason.startswith("0 "))
+            clock.advance("1h")
+            ledger.enqueue(server.url("/next"))
+            async with Worker(ledger):
+                await soon(lambda: server.counts()["/next"])
+                await asyncio.sleep(0.3)
+                far.resume()
+                await soon(lambda: ledger.counts()["succeeded"] == 6)
+
+    with (
+        Proxy(postgres.port) as far,
+        Ledger(postgres_db, clock=clock, config=URGENT) as ledger,
+        Ledger(far.url(postgres_db), clock=clock, config=URGENT) as holder,
+    ):
+        ledger.enqueue_many(server.url(f"/slow/{n}") for n in range(5))
+        asyncio.run(scenario(holder))
+    assert list(server.counts().values()) == [1] * 6
+
+
 @pytest.mark.slow
 def test_a_worker_on_a_silent_connection_logs_goes_on_and_stops_when_told(
     cli, postgres, postgres_db, server
