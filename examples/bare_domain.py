@@ -80,7 +80,7 @@ def main() -> None:
         return httpx.Response(status, headers=headers)
 
     client = httpx.Client(transport=httpx.MockTransport(server))
-    start = datetime(2030, 1, 1, tzinfo=UTC)
+    now = start = datetime(2030, 1, 1, tzinfo=UTC)
     job_id = enqueue("https://api.example/reports?token=made-up", start)
     for minute in range(60):  # a cron job, every minute for an hour
         now = start + timedelta(minutes=minute)
