@@ -56,6 +56,7 @@ class Run:
         (folder / "retryledger.toml").write_text(config)
         (folder / "acknowledged").touch()
         self._acks = stack.enter_context((folder / "acknowledged").open())
+        self._half_line = ""
         self.server = stack.enter_context(closing(Server()))
         self.server.routes |= dict.fromkeys(_SEGMENTS, self._answer)
         self.db = postgres.url() if postgres else str(disk / "ledger.db")
@@ -174,7 +175,9 @@ class Run:
     def supervise(self, at_least=0, *, top_up=False):
         """Restart whatever has died, and have more jobs enqueued."""
         with self._supervising:
-            for word in self._acks.read().split():  # each line is appended by one write
+            # A read can catch a line half written, where it crosses a page of the file.
+            lines, _, self._half_line = (self._half_line + self._acks.read()).rpartition("\n")
+            for word in lines.split():
                 self._printed.add(word)
                 self._unacknowledged.pop(word, None)
             for slot, worker in enumerate(self.workers if self._workers_wanted else ()):
