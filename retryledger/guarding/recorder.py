@@ -70,6 +70,7 @@ class Recorder:
 
     def start_afresh(self) -> None:
         """Also run in a forked child, which has no thread and must not store its parent's calls."""
+        self._reported_unstored = 0
         self.is_ready = False
         """Whether calls may go by what is `known`, with no wait for a first look at the store."""
         self.is_down = False
@@ -153,8 +154,9 @@ class Recorder:
             thread.join(_TICK)  # it goes on if another thread is still making calls
             if self.after_close and not thread.is_alive():
                 self.after_close()
-        if self.is_down and (calls := self.backlog.size()):
-            why = "the store is down"
+        # It is closed again when the process exits.
+        if self.is_down and (calls := self.backlog.size()) > self._reported_unstored:
+            why, self._reported_unstored = "the store is down", calls
             log("warning", "guard", "close", decision="not stored", reason=why, calls=calls)
 
     def stop_soon(self) -> None:
