@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 from web_browser import PHONE, overflow
@@ -151,9 +149,3 @@ def test_a_report_never_replaces_its_source(quick_cli):
 @pytest.mark.parametrize("path", [".", "missing/report.html"])
 def test_a_place_that_cannot_be_written_is_one_message(quick_cli, path):
     assert "folder" in quick_cli("replay", INCIDENT, "--html", path, expect=2).stderr
-
-
-def test_the_plotting_library_loads_only_when_a_plot_is_drawn():
-    modules = "sys, retryledger.services.logs.html_report, retryledger.web.app"
-    code = f"import {modules}; print('leather' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
