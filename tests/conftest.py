@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import uuid
 
 import pytest
@@ -20,6 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # boto3 must call nothing but loopback
+COLLECTED = re.compile(r"Task was destroyed|\w+ exception was never retrieved|Unclosed ")
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +33,18 @@ def _logging_as_it_was():
     for logger, level in zip(loggers, levels, strict=True):
         logger.disabled = False
         logger.setLevel(level)
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Leaves out what asyncio logs as it collects garbage, which may be any earlier test's."""
+
+    def keep(record):
+        return not (record.name == "asyncio" and COLLECTED.match(str(record.msg)))
+
+    caplog.handler.addFilter(keep)
+    yield caplog
+    caplog.handler.removeFilter(keep)
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,7 @@ class Server:
         self._call(drop())
 
     def close(self):
-        self._call(self._runner.cleanup())
+        self._call(self._stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -78,6 +78,14 @@ class Server:
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024, ssl_context=tls).start()
         return self._runner.addresses[0][1]
+
+    async def _stop(self):
+        """A handler left pending would be logged when it is collected, during some other test."""
+        await self._runner.cleanup()
+        left = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in left:
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
 
     async def _handle(self, request):
         at, body = time.monotonic(), await request.read()
