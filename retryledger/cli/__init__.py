@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from retryledger.cli.groups import with_groups
 from retryledger.cli.options import Command
 
 # Each command, with its module and function.
@@ -71,7 +72,8 @@ def application(wanted: str | None = None) -> typer.Typer:
         module, function = _COMMANDS[name].split(".")
         home = import_module(f"retryledger.cli.{module}")
         settings = home.RUN_SETTINGS if name == "run" else None
-        app.command(name, cls=Command, context_settings=settings)(getattr(home, function))
+        command = with_groups(getattr(home, function))
+        app.command(name, cls=Command, context_settings=settings)(command)
     return app
 
 
