@@ -1,5 +1,6 @@
 """`retryledger replay`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -28,8 +29,6 @@ def replay(
     metrics_host: Annotated[
         str | None, value("ADDRESS", "Where to serve metrics. Default: 127.0.0.1.")
     ] = None,
-    since: reading.Since = None,
-    until: reading.Until = None,
     policy: PolicyName = None,
     config: ConfigFile = None,
     top: Top = 10,
@@ -57,20 +56,9 @@ def replay(
     show_secrets: Annotated[
         bool, typer.Option("--show-secrets", help="Print URLs unmasked. Stored ones stay masked.")
     ] = False,
-    format: reading.Format = None,
-    pattern: reading.Pattern = None,
-    column: reading.Column = None,
-    encoding: reading.Encoding = None,
-    method: reading.Method = None,
-    timezone: reading.Timezone = None,
-    date_order: reading.DateOrder = None,
-    year: reading.Year = None,
-    date: reading.Date = None,
-    key: reading.Key = None,
-    url_in: reading.UrlIn = None,
-    ignore_param: reading.IgnoreParam = None,
-    ignore_query: reading.IgnoreQuery = False,
-    fold_slash: reading.FoldSlash = False,
+    *,
+    period: reading.Period,
+    options: reading.Reading,
     loop_failures: findings.LoopFailures = None,
     loop_gap: findings.LoopGap = None,
     loop_daily_failures: findings.LoopDailyFailures = None,
@@ -79,12 +67,12 @@ def replay(
 ) -> None:
     """Find the loops and retry storms in logs, and what a policy would have sent instead."""
     from retryledger.adapters.config.settings import load_config, load_policy
-    from retryledger.adapters.logs.options import ReadOptions
     from retryledger.cli import replay_steps as steps
     from retryledger.cli.output import warn
     from retryledger.domain.errors import InvalidInput
     from retryledger.services.logs.log_replay import investigate
 
+    since, until = period
     if (loop, storm) != (None, None) and scenario is None:
         raise InvalidInput("--loop and --storm pick what --scenario FILE writes, which is missing")
     if loop is not None and storm is not None:
@@ -107,33 +95,16 @@ def replay(
         from retryledger.services.logs.html_report import check_destination, write_replay
 
         check_destination(html, [*logs, db, config, policy])
-    options = ReadOptions(
-        format=format,
-        encoding=encoding,
-        pattern=pattern,
-        columns=reading.pairs(column),
-        method=method,
-        timezone=timezone,
-        date_order=date_order,
-        year=year,
-        date=date,
-        key=reading.listed(key),
-        url_in=url_in,
-        ignore_params=reading.listed(ignore_param),
-        ignore_query=ignore_query,
-        fold_slash=fold_slash,
-        true_times=(db, since, until) != (None, None, None),
-    )
+    options = dataclasses.replace(options, true_times=(db, since, until) != (None, None, None))
     thresholds = findings.thresholds_from(
         loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
     )
     chosen = load_config(config).policy_for() if policy is None else load_policy(policy)
-    start, end = steps.moments(since, until)
     if follow:
         from retryledger.cli.replay_follow import keep_watch
         from retryledger.services.logs.log_watch import watching
 
-        with watching(logs, options, chosen, thresholds, db, source, start) as watch:
+        with watching(logs, options, chosen, thresholds, db, source, since) as watch:
             seen = keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
         raise typer.Exit(int(seen and fail_on_loop))
     with steps.progress("Reading", steps.size_of(logs)) as advance:
@@ -144,8 +115,8 @@ def replay(
             thresholds,
             top=top,
             every_job=every_job,
-            since=start,
-            until=end,
+            since=since,
+            until=until,
             advance=advance,
         )
     if db is not None:

@@ -1,12 +1,17 @@
 """The options that say how to read a log, for every command that reads one."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from retryledger.adapters.logs.formats import NAMES
+from retryledger.cli.groups import Group
 from retryledger.cli.options import moment
+
+if TYPE_CHECKING:
+    from retryledger.adapters.logs.options import ReadOptions
 
 
 def value(metavar: str, help: str) -> Any:
@@ -67,3 +72,51 @@ def pairs(values: Sequence[str] | None) -> dict[str, str]:
             raise InvalidInput(f"--column {value}: write FIELD=NAME, such as url=endpoint")
         found[field.strip().lower()] = name.strip()
     return found
+
+
+def _read_options(
+    format: Format = None,
+    pattern: Pattern = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    method: Method = None,
+    timezone: Timezone = None,
+    date_order: DateOrder = None,
+    year: Year = None,
+    date: Date = None,
+    key: Key = None,
+    url_in: UrlIn = None,
+    ignore_param: IgnoreParam = None,
+    ignore_query: IgnoreQuery = False,
+    fold_slash: FoldSlash = False,
+) -> "ReadOptions":
+    from retryledger.adapters.logs.options import ReadOptions
+
+    return ReadOptions(
+        format=format,
+        pattern=pattern,
+        columns=pairs(column),
+        encoding=encoding,
+        method=method,
+        timezone=timezone,
+        date_order=date_order,
+        year=year,
+        date=date,
+        key=listed(key),
+        url_in=url_in,
+        ignore_params=listed(ignore_param),
+        ignore_query=ignore_query,
+        fold_slash=fold_slash,
+    )
+
+
+def _period(since: Since = None, until: Until = None) -> tuple[datetime | None, datetime | None]:
+    from retryledger.domain.time import read_moment
+
+    now = datetime.now(UTC)
+    start, end = (None if text is None else read_moment(text, now) for text in (since, until))
+    return start, end
+
+
+Reading = Annotated["ReadOptions", Group(_read_options)]
+Period = Annotated[tuple[datetime | None, datetime | None], Group(_period)]

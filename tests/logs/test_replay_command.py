@@ -3,19 +3,15 @@ import runpy
 import socket
 
 import pytest
-import typer
 from logs_samples import INCIDENT, ROOT, access_line, access_log, write
 from typer.testing import CliRunner
 from web_client import words
 
 from retryledger.adapters.files.scenario_json import load_scenario
-from retryledger.cli.replay import replay
+from retryledger.cli import application
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.simulator import simulate
 from retryledger.services.logs import log_replay
-
-app = typer.Typer()
-app.command()(replay)
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +20,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def run(*arguments, stdin=None):
-    return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
+    command = ["replay", *map(str, arguments)]
+    return CliRunner().invoke(application("replay"), command, stdin, catch_exceptions=False)
 
 
 def report(*arguments, stdin=None):
