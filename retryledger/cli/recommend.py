@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
 from retryledger.cli import findings
 from retryledger.cli import replay_options as reading
+from retryledger.cli import replay_steps as steps
 from retryledger.cli.options import Json
+from retryledger.cli.output import print_json, print_table, say, warn, write
 from retryledger.cli.replay_options import value
-
-if TYPE_CHECKING:
-    from retryledger.projections.loops.analysis import Analysis
-    from retryledger.projections.recommendation.search import Advice
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import Policy
+from retryledger.domain.quotas import Rate
+from retryledger.domain.time import seconds, spoken
+from retryledger.projections.loops.analysis import Analysis
+from retryledger.projections.loops.verdicts import Excuse
+from retryledger.projections.recommendation import search
+from retryledger.projections.recommendation.search import Advice
+from retryledger.projections.recommendation.snippets import LONGEST_WAITS, TARGETS, snippet
+from retryledger.services.logs.log_replay import investigate
 
 _LOOPS_SHOWN = 3
 _Value = TypeVar("_Value")
@@ -36,65 +44,25 @@ def recommend(
         str | None, value("DURATION", "Survive an outage this long, whatever the log shows.")
     ] = None,
     json: Json = False,
-    since: reading.Since = None,
-    until: reading.Until = None,
-    format: reading.Format = None,
-    pattern: reading.Pattern = None,
-    column: reading.Column = None,
-    encoding: reading.Encoding = None,
-    method: reading.Method = None,
-    timezone: reading.Timezone = None,
-    date_order: reading.DateOrder = None,
-    year: reading.Year = None,
-    date: reading.Date = None,
-    key: reading.Key = None,
-    url_in: reading.UrlIn = None,
-    ignore_param: reading.IgnoreParam = None,
-    ignore_query: reading.IgnoreQuery = False,
-    fold_slash: reading.FoldSlash = False,
     loop_failures: findings.LoopFailures = None,
     loop_gap: findings.LoopGap = None,
     loop_daily_failures: findings.LoopDailyFailures = None,
     loop_daily_successes: findings.LoopDailySuccesses = None,
     merge_clients: findings.MergeClients = False,
+    *,
+    period: reading.Period,
+    options: reading.Reading,
 ) -> None:
     """Find the retry settings that send least without losing work, from an incident's logs."""
-    from retryledger.adapters.logs.options import ReadOptions
-    from retryledger.cli import replay_steps as steps
-    from retryledger.cli.output import print_json, say, warn, write
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.domain.policy import Policy
-    from retryledger.domain.quotas import Rate
-    from retryledger.domain.time import seconds
-    from retryledger.projections.recommendation import search
-    from retryledger.projections.recommendation.snippets import LONGEST_WAITS, TARGETS, snippet
-    from retryledger.services.logs.log_replay import investigate
-
     target = target if target is None else target.strip().lower()
     if target is not None and target not in TARGETS:
         raise InvalidInput(f"--for {target}: choose from {', '.join(TARGETS)}")
     rate = _parsed("--quota", Rate.parse, quota)
     span = _parsed("--outlast", seconds, outlast)
-    options = ReadOptions(
-        format=format,
-        encoding=encoding,
-        pattern=pattern,
-        columns=reading.pairs(column),
-        method=method,
-        timezone=timezone,
-        date_order=date_order,
-        year=year,
-        date=date,
-        key=reading.listed(key),
-        url_in=url_in,
-        ignore_params=reading.listed(ignore_param),
-        ignore_query=ignore_query,
-        fold_slash=fold_slash,
-    )
     thresholds = findings.thresholds_from(
         loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
     )
-    start, end = steps.moments(since, until)
+    start, end = period
     with steps.progress("Reading", steps.size_of(logs)) as advance:
         found = investigate(
             logs, options, Policy(), thresholds, since=start, until=end, advance=advance
@@ -131,19 +99,14 @@ def recommend(
 
 
 def _parsed(option: str, parse: Callable[[str], _Value], text: str | None) -> _Value | None:
-    from retryledger.domain.errors import InvalidInput
-
     try:
         return None if text is None else parse(text)
     except InvalidInput as error:
         raise InvalidInput(f"{option}: {error}") from None
 
 
-def _refuse_if_unclear(analysis: "Analysis") -> None:
+def _refuse_if_unclear(analysis: Analysis) -> None:
     """A log that cannot tell is not a healthy log."""
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.projections.loops.verdicts import Excuse
-
     failing = [each for each in analysis.set_aside if each.failures]
     unknown = [each for each in failing if each.code == Excuse.UNKNOWN_WORK]
     retried = [loop for loop in analysis.loops if loop.retries and not loop.message]
@@ -159,10 +122,7 @@ def _refuse_if_unclear(analysis: "Analysis") -> None:
             raise InvalidInput(f"no policy can be tried on {each.url}: {each.reason}")
 
 
-def _print(advice: "Advice", analysis: "Analysis") -> None:
-    from retryledger.cli.output import print_table, say
-    from retryledger.domain.time import spoken
-
+def _print(advice: Advice, analysis: Analysis) -> None:
     headline, *rest = advice.lines()
     say(headline, "bold")
     for line in (*rest, *advice.notes):

@@ -1,14 +1,21 @@
 """`retryledger reproduce`."""
 
-from typing import TYPE_CHECKING, Annotated
+import signal
+import sys
+from typing import Annotated
 
 import typer
 
+from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.cli.options import Json
-
-if TYPE_CHECKING:
-    from retryledger.domain.simulation.scenario import Scenario
-    from retryledger.services.reproducing.reproduction import Reproduction
+from retryledger.cli.output import print_json, say, warn
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.outcomes import SUCCESSES
+from retryledger.domain.simulation.scenario import Scenario
+from retryledger.domain.text import plural
+from retryledger.domain.time import seconds, spoken
+from retryledger.services.reproducing.reproduce_command import reproduce_command
+from retryledger.services.reproducing.reproduction import Reproduction
 
 _INCONCLUSIVE = 3  # the exit code
 
@@ -46,16 +53,6 @@ def reproduce(
     json: Json = False,
 ) -> None:
     """Run your client against a local server that plays a scenario, and count its requests."""
-    import signal
-    import sys
-
-    from retryledger.adapters.files.scenario_json import load_scenario
-    from retryledger.cli.output import print_json, warn
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.domain.text import plural
-    from retryledger.domain.time import seconds, spoken
-    from retryledger.services.reproducing.reproduce_command import reproduce_command
-
     loaded = load_scenario(scenario)
     if not command or not command[0]:
         raise InvalidInput(f"name the client's command: reproduce {scenario} -- python client.py")
@@ -99,9 +96,7 @@ def reproduce(
         raise typer.Exit(_INCONCLUSIVE)
 
 
-def _print(run: "Reproduction") -> None:
-    from retryledger.cli.output import say
-
+def _print(run: Reproduction) -> None:
     say(run.summary, "bold")
     if run.estimate:
         say(f"The client seems to make {run.estimate}.")
@@ -113,7 +108,5 @@ def _print(run: "Reproduction") -> None:
     say("This is a measurement of one run, not a bound.", "dim")
 
 
-def _recovery(scenario: "Scenario") -> float:
-    from retryledger.domain.outcomes import SUCCESSES
-
+def _recovery(scenario: Scenario) -> float:
     return min((each.at for each in scenario.phases if each.outcome in SUCCESSES), default=0)
