@@ -39,7 +39,7 @@ class Footprint:
             yield table, [(*fixed, *(-n for n in added)) for fixed, added in sums.items()]
 
     def url_keys(self) -> list[str]:
-        return [key for key, *_ in self._sums[traffic.URL_COUNTS]]
+        return [key for key, *_ in self._sums[read_models.URL_COUNTS]]
 
     def lasting_counters(self) -> Counter[tuple[str, str, str]]:
         """The counters that stay for the metrics' sake: those of things that happened."""

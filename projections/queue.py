@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from retryledger.domain.events import Event, Placed
 from retryledger.domain.job import Job
 from retryledger.domain.states import FINISHED
-from retryledger.projections.tables import Projection, Row, Statement, Table, url_key
+from retryledger.projections.tables import Row, Statement, url_key
 
 READY = "send_at IS NOT NULL AND waits IS NULL"
 # A query must say this to use the first index, so no planner walks that in search of one host.
@@ -21,27 +21,12 @@ JOB_INDEXES = (
     "(kind, send_at) WHERE waits = 'time'",
 )
 
-LINES = Table(
-    "lines",
-    """
-    job text,           -- an unfinished job that has an ordering key
-    ordering_key text,
-    version bigint,     -- of the event with which it joined the line
-    place bigint,       -- that event's position
-    called bigint       -- 1 if it is first in line and no worker has yet ended its wait
-    """,
-    key="job",
-    indexes=("(ordering_key, place)", "(place) WHERE called = 1"),
-    unverified=("called",),
-)
 STILL_WAITS = "(SELECT count(*) FROM rl_jobs WHERE id = job AND waits = 'turn')"
 _KEYS_AT_ONCE = 500
 
 
 def waits(job: Job) -> str | None:
-    """What a job that has something to send waits for, as of its latest event."""
-    if job.send_at is None or job.guarded:
-        return None
+    """What a job that has a `send_at` waits for, as of its latest event."""
     if job.ordering_key is not None and not job.claim:
         return "turn"
     return "time" if (job.waits_until or job.updated_at) > job.updated_at else None
@@ -70,13 +55,10 @@ def moved_up(left: Collection[str], keys: Collection[str]) -> Iterator[Statement
         yield f"{call} WHERE job IN ({firsts}) AND called <> {STILL_WAITS}", some
 
 
-class Lines(Projection):
+class Lines:
     """A job goes to the end of its key's line when it is queued or placed, and leaves finished."""
 
-    tables = (LINES,)
-
     def __init__(self) -> None:
-        super().__init__()
         self._joined: dict[str, Row] = {}
         self._left: set[str] = set()
         self._keys: set[str] = set()
@@ -93,8 +75,8 @@ class Lines(Projection):
             self._joined[job.id] = job.id, key, event.version, None, 0
             self._left.discard(job.id)
 
-    def rows(self) -> Iterator[tuple[Table, list[Row]]]:
-        yield LINES, list(self._joined.values())
+    def rows(self) -> list[Row]:
+        return list(self._joined.values())
 
     def statements(self) -> Iterator[Statement]:
         if self._joined:

@@ -4,23 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 from retryledger.domain import events as ev
 from retryledger.domain.job import Claim, Job
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import ID, host_of, route
+from retryledger.projections.read_models import DAILY, OBSERVED, REFUSALS, SUBMISSIONS, URL_COUNTS
 from retryledger.projections.submission import Submission, is_url
-from retryledger.projections.tables import Projection, Row, Statement, Table, url_key
-
-
-def _column(name: str) -> str:
-    annotation = Submission.__annotations__[name]
-    held = next(iter(get_args(annotation)), annotation)
-    types: dict[object, str] = {str: "text", int: "bigint", float: "double precision"}
-    return f'"{name}" {types[held]}'
-
+from retryledger.projections.tables import Row, Statement, Table, url_key
 
 _OWN_JOB = ""  # as a submission's `work`, which spares storing the job's id twice
 DETAILS = tuple(
@@ -42,87 +35,15 @@ FURTHER = ("polls", "redirects", "resends")
 SUMS = (*FURTHER, "unreached")
 """The last is for a request that got no connection, and so is in no server's count."""
 
-SUBMISSIONS = Table(
-    "submissions",
-    f"""
-    job_id text,
-    at bigint,
-    seq bigint,
-    host text,      -- of the job's URL
-    endpoint text,  -- the host that the request went to, if its kind sent it elsewhere
-    route text,     -- if it differs from the URL
-    tag text,       -- the job's tag at the time
-    failed bigint,
-    imported bigint,
-    forced bigint,
-    {", ".join(map(_column, Submission._fields[2:]))},
-    polls bigint,
-    redirects bigint,
-    resends bigint,
-    unreached bigint
-    """,
-    key="job_id, at, seq",
-    indexes=("(at)",),
-    sums=SUMS,
+# The columns of a submission that was ours to send, rather than one that a log showed.
+_CLAIMED = SUBMISSIONS.only(
+    *("job_id", "at", "seq", "url", "host", "route", "endpoint", "method", "payload", "site"),
+    *("forced", "kind", "tag", "attempt", "work", "imported", "calls"),
+    *("outcome", "failed", "status", "duration", "retry_after", "cause", "wait", *SUMS),
 )
-# What remains of submissions that were purged by age.
-DAILY = Table(
-    "daily",
-    """
-    id text,
-    day bigint,  -- a midnight in UTC
-    kind text,
-    url text,
-    host text,
-    route text,
-    tag text,
-    outcome text,
-    submissions bigint,
-    polls bigint,
-    redirects bigint,
-    resends bigint,
-    unreached bigint
-    """,
-    key="id, day, outcome",
-    sums=("submissions", *SUMS),
-)
-URL_COUNTS = Table(
-    "url_counts",
-    "url_key text, url text, submissions bigint, failures bigint, further bigint",
-    key="url_key",
-    indexes=("(submissions DESC, url_key)",),
-    sums=("submissions", "failures", "further"),
-)
-# The streams of imported and guarded requests.
-OBSERVED = Table(
-    "observed",
-    "id text, url_key text, kind text, version bigint, sightings bigint",
-    key="id, url_key",
-    indexes=("(url_key)",),
-    sums=("sightings",),
-)
-# Calls that guards slowed, held or refused, counted in batches.
-REFUSALS = Table(
-    "refusals",
-    """
-    id text,
-    version bigint,
-    number bigint,
-    at bigint,
-    kind text,
-    url text,
-    host text,
-    route text,
-    site text,
-    reason text,
-    enforced bigint,  -- 0 if the guard only observed, so that the calls went
-    calls bigint,
-    succeeded bigint  -- of those that went
-    """,
-    key="id, version, number",
-    indexes=("(at)",),
-)
-
+_NO_FURTHER = (0,) * len(SUMS)
+_POLLING = (ev.Accepted, ev.PollStarted, ev.Polled)
+_RETRIED = (ev.RetryScheduled, ev.Deferred)
 _NO_REPLY_YET = Reply(outcome=Outcome.UNKNOWN)
 _STILL_PENDING = Reply(outcome=Outcome.PENDING)
 # A sighting has every detail but the kind, which is its event's.
@@ -136,24 +57,26 @@ _COUNT_URLS = (
 )
 
 
-class Traffic(Projection):
-    tables = (SUBMISSIONS, DAILY, URL_COUNTS, OBSERVED, REFUSALS)
+class Traffic:
+    """The rows that one batch of events writes to these tables."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+        self.counters: Counter[tuple[str, str, str]] = Counter()
+        """What to add to `rl_counters`, by metric, kind and label."""
+        self._urls: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._daily: list[Row] = []
-        self._submissions: dict[tuple[str, int], Row] = {}
-        self._further: dict[tuple[str, int], Counter[str]] = {}
+        self._claimed: dict[tuple[str, int], Row] = {}
+        self._further: dict[tuple[str, int], list[int]] = {}
+        self._sighted: dict[tuple[str, int], Row] = {}
         self._observed: dict[tuple[str, str], list[Any]] = {}
         self._refusals: list[Row] = []
         self._gone: list[tuple[str, int, int]] = []
         """The keys of submissions that never left, or that a wrong import stored."""
 
-    def job_event(self, before: Job | None, event: ev.Event, job: Job) -> None:
+    def job_event(self, before: Job, event: ev.Event, job: Job) -> None:
         if job.guarded and isinstance(event, ev.Joined | ev.Reported):
             self._unclaimed_event(event, job)
-        elif before and not isinstance(event, ev.LateReply):
+        elif type(event) is not ev.LateReply:
             self._claim_event(before, event, job)
 
     def other_event(self, stream: str, event: ev.Event) -> None:
@@ -165,13 +88,11 @@ class Traffic(Projection):
             self._day_purged(stream, event)
 
     def rows(self) -> Iterator[tuple[Table, list[Row]]]:
-        further = {key: tuple(map(n.__getitem__, SUMS)) for key, n in self._further.items()}
-        yield (
-            SUBMISSIONS,
-            [(*r, *further.get(key, (0, 0, 0, 0))) for key, r in self._submissions.items()],
-        )
+        further = self._further.get
+        yield _CLAIMED, [(*row, *further(key, _NO_FURTHER)) for key, row in self._claimed.items()]
+        yield SUBMISSIONS, list(self._sighted.values())
         yield DAILY, self._daily
-        yield URL_COUNTS, [(url_key(url), url, *n) for url, n in self.urls.items() if any(n)]
+        yield URL_COUNTS, [(url_key(url), url, *n) for url, n in self._urls.items() if any(n)]
         yield OBSERVED, [tuple(row) for row in self._observed.values()]
         yield REFUSALS, self._refusals
 
@@ -179,7 +100,7 @@ class Traffic(Projection):
         for key in self._gone:
             yield "DELETE FROM rl_submissions WHERE job_id = ? AND at = ? AND seq = ?", key
         by_added = defaultdict(list)
-        for url, (added, *_) in self.urls.items():
+        for url, (added, *_) in self._urls.items():
             if added:
                 by_added[max(0, added)].append(url_key(url))
         for added, urls in by_added.items():
@@ -214,7 +135,7 @@ class Traffic(Projection):
 
     def _claim_event(self, before: Job, event: ev.Event, job: Job) -> None:
         reply: Reply | None = vars(event).get("reply")  # pydantic is slow to say that there is none
-        if job.claim and isinstance(event, ev.Reclaimed):
+        if job.claim and type(event) is ev.Reclaimed:
             if before.last_reply:
                 self._tally(job.kind, job.claim.url, before.last_reply.outcome, 0, ended=-1)
             self._write(
@@ -222,7 +143,7 @@ class Traffic(Projection):
             )
         elif job.claim and not before.claim:
             self._started(job, job.claim)
-        elif job.claim and isinstance(event, ev.Accepted | ev.PollStarted | ev.Polled):
+        elif job.claim and type(event) in _POLLING:
             self._write(job, job.claim, _STILL_PENDING)
             if reply:
                 self._led_to(job, job.claim, reply)
@@ -231,20 +152,19 @@ class Traffic(Projection):
             else:
                 self._add_further(job, job.claim, "polls", 1)
         elif before.claim and reply:
-            retried = isinstance(event, ev.RetryScheduled | ev.Deferred)
-            wait = (job.due_at - event.at).total_seconds() if retried else None
+            wait = (job.due_at - event.at).total_seconds() if type(event) in _RETRIED else None
             self._ended(job, before.claim, reply, wait)
 
     def _started(self, job: Job, claim: Claim) -> None:
-        self._tally(job.kind, claim.url, Outcome.UNKNOWN, 1)
+        self._tally(job.kind, claim.url, _NO_REPLY_YET.outcome, 1)
         self.counters["submissions", job.kind, "forced" if claim.forced else "sent"] += 1
         if claim.endpoint:
-            self.counters["endpoints", job.kind, _host(claim.endpoint)] += 1
+            self.counters["endpoints", job.kind, host_of(claim.endpoint)] += 1
         self._write(job, claim, _NO_REPLY_YET)
 
     def _ended(self, job: Job, claim: Claim, reply: Reply, wait: float | None) -> None:
         if claim.poll_deadline is None and not _left(reply):
-            self._tally(job.kind, claim.url, Outcome.UNKNOWN, -1)
+            self._tally(job.kind, claim.url, _NO_REPLY_YET.outcome, -1)
             self.counters["unsent", job.kind, ""] += 1
             self.counters[AUDIT, job.kind, "unsent forced" if claim.forced else "unsent"] += 1
             self._gone.append((job.id, to_micros(claim.at), claim.version))
@@ -253,7 +173,7 @@ class Traffic(Projection):
         self.counters["outcomes", job.kind, reply.outcome] += 1
         self._write(job, claim, reply, wait)
         self._led_to(job, claim, reply)
-        if _left(reply) and not reply.connected and reply.outcome in UNANSWERED:
+        if not reply.connected and _left(reply) and reply.outcome in UNANSWERED:
             self._add_further(job, claim, "unreached", 1)
 
     def _led_to(self, job: Job, claim: Claim, reply: Reply) -> None:
@@ -265,17 +185,18 @@ class Traffic(Projection):
             self._add_further(job, claim, "polls", -1)
 
     def _add_further(self, job: Job, claim: Claim, name: str, count: int) -> None:
-        self._further.setdefault((job.id, claim.version), Counter())[name] += count
+        counts = self._further.setdefault((job.id, claim.version), list(_NO_FURTHER))
+        counts[SUMS.index(name)] += count
         self._tally_further(job.kind, claim.url, name, count)
         self.counters[name, job.kind, ""] += max(0, count)
 
     def _tally_further(self, kind: str, url: str, name: str, count: int) -> None:
-        self.urls[url][2] += count if name in FURTHER else -count
+        self._urls[url][2] += count if name in FURTHER else -count
         self.counters[AUDIT, kind, name] += count
 
     def _tally(self, kind: str, url: str, outcome: str, sent: int, ended: int = 0) -> None:
         """Add to the totals so many submissions, and so many endings with this outcome."""
-        counts = self.urls[url]
+        counts = self._urls[url]
         counts[0] += sent
         if outcome in FAILURES:
             counts[1] += ended
@@ -284,38 +205,27 @@ class Traffic(Projection):
         if sent and is_folded(url):
             self.counters[AUDIT, kind, "folded"] += sent
 
-    def _write(self, job: Job, held: Claim, reply: Reply, wait: float | None = None) -> None:
-        failed = reply.outcome in FAILURES
-        sent = Submission(
-            at=to_micros(held.at),
-            job=job.id,
-            url=held.url,
-            kind=job.kind,
-            method=held.method,
-            outcome=reply.outcome.value,
-            status=reply.status,
-            duration=reply.duration,
-            retry_after=reply.retry_after,
-            payload=held.payload,
-            cause=(reply.detail or None) if failed else None,
-            work=_OWN_JOB,
-            attempt=job.episode.submissions if job.episode else None,
-            wait=wait,
-            site=held.site,
-        )
-        self._submissions[job.id, held.version] = (
-            job.id, sent.at, held.version, _host(held.url), held.endpoint and _host(held.endpoint),
-            _route(held.url), job.tag, int(failed), 0, int(held.forced), *sent[2:],
+    def _write(self, job: Job, claim: Claim, reply: Reply, wait: float | None = None) -> None:
+        url, failed = claim.url, reply.outcome in FAILURES
+        endpoint = claim.endpoint and host_of(claim.endpoint)
+        attempt = job.episode.submissions if job.episode else None
+        cause = (reply.detail or None) if failed else None
+        self._claimed[job.id, claim.version] = (
+            job.id, to_micros(claim.at), claim.version, url, *_host_and_route(url), endpoint,
+            claim.method, claim.payload, claim.site, int(claim.forced), job.kind, job.tag, attempt,
+            _OWN_JOB, 0, 1, str(reply.outcome), int(failed), reply.status, reply.duration,
+            reply.retry_after, cause, wait,
         )  # fmt: skip
 
     def _seen(self, job_id: str, event: ev.Observed) -> None:
         kind, imported = event.kind, int(not event.guarded)
         alike: Counter[tuple[str, str]] = Counter()
         for seq, seen in enumerate(event.sightings, event.first):
-            url = seen.url
-            self._submissions[job_id, seq] = (
-                job_id, to_micros(seen.at), seq, _host(url), None, _route(url), None,
-                int(seen.outcome in FAILURES), imported, 0, url, kind, *_AFTER_KIND(seen),
+            url, failed = seen.url, int(seen.outcome in FAILURES)
+            host, folded = _host_and_route(url)
+            self._sighted[job_id, seq] = (
+                job_id, to_micros(seen.at), seq, host, None, folded, None, failed, imported, 0,
+                url, kind, *_AFTER_KIND(seen), *_NO_FURTHER,
             )  # fmt: skip
             alike[url, seen.outcome] += seen.calls
             if not seen.calls:  # a message is no submission, but its stream must be found
@@ -332,8 +242,8 @@ class Traffic(Projection):
             if held.succeeded:
                 self.counters["observed_successes", kind, held.reason] += held.succeeded
             self._refusals.append((
-                job_id, event.version, number, to_micros(held.at), kind, url, _host(url),
-                _route(url), held.site, held.reason, int(held.enforced), held.count, held.succeeded,
+                job_id, event.version, number, to_micros(held.at), kind, url, *_host_and_route(url),
+                held.site, held.reason, int(held.enforced), held.count, held.succeeded,
             ))  # fmt: skip
             self._observe(job_id, url, event, 0)
 
@@ -351,7 +261,7 @@ class Traffic(Projection):
 
     def _day_purged(self, stream: str, event: ev.DayPurged) -> None:
         url, kind = event.url, event.kind
-        day = (stream, to_micros(event.day), kind, url, _host(url), _route(url), event.tag)
+        day = (stream, to_micros(event.day), kind, url, *_host_and_route(url), event.tag)
         further = {outcome: counts for outcome, *counts in event.further}
         for outcome, count in event.outcomes:
             led_to = [
@@ -375,11 +285,7 @@ def _left(reply: Reply) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _host(url: str) -> str:
-    return host_of(url)
-
-
-@lru_cache(maxsize=4096)
-def _route(url: str) -> str | None:
+def _host_and_route(url: str) -> tuple[str, str | None]:
+    """The route is None where it would only repeat the URL."""
     found = route(url) if is_url(url) else url
-    return None if found == url else found
+    return host_of(url), None if found == url else found

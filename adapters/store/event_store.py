@@ -57,7 +57,9 @@ class Entry(NamedTuple):
 class DamagedEvent(StoreError):
     """A stored event cannot be read."""
 
-    cause: str
+    def __init__(self, id: str, cause: str) -> None:
+        super().__init__(f"the history of {id} is damaged: {cause}")
+        self.cause = cause
 
 
 def append(store: EventStore[str], entries: Sequence[Entry]) -> None:
@@ -96,15 +98,15 @@ def as_bytes(data: Any) -> bytes:
 
 
 def event_of(stored: StoredEvent) -> Event:
+    return decoded(str(stored.originator_id), stored.originator_version, stored.topic, stored.state)
+
+
+def decoded(id: str, version: int, topic: str, state: bytes) -> Event:
     with suppress(StoreError):
-        place = str(stored.originator_id), stored.originator_version
-        event = load_event(str(stored.topic), as_bytes(stored.state), place)
-        if event.version == stored.originator_version:
+        event = load_event(str(topic), as_bytes(state), (id, version))
+        if event.version == version:
             return event
-    cause = f"event {stored.originator_version}, {stored.topic!r}, cannot be read"
-    damaged = DamagedEvent(f"the history of {stored.originator_id} is damaged: {cause}")
-    damaged.cause = cause
-    raise damaged
+    raise DamagedEvent(id, f"event {version}, {topic!r}, cannot be read")
 
 
 class _Mapper(Mapper[str]):

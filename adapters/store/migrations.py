@@ -7,7 +7,7 @@ from typing import Literal
 from retryledger.adapters.store import limits
 from retryledger.adapters.store.backends.base import PREFIX, Backend, Session
 from retryledger.adapters.store.event_store import EVENTS
-from retryledger.adapters.store.tables import INBOX, META, OWN, PAUSES, secret, set_secret
+from retryledger.adapters.store.tables import INBOX, LIMITS, META, OWN, PAUSES, secret, set_secret
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
@@ -18,7 +18,7 @@ def _to_format_2(session: Session) -> None:
 
 def _to_format_3(session: Session) -> None:
     old = session.tables()
-    session.create(limits.LIMITS)
+    session.create(LIMITS)
     session.create(PAUSES)
     if "rl_held_tags" in old:
         session.execute("INSERT INTO rl_pauses SELECT 'tag', tag, at FROM rl_held_tags")

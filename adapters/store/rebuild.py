@@ -13,14 +13,15 @@ from retryledger.adapters.store.blobs import damaged_blobs
 from retryledger.adapters.store.event_store import DamagedEvent, event_of
 from retryledger.adapters.store.queries import views
 from retryledger.adapters.store.salvage import Damage
-from retryledger.adapters.store.snapshots import write_changes
+from retryledger.adapters.store.snapshots import read_jobs
+from retryledger.adapters.store.unit_of_work import write_own
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.handler_run import HandlerRun
 from retryledger.domain.job import Job
 from retryledger.projections import read_models
 from retryledger.projections.projector import Changes
-from retryledger.projections.snapshot import load_job, load_run
-from retryledger.projections.tables import Table
+from retryledger.projections.snapshot import EVENTS_TO_FOLD, load
+from retryledger.projections.tables import Row, Table
 
 _PAGE = 250
 _BATCH_BYTES = 2 * 2**20
@@ -85,9 +86,8 @@ def examine(session: Session) -> Findings:
             found.differences[table.name] = wrong
             if "snapshot" in table.types and exists:
                 cause = f"its row in {table.name} is not what its events give"
-                found.damaged.extend(
-                    Damage(id, "snapshot", cause) for (id,) in session.execute(rows)
-                )
+                ids = (id for (id,) in session.execute(rows) if id not in causes)
+                found.damaged.extend(Damage(id, "snapshot", cause) for id in ids)
         session.execute(f"DROP TABLE {PREFIX}{table.name}")
     if f"{PREFIX}jobs" in present:
         found.damaged.extend(damaged_blobs(session))
@@ -158,29 +158,40 @@ def _project_batch(
             damaged.setdefault(id, error.cause)
         except IllegalMove as error:
             damaged.setdefault(id, f"event {stored.originator_version} does not fit: {error}")
-    write_changes(session, changes)
+    write_own(session, changes)()
 
 
-def _snapshots(session: Session, ids: list[str], prefix: str = PREFIX) -> Saved:
+def _snapshots(session: Session, ids: list[str]) -> Saved:
+    jobs, runs = _rows(session, PREFIX, ids)
+    return (
+        {id: job for id, job in read_jobs(session, jobs).items() if job},
+        {id: run for id, snapshot in runs if (run := load(HandlerRun, id, snapshot))},
+    )
+
+
+def _rows(session: Session, prefix: str, ids: list[str]) -> tuple[list[Row], list[Row]]:
     jobs, runs = (
         session.later(f"SELECT id, snapshot FROM {prefix}{table} WHERE id = ANY(?)", ids)
         for table in ("jobs", "handler_runs")
     )
-    return (
-        {id: job for id, data in jobs() if (job := load_job(id, data))},
-        {id: run for id, data in runs() if (run := load_run(id, data))},
-    )
+    return jobs(), runs()
 
 
 def _save(session: Session, ids: list[str]) -> Saved:
-    """The snapshots that can stand in for these damaged streams."""
+    """What the present rows have that can stand in for these damaged streams."""
+
+    def job_of(id: str, snapshot: str) -> Job | None:
+        if snapshot in EVENTS_TO_FOLD:
+            return salvage.job_from_events(session, id)
+        return load(Job, id, snapshot)
+
     if not {f"{PREFIX}jobs", f"{PREFIX}handler_runs"} <= session.tables():
         return {}, {}
-    jobs, runs = _snapshots(session, ids, f"{session.schema}.{PREFIX}")
-    latest = salvage.versions(session, ids)
+    jobs, runs = _rows(session, f"{session.schema}.{PREFIX}", ids)
+    last = salvage.versions(session, ids)
     return (
-        {id: job for id, job in jobs.items() if job.version == latest[id]},
-        {id: run for id, run in runs.items() if run.version == latest[id]},
+        {id: job for id, data in jobs if (job := job_of(id, data)) and job.version == last[id]},
+        {id: r for id, data in runs if (r := load(HandlerRun, id, data)) and r.version == last[id]},
     )
 
 
@@ -191,9 +202,9 @@ def _put_back(session: Session, ids: list[str], saved: Saved) -> None:
     changes = Changes()
     for id, version in salvage.versions(session, ids).items():
         if job := jobs.get(id) or salvage.job_from_events(session, id):
-            changes.job_replaced(earlier.get(id), job)
+            changes.replace_job(job, earlier[id].state if id in earlier else None)
         elif run := runs.get(id) or salvage.run_from_events(session, id):
             changes.runs[id] = run
         else:  # so that the next import appends after the damaged event
             session.execute("UPDATE rl_observed SET version = ? WHERE id = ?", version, id)
-    write_changes(session, changes)
+    write_own(session, changes)()

@@ -1,7 +1,8 @@
 """What can be saved of a job or a handler run when its snapshot or its events are damaged.
 
-Each of the two stands in for the other. Only if both are bad is the job given up: its readable
-events may well say "queued" when it has in fact been sent, so it must not simply go on.
+Each of the two stands in for the other, though a job on its first try has only its events. If
+neither serves, the job is given up: its readable events may well say "queued" when it has in fact
+been sent, so it must not simply go on.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -18,9 +19,10 @@ from retryledger.domain.handler_run import HandlerRun, evolve_run
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
-from retryledger.domain.time import from_micros
+from retryledger.domain.time import EPOCH
 from retryledger.projections.footprint import Footprint
 from retryledger.projections.projector import Changes
+from retryledger.projections.snapshot import EVENTS_TO_FOLD
 
 T = TypeVar("T")
 
@@ -48,18 +50,20 @@ def versions(session: Session, ids: Collection[str]) -> dict[str, int]:
 
 def job_from_events(session: Session, id: str) -> Job | None:
     """None if the stream is not a job's."""
-    topics = session.execute("SELECT DISTINCT topic FROM rl_events WHERE originator_id = ?", id)
-    if not any(str(topic).rpartition(".v")[0] in _JOB_TYPES for (topic,) in topics):
-        return None
     job, cause = _folded(session, id, evolve)
     if cause is None:
         return job
+    named = _named_by_row(session, id)
+    if not (job or named or _has_job_events(session, id)):
+        return None
     version = versions(session, [id])[id]
+    succeeded = named is not None and (named.state, named.version) == (State.SUCCEEDED, version)
+    doubt = "" if succeeded else ", so it may or may not have been sent"
     return altered(
-        job or _nameless(id),
-        state=State.FAILED,
-        reason=f"its stored history is damaged ({cause}), so it may or may not have been sent",
-        cancelled=True,  # so that only someone who names it can send it again
+        job or named or _stand_in(id),
+        state=State.SUCCEEDED if succeeded else State.FAILED,
+        reason=f"its stored history is damaged ({cause}){doubt}",
+        cancelled=not succeeded,  # so that only someone who names it can send it again
         version=version,
         generation=version,  # above any that the lost events can have used in a key
         **dict.fromkeys(("claim", "hold", "paused_from", "follow_up_at", "recur_at", "episode")),
@@ -111,16 +115,35 @@ def _folded(
     return replay(session.events, id, as_far_as_sound) or (None, None)
 
 
-def _nameless(id: str) -> Job:
+def _has_job_events(session: Session, id: str) -> bool:
+    topics = session.execute("SELECT DISTINCT topic FROM rl_events WHERE originator_id = ?", id)
+    return any(str(topic).rpartition(".v")[0] in _JOB_TYPES for (topic,) in topics)
+
+
+def _named_by_row(session: Session, id: str) -> Job | None:
+    """As much of a job as its row tells. The version is known only for a first try."""
+    sql = (
+        "SELECT kind, coalesce(long_url, url_key), key, tag, state, snapshot "
+        f"FROM {session.schema}.rl_jobs WHERE id = ?"
+    )
+    if not (rows := "rl_jobs" in session.tables() and session.execute(sql, id)):
+        return None
+    kind, url, key, tag, state, snapshot = rows[0]
+    version = EVENTS_TO_FOLD.get(snapshot, 0)
+    return altered(
+        _stand_in(id), kind=kind, url=url, key=key, tag=tag, state=state, version=version
+    )
+
+
+def _stand_in(id: str) -> Job:
     """A job whose first event is lost still needs a row, or nobody could see or purge it."""
-    never = from_micros(0)
     return Job(
         id=id,
         kind=DEFAULT_KIND,
         url=_NOWHERE + id,
         state=State.FAILED,
         version=0,
-        updated_at=never,
-        requeued_at=never,
-        due_at=never,
+        updated_at=EPOCH,
+        requeued_at=EPOCH,
+        due_at=EPOCH,
     )

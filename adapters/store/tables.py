@@ -1,37 +1,61 @@
 """The tables that do not come from events. Changing one needs a step in migrations.MIGRATIONS."""
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.limits import LIMITS
-from retryledger.projections.tables import Table
+from retryledger.projections.tables import BYTES, INTEGER, TEXT, TIME, Table
 
-META = Table("meta", "name text, value bigint", key="name")
+META = Table("meta", {"name": TEXT, "value": INTEGER}, key="name")
 # Payloads, results and poll tickets: beside the events, so that they can be erased.
 BLOBS = Table(
-    "blobs", "job_id text, ref text, role text, at bigint, data bytea", key="job_id, ref", wide=True
+    "blobs",
+    {"job_id": TEXT, "ref": TEXT, "role": TEXT, "at": TIME, "data": BYTES},
+    key="job_id, ref",
+    wide=True,
 )
 # The tags and hosts that are paused. A pause is no event, so that a purge leaves no trace of it.
-PAUSES = Table("pauses", "field text, value text, at bigint", key="field, value")
+PAUSES = Table("pauses", {"field": TEXT, "value": TEXT, "at": TIME}, key="field, value")
 # Requests from callers' own transactions: see inbox.py.
 INBOX = Table(
     "inbox",
-    """
-    id text,
-    at bigint,
-    job_id text,
-    kind text,
-    configured bigint,
-    url text,
-    tag text,
-    request text,
-    payload bytea,
-    line text  -- its ordering key, shortened for the index
-    """,
+    {
+        "id": TEXT,
+        "at": TIME,
+        "job_id": TEXT,
+        "kind": TEXT,
+        "configured": INTEGER,
+        "url": TEXT,
+        "tag": TEXT,
+        "request": TEXT,
+        "payload": BYTES,
+        "line": TEXT,  # its ordering key, shortened for the index
+    },
     key="id",
     indexes=("(at, id)", "(job_id)", "(line) WHERE line IS NOT NULL"),
     wide=True,
 )
+# Where each host, URL and endpoint stands, and who has the runner lease: see limits.py.
+LIMITS = Table(
+    "limits",
+    {
+        "id": TEXT,
+        "scope": TEXT,
+        "kind": TEXT,
+        "name": TEXT,  # only for showing
+        "shut_until": TIME,  # the end of an open circuit or of a server's hold
+        "idle_at": TIME,  # when the row can go
+        "snapshot": TEXT,
+    },
+    key="id",
+    indexes=("(idle_at)", "(shut_until) WHERE shut_until IS NOT NULL"),
+    wide=True,
+)
 
 OWN = (META, BLOBS, PAUSES, INBOX, LIMITS)
+
+
+def events(session: Session) -> Table:
+    """For an import, which gives each event its position. Each backend creates this table."""
+    stored = {"originator_id": TEXT, "originator_version": INTEGER, "topic": TEXT, "state": BYTES}
+    return Table("events", stored | {session.POSITION: INTEGER}, key=session.POSITION)
 
 
 def secret(session: Session) -> bytes:

@@ -13,23 +13,26 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import Entry, as_bytes
-from retryledger.adapters.store.snapshots import write_own
+from retryledger.adapters.store.snapshots import first_events_later, read_jobs
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step
 from retryledger.domain.events import Event, HandlerScheduled
-from retryledger.domain.evolve import altered
+from retryledger.domain.evolve import evolve
 from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
 from retryledger.domain.states import State
 from retryledger.domain.time import to_micros, utc
 from retryledger.projections.projector import Changes
-from retryledger.projections.snapshot import load_job, load_run
+from retryledger.projections.snapshot import dump_job, load
 from retryledger.projections.tables import Row
 
 R = TypeVar("R")
 T = TypeVar("T", Job, HandlerRun)
 
-_STATES = {state.value: state for state in State}
+_FIRST_PAYLOADS = (
+    "SELECT job_id, ref, data FROM rl_blobs "
+    "WHERE job_id = ANY(ARRAY(SELECT id FROM rl_jobs WHERE id = ANY(?) AND snapshot = '1'))"
+)
 
 
 class Appended(NamedTuple):
@@ -61,6 +64,7 @@ class Transaction:
         self._jobs: dict[str, Job] = {}
         self._runs: dict[str, HandlerRun] = {}
         self._blobs: dict[tuple[str, str], Row] = {}
+        self._payloads: Callable[[], list[Row]] = list
         self._changes: Changes | None = None
         self._unwritten: list[Entry] = []
         self._last: Entry | None = None
@@ -92,21 +96,50 @@ class Transaction:
         if self.session.parallel:  # plain SQL has no better way to raise an error
             self.at_commit(f"SELECT 1 / (({sql}) = ?)::int", *params, number)
 
-    def jobs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, Job]:
-        """Those of the jobs that exist, as this transaction has left them so far."""
-        return self.jobs_later(ids, wait=wait)()
+    def jobs(
+        self, ids: Collection[str], *, wait: bool = True, known: Iterable[Job] = ()
+    ) -> dict[str, Job]:
+        """Those of the jobs that exist, as this transaction has left them so far.
+
+        A job that the caller has `known` from an earlier commit is read again only if it changed.
+        """
+        return self.jobs_later(ids, wait=wait, known=known)()
 
     def jobs_later(
-        self, ids: Collection[str], *, wait: bool = True
+        self, ids: Collection[str], *, wait: bool = True, known: Iterable[Job] = ()
     ) -> Callable[[], dict[str, Job]]:
         """Like `jobs`, but the query shares a round trip with the next."""
-        return self._load(self._jobs, load_job, "rl_jobs", self._mend_job, ids, wait)
+        session, held, earlier = self.session, self._jobs, {job.id: job for job in known}
+        wanted = list({id for id in ids if id not in held})
+        taken = self._take("rl_jobs", "id, snapshot, updated_at", wanted, wait)
+        # Only to save a round trip. Otherwise they are read once it is clear which are needed.
+        unknown = [id for id in wanted if id not in earlier] if session.parallel else []
+        first_events = first_events_later(session, unknown)
+
+        def loaded() -> dict[str, Job]:
+            found: dict[str, Job | None] = {}
+            unread = []
+            for id, snapshot, updated_at in taken():
+                job = earlier.get(id)
+                if job and to_micros(job.updated_at) == updated_at and dump_job(job) == snapshot:
+                    found[id] = job
+                elif id not in held:
+                    unread.append((id, snapshot))
+            found |= read_jobs(session, unread, first_events())
+            self._hold(held, "rl_jobs", wanted, found, self._mend_job)
+            return {id: held[id] for id in ids if id in held}
+
+        return loaded
 
     def job(self, id: str) -> Job | None:
         return self._jobs.get(id) or self.jobs([id]).get(id)
 
     def runs(self, ids: Collection[str], *, wait: bool = True) -> dict[str, HandlerRun]:
-        return self._load(self._runs, load_run, "rl_handler_runs", self._mend_run, ids, wait)()
+        held, wanted = self._runs, list({id for id in ids if id not in self._runs})
+        rows = self._take("rl_handler_runs", "id, snapshot", wanted, wait)()
+        found = {id: load(HandlerRun, id, snapshot) for id, snapshot in rows}
+        self._hold(held, "rl_handler_runs", wanted, found, self._mend_run)
+        return {id: held[id] for id in ids if id in held}
 
     def pauses_later(
         self, tags: Collection[str], jobs: list[str]
@@ -148,7 +181,8 @@ class Transaction:
             id, last, changes = step.job.id, events[-1], self._changed()
             before = self.job(id) if events[0].version > 1 else None
             for event in events:
-                job = changes.job_event(before, event, step.job if event is last else None)
+                job = step.job if event is last else evolve(before, event)
+                changes.job_event(before, event, job)
                 self.journal.append(Appended(before, event, job))
                 self._unwritten.append(Entry(id, event.version, event))
                 before = job
@@ -171,19 +205,25 @@ class Transaction:
     def put_blob(self, job_id: str, ref: str, role: str, data: bytes) -> None:
         self._blobs[job_id, ref] = (job_id, ref, role, to_micros(self.now), data)
 
+    def expect_payloads(self, job_ids: list[str]) -> None:
+        """Fetch the payloads of those that are new with the next query, so `blobs` need not ask."""
+        if self.session.parallel and job_ids:
+            self._payloads = self.session.later(_FIRST_PAYLOADS, job_ids)
+
     def blobs(self, wanted: Collection[tuple[str, str | None]]) -> dict[tuple[str, str], bytes]:
         """By job id and reference. Those that were erased are missing."""
         pairs = {(job_id, ref) for job_id, ref in wanted if ref}
-        if not pairs:
-            return {}
-        rows = self.session.execute(
-            "SELECT job_id, ref, data FROM rl_blobs "
-            "WHERE job_id = ANY(?) AND job_id || ref = ANY(?)",
-            [job_id for job_id, _ in pairs],
-            [job_id + ref for job_id, ref in pairs],
-        )
-        found = {(job_id, ref): as_bytes(data) for job_id, ref, data in rows}
-        return found | {pair: self._blobs[pair][-1] for pair in pairs & self._blobs.keys()}
+        found = {row[:2]: row[2] for row in self._payloads() if row[:2] in pairs}
+        found |= {pair: self._blobs[pair][-1] for pair in pairs & self._blobs.keys()}
+        if lacking := pairs - found.keys():
+            rows = self.session.execute(
+                "SELECT job_id, ref, data FROM rl_blobs "
+                "WHERE job_id = ANY(?) AND job_id || ref = ANY(?)",
+                [job_id for job_id, _ in lacking],
+                [job_id + ref for job_id, ref in lacking],
+            )
+            found |= {(job_id, ref): data for job_id, ref, data in rows}
+        return {pair: as_bytes(data) for pair, data in found.items()}
 
     def blob(self, job_id: str, ref: str | None) -> bytes | None:
         return self.blobs([(job_id, ref)]).get((job_id, ref or ""))
@@ -228,38 +268,41 @@ class Transaction:
             self._now = None
         return self.session.lock(space, names, wait=wait)
 
-    def _load(
+    def _take(
+        self, table: str, columns: str, ids: list[str], wait: bool
+    ) -> Callable[[], list[Row]]:
+        """Ask for these rows. A writer locks them, or else notes those that are `busy`."""
+        session, sql = self.session, f"SELECT {columns} FROM {table} WHERE id = ANY(?)"
+        if not (ids and session.parallel):
+            return session.later(sql, ids) if ids else list
+        if wait:
+            self._now = None
+            return session.later(f"{sql} ORDER BY id{session.FOR_UPDATE}", ids)
+        rows = session.later(sql + session.SKIP_LOCKED, ids)
+
+        def taken() -> list[Row]:
+            if skipped := list(set(ids).difference(row[0] for row in rows())):
+                existing = session.execute(f"SELECT id FROM {table} WHERE id = ANY(?)", skipped)
+                self.busy.update(id for (id,) in existing)
+            return rows()
+
+        return taken
+
+    def _hold(
         self,
         held: dict[str, T],
-        parse: Callable[[str, Any], T | None],
         table: str,
+        wanted: list[str],
+        found: dict[str, T | None],
         mend: Callable[[str], T | None],
-        ids: Collection[str],
-        wait: bool,
-    ) -> Callable[[], dict[str, T]]:
-        session, wanted = self.session, list({id for id in ids if id not in held})
-        if not wanted:
-            return lambda: {id: held[id] for id in ids}
-        where, lock = f"FROM {table} WHERE id = ANY(?)", ""
-        existing: Callable[[], list[Row]] = list
-        if session.parallel and wait:
-            lock, self._now = f" ORDER BY id{session.FOR_UPDATE}", None
-        elif session.parallel:
-            lock, existing = session.SKIP_LOCKED, session.later(f"SELECT id {where}", wanted)
-        rows = session.later(f"SELECT id, snapshot {where}{lock}", wanted)
-
-        def loaded() -> dict[str, T]:
-            found = {id: parse(id, data) for id, data in rows() if id not in held}
-            self.busy.update(id for (id,) in existing() if id not in held)
-            self.busy.difference_update(found)
-            if not self.trust_snapshots:
-                found |= dict.fromkeys(self._lagging(table, wanted, found))
-            for id, one in found.items():
-                if one := one or mend(id):
-                    held[id] = one
-            return {id: held[id] for id in ids if id in held}
-
-        return loaded
+    ) -> None:
+        """Keep what was found, and make anew from its events whatever is damaged."""
+        self.busy.difference_update(found)
+        if wanted and not self.trust_snapshots:
+            found |= dict.fromkeys(self._lagging(table, wanted, found))
+        for id, one in found.items():
+            if id not in held and (one := one or mend(id)):
+                held[id] = one
 
     def _lagging(self, table: str, ids: list[str], found: dict[str, T | None]) -> list[str]:
         """Those that have no row, or one of another version than their last event."""
@@ -279,8 +322,7 @@ class Transaction:
         if self.writing:
             state = self.session.value("SELECT state FROM rl_jobs WHERE id = ?", id)
             if job:
-                counted = altered(job, state=_STATES.get(state, job.state)) if state else None
-                self._changed().job_replaced(counted, job)
+                self._changed().replace_job(job, state if state in list(State) else job.state)
             elif state:
                 self.session.later("DELETE FROM rl_jobs WHERE id = ?", id)
             if job or state:
@@ -298,7 +340,22 @@ class Transaction:
         return run
 
 
+def write_own(session: Session, changes: Changes) -> Callable[[], None]:
+    """Write the rows that belong to one stream each. Call the result for those that are shared."""
+    rows = list(changes.rows())
+    session.upsert_all(write for write in rows if write[0].stream_column)
+
+    def write_shared() -> None:
+        session.upsert_all(write for write in rows if not write[0].stream_column)
+        for sql, params in changes.statements():
+            session.later(sql.replace("{position}", session.POSITION), *params)
+
+    return write_shared
+
+
 def _report(job_id: str, *, mended: bool) -> None:
-    outcome = "was made again from its events" if mended else "has no events to make it from"
-    reason = f"a snapshot was damaged, and {outcome}; run `retryledger verify`"
+    outcome = (
+        "was made again from what its events tell" if mended else "has no events to make it from"
+    )
+    reason = f"it could not be read, and {outcome}; run `retryledger verify`"
     log("warning", "store", "load", job=job_id, decision="damaged", reason=reason)

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from retryledger import Config, Kind, Ledger, StoreError, domain
+from retryledger import Config, Kind, Ledger, Select, StoreError, domain
 from retryledger.cli import application
 from retryledger.testing import Harness
 
@@ -79,7 +79,44 @@ def test_text_that_is_not_utf8_spoils_only_its_row(tmp_path):
         spoil(h.ledger, SNAPSHOT.format("CAST(x'7bff' AS TEXT)"))
         spoil(h.ledger, EVENT.format("topic = CAST(x'ff' AS TEXT)", 1), domain.job_id(URLS[2]))
         h.run("1h")
-        assert (sent(h), h.ledger.verify()["damaged_events"]) == (URLS, 1)
+        assert sent(h) == [url for url in URLS if url != URLS[2]]
+        assert h.ledger.verify() == {"damaged_events": 1}
+
+
+@pytest.mark.parametrize("damage", ["state = 'garbage'", "topic = 'hix'"])
+@pytest.mark.parametrize("then", ["run", "rebuild"])
+def test_a_new_job_whose_one_event_is_damaged_fails_under_its_own_names(shared_db, damage, then):
+    with Harness(config=Config(kinds={"hook": Kind()}), db=shared_db) as h:
+        job = h.ledger.enqueue(BAD, kind="hook", key="7", tag="shop").job
+        spoil(h.ledger, EVENT.format(damage, 1), job.id)
+        assert verified(shared_db) == {(job.id, "event")}
+        h.run() if then == "run" else h.ledger.rebuild()
+        [failed] = h.ledger.jobs(Select(tag="shop", state="failed"))
+        assert (failed.url, failed.kind, failed.key, h.requests) == (BAD, "hook", "7", [])
+        h.ledger.rebuild()
+        assert h.ledger.verify() == {"damaged_events": 1}
+        h.ledger.enqueue(BAD, kind="hook", key="7", trigger="explicit")
+        h.run("1h")
+        assert sent(h) == [BAD]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_job_that_succeeded_at_once_stays_so_whichever_event_is_damaged(shared_db, version):
+    with Harness(db=shared_db) as h:
+        h.ledger.enqueue(BAD)
+        h.run()
+        spoil(h.ledger, EVENT.format("state = ''", version))
+        assert h.ledger.job(BAD).state == "succeeded"
+        h.ledger.rebuild()
+        h.run("1h")
+        assert (h.ledger.counts()["succeeded"], len(h.requests)) == (1, 1)
+        assert h.ledger.verify() == {"damaged_events": 1}
+
+
+def test_a_damaged_snapshot_does_not_spoil_the_view_of_jobs(h):
+    spoil(h.ledger, SNAPSHOTS["cut short"])
+    rows = h.ledger._store.read(lambda t: t.session.execute("SELECT url FROM rl_view_jobs"))
+    assert sorted(url for (url,) in rows) == URLS
 
 
 @pytest.mark.parametrize("damage", EVENTS)

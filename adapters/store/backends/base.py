@@ -206,6 +206,6 @@ def on_conflict(table: Table) -> str:
     updates = (
         f'"{name}" = {f"t.{name} + " if name in table.sums else ""}excluded."{name}"'
         for name in table.types
-        if name not in (*table.key.split(", "), *table.fixed)
+        if name not in table.key.split(", ")
     )
     return f"ON CONFLICT ({table.key}) DO UPDATE SET {', '.join(updates)}"

@@ -14,8 +14,7 @@ _SQLITE = {
     "date": "date(({0}) / 1000000, 'unixepoch')",
     "flag": "{0}",
     "count": "{0}",
-    "text_at": "json_extract(snapshot, '$.{0}')",
-    "int_at": "json_extract(snapshot, '$.{0}')",
+    "text": "{0}",
     "copies": "json_each('[' || substr(replace(hex(zeroblob({0})), '00', ',0'), 2) || ']')",
 }
 _POSTGRES = {
@@ -23,8 +22,7 @@ _POSTGRES = {
     "date": "date '1970-01-01' + (({0}) / 86400000000)::int",
     "flag": "({0}) = 1",
     "count": "({0})::bigint",
-    "text_at": "snapshot::json #>> string_to_array('{0}', '.')",
-    "int_at": "(snapshot::json #>> string_to_array('{0}', '.'))::bigint",
+    "text": '{0} COLLATE "default"',  # a view that is replaced must keep its columns' collations
     "copies": "generate_series(1, {0})",
 }
 
@@ -63,7 +61,7 @@ def detach(session: Session) -> None:
 
 
 def _definitions(dialect: dict[str, str]) -> dict[str, str]:
-    time, date, flag, count, text_at, int_at, copies = (form.format for form in dialect.values())
+    time, date, flag, count, text, copies = (form.format for form in dialect.values())
     # PostgreSQL would take a bare `user` for the name of the current role.
     submissions = [
         f"{flag(sql) if name in FLAGS else sql} AS {name.replace('user', 'user_name')}"
@@ -72,16 +70,16 @@ def _definitions(dialect: dict[str, str]) -> dict[str, str]:
     submissions.insert(list(COLUMNS).index("line") + 1, "at AS at_micros")
     jobs = {
         "job_id": "id",
-        "url": text_at("url"),
+        "url": text("coalesce(long_url, url_key)"),
         "kind": "kind",
-        "key": text_at("key"),
+        "key": text("key"),
         "tag": "tag",
         "state": "state",
         "hold": "hold",
-        "reason": text_at("reason"),
-        "submissions": f"coalesce({int_at('submissions')}, 0)",
-        "last_outcome": text_at("last_reply.outcome"),
-        "last_status": int_at("last_reply.status"),
+        "reason": text("reason"),
+        "submissions": "submissions",
+        "last_outcome": text("last_outcome"),
+        "last_status": "last_status",
         "updated_at": time("updated_at"),
         "send_at": time("send_at"),
     }
