@@ -2,49 +2,14 @@
 
 Commands take a job, the time and a policy, and return a Step. Store its events wherever you
 like, under a unique (job id, version), and `fold` them to get the job back.
+
+To read the model, begin with job.py and events.py. Then machine.py says which event may happen,
+evolve.py says what it changes, and commands/ decides which ones do happen.
+
+__init__.pyi lists the public names. Each loads on first use, so that a command that only reads
+logs does not build the machine.
 """
 
-from retryledger.domain.codec import dump_event, load_event
-from retryledger.domain.commands.control import cancel, hit, pause, resume
-from retryledger.domain.commands.enqueue import create, request
-from retryledger.domain.commands.send import advance, claim, record
-from retryledger.domain.commands.step import Step
-from retryledger.domain.descriptions import explain
-from retryledger.domain.events import Event
-from retryledger.domain.evolve import fold
-from retryledger.domain.identity import job_id
-from retryledger.domain.job import Claim, Job
-from retryledger.domain.outcomes import Outcome, Reply, outcome_of
-from retryledger.domain.policy import Policy
-from retryledger.domain.rate_limits import parse_retry_after
-from retryledger.domain.replies import Asked, reply_to
-from retryledger.domain.states import State
+import lazy_loader
 
-__all__ = [
-    "Asked",
-    "Claim",
-    "Event",
-    "Job",
-    "Outcome",
-    "Policy",
-    "Reply",
-    "State",
-    "Step",
-    "advance",
-    "cancel",
-    "claim",
-    "create",
-    "dump_event",
-    "explain",
-    "fold",
-    "hit",
-    "job_id",
-    "load_event",
-    "outcome_of",
-    "parse_retry_after",
-    "pause",
-    "record",
-    "reply_to",
-    "request",
-    "resume",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

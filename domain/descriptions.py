@@ -3,9 +3,8 @@
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.job import Job
+from retryledger.domain.job import Job, State
 from retryledger.domain.outcomes import Outcome
-from retryledger.domain.states import State
 from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
 

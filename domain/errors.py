@@ -1,10 +1,6 @@
 """The errors retryledger raises on purpose. Each message names its cause."""
 
 from datetime import datetime
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
 
 
 class RetryLedgerError(Exception):
@@ -45,15 +41,3 @@ class NotDue(RetryLedgerError):
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-def invalid(what: str, error: "ValidationError") -> InvalidInput:
-    """Put pydantic's findings on one line, without the values, which may be secret."""
-    problems = []
-    for found in error.errors():
-        where = ".".join(str(part) for part in found["loc"])
-        text = found["msg"].removeprefix("Value error, ")
-        if found["type"] == "extra_forbidden":
-            text = "unknown setting"
-        problems.append(f"{where}: {text}" if where else text)
-    return InvalidInput(f"{what}: {'; '.join(problems)}")

@@ -7,12 +7,12 @@ one. Events are never rewritten, so they hold masked URLs and references, never 
 from datetime import datetime
 from typing import Literal
 
+from retryledger.domain.identity import DEFAULT_KIND
+from retryledger.domain.job import Ending, State
+from retryledger.domain.job import Hold as Hold
 from retryledger.domain.outcomes import Reply, Words
 from retryledger.domain.settings import Frozen
-from retryledger.domain.states import State
 
-Hold = Literal["retry_after", "budget", "circuit", "backoff"]
-Ending = Literal["exhausted", "permanent", "put_off"]
 RefusalReason = Literal[
     "backoff", "retry_after", "budget", "paused", "circuit", "retries", "rate", "slowed"
 ]
@@ -32,7 +32,7 @@ class Event(Frozen):
 class Created(Event):
     type: Literal["created"] = "created"
     job_id: str
-    kind: str
+    kind: str = DEFAULT_KIND
     url: str
     key: str | None = None
     payload: str | None = None
@@ -439,3 +439,8 @@ class Purged(Event):
     type: Literal["purged"] = "purged"
     counters: tuple[tuple[str, str, str, int], ...]
     """The metric, kind, label and value of each."""
+
+
+TYPES: dict[str, type[Event]] = {
+    each.model_fields["type"].default: each for each in Event.__subclasses__()
+}

@@ -1,7 +1,7 @@
 """How each event changes a job. Every counter is derived here and nowhere else.
 
-The machine decides whether the event may happen and which state follows. The rule for the
-event's type then sets the other fields.
+The machine decides whether the event may happen and which state follows. The event's rule, in
+RULES at the end of this file, then sets the other fields.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
-from retryledger.domain.job import Claim, Episode, EpisodeEnding, Job
-from retryledger.domain.machine import move
+from retryledger.domain.job import FINISHED, Claim, Episode, EpisodeEnding, Job, State
+from retryledger.domain.machine import state_after
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
-from retryledger.domain.states import FINISHED, State
 from retryledger.domain.time import EPOCH
 
 if TYPE_CHECKING:  # type checkers know `replace`, and check each field's name and type
@@ -24,32 +23,20 @@ else:
 
     def altered(value, /, **changes):
         """`dataclasses.replace` without its field-by-field copy, which would dominate a fold."""
-        fields = value.__dict__ | changes
+        copy, fields = object.__new__(type(value)), value.__dict__ | changes
         if len(fields) != len(value.__dict__):
             unknown = ", ".join(fields.keys() - value.__dict__.keys())
             raise TypeError(f"{type(value).__name__} has no field called {unknown}")
-        copy = object.__new__(type(value))
         object.__setattr__(copy, "__dict__", fields)
         return copy
 
 
 E = TypeVar("E", bound=ev.Event)
-Rule = Callable[[Job, E], Job]
-
-RULES: dict[type[ev.Event], Rule[Any]] = {}
 
 # Claims remembered when no budget asks for more, so that adding the usual budget later works.
 _RECENT = 24
-_NEW = Job(
-    id="",
-    kind="",
-    url="",
-    state=State.QUEUED,
-    version=1,
-    updated_at=EPOCH,
-    requeued_at=EPOCH,
-    due_at=EPOCH,
-)
+_TIMES: dict[str, Any] = dict.fromkeys(("updated_at", "requeued_at", "due_at"), EPOCH)
+_NEW = Job(id="", kind="", url="", state=State.QUEUED, version=1, **_TIMES)
 _REQUEUED_BY = {
     "explicit": "an explicit request",
     "change": "a change",
@@ -68,19 +55,30 @@ def fold(events: Iterable[ev.Event], job: Job | None = None) -> Job:
 
 
 def evolve(job: Job | None, event: ev.Event) -> Job:
+    """The job after one more event."""
     expected = job.version + 1 if job else 1
     if event.version != expected:
         raise IllegalMove(f"expected event {expected} of the job, not {event.version}")
-    if job:
-        state = move(job, event)
-        changed = RULES[type(event)](job, event)
-        return altered(
-            changed,
-            state=state,
-            version=event.version,
-            updated_at=max(changed.updated_at, event.at),
-            waits=job.waits if changed.due_at == job.due_at else changed.due_at > event.at,
-        )
+    if job is None:
+        return _created(event)
+    state = state_after(job, event)
+    if state is None:
+        paused = " and paused" if job.paused else ""
+        raise IllegalMove(f"the event {event.type} cannot happen to a {job.state}{paused} job")
+    changed = RULES[type(event)](job, event)
+    return altered(
+        changed,
+        state=state,
+        version=expected,
+        updated_at=max(changed.updated_at, event.at),
+        waits=job.waits if changed.due_at == job.due_at else changed.due_at > event.at,
+    )
+
+
+# Asking for a job
+
+
+def _created(event: ev.Event) -> Job:
     if not isinstance(event, ev.Created):
         raise IllegalMove(f"a job cannot begin with {event.type}")
     return altered(
@@ -106,29 +104,13 @@ def evolve(job: Job | None, event: ev.Event) -> Job:
     )
 
 
-def _on(event_type: type[E]) -> Callable[[Rule[E]], Rule[E]]:
-    def register(rule: Rule[E]) -> Rule[E]:
-        RULES[event_type] = rule
-        return rule
-
-    return register
-
-
-# Asking again
-
-
-@_on(ev.Requeued)
 def _requeued(job: Job, event: ev.Requeued) -> Job:
     job = altered(
-        _released(job),
+        _released(_with_content(job, event)),
         requeued_at=event.at,
         due_at=event.due_at,
         reason=_REQUEUED_BY[event.trigger],
-        payload=event.payload,
-        url=event.url or job.url,
-        depth=event.depth,
         from_schedule=job.from_schedule and (event.depth > 0 or event.trigger != "change"),
-        trace=event.trace,
         generation=job.generation + (not job.once),
         episode=_ended(job.episode, event.at, "requeued"),
         failures=0,
@@ -142,32 +124,25 @@ def _requeued(job: Job, event: ev.Requeued) -> Job:
     return altered(job, lifetime=job.lifetime + 1) if event.trigger == "auto" else job
 
 
-@_on(ev.Changed)
 def _changed(job: Job, event: ev.Changed) -> Job:
     return altered(
-        job,
+        _with_content(job, event),
         follow_up_at=event.due_at,
         follow_up_carried=False,
-        payload=event.payload,
-        url=event.url or job.url,
-        depth=event.depth,
         from_schedule=job.from_schedule and event.depth > 0,
-        trace=event.trace,
         generation=job.generation + (event.payload != job.payload),
     )
 
 
-@_on(ev.Placed)
+def _with_content(job: Job, event: ev.Requeued | ev.Changed) -> Job:
+    url = event.url or job.url
+    return altered(job, payload=event.payload, url=url, depth=event.depth, trace=event.trace)
+
+
 def _placed(job: Job, event: ev.Placed) -> Job:
     return altered(job, priority=event.priority, ordering_key=event.ordering_key)
 
 
-@_on(ev.Refused)
-def _refused(job: Job, event: ev.Refused) -> Job:
-    return altered(job, refused_at=event.at)
-
-
-@_on(ev.Rewound)
 def _rewound(job: Job, event: ev.Rewound) -> Job:
     """Each wait keeps the length that it had left. A time that the caller named stays."""
 
@@ -193,52 +168,33 @@ def _rewound(job: Job, event: ev.Rewound) -> Job:
     )
 
 
-@_on(ev.Scheduled)
-def _scheduled(job: Job, event: ev.Scheduled) -> Job:
-    return altered(job, start_at=event.start_at)
-
-
-@_on(ev.FollowUpPostponed)
-def _follow_up_postponed(job: Job, event: ev.FollowUpPostponed) -> Job:
-    return altered(job, follow_up_at=event.due_at)
-
-
-@_on(ev.Rescheduled)
-def _rescheduled(job: Job, event: ev.Rescheduled) -> Job:
-    return altered(job, recur_at=event.recur_at)
-
-
 # Sending
 
 
-@_on(ev.Claimed)
 def _claimed(job: Job, event: ev.Claimed) -> Job:
-    if job.episode and not job.episode.ending:
-        episode = altered(job.episode, submissions=job.episode.submissions + 1)
-        follow_up_at = job.follow_up_at
-    else:
-        number = job.episode.number + 1 if job.episode else 1
-        episode = Episode(number=number, started_at=event.at, submissions=1)
-        follow_up_at = None  # a first attempt carries the pending change, however it ends
+    episode = _with_submission(job.episode, event.at)
+    # A first attempt carries the pending change, however it ends.
+    follow_up_at = job.follow_up_at if episode.submissions > 1 else None
+    claim = Claim(
+        version=event.version,
+        at=event.at,
+        url=job.url,
+        endpoint=event.endpoint,
+        token=event.token,
+        due_at=event.expires_at,
+        payload=job.payload,
+        method=event.method,
+        forced=event.forced,
+        site=event.site,
+    )
     return altered(
         job,
-        claim=Claim(
-            version=event.version,
-            at=event.at,
-            url=job.url,
-            endpoint=event.endpoint,
-            token=event.token,
-            due_at=event.expires_at,
-            payload=job.payload,
-            method=event.method,
-            forced=event.forced,
-            site=event.site,
-        ),
+        claim=claim,
         lapsed=None,
         site=event.site or job.site,
         episode=episode,
         submissions=job.submissions + 1,
-        recent=tuple(sorted((*job.recent, event.at))[-max(_RECENT, event.budget or 0) :]),
+        recent=_recent(job, event.at, event.budget),
         budget=event.budget,
         max_attempts=event.max_attempts,
         follow_up_at=follow_up_at,
@@ -251,7 +207,6 @@ def _claimed(job: Job, event: ev.Claimed) -> Job:
     )
 
 
-@_on(ev.Reclaimed)
 def _reclaimed(job: Job, event: ev.Reclaimed) -> Job:
     claim = job.lapsed
     assert claim  # the machine asks for it
@@ -271,30 +226,19 @@ def _reclaimed(job: Job, event: ev.Reclaimed) -> Job:
     )
 
 
-@_on(ev.Accepted)
-def _accepted(job: Job, event: ev.Accepted) -> Job:
-    claim = altered(_claim_of(job), poll_deadline=event.deadline, ticket=event.reply.result)
-    return _still_pending(altered(job, claim=claim), event)
-
-
-@_on(ev.PollStarted)
 def _poll_started(job: Job, event: ev.PollStarted) -> Job:
     held = _claim_of(job)
     claim = altered(held, token=event.token, due_at=event.expires_at, polls=held.polls + 1)
     return altered(job, claim=claim)
 
 
-@_on(ev.Polled)
-def _polled(job: Job, event: ev.Polled) -> Job:
-    return _still_pending(job, event)
-
-
 def _still_pending(job: Job, event: ev.Accepted | ev.Polled) -> Job:
     claim = altered(_claim_of(job), token=None, due_at=event.poll_at)
+    if isinstance(event, ev.Accepted):
+        claim = altered(claim, poll_deadline=event.deadline, ticket=event.reply.result)
     return altered(job, claim=claim, last_reply=event.reply, put_off=0, put_off_since=None)
 
 
-@_on(ev.Succeeded)
 def _succeeded(job: Job, event: ev.Succeeded) -> Job:
     unchanged = event.reply.status == 304 and job.result
     return altered(
@@ -307,43 +251,30 @@ def _succeeded(job: Job, event: ev.Succeeded) -> Job:
     )
 
 
-@_on(ev.RetryScheduled)
 def _retry_scheduled(job: Job, event: ev.RetryScheduled) -> Job:
-    settled = _settled(job, event.reply, event.reason)
+    settled = altered(_settled(job, event.reply, event.reason), due_at=event.due_at)
     if event.counted:
-        generation = job.generation + event.new_key
-        return altered(_counted(settled), due_at=event.due_at, generation=generation)
+        return altered(_counted(settled), generation=job.generation + event.new_key)
     # The server said nothing, so its run of Retry-Afters is neither longer nor over.
     return altered(
-        settled,
-        due_at=event.due_at,
-        unsent=job.unsent + 1,
-        put_off=job.put_off,
-        put_off_since=job.put_off_since,
+        settled, unsent=job.unsent + 1, put_off=job.put_off, put_off_since=job.put_off_since
     )
 
 
-@_on(ev.Deferred)
 def _deferred(job: Job, event: ev.Deferred) -> Job:
     job = altered(job, hold=event.hold, due_at=event.due_at, budget=event.budget or job.budget)
     if event.reply is None:
         not_before = event.due_at if event.hold == "retry_after" else job.not_before
         return altered(job, reason=event.reason, not_before=not_before)
-    settled = altered(
-        _settled(job, event.reply, event.reason), generation=job.generation + event.new_key
-    )
+    generation = job.generation + event.new_key
+    settled = altered(_settled(job, event.reply, event.reason), generation=generation)
     if event.hold == "circuit":
         counted = _counted(settled)
         return altered(counted, failures=0, episode=_ended(counted.episode, event.at, "circuit"))
-    return altered(
-        settled,
-        not_before=event.due_at,
-        put_off=job.put_off + 1,
-        put_off_since=job.put_off_since or event.at,
-    )
+    since = job.put_off_since or event.at
+    return altered(settled, not_before=event.due_at, put_off=job.put_off + 1, put_off_since=since)
 
 
-@_on(ev.Failed)
 def _failed(job: Job, event: ev.Failed) -> Job:
     job = _settled(job, event.reply, event.reason)
     if event.ending == "exhausted":
@@ -352,34 +283,17 @@ def _failed(job: Job, event: ev.Failed) -> Job:
     return altered(job, episode=episode, not_before=event.not_before, recur_at=event.recur_at)
 
 
-@_on(ev.Rejected)
-def _rejected(job: Job, event: ev.Rejected) -> Job:
-    return altered(
-        _without_follow_up(_released(job)),
-        start_at=None,
-        reason=event.reason,
-        episode=_ended(job.episode, event.at, "permanent"),
-        forced=False,
-    )
-
-
-@_on(ev.LateReply)
-def _unchanged(job: Job, event: ev.Event) -> Job:
-    return job
+def _cancelled(job: Job, event: ev.Cancelled) -> Job:
+    stopped = _stopped(job, event.at, "cancelled", "cancelled")
+    return altered(stopped, claim=None, due_at=min(job.due_at, event.at), cancelled=True)
 
 
 # Under a guard
 
 
-@_on(ev.Joined)
-def _joined(job: Job, event: ev.Joined) -> Job:
-    return altered(_sent(job, event.at, event.budget), site=event.site or job.site)
-
-
-@_on(ev.Reported)
 def _reported(job: Job, event: ev.Reported) -> Job:
     if event.joined is None and not event.late:
-        job = _sent(job, event.sent_at, event.budget)
+        job = _sent_unclaimed(job, event.sent_at, event.budget)
     job = altered(job, last_reply=event.reply, site=event.site or job.site)
     if event.reply.outcome in SUCCESSES:
         job = altered(job, failures=0, not_before=None, due_at=min(job.due_at, event.at))
@@ -396,76 +310,27 @@ def _reported(job: Job, event: ev.Reported) -> Job:
     )
 
 
-@_on(ev.Slowed)
+def _joined(job: Job, event: ev.Joined) -> Job:
+    return altered(_sent_unclaimed(job, event.at, event.budget), site=event.site or job.site)
+
+
 def _slowed(job: Job, event: ev.Slowed) -> Job:
     reason = "its caller keeps coming straight back after a failure"
     return altered(job, site=event.site or job.site, reason=reason)
 
 
-@_on(ev.Abandoned)
 def _abandoned(job: Job, event: ev.Abandoned) -> Job:
     episode = _ended(job.episode, event.at, "abandoned")
     return altered(job, episode=episode, hold=None, reason="its caller stopped trying")
 
 
-def _sent(job: Job, at: datetime, budget: int | None) -> Job:
+def _sent_unclaimed(job: Job, at: datetime, budget: int | None) -> Job:
     """The job with one more request that has no claim of its own."""
-    episode = job.episode
-    if episode and not episode.ending:
-        episode = altered(episode, submissions=episode.submissions + 1)
-    elif job.state not in FINISHED:
-        episode = Episode(number=episode.number + 1 if episode else 1, started_at=at, submissions=1)
-    recent = tuple(sorted((*job.recent, at))[-max(_RECENT, budget or 0) :])
-    return altered(
-        job, episode=episode, submissions=job.submissions + 1, recent=recent, budget=budget
-    )
-
-
-# An operator's commands
-
-
-@_on(ev.Cancelled)
-def _cancelled(job: Job, event: ev.Cancelled) -> Job:
-    return altered(
-        _without_follow_up(_released(job)),
-        claim=None,
-        due_at=min(job.due_at, event.at),
-        start_at=None,
-        reason="cancelled",
-        episode=_ended(job.episode, event.at, "cancelled"),
-        cancelled=True,
-        forced=False,
-    )
-
-
-@_on(ev.PauseRequested)
-def _pause_requested(job: Job, event: ev.PauseRequested) -> Job:
-    return altered(job, pausing=True)
-
-
-@_on(ev.Paused)
-def _paused(job: Job, event: ev.Paused) -> Job:
-    return altered(job, paused_from=job.state, pausing=False)
-
-
-@_on(ev.Resumed)
-def _resumed(job: Job, event: ev.Resumed) -> Job:
-    return altered(job, paused_from=None, pausing=False)
-
-
-@_on(ev.Tagged)
-def _tagged(job: Job, event: ev.Tagged) -> Job:
-    return altered(job, tag=event.tag)
-
-
-@_on(ev.Hit)
-def _hit(job: Job, event: ev.Hit) -> Job:
-    return altered(job, hits=job.hits + 1)
-
-
-@_on(ev.Forgotten)
-def _forgotten(job: Job, event: ev.Forgotten) -> Job:
-    return altered(job, payload=None, result=None, lapsed=None)
+    episode, recent = job.episode, _recent(job, at, budget)
+    if job.state not in FINISHED or (episode and not episode.ending):
+        episode = _with_submission(episode, at)
+    submissions = job.submissions + 1
+    return altered(job, episode=episode, submissions=submissions, recent=recent, budget=budget)
 
 
 # What several rules have in common
@@ -474,6 +339,23 @@ def _forgotten(job: Job, event: ev.Forgotten) -> Job:
 def _claim_of(job: Job) -> Claim:
     assert job.claim  # the machine lets these events happen only while the job is submitting
     return job.claim
+
+
+def _recent(job: Job, at: datetime, budget: int | None) -> tuple[datetime, ...]:
+    return tuple(sorted((*job.recent, at))[-max(_RECENT, budget or 0) :])
+
+
+def _with_submission(episode: Episode | None, at: datetime) -> Episode:
+    """The open episode with one more submission, or else the next episode with its first."""
+    if episode and not episode.ending:
+        return altered(episode, submissions=episode.submissions + 1)
+    return Episode(number=episode.number + 1 if episode else 1, started_at=at, submissions=1)
+
+
+def _ended(episode: Episode | None, at: datetime, ending: EpisodeEnding) -> Episode | None:
+    if episode is None or episode.ending:
+        return episode
+    return altered(episode, ended_at=max(at, episode.started_at), ending=ending)
 
 
 def _settled(job: Job, reply: Reply, reason: str) -> Job:
@@ -507,6 +389,12 @@ def _counted(job: Job) -> Job:
     return altered(job, failures=failures, lifetime=job.lifetime + 1, episode=episode)
 
 
+def _stopped(job: Job, at: datetime, ending: EpisodeEnding, reason: str) -> Job:
+    """The job ended with no reply, and with nothing left pending."""
+    job, episode = _without_follow_up(_released(job)), _ended(job.episode, at, ending)
+    return altered(job, episode=episode, reason=reason, start_at=None, forced=False)
+
+
 def _released(job: Job) -> Job:
     return altered(job, lapsed=None, hold=None, recur_at=None, pausing=False, paused_from=None)
 
@@ -515,7 +403,42 @@ def _without_follow_up(job: Job) -> Job:
     return altered(job, follow_up_at=None, follow_up_carried=False)
 
 
-def _ended(episode: Episode | None, at: datetime, ending: EpisodeEnding) -> Episode | None:
-    if episode is None or episode.ending:
-        return episode
-    return altered(episode, ended_at=max(at, episode.started_at), ending=ending)
+def _on(event: type[E], rule: Callable[[Job, E], Job]) -> tuple[type[ev.Event], Any]:
+    """A row of RULES. It lets a type checker see that the rule fits its event."""
+    return event, rule
+
+
+RULES: dict[type[ev.Event], Callable[[Job, ev.Event], Job]] = dict(
+    [
+        _on(ev.Claimed, _claimed),
+        _on(ev.Reclaimed, _reclaimed),
+        _on(ev.Accepted, _still_pending),
+        _on(ev.PollStarted, _poll_started),
+        _on(ev.Polled, _still_pending),
+        _on(ev.Succeeded, _succeeded),
+        _on(ev.RetryScheduled, _retry_scheduled),
+        _on(ev.Failed, _failed),
+        _on(ev.Deferred, _deferred),
+        _on(ev.LateReply, lambda job, _: job),
+        _on(ev.Rejected, lambda job, e: _stopped(job, e.at, "permanent", e.reason)),
+        _on(ev.Joined, _joined),
+        _on(ev.Reported, _reported),
+        _on(ev.Slowed, _slowed),
+        _on(ev.Abandoned, _abandoned),
+        _on(ev.Requeued, _requeued),
+        _on(ev.Changed, _changed),
+        _on(ev.Scheduled, lambda job, e: altered(job, start_at=e.start_at)),
+        _on(ev.Placed, _placed),
+        _on(ev.Tagged, lambda job, e: altered(job, tag=e.tag)),
+        _on(ev.Refused, lambda job, e: altered(job, refused_at=e.at)),
+        _on(ev.Rewound, _rewound),
+        _on(ev.FollowUpPostponed, lambda job, e: altered(job, follow_up_at=e.due_at)),
+        _on(ev.Rescheduled, lambda job, e: altered(job, recur_at=e.recur_at)),
+        _on(ev.Cancelled, _cancelled),
+        _on(ev.PauseRequested, lambda job, _: altered(job, pausing=True)),
+        _on(ev.Paused, lambda job, _: altered(job, paused_from=job.state, pausing=False)),
+        _on(ev.Resumed, lambda job, _: altered(job, paused_from=None, pausing=False)),
+        _on(ev.Hit, lambda job, _: altered(job, hits=job.hits + 1)),
+        _on(ev.Forgotten, lambda job, _: altered(job, payload=None, result=None, lapsed=None)),
+    ]
+)

@@ -70,6 +70,8 @@ def job_id(
         method = None
     if coalesce:
         body, headers = b"", None
-    named = sorted(split_trace(headers)[0].items()) if headers else ()
-    more = [method or "", tag or "", *chain.from_iterable(named)]
-    return digest("url", kind, normalise(url), body, *(more if any(more) else ()))
+    own = split_trace(headers)[0] if headers else {}
+    if not (method or tag or own):  # as in format 1, which had none of these
+        return digest("url", kind, normalise(url), body)
+    named = chain.from_iterable(sorted(own.items()))
+    return digest("url", kind, normalise(url), body, method or "", tag or "", *named)

@@ -2,23 +2,30 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from enum import StrEnum
 from typing import Literal
 
-from retryledger.domain.events import Hold
 from retryledger.domain.outcomes import Reply
-from retryledger.domain.states import FINISHED, WAITING, State
 from retryledger.domain.time import DAY, after
 
-EpisodeEnding = Literal[
-    "succeeded",
-    "exhausted",
-    "permanent",
-    "put_off",
-    "circuit",
-    "requeued",
-    "cancelled",
-    "abandoned",
-]
+
+class State(StrEnum):
+    """machine.py has the moves between these."""
+
+    QUEUED = "queued"  # it waits for its turn, perhaps until a backoff ends
+    SUBMITTING = "submitting"  # its request is out, or was accepted and is being polled
+    DEFERRED = "deferred"  # it is held without using an attempt
+    SUCCEEDED = "succeeded"  # it is done, perhaps with warnings
+    FAILED = "failed"  # it was given up or cancelled
+
+
+WAITING = frozenset({State.QUEUED, State.DEFERRED})
+FINISHED = frozenset({State.SUCCEEDED, State.FAILED})
+
+Hold = Literal["retry_after", "budget", "circuit", "backoff"]
+Ending = Literal["exhausted", "permanent", "put_off"]
+"""The ways in which a reply gives a job up."""
+EpisodeEnding = Literal[Ending, "succeeded", "circuit", "requeued", "cancelled", "abandoned"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +104,7 @@ class Job:
     """A reference to the body of the latest success."""
     last_reply: Reply | None = None
     generation: int = 1
+    """It rises whenever the job needs a new idempotency key."""
     depth: int = 0
     """How many follow-up jobs lie between a caller and this one."""
     from_schedule: bool = False
@@ -134,8 +142,10 @@ class Job:
     """The request that is out carries the pending change."""
     recur_at: datetime | None = None
     forced: bool = False
+    """Its next request goes whatever the budget or a Retry-After says."""
     cancelled: bool = False
     pausing: bool = False
+    """It pauses once its claim ends."""
     paused_from: State | None = None
     hits: int = 0
     refused_at: datetime | None = None
@@ -151,7 +161,8 @@ class Job:
 
     @property
     def idempotency_key(self) -> str:
-        return "-".join(filter(None, (self.id, self.salt, str(self.generation))))
+        salt = f"-{self.salt}" if self.salt else ""
+        return f"{self.id}{salt}-{self.generation}"
 
     @property
     def at_rest(self) -> bool:
@@ -163,7 +174,7 @@ class Job:
         """When a submission or a poll is due."""
         if self.claim:
             return None if self.claim.token else self.claim.due_at
-        if self.state not in WAITING or self.paused:
+        if self.state not in WAITING or self.paused_from:
             return None
         return max(self.due_at, self.start_at) if self.start_at else self.due_at
 

@@ -1,34 +1,84 @@
 """Limits that requests share: those of a host, of a URL and of an endpoint.
 
-All three follow the same rules, and differ only in which requests they count together. Where one
-stands is not history: a request that waits for a limit uses no attempt.
+All three have the same rules, and differ only in which requests they count together.
+standing.py does the counting.
 """
 
-import sys
-from dataclasses import dataclass, field, replace
-from datetime import datetime
-from functools import lru_cache
-from typing import Literal, NamedTuple
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from retryledger.domain import events as ev
-from retryledger.domain.commands.step import Draft, Step
-from retryledger.domain.hosts import HostLimits
-from retryledger.domain.job import Job
+from pydantic import BeforeValidator, model_validator
+
+from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import mask
-from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.domain.policy import Policy
-from retryledger.domain.quotas import Window
-from retryledger.domain.retry_rules import honoured_retry_after
-from retryledger.domain.time import DAY, EPOCH, after
+from retryledger.domain.settings import OptionalCount, Positive, Seconds, Settings
+from retryledger.domain.time import seconds
 from retryledger.domain.urls import digest
 
-CLOCK_SLACK = 5.0
-"""A record dated further ahead than this was made by a clock that has since been put back."""
-
-# What says that the server is in trouble, rather than one request or one of our workers.
-_SERVER_FAILURES = {Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.HTTP_5XX, Outcome.HTTP_429}
-
 Scope = Literal["host", "url", "endpoint"]
+
+
+class Rate(NamedTuple):
+    """At most so many requests in any stretch of so many seconds."""
+
+    most: int
+    period: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Rate":
+        """Read "60/1m", or "60/m"."""
+        found = re.fullmatch(r" *([0-9]{1,12}) */ *([0-9]?)(.*[a-zA-Z]) *", text)
+        with suppress(InvalidInput):
+            if found and int(found[1]) and (period := seconds((found[2] or "1") + found[3])):
+                return cls(int(found[1]), period)
+        raise InvalidInput(f'{text!r} is not a rate; write a count and a period, such as "60/1m"')
+
+
+def _rate(given: object) -> str | None:
+    if given is None or given is False:
+        return None
+    Rate.parse(str(given))
+    return str(given)
+
+
+class HostLimits(Settings):
+    """docs/how-to/quotas.md explains each setting."""
+
+    rate: Annotated[str | None, BeforeValidator(_rate)] = None
+    """At most this many requests in any such period, written as "60/1m"."""
+    min_interval: Seconds = 0
+    """The least time between the starts of two requests."""
+    max_in_flight: OptionalCount = None
+    circuit_failures: OptionalCount = None
+    """This many timeouts, connection errors, 5xx or 429 in a row open the host's circuit."""
+    circuit_open: Positive = 300
+    """How long it stays open before one probe may go."""
+    hold_on_retry_after: bool = False
+    """One job's Retry-After holds every job for the host."""
+    hold_on_none_remaining: bool = True
+    """A reply which says that the host's own rate limit is used up holds every job for it."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **settings: Any) -> None: ...
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if "circuit_open" in self.changed() and not self.circuit_failures:
+            raise ValueError(
+                "`circuit_open` needs `circuit_failures` to say when the circuit opens"
+            )
+        return self
+
+    @cached_property
+    def quota(self) -> Rate | None:
+        return Rate.parse(self.rate) if self.rate else None
+
+
+NO_LIMITS = HostLimits.defaults()
 
 
 class Limit(NamedTuple):
@@ -41,17 +91,18 @@ class Limit(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def host_id(name: str) -> str:
+def _host_id(name: str) -> str:
     return digest("host", name)
 
 
 def of_host(name: str, rules: HostLimits) -> Limit:
-    return Limit(host_id(name), "host", None, name, rules)
+    """Hosts with the same `name` are counted together."""
+    return Limit(_host_id(name), "host", None, name, rules)
 
 
 def of_url(kind: str, url: str, budget: int) -> Limit:
     """A kind's daily budget for a URL, which all of the kind's jobs for that URL share."""
-    return Limit(digest(kind, url), "url", kind, url, _rules(f"{budget}/1d", None, 1))
+    return Limit(digest(kind, url), "url", kind, url, _rules(rate=f"{budget}/1d"))
 
 
 def endpoint_of(url: str) -> str:
@@ -60,185 +111,71 @@ def endpoint_of(url: str) -> str:
 
 def of_endpoint(kind: str, method: str, endpoint: str, failures: int, open_for: float) -> Limit:
     """The circuit of one method and URL, whatever the query and the body."""
-    id = digest("endpoint", kind, method, endpoint)
-    return Limit(id, "endpoint", kind, endpoint, _rules(None, failures, open_for))
+    rules = _rules(circuit_failures=failures, circuit_open=open_for)
+    return Limit(digest("endpoint", kind, method, endpoint), "endpoint", kind, endpoint, rules)
 
 
 @lru_cache(maxsize=256)
-def _rules(rate: str | None, failures: int | None, open_for: float) -> HostLimits:
-    return HostLimits(
-        rate=rate, circuit_failures=failures, circuit_open=open_for, hold_on_none_remaining=False
-    )
+def _rules(**settings: Any) -> HostLimits:
+    return HostLimits(hold_on_none_remaining=False, **settings)
 
 
-class Wait(NamedTuple):
-    until: datetime
-    reason: str
-    cause: Literal["rate", "circuit", "budget", "retry_after"]
+def host_pattern(name: str) -> str:
+    """Check a key of the `hosts` table."""
+    found = re.fullmatch(r"(\*|(?:\*\.)?[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?", name)
+    if not found or not 0 < int(found[2] or 1) < 65_536:
+        raise ValueError("name a host as `api.example`, `api.example:8443`, `*.example` or `*`")
+    return name
+
+
+class HostTable:
+    """Finds a host's limit in a time that does not depend on how many entries there are."""
+
+    def __init__(self, entries: Mapping[str, HostLimits]) -> None:
+        self._entries: dict[tuple[str, int | None], Limit] = {}
+        for name, rules in entries.items():
+            if same := self._entries.get(_split(name)):
+                raise InvalidInput(f"hosts: {name} is {same.name} again; give it one entry")
+            self._entries[_split(name)] = of_host(name.lower(), rules)
+
+    def limit(self, address: str) -> Limit:
+        """That of the most specific entry that covers `host:port`. Entries are never combined."""
+        host, port = _split(address)
+        if exact := self._entry(host, port):
+            return exact
+        name = host if port in (None, 80, 443) else f"{host}:{port}"
+        labels = host.split(".")
+        for start in range(1, len(labels) + 1):
+            if wild := self._entry(".".join(["*", *labels[start:]]), port):
+                return of_host(name, wild.rules)
+        return of_host(name, NO_LIMITS)
+
+    def find(self, address: str) -> "Limited":
+        limit = self.limit(address)
+        return Limited(limit.name, limit.rules)
+
+    def _entry(self, host: str, port: int | None) -> Limit | None:
+        return self._entries.get((host, port)) or self._entries.get((host, None))
+
+
+class Limited(NamedTuple):
     name: str
-    """The host or URL whose limit it is."""
+    limits: HostLimits
 
 
-@dataclass(frozen=True)
-class Standing:
-    """Where a limit stands."""
-
-    next_at: datetime = EPOCH
-    """When `min_interval` lets the next request go."""
-    held_until: datetime = EPOCH
-    """Until when the server itself has asked us to stay away."""
-    failures: int = 0
-    opened_at: datetime | None = None
-    """When the circuit last opened, or None while it is closed."""
-    open_until: datetime = EPOCH
-    probe_until: datetime = EPOCH
-    """While a probe is out, when it counts as lost."""
-    window: Window = field(default_factory=Window)
-    waiting: int = 0
-    """How many of the places that will come free already have a deferred job waiting for them."""
-    changed_at: datetime = field(default=EPOCH, compare=False)
-
-    def wait(self, limit: Limit, now: datetime) -> Wait | None:
-        """The longest wait that ends at a known time. One for `max_in_flight` does not."""
-        rules, name = limit.rules, limit.name
-        holds = rules.hold_on_retry_after or rules.hold_on_none_remaining
-        held = self.held_until if holds else EPOCH
-        opened = max(self.open_until, self.probe_until) if rules.circuit_failures else EPOCH
-        spaced = self.next_at if rules.min_interval else EPOCH
-        until = max(
-            held, opened, spaced, self.window.frees_at(rules.quota) if rules.quota else EPOCH
-        )
-        if until <= now:
-            return None
-        if until == opened:
-            return Wait(until, f"the circuit of {name} is open", "circuit", name)
-        if until == held:
-            return Wait(until, f"{name} has asked for no more requests yet", "retry_after", name)
-        if until == spaced:
-            reason = f"requests to {name} are kept {rules.min_interval:g} s apart"
-            return Wait(until, reason, "rate", name)
-        if limit.scope == "url" and rules.quota:
-            reason = f"the budget of {rules.quota.most} submissions in 24 h for this URL is used up"
-            return Wait(until, reason, "budget", name)
-        return Wait(until, f"the rate of {rules.rate} for {name} is used up", "rate", name)
-
-    def room(self, limit: Limit, in_flight: int, now: datetime) -> int:
-        """How many requests may start now."""
-        rules = limit.rules
-        if self.wait(limit, now):
-            return 0
-        one_only = rules.min_interval or (self.opened_at and rules.circuit_failures)
-        by_flight = (rules.max_in_flight or sys.maxsize) - in_flight
-        by_rate = self.window.room(rules.quota, now) if rules.quota else sys.maxsize
-        return max(0, min(by_flight, by_rate, 1 if one_only else sys.maxsize))
-
-    def counted(self, rules: HostLimits, policy: Policy, now: datetime) -> "Standing":
-        """After one more request has been let go."""
-        state = self
-        if rules.min_interval:
-            state = replace(state, next_at=after(now, rules.min_interval))
-        if rules.quota:
-            window = state.window.add(rules.quota, now)
-            state = replace(state, window=window, waiting=max(0, state.waiting - 1))
-        if rules.circuit_failures and state.opened_at:
-            state = replace(state, probe_until=after(now, policy.claim_timeout))
-        return state
-
-    def defer(self, limit: Limit, job: Job, now: datetime) -> tuple["Standing", Step] | None:
-        """Defer a due job if its URL's budget is used up. A forced request always goes.
-
-        Each job waits for a place of its own, or else for the last, so that a backlog does not
-        wake and write an event for every job whenever one place comes free.
-        """
-        rate, wait = limit.rules.quota, self.wait(limit, now)
-        if job.forced or not (rate and wait):
-            return None
-        ahead = min(self.waiting, rate.most - 1)
-        draft, due_at = Draft(job, now), self.window.frees_at(rate, ahead)
-        draft.add(ev.Deferred, hold="budget", reason=wait.reason, due_at=due_at)
-        return replace(self, waiting=ahead + 1), draft.done("deferred", wait.reason)
-
-    def answered(
-        self, rules: HostLimits, policy: Policy, reply: Reply, sent_at: datetime, now: datetime
-    ) -> "Standing":
-        # A straggler from before the circuit opened is not the probe.
-        straggler = self.opened_at is not None and sent_at < self.open_until
-        state = self if straggler else replace(self, probe_until=EPOCH)
-        if never_left(reply):
-            return replace(state, window=state.window.remove(sent_at))
-        if reply.unsent or reply.outcome == Outcome.UNKNOWN:
-            return state  # it says nothing about the server
-        state = state._redated(rules, reply.duration or 0, sent_at, now)
-        if wait := _asked_of_everyone(rules, policy, reply):
-            state = replace(state, held_until=max(state.held_until, after(now, wait)))
-        if rules.circuit_failures is None or straggler:
-            return state
-        if reply.outcome not in _SERVER_FAILURES:
-            return replace(state, failures=0, opened_at=None)
-        state = replace(state, failures=state.failures + 1)
-        if state.failures < rules.circuit_failures:
-            return state
-        return replace(state, opened_at=now, open_until=after(now, rules.circuit_open))
-
-    def lifted(self) -> "Standing":
-        """With its circuit closed and the server's hold ended. What has been sent still counts."""
-        return Standing(next_at=self.next_at, window=self.window, waiting=self.waiting)
-
-    def _redated(
-        self, rules: HostLimits, duration: float, claimed_at: datetime, now: datetime
-    ) -> "Standing":
-        """The request left some time after its claim, and the host counts it when it arrives."""
-        state = self
-        if rules.min_interval:
-            next_at = after(now, rules.min_interval - duration)
-            state = replace(state, next_at=max(state.next_at, next_at))
-        if (rate := rules.quota) and claimed_at <= now < after(claimed_at, rate.period):
-            # A slow reply is the host's own work, and no sign that the request arrived late.
-            arrived_at = after(now, min(0, min(1, rate.period / 10) - duration))
-            if arrived_at > claimed_at:
-                state = replace(state, window=state.window.remove(claimed_at).add(rate, arrived_at))
-        return state
-
-    def as_of(self, rules: HostLimits, now: datetime) -> "Standing":
-        """The state with no wait that the clock or the present limits cannot account for."""
-        state, ahead = self, (self.changed_at - now).total_seconds()
-        if ahead > CLOCK_SLACK:
-            # How much time really passed is unknown. Our own waits end; the host's start again.
-            state = replace(
-                state,
-                next_at=EPOCH,
-                open_until=min(state.open_until, now),
-                probe_until=EPOCH,
-                held_until=max(EPOCH, after(state.held_until, -ahead)),
-                window=state.window.shifted(-ahead),
-                changed_at=now,
-            )
-        if rules.min_interval and state.next_at > after(now, rules.min_interval + CLOCK_SLACK):
-            state = replace(state, next_at=EPOCH)
-        longest = after(now, rules.circuit_open + CLOCK_SLACK)
-        if rules.circuit_failures and state.open_until > longest:
-            state = replace(state, open_until=now)
-        return state
-
-    def idle_at(self, rules: HostLimits) -> datetime:
-        """When it can be forgotten. A run of failures is remembered for a day."""
-        last = max(self.next_at, self.held_until, self.open_until, self.changed_at)
-        if self.window.sends:
-            # With no rate of our own, it is another process that counts them.
-            period = rules.quota.period if rules.quota else 31 * DAY
-            last = max(last, after(self.window.sends[-1][0], period))
-        return after(last, DAY if self.failures else 0)
+@lru_cache(maxsize=8192)
+def _split(address: str) -> tuple[str, int | None]:
+    """The port, and the host in the one spelling that DNS would look up."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal()):
+        host, port = address, ""
+    if not host.isascii():
+        with suppress(UnicodeError):
+            host = host.encode("idna").decode()
+    return host.lower().removesuffix("."), int(port) if port else None
 
 
-def never_left(reply: Reply) -> bool:
-    return reply.unsent == "local" or not reply.left
+def __getattr__(name: str) -> Any:  # until every import names standing.py
+    from retryledger.domain import standing
 
-
-def _asked_of_everyone(rules: HostLimits, policy: Policy, reply: Reply) -> float:
-    wait = 0.0
-    if reply.reset_after and rules.hold_on_none_remaining and policy.server_hints:
-        # Where a reply has both, Retry-After is the server's more exact word.
-        wait = min(reply.retry_after or reply.reset_after, policy.retry_after_max)
-    if rules.hold_on_retry_after and (asked := honoured_retry_after(reply, policy)) is not None:
-        wait = max(wait, asked, policy.retry_after_min)
-    return wait
+    return getattr(standing, name)

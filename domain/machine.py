@@ -1,11 +1,5 @@
 """What may happen to a job: the one table of states, events and conditions.
 
-queued      The job waits for its turn, perhaps until a backoff ends.
-submitting  The job is claimed: its request is out, or was accepted and is being polled.
-deferred    The job is held without using an attempt.
-succeeded   The job is done, perhaps with warnings.
-failed      The job was given up or cancelled.
-
 Each trigger of the machine is the type of an event, and each condition is a function of the job
 and that event. Every event is fired, when a command adds it and when a history is folded, so one
 that breaks the table raises IllegalMove.
@@ -25,20 +19,14 @@ from typing import Any
 from transitions import Machine, MachineError
 
 from retryledger.domain import events as ev
-from retryledger.domain.errors import IllegalMove
-from retryledger.domain.job import Job
+from retryledger.domain.job import FINISHED, WAITING, Job, State
 from retryledger.domain.outcomes import SUCCESSES
-from retryledger.domain.states import FINISHED, WAITING, State
 
 Condition = Callable[[Job, Any], bool]
 
 
-def not_paused(job: Job, event: ev.Event) -> bool:
-    return not job.paused
-
-
-def not_pausing(job: Job, event: ev.Event) -> bool:
-    return not job.pausing
+def paused(job: Job, event: ev.Event) -> bool:
+    return job.paused
 
 
 def pausing(job: Job, event: ev.Event) -> bool:
@@ -49,16 +37,8 @@ def awaits_reply(job: Job, event: ev.Event) -> bool:
     return job.claim is not None and job.claim.token is not None
 
 
-def between_polls(job: Job, event: ev.Event) -> bool:
-    return not awaits_reply(job, event)
-
-
 def accepted(job: Job, event: ev.Event) -> bool:
     return job.claim is not None and job.claim.poll_deadline is not None
-
-
-def not_accepted(job: Job, event: ev.Event) -> bool:
-    return not accepted(job, event)
 
 
 def has_lapsed_claim(job: Job, event: ev.Event) -> bool:
@@ -67,10 +47,6 @@ def has_lapsed_claim(job: Job, event: ev.Event) -> bool:
 
 def has_reply(job: Job, event: ev.Deferred) -> bool:
     return event.reply is not None
-
-
-def has_no_reply(job: Job, event: ev.Deferred) -> bool:
-    return event.reply is None
 
 
 def asked_for(job: Job, event: ev.Requeued) -> bool:
@@ -83,16 +59,16 @@ def asked_or_not_cancelled(job: Job, event: ev.Requeued) -> bool:
     return event.trigger in ("explicit", "change") or not job.cancelled
 
 
-def has_more_to_do(job: Job, event: ev.Event) -> bool:
-    return not job.at_rest
+def at_rest(job: Job, event: ev.Event) -> bool:
+    return job.at_rest
 
 
-def not_cancelled_for_good(job: Job, event: ev.Event) -> bool:
-    return not (job.cancelled and job.at_rest)
+def cancelled_for_good(job: Job, event: ev.Event) -> bool:
+    return job.cancelled and job.at_rest
 
 
-def untagged(job: Job, event: ev.Event) -> bool:
-    return job.tag is None
+def tagged(job: Job, event: ev.Event) -> bool:
+    return job.tag is not None
 
 
 def guarded(job: Job, event: ev.Event) -> bool:
@@ -112,7 +88,11 @@ def _was(state: State) -> Condition:
 
 
 def _row(
-    event: type[ev.Event], sources: Iterable[State], dest: State | None, *conditions: Condition
+    event: type[ev.Event],
+    sources: Iterable[State],
+    dest: State | None,
+    *conditions: Condition,
+    unless: Condition | None = None,
 ) -> dict[str, Any]:
     """With no `dest`, the event leaves the state as it is."""
     return {
@@ -120,6 +100,7 @@ def _row(
         "source": [state.value for state in State if state in sources],
         "dest": dest and dest.value,
         "conditions": list(conditions),
+        "unless": [unless] if unless else [],
     }
 
 
@@ -128,43 +109,43 @@ _IDLE = WAITING | FINISHED
 
 _TABLE: list[Any] = [
     # Sending
-    _row(ev.Claimed, WAITING, State.SUBMITTING, not_paused),
+    _row(ev.Claimed, WAITING, State.SUBMITTING, unless=paused),
     _row(ev.Reclaimed, WAITING | {State.FAILED}, State.SUBMITTING, has_lapsed_claim),
-    _row(ev.Accepted, _SUBMITTING, None, awaits_reply, not_accepted),
-    _row(ev.PollStarted, _SUBMITTING, None, between_polls),
+    _row(ev.Accepted, _SUBMITTING, None, awaits_reply, unless=accepted),
+    _row(ev.PollStarted, _SUBMITTING, None, unless=awaits_reply),
     _row(ev.Polled, _SUBMITTING, None, awaits_reply, accepted),
     _row(ev.Succeeded, _SUBMITTING, State.SUCCEEDED, awaits_reply),
     _row(ev.RetryScheduled, _SUBMITTING, State.QUEUED, awaits_reply),
     _row(ev.Failed, _SUBMITTING, State.FAILED, awaits_reply),
     _row(ev.Deferred, _SUBMITTING, State.DEFERRED, awaits_reply, has_reply),
-    _row(ev.Deferred, WAITING, State.DEFERRED, has_no_reply),
+    _row(ev.Deferred, WAITING, State.DEFERRED, unless=has_reply),
     _row(ev.LateReply, State, None),
-    _row(ev.Rejected, WAITING, State.FAILED, not_paused),
+    _row(ev.Rejected, WAITING, State.FAILED, unless=paused),
     # Under a guard
-    _row(ev.Joined, _SUBMITTING, None, guarded, not_pausing),
-    _row(ev.Reported, WAITING, State.SUCCEEDED, guarded, went_well, not_paused),
+    _row(ev.Joined, _SUBMITTING, None, guarded, unless=pausing),
+    _row(ev.Reported, WAITING, State.SUCCEEDED, guarded, went_well, unless=paused),
     _row(ev.Reported, State, None, guarded),
     _row(ev.Slowed, WAITING | _SUBMITTING, None, guarded),
-    _row(ev.Abandoned, WAITING, State.FAILED, guarded, not_paused),
+    _row(ev.Abandoned, WAITING, State.FAILED, guarded, unless=paused),
     # Asking again
     _row(ev.Requeued, WAITING, State.QUEUED, asked_for),
     _row(ev.Requeued, FINISHED, State.QUEUED, asked_or_not_cancelled),
     _row(ev.Changed, State, None),
     _row(ev.Scheduled, State, None),
     _row(ev.Placed, State, None),
+    _row(ev.Tagged, State, None, unless=tagged),
     _row(ev.Refused, State, None),
     _row(ev.Rewound, State, None),
     _row(ev.FollowUpPostponed, FINISHED, None),
     _row(ev.Rescheduled, FINISHED, None),
     # An operator's commands
     _row(ev.Cancelled, WAITING | _SUBMITTING, State.FAILED),
-    _row(ev.Cancelled, {State.SUCCEEDED}, State.FAILED, has_more_to_do),
-    _row(ev.Cancelled, {State.FAILED}, None, not_cancelled_for_good),
-    _row(ev.PauseRequested, _SUBMITTING, None, not_pausing),
-    _row(ev.Paused, _IDLE, State.DEFERRED, not_paused),
+    _row(ev.Cancelled, {State.SUCCEEDED}, State.FAILED, unless=at_rest),
+    _row(ev.Cancelled, {State.FAILED}, None, unless=cancelled_for_good),
+    _row(ev.PauseRequested, _SUBMITTING, None, unless=pausing),
+    _row(ev.Paused, _IDLE, State.DEFERRED, unless=paused),
     _row(ev.Resumed, _SUBMITTING, None, pausing),
     *(_row(ev.Resumed, {State.DEFERRED}, state, _was(state)) for state in State if state in _IDLE),
-    _row(ev.Tagged, State, None, untagged),
     _row(ev.Hit, State, None),
     _row(ev.Forgotten, State, None),
 ]
@@ -192,20 +173,12 @@ class _Marker:
 
 def state_after(job: Job, event: ev.Event) -> State | None:
     """The state that the event leads to, or None if it may not happen to this job."""
-    marker, trigger = _Marker(job.state.value), MACHINE.events.get(event.type)
+    marker, trigger = _Marker(str(job.state)), MACHINE.events.get(event.type)
     try:
         fired = trigger is not None and trigger.trigger(marker, job, event)
     except MachineError:  # no row has the job's state
         return None
     return _STATES[marker.state] if fired else None
-
-
-def move(job: Job, event: ev.Event) -> State:
-    state = state_after(job, event)
-    if state is None:
-        paused = " and paused" if job.paused else ""
-        raise IllegalMove(f"the event {event.type} cannot happen to a {job.state}{paused} job")
-    return state
 
 
 def diagram() -> str:

@@ -20,30 +20,31 @@ MAY_HOLD_SECRET = r"[@=]|[A-Za-z0-9_:.-]{16}|/hooks/catch/"
 
 Span = tuple[int, int]
 
+# A pattern stays text unless it is matched from a position, so that `re` compiles it on first use.
+# Compiling them all would slow the start of every command.
+
 # Shapes
 
-_KEY = re.compile(
-    r"(?<![A-Za-z0-9])(?:"
+_KEY = (
+    r"(?a)(?<![A-Za-z0-9])(?:"
     r"(?:[sr]k[_-](?:live|test|proj|ant)|whsec|gh[pousr]|github_pat|shp(?:at|ss|ca))[_-][\w+=-]{8,}"
     r"|(?:sk|xox[a-z]|xapp|glpat|xkeysib)-(?=[\w-]{0,40}[0-9A-Z])[\w-]{12,}"
     r"|(?:hf|npm|gsk|r8)_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|(?:ya29|SG)\.[\w.-]{20,}|eyJ[\w-]{8,2000}\.[\w-]{2,}\.[\w-]*"
     r"|(?:bot)?[0-9]{8,10}:AA[\w-]{30,})"
-    r"|(?<=PRIVATE KEY-----)(?!\*)[^-]{16,}",
-    re.ASCII,
+    r"|(?<=PRIVATE KEY-----)(?!\*)[^-]{16,}"
 )
-_RUN = re.compile(r"[A-Za-z0-9]{16,}")
-_WORDS = re.compile(r"[0-9]+|[A-Z]?[a-z]{2,23}(?:[A-Z][a-z]{1,23})*[0-9]?")
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-_MIXED = re.compile(r"(?=.*[a-z][A-Z])(?=.*[A-Za-z][0-9]+[A-Za-z])[\w+/=.-]{20,}")
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,14}(?:[_-][a-z]{1,17}){0,3}|[A-Z_]{1,24}")
+_RUN = r"[A-Za-z0-9]{16,}"
+_WORDS = r"[0-9]+|[A-Z]?[a-z]{2,23}(?:[A-Z][a-z]{1,23})*[0-9]?"
+_UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_MIXED = r"(?=.*[a-z][A-Z])(?=.*[A-Za-z][0-9]+[A-Za-z])[\w+/=.-]{20,}"
+_PLAIN_WORD = r"[A-Za-z][a-z]{0,14}(?:[_-][a-z]{1,17}){0,3}|[A-Z_]{1,24}"
 _ALREADY = re.compile(r"\*\*\*[0-9a-f]{0,12}")
-_PRIVATE = re.compile(
-    r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
+_PRIVATE = (
+    r"(?a)(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
     r"|\b(?:[0-9][ -]?){12,18}[0-9]\b"  # a card number
     # Anything like a token.
-    r"|(?<![\w+=-])(?=[\w+=-]*?(?:[0-9][A-Za-z]|[A-Za-z][0-9]))[\w+=-]{20,}",
-    re.ASCII,
+    r"|(?<![\w+=-])(?=[\w+=-]*?(?:[0-9][A-Za-z]|[A-Za-z][0-9]))[\w+=-]{20,}"
 )
 
 # Names
@@ -52,27 +53,27 @@ _SECRET_WORDS = frozenset(
     {"key", "sig", "auth", "pass", "pwd", "pw", "jwt", "otp", "hmac", "sid", "session", "bearer"}
     | {"pin", "cvv", "cvc", "assertion", "verifier"}
 )
-_SECRET_PARTS = re.compile(
+_SECRET_PARTS = (
     "token|secret|passw|passphrase|signature|credential|authorization|sessi(?:on)?_?id|samlresponse"
     "|(?:api|app|access|auth|private|license|subscription)key|(?<!mon|don|tur|hoc|joc|hot)key$"
     "|^(?:(?:pass|access|auth|reset|login|verification|confirmation)[_-]?)?code$|^appid$"
 )
-_NAMES_A_THING = re.compile(
+_NAMES_A_THING = (
     r"(?i)(?:ids?|cursor|hash|sha[0-9]*|digest|etag|version|rev|ref|commit|after|before|from|to"
     r"|page|schema|name|file|path|url|uri|address|q|query|v)$"
 )
 
 # In a URL
 
-_PASSWORD = re.compile(r"(?<=://)(?:([^/?#:\s]*):([^/?#\s]*)|([^/?#:\s]+))@")
+_PASSWORD = r"(?<=://)(?:([^/?#:\s]*):([^/?#\s]*)|([^/?#:\s]+))@"
 _PARAMETER = re.compile(r"(?<=[?&;#])([^=&;?#\s]{1,100})=")
 _VALUE_END = re.compile(r"[&#\s]")
-_ODD_HOOKS = re.compile(  # Slack, Discord, Telegram and Zapier, whose tokens may look like words
+_ODD_HOOKS = (  # Slack, Discord, Telegram and Zapier, whose tokens may look like words
     r"/services/T\w+/B\w+/(\w{16,})|/api/(?:v\d+/)?webhooks/\d+/([\w-]{16,})|/bot(\d+:[\w-]{16,})"
     r"|/hooks/catch/\d+/(\w+)"
 )
 # Where the URL is itself the credential, so that even a UUID further on is a secret.
-_CAPABILITY = re.compile(
+_CAPABILITY = (
     r"(?i)[/._-](?:(?:incoming|web)?hook(?:s|b2)?|(?:api|access)?(?:key|token)|secret|reset|verify"
     r"|confirm|invite|magic|activate|unsubscribe|ping|infura|alchemy)(?=[/._-])"
 )
@@ -84,15 +85,13 @@ _PATH = re.compile(r"(?:[^/?#]*//[^/?#]*)?([^?#]*)")
 
 # In text
 
-_URL_IN_TEXT = re.compile(
-    r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]*[^\s\"<>'`),.;:\]}\\]"
-)
+_URL_IN_TEXT = r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]*[^\s\"<>'`),.;:\]}\\]"
 _SURE = (
     "passw(?:or)?d|passphrase|passcode|pwd|secret|token|credentials?|authorization|cookie|signature"
     "|(?:api|app|access|account|auth|private|secret|license|signing|subscription)[ _-]?key|jwt|otp"
     r"|\bm?pin|_pin"
 )
-_NAMED = re.compile(
+_NAMED = (
     rf"(?i)(?:(?P<sure>{_SURE})(?:s(?=\W{{1,5}}\[\W))?|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
     r"""(?:\\*["']?\]? ?(?P<sign>=>|[:=]|>(?=[^<]{1,200}</)|(?<=["']),) *"""
     r"|(?: (?:is|was|provided|given|used):?)? (?P<bare>))"
@@ -102,10 +101,8 @@ _VALUE = re.compile(
     r"""|([^\s,;&<"'\\)\]}]+)"""
 )
 _SCHEME = re.compile(r"(?i)\b(?:bearer|basic|negotiate|ntlm|apikey|bot|token) +")
-_AFTER_SCHEME = re.compile(
-    r"(?i:\b(?:bearer|basic) +| -u +[^\s:]{1,64}:)([\w.~+/!@#$%-]{6,}+=*+)(?!\w)"
-)
-_IN_LOGIN = re.compile(r"""\w:([^\s:@]{1,200})@(?:tcp|unix)\(|, ?response="?([0-9a-f]{32,})""")
+_AFTER_SCHEME = r"(?i:\b(?:bearer|basic) +| -u +[^\s:]{1,64}:)([\w.~+/!@#$%-]{6,}+=*+)(?!\w)"
+_IN_LOGIN = r"""\w:([^\s:@]{1,200})@(?:tcp|unix)\(|, ?response="?([0-9a-f]{32,})"""
 _PASSWORD_END = re.compile(
     r"""[\s"'<]|[,;&](?:[A-Z]\w+ )?[\w-]{1,40}=|[,;&)\]}\\]{1,4}(?:[\s"']|$)"""
 )
@@ -114,12 +111,12 @@ _NAMES_WHY = re.compile(
     r"[a-z]{1,6}[0-9]?: |/[a-z/._-]+: |(?:[A-Z][a-z]+){2,}(?![\w-])|X-[A-Za-z-]+(?!\w)"
 )
 _COOKIES = re.compile(r"""[^\s=;"']+=[^\s;"']*(?:; ?[^\s=;"']+=[^\s;"']*)*""")
-_SAYS_WHY = re.compile(
+_SAYS_WHY = (
     r"(?i)none|null|nil|true|false|undefined|\[?(?:filtered|redacted)\]?|required|missing|empty"
     r"|invalid|incorrect|wrong|expired|revoked|unknown|denied|failed|mismatch|unauthori[sz]ed"
     r"|forbidden|timeout|[\w.]*(?:error|exception)|eof|[1-5][0-9]{2}|\W*"
 )
-_WORD = re.compile(r"\w+(?:[@.%+\\-]+\w+)*")
+_WORD = r"\w+(?:[@.%+\\-]+\w+)*"
 _is_one_word = re.compile(r"[\w.-]{0,14}").fullmatch  # shorter than any real key
 _may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 
@@ -139,13 +136,13 @@ def mask_text(text: str, secret: bytes | None = None) -> str:
     """Hide the secrets in a message, and in each URL that it quotes."""
     if _is_one_word(text):  # as most keys are
         return text
-    text = _URL_IN_TEXT.sub(lambda found: mask(found[0], secret), text)
+    text = re.sub(_URL_IN_TEXT, lambda found: mask(found[0], secret), text)
     return _hidden(text, _in_text(text), secret)
 
 
 def mask_private(text: str) -> str:
     """For a reply that is shown to others: e-mail addresses, cards and long ids go too."""
-    return _PRIVATE.sub(MASK, mask_text(text))
+    return re.sub(_PRIVATE, MASK, mask_text(text))
 
 
 def mask_header(name: str, value: str) -> str:
@@ -153,8 +150,9 @@ def mask_header(name: str, value: str) -> str:
 
 
 def secrets_in(url: str) -> list[str]:
-    spans = _joined(url, _in_url(url)) if _may_hold_secret(url) else ()
-    return [url[start:end] for start, end in spans]
+    if not _may_hold_secret(url):
+        return []
+    return [url[start:end] for start, end in _joined(url, _in_url(url))]
 
 
 def is_masked(url: str) -> bool:
@@ -180,7 +178,7 @@ def without_quotes(text: str, source: str, *, keep_plain: bool = False) -> str:
         quoted = any(len(each) > 2 and each.casefold() in source for each in spellings)
         return "…" if quoted else word
 
-    return re.sub("…(?: …)+", "…", _WORD.sub(unquoted, text[:2000]))
+    return re.sub("…(?: …)+", "…", re.sub(_WORD, unquoted, text[:2000]))
 
 
 def _hidden(text: str, spans: Iterable[Span], secret: bytes | None) -> str:
@@ -205,12 +203,13 @@ def _joined(text: str, spans: Iterable[Span]) -> list[Span]:
 
 
 def _in_url(url: str, *, by_shape: bool = True) -> Iterator[Span]:
-    for found in _PASSWORD.finditer(url):  # a user name with no password is usually a token
+    for found in re.finditer(_PASSWORD, url) if "@" in url else ():
+        # A user name with no password is usually a token.
         yield found.span(2 if found[2] else 3 if found[3] else 1)
-    yield from (found.span(found.lastindex or 0) for found in _ODD_HOOKS.finditer(url))
+    yield from (found.span(found.lastindex or 0) for found in re.finditer(_ODD_HOOKS, url))
     yield from _in_query(url)
     if by_shape:
-        yield from (found.span() for found in _KEY.finditer(url))
+        yield from (found.span() for found in re.finditer(_KEY, url))
         yield from _in_path(url)
 
 
@@ -218,9 +217,12 @@ def _in_path(url: str) -> Iterator[Span]:
     path = _PATH.match(url)
     assert path  # every part of the pattern is optional
     start, end = path.span(1)
-    if context := _CAPABILITY.search(url, 0, end) or _TRIGGER.search(url, start, end):
+    if not _SEGMENT.search(url, start, end):
+        return
+    capability = re.search(_CAPABILITY, url[:end])
+    if context := capability or _TRIGGER.search(url, start, end):
         for found in _SEGMENT.finditer(url, max(start, context.end()), end):
-            if _is_random(found[0]) or (context.re is _CAPABILITY and _UUID.search(found[0])):
+            if _is_random(found[0]) or (capability and re.search(_UUID, found[0])):
                 yield found.span()
 
 
@@ -243,20 +245,24 @@ def _looks_secret(name: str, value: str) -> bool:
     if "%" in value:  # a percent-encoded URL can carry secrets of its own
         inner = unquote_plus(value)
         named = any(map(_is_secret, _PARAMETER.findall(inner)))
-        return named or any(_in_path(inner)) or bool(_PASSWORD.search(inner) or _KEY.search(inner))
+        return (
+            named
+            or any(_in_path(inner))
+            or bool(re.search(_PASSWORD, inner) or re.search(_KEY, inner))
+        )
     if value.startswith(("/", "http")):
         return any(_in_path(value))
-    return len(value) >= 32 and _is_random(value) and not _NAMES_A_THING.search(name)
+    return len(value) >= 32 and _is_random(value) and not re.search(_NAMES_A_THING, name)
 
 
 def _in_text(text: str) -> Iterator[Span]:
-    yield from (found.span() for found in _KEY.finditer(text))
-    for found in _AFTER_SCHEME.finditer(text):
-        if not _PLAIN_WORD.fullmatch(found[1].rstrip(".")):
+    yield from (found.span() for found in re.finditer(_KEY, text))
+    for found in re.finditer(_AFTER_SCHEME, text):
+        if not re.fullmatch(_PLAIN_WORD, found[1].rstrip(".")):
             yield found.span(1)
-    yield from (found.span(found.lastindex or 0) for found in _IN_LOGIN.finditer(text))
+    yield from (found.span(found.lastindex or 0) for found in re.finditer(_IN_LOGIN, text))
     done = 0
-    for name in _NAMED.finditer(text):
+    for name in re.finditer(_NAMED, text):
         if name.start() >= done and (span := _named_value(text, name)):
             yield span
             done = span[1]
@@ -273,7 +279,7 @@ def _named_value(text: str, name: re.Match[str]) -> Span | None:
         return None
     group = found.lastindex or 0
     quoted, value = group < 5, found[group] if group < 5 else found[group].rstrip(".:")
-    if MASK in value or _SAYS_WHY.fullmatch(value):
+    if MASK in value or re.fullmatch(_SAYS_WHY, value):
         return None
     if not sure:
         secret = bool(sign) and _is_random(value)
@@ -290,15 +296,17 @@ def _named_value(text: str, name: re.Match[str]) -> Span | None:
         secret = False
     else:  # a word that begins a sentence is an explanation, and one that stands alone is not
         goes_on = re.compile(r":? [A-Za-z0-9'\"(]+(?![\w-]*[:=])").match(text, found.end())
-        secret = not (_PLAIN_WORD.fullmatch(value) and (goes_on or "pass" not in sure))
+        secret = not (re.fullmatch(_PLAIN_WORD, value) and (goes_on or "pass" not in sure))
     return (found.start(group), found.start(group) + len(value)) if secret else None
 
 
 def _is_random(value: str) -> bool:
     """Whether it looks made by a machine rather than of words."""
     mixed_case = value != value.lower()  # such a token may have dashes anywhere
-    runs = _RUN.findall(re.sub("[-_]", "", value) if mixed_case and "-" in value else value)
-    return any(not _WORDS.fullmatch(run) for run in runs) or bool(_MIXED.fullmatch(value[:200]))
+    runs = re.findall(_RUN, re.sub("[-_]", "", value) if mixed_case and "-" in value else value)
+    return any(not re.fullmatch(_WORDS, run) for run in runs) or bool(
+        re.fullmatch(_MIXED, value[:200])
+    )
 
 
 def _has_letters_and_digits(value: str) -> bool:
@@ -309,4 +317,4 @@ def _has_letters_and_digits(value: str) -> bool:
 def _is_secret(name: str) -> bool:
     name = unquote_plus(name)
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return not _SECRET_WORDS.isdisjoint(words) or _SECRET_PARTS.search(name.lower()) is not None
+    return not _SECRET_WORDS.isdisjoint(words) or re.search(_SECRET_PARTS, name.lower()) is not None

@@ -29,7 +29,8 @@ class Outcome(StrEnum):
 
 SUCCESSES = frozenset({Outcome.OK, Outcome.DEGRADED})
 FAILURES = frozenset(Outcome) - SUCCESSES - {Outcome.PENDING, Outcome.UNKNOWN}
-
+TRANSIENT = frozenset({Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.HTTP_429, Outcome.HTTP_5XX})
+"""The failures that say that the server is in trouble, and nothing about the request."""
 
 # Before validation, since pydantic refuses the lone surrogates that an error message may hold.
 Words = Annotated[str, BeforeValidator(lambda text: storable(str(text)))]

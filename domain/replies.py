@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from retryledger.domain.outcomes import Outcome, Reply, logged_outcome_of, outcome_of
 from retryledger.domain.policy import Policy
-from retryledger.domain.rate_limits import is_throttled, signals
+from retryledger.domain.server_hints import is_throttled, signals
 
 REDIRECTS = (301, 302, 303, 307, 308)
 

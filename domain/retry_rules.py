@@ -4,15 +4,12 @@ import zlib
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from retryledger.domain.events import Ending
-from retryledger.domain.job import Job
-from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.job import Ending, Job, State
+from retryledger.domain.outcomes import FAILURES, TRANSIENT, Outcome, Reply
 from retryledger.domain.policy import Policy, grown
 from retryledger.domain.replies import is_lasting_redirect
-from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, MICROSECOND, after, spoken
 
-_TRANSIENT = {Outcome.TIMEOUT, Outcome.CONNECTION, Outcome.HTTP_429, Outcome.HTTP_5XX}
 _LONGEST_SPREAD = 300.0
 _LONGEST_LOCAL_WAIT = 3600.0
 
@@ -128,7 +125,7 @@ def keeps_polling(reply: Reply, policy: Policy) -> bool:
     """A poll that failed in passing says nothing about the remote job."""
     return (
         reply.outcome == Outcome.PENDING
-        or reply.outcome in _TRANSIENT
+        or reply.outcome in TRANSIENT
         or reply.status in policy.retry_statuses
         or honoured_retry_after(reply, policy) is not None
     )

@@ -1,10 +1,26 @@
-"""The bases of the domain's models."""
+"""What all settings share: their base, the types of their values, and how a bad one is reported."""
 
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from retryledger.domain.errors import invalid
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.time import seconds
+
+
+def off_or(value: object) -> object:
+    """TOML has no null, so `false` or "none" turns a limit off."""
+    if value is True:
+        raise ValueError("give a number, or false to turn this off")
+    return None if value is False or str(value).lower() in ("none", "off") else value
+
+
+Seconds = Annotated[float, BeforeValidator(seconds)]
+Positive = Annotated[Seconds, Field(gt=0)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(off_or)]
+OptionalCount = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(off_or)]
+OptionalTime = Annotated[Positive | None, BeforeValidator(off_or)]
 
 
 class Frozen(BaseModel):
@@ -25,3 +41,26 @@ class Settings(Frozen):
                 raise invalid(f"invalid {type(self).__name__.lower()}", error) from None
 
         __init__.__pydantic_base_init__ = True  # nested models keep their place in the error
+
+    @classmethod
+    @cache
+    def defaults(cls) -> Self:
+        """These need no checking, so a command with no configuration builds no validator."""
+        return cls.model_construct()
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that differ from their defaults."""
+        usual, own = vars(self.defaults()), vars(self)
+        return {name: own[name] for name in type(self).model_fields if own[name] != usual[name]}
+
+
+def invalid(what: str, error: ValidationError) -> InvalidInput:
+    """Put pydantic's findings on one line, without the values, which may be secret."""
+    problems = []
+    for found in error.errors():
+        where = ".".join(str(part) for part in found["loc"])
+        text = found["msg"].removeprefix("Value error, ")
+        if found["type"] == "extra_forbidden":
+            text = "unknown setting"
+        problems.append(f"{where}: {text}" if where else text)
+    return InvalidInput(f"{what}: {'; '.join(problems)}")

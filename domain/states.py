@@ -1,15 +1,5 @@
-"""The five states of a job. machine.py has the moves between them."""
+"""Moved to job.py."""
 
-from enum import StrEnum
+from retryledger.domain.job import FINISHED, WAITING, State
 
-
-class State(StrEnum):
-    QUEUED = "queued"
-    SUBMITTING = "submitting"
-    DEFERRED = "deferred"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-
-
-WAITING = frozenset({State.QUEUED, State.DEFERRED})
-FINISHED = frozenset({State.SUCCEEDED, State.FAILED})
+__all__ = ["FINISHED", "WAITING", "State"]

@@ -1,22 +1,49 @@
-"""Keeping other people's text harmless."""
+"""Other people's text, made fit for a terminal, an event or a header."""
 
 import re
 
-from retryledger.domain.masking import mask_text
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.masking import mask, mask_text
+from retryledger.domain.urls import normalise
+
+TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
+"""What HTTP allows as a method or a header's name."""
 
 # Control codes, bidirectional overrides, line separators and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey or a database would refuse."""
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    if text.isprintable():
+        return text
+    return re.sub(_UNSAFE, lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def storable(text: str, limit: int = 300) -> str:
     """A message fit for an event, which can never be erased: masked, printable and short."""
     text = text and printable(mask_text(text[: limit * 20]))
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def shown_url(url: str, secret: bytes | None = None) -> str:
+    """A URL as events hold it. `secret` is the ledger's own: see `mask`."""
+    return printable(mask(normalise(url), secret))
+
+
+def shown_key(key: str, secret: bytes | None = None) -> str:
+    """A job's key or ordering key as events hold it."""
+    return printable(mask_text(key, secret))
+
+
+def check_header(name: object, value: object) -> None:
+    """Refuse a header that cannot be sent. No message quotes it, since it may be a credential."""
+    if not (isinstance(name, str) and re.fullmatch(TOKEN, name)):
+        raise InvalidInput("a header's name may hold only letters, digits and signs such as -")
+    if not (isinstance(value, str) and re.fullmatch(r"[\t -~]*", value)):
+        raise InvalidInput(f"the header {name} must be printable ASCII text on one line")
+    if name.lower() in ("content-length", "transfer-encoding"):
+        raise InvalidInput(f"the header {name} is worked out from the body; leave it out")
 
 
 def plural(count: int, noun: str) -> str:

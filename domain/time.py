@@ -4,10 +4,7 @@ import math
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from typing import Annotated
 from zoneinfo import ZoneInfo
-
-from pydantic import BeforeValidator
 
 from retryledger.domain.errors import InvalidInput
 
@@ -55,11 +52,10 @@ def seconds(value: object) -> float:
 
 Duration = float | str | timedelta
 """What `seconds` reads."""
-Seconds = Annotated[float, BeforeValidator(seconds)]
 
 
 def after(moment: datetime, wait: float) -> datetime:
-    return moment + timedelta(seconds=wait)
+    return moment + timedelta(0, wait)
 
 
 def utc(moment: datetime) -> datetime:

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from functools import lru_cache
 from urllib.parse import quote, unquote_plus
 
-_PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*))?([^?#]*)(?:\?([^#]*))?", re.S)
+_ORIGIN = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)")
+_PARTS = re.compile(rf"(?:{_ORIGIN.pattern})?([^?#]*)(?:\?([^#]*))?", re.S)
 _HOST_PORT = re.compile(r"(.*?)(?::([0-9]{0,5}))?", re.S)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _NEEDS_ENCODING = re.compile(r"%[0-9A-Fa-f]{2}|[^A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|-]")
@@ -25,7 +26,6 @@ ID_SEGMENT = (
 )
 """One whole segment of a path that names a thing, not a kind of thing. Polars can run it too."""
 ID = "{id}"
-_is_id = re.compile(ID_SEGMENT).fullmatch
 _LONGEST_WORD = 200  # as in the pattern, which Python would be slow to run on more
 
 
@@ -68,9 +68,14 @@ def route(url: str) -> str:
     """A normalised URL or path with its ids folded, and no login or query: `/orders/{id}`."""
     scheme, authority, path, _ = _split(url)
     first, *segments = path.split("/")
-    folded = (ID if len(part) >= _LONGEST_WORD or _is_id(part) else part for part in segments)
     origin = scheme and f"{scheme}://{authority.rpartition('@')[2]}"
-    return origin + "/".join((first, *folded))
+    return origin + "/".join((first, *map(_folded, segments)))
+
+
+@lru_cache(maxsize=1024)
+def _folded(segment: str) -> str:
+    is_id = len(segment) >= _LONGEST_WORD or re.fullmatch(ID_SEGMENT, segment)
+    return ID if is_id else segment
 
 
 def _origin(scheme: str, authority: str) -> str:
@@ -87,9 +92,14 @@ def _normal_address(scheme: str, address: str) -> str:
 
 def host_of(url: str, *, with_default_port: bool = False) -> str:
     """The host, with its port if that is not the scheme's own. Empty for a bare path."""
-    scheme, authority, _, _ = _split(url)
+    origin = _ORIGIN.match(url)
+    return _host_at(origin[1], origin[2], with_default_port) if origin else ""
+
+
+@lru_cache(maxsize=4096)
+def _host_at(scheme: str, authority: str, with_default_port: bool) -> str:
     host, port = _host_port(authority.rpartition("@")[2])
-    default = _DEFAULT_PORTS.get(scheme)
+    default = _DEFAULT_PORTS.get(scheme.lower())
     port = default if port is None else port
     return host if port is None or (port == default and not with_default_port) else f"{host}:{port}"
 

@@ -2,10 +2,9 @@
 
 import re
 import socket
-from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import is_masked
@@ -87,8 +86,7 @@ def _parsed(url: str) -> "httpx.URL":
         raise ValueError(re.split("[:,]", str(error))[0].lower()) from None
 
 
-@dataclass(frozen=True)
-class Addresses:
+class Addresses(NamedTuple):
     """The addresses that a kind's requests may go to."""
 
     public_only: bool = False

@@ -8,20 +8,18 @@ from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_vali
 
 from retryledger.adapters.config import placeholders
 from retryledger.adapters.payloads import Payload
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.identity import usual_method
 from retryledger.domain.job import Job
-from retryledger.domain.policy import OptionalCount, Policy
-from retryledger.domain.settings import Settings
+from retryledger.domain.policy import Policy
+from retryledger.domain.settings import OptionalCount, Settings
+from retryledger.domain.text import TOKEN as TOKEN
+from retryledger.domain.text import check_header
 from retryledger.domain.time import Duration
 from retryledger.domain.urls import normalise
 
 LOCATION = "location"
 
-TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
-"""What HTTP allows as a method or a header's name."""
 Hook = str | Callable[..., Any]
-_FOR_GUARDS_TOO = ("policy", "url_budget", "coalesce", "drop_query", "drop_params", "fold_slash")
 
 if TYPE_CHECKING:  # a list or a set may be given, and is kept as a tuple
     Names = Collection[str]
@@ -34,9 +32,7 @@ class Kind(Settings):
 
     endpoint: str | None = Field(default=None, repr=False)
     method: Annotated[str, StringConstraints(pattern=TOKEN, to_upper=True)] | None = None
-    headers: Mapping[Annotated[str, StringConstraints(pattern=TOKEN)], str] = Field(
-        default={}, repr=False
-    )
+    headers: Mapping[str, str] = Field(default={}, repr=False)
     auth: Any = Field(default=None, repr=False)
     """An httpx.Auth, a (user, password) pair, or a function of the job that gives one."""
     sign: str | Sequence[str] | Callable[[Job], Any] | None = Field(default=None, repr=False)
@@ -78,54 +74,42 @@ class Kind(Settings):
             raise ValueError(
                 "`once` keeps every request apart and `coalesce` merges them; give one"
             )
-        if self.body is not None and self.form is not None:
-            raise ValueError("give `body` or `form`, not both")
-        for name, template in (("endpoint", self.endpoint), ("poll", self.poll)):
-            if template is None or (name, template) == ("poll", LOCATION):
-                continue
-            start = re.match(r"(?i)https?://[^/?#]+|\$\{\w+\}", template)
-            if not start or placeholders.fields(start[0]):
-                raise ValueError(f"{name} must begin with http:// or https:// and a fixed host")
+        for one, other in (("body", "form"), ("every", "cron")):
+            if getattr(self, one) is not None and getattr(self, other) is not None:
+                raise ValueError(f"give `{one}` or `{other}`, not both")
         if self.poll not in (None, LOCATION) and not self.classify:
             raise ValueError("a `poll` URL needs `classify` to say when a job was accepted")
         if self.classify_poll and not self.poll:
             raise ValueError("`classify_poll` needs `poll` to say where to ask")
-        if self.every is not None and self.cron is not None:
-            raise ValueError("give `every` or `cron`, not both")
-        for name, value in self.headers.items():
-            if not re.fullmatch(r"[\t -~]*", value):
-                raise ValueError(f"the header {name} must be printable ASCII on one line")
-            if name.lower() in ("content-length", "transfer-encoding"):
-                raise ValueError(f"the header {name} is set when the request is sent; leave it out")
         if self.conditional and (self.method not in (None, "GET") or self.template is not None):
             raise ValueError("`conditional` is for GET requests, which have no body")
+        self._check_templates()
+        return self
+
+    def _check_templates(self) -> None:
+        for name, url in (("endpoint", self.endpoint), ("poll", self.poll)):
+            if url is None or (name, url) == ("poll", LOCATION):
+                continue
+            start = re.match(r"(?i)https?://[^/?#]+|\$\{\w+\}", url)
+            if not start or placeholders.fields(start[0]):
+                raise ValueError(f"{name} must begin with http:// or https:// and a fixed host")
+        for name, value in self.headers.items():
+            check_header(name, value)
         if placeholders.fields(self.headers) - {"url"}:
             raise ValueError("a header may hold {url} and ${ENV_NAME}, but no other placeholder")
-        return self
+        if "ticket" in placeholders.fields([self.endpoint, self.template]):
+            raise ValueError("{ticket} belongs in `poll`, since a submission has no ticket yet")
 
     @property
     def template(self) -> object:
         """The body that the kind itself defines, if it does."""
         return self.form if self.body is None else self.body
 
-    @property
-    def schedule(self) -> dict[str, object]:
-        """The settings that it lays over its policy."""
-        given = {"every": self.every, "cron": self.cron, "timezone": self.timezone}
-        return {name: value for name, value in given.items() if value is not None}
-
-    def for_workers(self) -> str:
-        """The settings that it has and that only a worker uses."""
-        fields = type(self).model_fields.items()
-        changed = (name for name, field in fields if getattr(self, name) != field.default)
-        return ", ".join(f"`{name}`" for name in changed if name not in _FOR_GUARDS_TOO)
-
     def filled_headers(self, values: Mapping[str, str]) -> dict[str, str]:
         headers = {}
         for name, template in self.headers.items():
             headers[name.lower()] = value = placeholders.fill(template, values).strip()
-            if not re.fullmatch(r"[\t -~]*", value):
-                raise InvalidInput(f"the header {name} must be printable ASCII on one line")
+            check_header(name, value)
         return headers
 
     def method_for(self, payload: Payload) -> str:

@@ -2,24 +2,33 @@
 
 import re
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationError,
+    model_validator,
+)
 
 from retryledger.adapters.config.addresses import Addresses
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.files.disk import read_toml
-from retryledger.domain.errors import InvalidInput, invalid
-from retryledger.domain.hosts import HostLimits, HostTable, host_pattern
-from retryledger.domain.policy import FOR_GUARDS, PRESETS, Policy
-from retryledger.domain.settings import Settings
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.limits import HostLimits, HostTable, host_pattern
+from retryledger.domain.policy import FOR_GUARDS, Policy
+from retryledger.domain.presets import PRESETS
+from retryledger.domain.settings import Settings, invalid
 
 DEFAULT_FILE = "retryledger.toml"
-
-_plain_kind = cache(Kind)
+_PLAIN = Kind.defaults()
+_SCHEDULE = ("every", "cron", "timezone")
+_FOR_GUARDS_TOO = ("policy", "url_budget", "coalesce", "drop_query", "drop_params", "fold_slash")
 
 
 def as_policy(given: object, base: Policy | str = "default") -> Policy:
@@ -33,6 +42,7 @@ def as_policy(given: object, base: Policy | str = "default") -> Policy:
     return Policy.of(settings.pop("preset", base), **settings)
 
 
+@lru_cache(maxsize=256)
 def kind_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.:-]{0,63}", name):
         raise InvalidInput(f"{name!r} cannot name a kind: use up to 64 letters, digits and _.:-")
@@ -40,8 +50,8 @@ def kind_name(name: str) -> str:
 
 
 class Config(Settings):
-    policy: Annotated[Policy | str | Mapping[str, Any], BeforeValidator(as_policy)] = Field(
-        default_factory=Policy
+    policy: Annotated[InstanceOf[Policy], BeforeValidator(as_policy)] = Field(
+        default_factory=Policy.defaults
     )
     kinds: Mapping[Annotated[str, AfterValidator(kind_name)], Kind] = {}
     hosts: Mapping[Annotated[str, AfterValidator(host_pattern)], HostLimits] = {}
@@ -68,36 +78,24 @@ class Config(Settings):
     def _consistent(self) -> Self:
         if self.public_only and self.allow_link_local:
             raise ValueError("public_only and allow_link_local contradict each other")
-        _ = self._policies  # refuse a bad policy now, not at the kind's first job
+        _ = self._policies, self.host_table  # refuse a bad one now, not at its first job
         return self
 
     @cached_property
     def _policies(self) -> dict[str | None, Policy]:
-        base = as_policy(self.policy)
-        policies: dict[str | None, Policy] = {None: base}
+        policies: dict[str | None, Policy] = {}
         for name, kind in self.kinds.items():
             try:
-                given = kind.policy
-                of_guard = isinstance(given, Mapping) and not FOR_GUARDS.isdisjoint(given)
-                under = "guard" if of_guard and not base.guarded else base
-                policy = base if given is None else as_policy(given, under)
-                if schedule := kind.schedule:
-                    policy = Policy.of(policy, name=policy.name, **schedule)
-                if policy.guarded and (unused := kind.for_workers()):
-                    raise InvalidInput(
-                        f"a guard's caller sends its requests, so {unused} cannot apply"
-                    )
+                policies[name] = _policy_of(kind, self.policy)
             except InvalidInput as error:
                 raise ValueError(f"kinds.{name}: {error}") from None
-            policies[name] = policy
         return policies
 
     def kind(self, name: str) -> Kind:
-        return self.kinds.get(name) or _plain_kind()
+        return self.kinds.get(name) or _PLAIN
 
     def policy_for(self, kind: str | None = None) -> Policy:
-        policies = self._policies
-        return policies.get(kind) or policies[None]
+        return self._policies.get(kind) or self.policy
 
     def addresses(self, kind: str | None = None) -> Addresses:
         public_only = self.public_only
@@ -110,10 +108,25 @@ class Config(Settings):
         return HostTable(self.hosts)
 
 
+def _policy_of(kind: Kind, base: Policy) -> Policy:
+    """The kind's policy and schedule, laid over the configuration's policy."""
+    given = kind.policy
+    is_for_guards = isinstance(given, Mapping) and not FOR_GUARDS.isdisjoint(given)
+    under = "guard" if is_for_guards and not base.guarded else base
+    policy = base if given is None else as_policy(given, under)
+    changed = kind.changed()
+    if schedule := {name: changed[name] for name in _SCHEDULE if name in changed}:
+        policy = Policy.of(policy, name=policy.name, **schedule)
+    if policy.guarded and (unused := [f"`{n}`" for n in changed if n not in _FOR_GUARDS_TOO]):
+        names = ", ".join(unused)
+        raise InvalidInput(f"a guard's caller sends its requests, so {names} cannot apply")
+    return policy
+
+
 def load_config(path: str | PathLike[str] | None = None) -> Config:
     """Read a TOML file. With no path, read retryledger.toml if there is one."""
     if path is None and not Path(DEFAULT_FILE).exists():
-        return Config()
+        return Config.defaults()
     file = Path(DEFAULT_FILE if path is None else path)
     return _config_of(read_toml(file), file)
 

@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from retryledger.adapters.files.disk import read_text, replacing
-from retryledger.domain.errors import InvalidInput, invalid
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.settings import invalid
 from retryledger.domain.simulation.ready_scenarios import READY
 from retryledger.domain.simulation.scenario import Scenario
 

@@ -5,9 +5,8 @@ from typing import Literal
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft, Step
-from retryledger.domain.job import Job
+from retryledger.domain.job import FINISHED, Job
 from retryledger.domain.outcomes import Outcome, Reply
-from retryledger.domain.states import FINISHED
 
 Action = Literal["retry", "cancel", "pause", "resume"]
 
@@ -15,8 +14,7 @@ Action = Literal["retry", "cancel", "pause", "resume"]
 def cancel(job: Job, now: datetime, *, by: str | None = None) -> Step:
     """End the job and whatever it has pending. A reply still on its way will change nothing."""
     draft = Draft(job, now)
-    if job.paused_from in FINISHED:  # a pause must not turn a past success into a failure
-        draft.add(ev.Resumed, state=job.paused_from, by=by)
+    _resume_if_finished(draft, by)
     if draft.offer(ev.Cancelled, by=by):
         return draft.done("applied", "cancelled")
     return draft.done("skipped", f"it is already {draft.job.reason or draft.job.state}")
@@ -74,7 +72,14 @@ def hit(job: Job, now: datetime) -> Step:
 def forget(job: Job, now: datetime) -> Step:
     """Let go of the payload and result. With nothing left to send, the job is cancelled."""
     draft = Draft(job, now)
-    if not job.at_rest:
+    _resume_if_finished(draft, None)
+    if not draft.job.at_rest:
         draft.add(ev.Cancelled)
     draft.add(ev.Forgotten)
     return draft.done("applied", "forgotten")
+
+
+def _resume_if_finished(draft: Draft, by: str | None) -> None:
+    """Otherwise cancelling a paused job would turn its past success into a failure."""
+    if draft.job.paused_from in FINISHED:
+        draft.add(ev.Resumed, state=draft.job.paused_from, by=by)

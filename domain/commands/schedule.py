@@ -1,15 +1,75 @@
-"""When a job that recurs runs next, by its policy's `every` or `cron`."""
+"""When a job runs again: its requeue, its pending change, and its `every` or `cron`.
+
+These are parts of commands. Asking for a job and the passing of time both use them.
+"""
 
 from datetime import datetime
+from typing import Any, NamedTuple
 
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import Draft
 from retryledger.domain.cron import Cron
-from retryledger.domain.job import Job
+from retryledger.domain.job import FINISHED, Job
 from retryledger.domain.policy import Policy
-from retryledger.domain.retry_rules import is_gone
-from retryledger.domain.states import FINISHED
+from retryledger.domain.retry_rules import budget_frees_at, is_gone, throttled_until
 from retryledger.domain.time import after
+
+
+class Content(NamedTuple):
+    """What a request brings to its job: the fields that Requeued and Changed share."""
+
+    payload: str | None
+    depth: int
+    trace: str | None = None
+    url: str | None = None
+
+
+def requeue(
+    draft: Draft, policy: Policy, trigger: str, due_at: datetime, content: Content, **fields: Any
+) -> None:
+    draft.add(ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), **fields)
+    hold(draft, policy)  # now rather than at the claim, so that the caller learns when it runs
+
+
+def hold(draft: Draft, policy: Policy) -> bool:
+    """Defer the job if a Retry-After or the budget rules out sending it when it is due."""
+    job = draft.job
+    if job.forced:
+        return False
+    due_at = max(job.due_at, draft.now)
+    frees_at = budget_frees_at(job, policy)
+    if frees_at and frees_at > max(due_at, job.not_before or due_at):
+        hold_for_budget(draft, policy, frees_at)
+    elif job.not_before and job.not_before > due_at:
+        reason = "the server's Retry-After still holds"
+        draft.add(ev.Deferred, hold="retry_after", reason=reason, due_at=job.not_before)
+    else:
+        return False
+    return True
+
+
+def hold_for_budget(draft: Draft, policy: Policy, until: datetime) -> None:
+    reason = f"the budget of {policy.budget} submissions in 24 h is used up"
+    draft.add(ev.Deferred, hold="budget", reason=reason, due_at=until, budget=policy.budget)
+
+
+def change_due_at(draft: Draft, policy: Policy) -> datetime | None:
+    """Since when a change has been free to start the job afresh, or None if it is not."""
+    job = draft.job
+    until = throttled_until(job, policy)
+    if draft.now < until or not draft.may(ev.Requeued, trigger="change", due_at=draft.now):
+        return None
+    # A job stuck in a backlog keeps its place in the line.
+    return until if job.state in FINISHED else job.due_at
+
+
+def postpone_follow_up(draft: Draft, policy: Policy) -> None:
+    """A finished job's pending change waits out the throttle, counted from its latest request."""
+    job = draft.job
+    if job.follow_up_at and job.state in FINISHED:
+        until = throttled_until(job, policy)
+        if until > job.follow_up_at:
+            draft.add(ev.FollowUpPostponed, due_at=until)
 
 
 def calendar_of(job: Job, policy: Policy) -> Cron | None:
@@ -19,11 +79,12 @@ def calendar_of(job: Job, policy: Policy) -> Cron | None:
 def recurrence(draft: Draft, policy: Policy) -> datetime | None:
     """The run after the one that has ended. Runs missed during downtime are never made up."""
     job = draft.job
-    if calendar := calendar_of(job, policy):
-        return calendar.next_after(max(draft.now, job.updated_at))
-    if policy.every is None or job.from_schedule:
+    if job.from_schedule:
         return None
-    return max(after(job.recent[-1], policy.every), draft.now)
+    if policy.every:
+        return max(after(job.recent[-1], policy.every), draft.now)
+    calendar = policy.calendar
+    return calendar.next_after(max(draft.now, job.updated_at)) if calendar else None
 
 
 def reschedule(draft: Draft, policy: Policy) -> None:

@@ -3,21 +3,13 @@
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.commands.enqueue import Content, change_due_at, hold, requeue, shown_url
-from retryledger.domain.commands.schedule import recurrence, reschedule
+from retryledger.domain.commands import schedule
 from retryledger.domain.commands.step import Draft, Status, Step, status_of
-from retryledger.domain.job import Claim, Job
+from retryledger.domain.job import FINISHED, Claim, Job
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy, grown
-from retryledger.domain.retry_rules import (
-    Decision,
-    decide,
-    is_gone,
-    keeps_polling,
-    poll_wait,
-    throttled_until,
-)
-from retryledger.domain.states import FINISHED
+from retryledger.domain.retry_rules import Decision, decide, is_gone, keeps_polling, poll_wait
+from retryledger.domain.text import shown_url
 from retryledger.domain.time import after, spoken, to_micros
 
 _TAKEN = SUCCESSES | {Outcome.PENDING}
@@ -45,26 +37,35 @@ def claim(
     """
     draft = Draft(job, now)
     _advance(draft, policy)
-    job, now = draft.job, draft.now
-    if not job.is_due(now):
+    if not draft.job.is_due(draft.now):
         return draft.done("skipped", "it is not due")
-    token = f"{job.version + 1}-{to_micros(now):x}"
-    expires_at = after(now, policy.claim_timeout)
-    if job.claim and draft.offer(ev.PollStarted, token=token, expires_at=expires_at):
+    if draft.job.claim:
+        expires_at = after(draft.now, policy.claim_timeout)
+        draft.add(ev.PollStarted, token=_next_token(draft), expires_at=expires_at)
         return draft.done("polling")
-    if hold(draft, policy):
+    if schedule.hold(draft, policy):
         return draft.done("deferred", draft.job.reason)
+    add_claim(draft, policy, method, endpoint=endpoint and shown_url(endpoint))
+    return draft.done("claimed")
+
+
+def add_claim(draft: Draft, policy: Policy, method: str | None, **fields: str | None) -> None:
+    """Claim the job, for a worker or a guard. `fields` are any others of the event Claimed."""
     draft.add(
         ev.Claimed,
-        token=token,
-        expires_at=expires_at,
+        token=_next_token(draft),
+        expires_at=after(draft.now, policy.claim_timeout),
         method=method,
         budget=policy.budget,
-        forced=job.forced,
+        forced=draft.job.forced,
         max_attempts=policy.max_attempts,
-        endpoint=endpoint and shown_url(endpoint),
+        **fields,
     )
-    return draft.done("claimed")
+
+
+def _next_token(draft: Draft) -> str:
+    """The time keeps it apart from the tokens of a purged job that had the same id."""
+    return f"{draft.job.version + 1}-{to_micros(draft.now):x}"
 
 
 def record(job: Job, token: str, reply: Reply, now: datetime, policy: Policy) -> Step:
@@ -94,22 +95,24 @@ def _advance(draft: Draft, policy: Policy) -> Status:
         lost = Outcome.TIMEOUT if job.claim.poll_deadline else Outcome.CLAIM_EXPIRED
         reply = Reply(outcome=lost, detail="the worker did not report in time")
         return _record(draft, job.claim, reply, policy)
-    if job.follow_up and (due_at := change_due_at(draft, policy)):
-        requeue(draft, policy, "change", due_at, Content(job.payload, None, job.depth, job.trace))
+    if job.follow_up_at and (due_at := schedule.change_due_at(draft, policy)):
+        content = schedule.Content(job.payload, job.depth, job.trace)
+        schedule.requeue(draft, policy, "change", due_at, content)
         return "queued"
     if job.state not in FINISHED:
         return "skipped"
-    _postpone_follow_up(draft, policy)
-    reschedule(draft, policy)
-    if draft.job.recur_at and draft.now >= draft.job.recur_at:
-        requeue(
-            draft, policy, "schedule", draft.job.recur_at, Content(job.payload, None, job.depth)
-        )
+    schedule.postpone_follow_up(draft, policy)
+    schedule.reschedule(draft, policy)
+    if (due_at := draft.job.recur_at) and draft.now >= due_at:
+        content = schedule.Content(job.payload, job.depth)  # a new run is a trace of its own
+        schedule.requeue(draft, policy, "schedule", due_at, content)
         return "queued"
     return "applied" if draft.events else "skipped"
 
 
 def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
+    if reply.outcome in SUCCESSES:
+        return settle(draft, reply, policy)
     now = draft.now
     if reply.outcome == Outcome.UNKNOWN:
         reply = reply.model_copy(update={"outcome": Outcome.UNEXPECTED})
@@ -118,7 +121,7 @@ def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
         poll_at = _poll_at(draft, reply, policy, policy.poll_min, deadline)
         draft.add(ev.Accepted, reply=reply, poll_at=poll_at, deadline=deadline)
         return "accepted"
-    if held.poll_deadline and reply.outcome not in SUCCESSES and keeps_polling(reply, policy):
+    if held.poll_deadline and keeps_polling(reply, policy):
         # The deadline is checked after a poll, so a worker that was away still collects a result.
         if now < held.poll_deadline:
             wait = grown(policy.poll_min, 2, held.polls, policy.poll_max)
@@ -133,11 +136,11 @@ def _record(draft: Draft, held: Claim, reply: Reply, policy: Policy) -> Status:
 def settle(draft: Draft, reply: Reply, policy: Policy, decision: Decision | None = None) -> Status:
     """End the job's claim with this reply. A guard brings its own `decision` on a failure."""
     if reply.outcome in SUCCESSES:
-        draft.add(ev.Succeeded, reply=reply, recur_at=recurrence(draft, policy))
+        draft.add(ev.Succeeded, reply=reply, recur_at=schedule.recurrence(draft, policy))
     else:
         _fail(draft, reply, policy, decision or decide(draft.job, reply, draft.now, policy))
     status = status_of(draft.events[-1])
-    _postpone_follow_up(draft, policy)
+    schedule.postpone_follow_up(draft, policy)
     if draft.job.pausing:
         draft.add(ev.Paused)
     return status
@@ -155,21 +158,11 @@ def _fail(draft: Draft, reply: Reply, policy: Policy, decision: Decision) -> Non
     due_at = after(draft.now, wait)
     # Under the old key, the server would only point again at the work that it has failed.
     new_key = reply.outcome == Outcome.REMOTE_FAILED
+    again = {"reply": reply, "reason": reason, "due_at": due_at, "new_key": new_key}
     if action in ("retry", "resend"):
-        counted = action == "retry"
-        draft.add(
-            ev.RetryScheduled,
-            reply=reply,
-            reason=reason,
-            due_at=due_at,
-            counted=counted,
-            new_key=new_key,
-        )
+        draft.add(ev.RetryScheduled, counted=action == "retry", **again)
     elif action in ("defer", "open_circuit"):
-        hold = "retry_after" if action == "defer" else "circuit"
-        draft.add(
-            ev.Deferred, hold=hold, reply=reply, reason=reason, due_at=due_at, new_key=new_key
-        )
+        draft.add(ev.Deferred, hold="retry_after" if action == "defer" else "circuit", **again)
     else:
         draft.add(
             ev.Failed,
@@ -177,13 +170,5 @@ def _fail(draft: Draft, reply: Reply, policy: Policy, decision: Decision) -> Non
             reply=reply,
             reason=reason,
             not_before=due_at if wait else None,
-            recur_at=None if is_gone(reply, policy) else recurrence(draft, policy),
+            recur_at=None if is_gone(reply, policy) else schedule.recurrence(draft, policy),
         )
-
-
-def _postpone_follow_up(draft: Draft, policy: Policy) -> None:
-    job = draft.job
-    if job.follow_up_at and job.state in FINISHED:
-        until = throttled_until(job, policy)
-        if until > job.follow_up_at:
-            draft.add(ev.FollowUpPostponed, due_at=until)

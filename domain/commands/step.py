@@ -1,8 +1,7 @@
-"""What a command returns."""
+"""What a command returns, and the draft in which it is put together."""
 
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from retryledger.domain import events as ev
 from retryledger.domain.errors import IllegalMove
@@ -12,31 +11,16 @@ from retryledger.domain.job import Job
 from retryledger.domain.machine import state_after
 from retryledger.domain.time import after, utc
 
-Status = Literal[
-    # asking for a job
-    "queued",
-    "merged",
-    "throttled",
-    "refused",
-    # claiming it
-    "claimed",
-    "polling",
-    # recording a reply
-    "succeeded",
-    "accepted",
-    "retry_scheduled",
-    "deferred",
-    "circuit_opened",
-    "exhausted",
-    "failed",
-    "ignored",
-    # anything
-    "applied",
-    "skipped",
-]
+Status = (
+    Literal["queued", "merged", "throttled", "refused"]  # of asking for a job
+    | Literal["claimed", "polling", "deferred"]  # of claiming it
+    | Literal["succeeded", "accepted", "retry_scheduled", "ignored"]  # of recording a reply
+    | Literal["circuit_opened", "exhausted", "failed"]  # of a reply that ends its attempts
+    | Literal["applied", "skipped"]  # of anything
+)
 
 # More than the clocks of machines differ by when they are right.
-CLOCK_SLACK = 60.0
+_CLOCKS_DIFFER = 60.0
 
 _STATUSES: dict[type[Event], Status] = {
     ev.Requeued: "queued",
@@ -53,15 +37,14 @@ _STATUSES: dict[type[Event], Status] = {
 
 def status_of(event: Event) -> Status:
     """The decision that an event records."""
-    if isinstance(event, ev.Deferred):
+    if type(event) is ev.Deferred:
         return "circuit_opened" if event.hold == "circuit" else "deferred"
-    if isinstance(event, ev.Failed):
+    if type(event) is ev.Failed:
         return "exhausted" if event.ending == "exhausted" else "failed"
     return _STATUSES.get(type(event), "applied")
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Store `events` together, or not at all. `job` is what they fold to."""
 
     job: Job
@@ -78,9 +61,10 @@ class Draft:
         self.now = utc(now)
         self.events: list[Event] = []
 
-    def may(self, event_type: type[Event], **fields: Any) -> bool:
-        """Whether the machine would let this event happen to the job now."""
-        return state_after(self.job, self._next(event_type, fields)) is not None
+    def add(self, event_type: type[Event], **fields: Any) -> None:
+        event = event_type(version=self.job.version + 1, at=self.now, **fields)
+        self.job = evolve(self.job, event)
+        self.events.append(event)
 
     def offer(self, event_type: type[Event], **fields: Any) -> bool:
         """Add the event if the machine allows it, and say whether it did."""
@@ -90,18 +74,16 @@ class Draft:
             return False
         return True
 
-    def add(self, event_type: type[Event], **fields: Any) -> None:
-        event = self._next(event_type, fields)
-        self.job = evolve(self.job, event)
-        self.events.append(event)
+    def may(self, event_type: type[Event], **fields: Any) -> bool:
+        """Whether the machine would let this event happen to the job now."""
+        event = event_type(version=self.job.version + 1, at=self.now, **fields)
+        return state_after(self.job, event) is not None
 
-    def rewind(self) -> None:
-        """Move the job's times back, if they were written by a clock that was ahead."""
-        if self.job.updated_at > self.now and self.job.updated_at > after(self.now, CLOCK_SLACK):
-            self.add(ev.Rewound)
+    def rewind(self) -> bool:
+        """Move the job's times back if a clock that was ahead wrote them, and say if it did."""
+        latest = self.job.updated_at
+        is_ahead = latest > self.now and latest > after(self.now, _CLOCKS_DIFFER)
+        return is_ahead and self.offer(ev.Rewound)
 
     def done(self, status: Status, reason: str = "") -> Step:
         return Step(self.job, tuple(self.events), status, reason)
-
-    def _next(self, event_type: type[Event], fields: dict[str, Any]) -> Event:
-        return event_type(version=self.job.version + 1, at=self.now, **fields)

@@ -1,7 +1,6 @@
 """A scenario: how a server behaved and when the work was asked for, with no policy in it."""
 
 import json
-import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -14,25 +13,20 @@ from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import Outcome, Reply, outcome_of
 from retryledger.domain.policy import Policy
 from retryledger.domain.replies import Asked, reply_to
-from retryledger.domain.settings import Frozen
-from retryledger.domain.time import DAY, EPOCH, Seconds
+from retryledger.domain.settings import Frozen, Seconds
+from retryledger.domain.text import check_header
+from retryledger.domain.time import DAY, EPOCH
 
 MOST_SUBMISSIONS = 1_000_000
 """No run of one scenario is longer than this."""
 MOST_JOBS = 10_000
 
 _INSTANT = 5e-7  # the simulator's clock counts whole microseconds
-_FRAMING = ("content-length", "transfer-encoding")
 
 
 def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
     for name, value in headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise ValueError(f"{name!r} is not a header's name")
-        if name.lower() in _FRAMING:
-            raise ValueError(f"leave out {name}, which is worked out from the body")
-        if not re.fullmatch(r"[\t -~]*", value):
-            raise ValueError(f"the value of {name} must be one line of ASCII")
+        check_header(name, value)
     return headers
 
 

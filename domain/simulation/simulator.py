@@ -8,7 +8,7 @@ from datetime import datetime
 from retryledger.domain.commands.enqueue import Trigger, create, request
 from retryledger.domain.commands.send import claim, record
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.job import Job
+from retryledger.domain.job import Job, State
 from retryledger.domain.outcomes import SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.simulation import guarded_caller
@@ -19,7 +19,6 @@ from retryledger.domain.simulation.scenario import (
     Server,
     Turn,
 )
-from retryledger.domain.states import State
 from retryledger.domain.time import DAY, EPOCH, after, spoken
 
 # A policy with no waits would otherwise spin for ever at one instant.

@@ -130,7 +130,7 @@ def test_a_long_first_wait_lifts_the_inherited_ceiling():
 
 def test_importing_the_domain_loads_no_io_library():
     heavy = {"httpx", "aiohttp", "polars", "typer", "sqlite3", "psycopg", "eventsourcing"}
-    code = "import sys, retryledger.domain; print(*sys.modules)"
+    code = "import sys; from retryledger.domain import *; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
