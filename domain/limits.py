@@ -68,9 +68,7 @@ class HostLimits(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if "circuit_open" in self.changed() and not self.circuit_failures:
-            raise ValueError(
-                "`circuit_open` needs `circuit_failures` to say when the circuit opens"
-            )
+            raise ValueError("`circuit_open` needs `circuit_failures` to say when it opens")
         return self
 
     @cached_property

@@ -34,7 +34,7 @@ class Settings(Frozen):
 
     if not TYPE_CHECKING:  # type checkers should see the fields as the arguments
 
-        def __init__(self, **settings):
+        def __init__(self, /, **settings):
             try:
                 super().__init__(**settings)
             except ValidationError as error:
