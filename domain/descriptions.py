@@ -3,10 +3,21 @@
 from datetime import datetime
 
 from retryledger.domain import events as ev
-from retryledger.domain.job import Job, State
-from retryledger.domain.outcomes import Outcome
+from retryledger.domain.job import FINISHED, Job, State
+from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.text import plural
 from retryledger.domain.time import iso, spoken
+
+# For the events that have no details.
+_SENTENCES: dict[type[ev.Event], str] = {
+    ev.Refused: "it is still being asked for",
+    ev.Rewound: "the clock had been ahead, so its times were moved back",
+    ev.PauseRequested: "it pauses when its submission ends",
+    ev.Forgotten: "its payloads and results were erased",
+    ev.Abandoned: "its caller stopped trying",
+    ev.Purged: "the metrics keep what purged jobs had added to them",
+    **dict.fromkeys((ev.Cancelled, ev.Paused, ev.Hit), ""),  # the type says it all
+}
 
 
 def explain(job: Job, now: datetime) -> str:
@@ -14,7 +25,7 @@ def explain(job: Job, now: datetime) -> str:
     sentences = [_state(job, now)]
     if job.pausing:
         sentences.append("It pauses when this submission ends")
-    if job.follow_up_at and job.state in (State.SUCCEEDED, State.FAILED):
+    if job.follow_up_at and job.state in FINISHED:
         sentences.append(f"A change is throttled until {_when(job.follow_up_at, now)}")
     elif job.follow_up_at:
         sentences.append("A change is pending")
@@ -54,12 +65,9 @@ def _when(moment: datetime, now: datetime) -> str:
 
 def describe(event: ev.Event) -> str:
     """One line on what an event says beyond its type."""
-    details, by = _details(event), vars(event).get("by")
-    return "; ".join(filter(None, (details, f"by {by}"))) if by else details
-
-
-def _place(event: ev.Created | ev.Placed) -> tuple[tuple[str, object], ...]:
-    return ("priority", event.priority), ("ordering key", event.ordering_key)
+    by = vars(event).get("by")
+    details = _SENTENCES[type(event)] if type(event) in _SENTENCES else _details(event)
+    return _joined(details, by and f"by {by}")
 
 
 def _details(event: ev.Event) -> str:
@@ -67,77 +75,60 @@ def _details(event: ev.Event) -> str:
         return spoken(max(0.0, (until - event.at).total_seconds()))
 
     match event:
-        case ev.Succeeded():
-            return str(event.reply)
         case ev.Created():
-            named = (("kind", event.kind), ("key", event.key), ("tag", event.tag), *_place(event))
-            origin = "; it follows up a recurring job, so it does not recur" * event.from_schedule
-            return ", ".join(f"{name} {value}" for name, value in named if value) + origin
-        case ev.Scheduled():
-            return f"not before {wait(event.start_at)} from now" if event.start_at else "no delay"
-        case ev.Placed():
-            return ", ".join(
-                f"{name} {value}" for name, value in _place(event) if value is not None
-            )
-        case ev.Refused():
-            return "it is still being asked for"
-        case ev.Rewound():
-            return "the clock had been ahead, so its times were moved back"
-        case ev.Reclaimed():
-            return "polling goes on" if event.poll_deadline else "its reply came after all"
+            named = _named(event, "kind", "key", "tag", "priority", "ordering_key")
+            origin = "it follows up a recurring job, so it does not recur"
+            return _joined(named, event.from_schedule and origin)
         case ev.Tagged():
             return f"tag {event.tag}"
+        case ev.Placed():
+            return _joined(f"priority {event.priority}", _named(event, "ordering_key"), by=", ")
+        case ev.Scheduled():
+            return f"not before {wait(event.start_at)} from now" if event.start_at else "no delay"
         case ev.Requeued():
-            forced = ", forced" if event.forced else ""
-            return f"{event.trigger}{forced}; due in {wait(event.due_at)}"
+            return f"{event.trigger}{', forced' * event.forced}; due in {wait(event.due_at)}"
         case ev.Changed() | ev.FollowUpPostponed():
             alone = f", or by itself in {wait(event.due_at)}" if event.due_at else ""
             return f"goes with the next claim{alone}"
         case ev.Rescheduled():
             return f"recurs in {wait(event.recur_at)}" if event.recur_at else "no longer recurs"
         case ev.Claimed():
-            return ", ".join(filter(None, (event.method, "forced" * event.forced, event.site)))
+            return _joined(event.method, event.forced and "forced", event.site, by=", ")
+        case ev.Reclaimed():
+            return "polling goes on" if event.poll_deadline else "its reply came after all"
+        case ev.PollStarted() | ev.HandlerStarted():
+            return f"presumed lost in {wait(event.expires_at)}"
         case ev.Accepted() | ev.Polled():
             return f"{event.reply}; poll in {wait(event.poll_at)}"
-        case ev.RetryScheduled() | ev.Deferred() | ev.Failed():
-            parts = [event.reply.brief() if event.reply else "", event.reason]
-            if event.reply and event.reply.detail and event.reason.endswith(event.reply.detail):
-                status = event.reply.status  # the reason repeats the rest
-                parts[0] = f"status {status}" if status else ""
-            if not isinstance(event, ev.Failed):
-                circuit = isinstance(event, ev.Deferred) and event.hold == "circuit"
-                parts.append(f"{'circuit open for' if circuit else 'waits'} {wait(event.due_at)}")
-            return "; ".join(filter(None, parts))
+        case ev.Succeeded():
+            return str(event.reply)
+        case ev.Failed():
+            return _failure(event.reply, event.reason)
+        case ev.Deferred(hold="circuit"):
+            return f"{_failure(event.reply, event.reason)}; circuit open for {wait(event.due_at)}"
+        case ev.RetryScheduled() | ev.Deferred():
+            return _joined(_failure(event.reply, event.reason), f"waits {wait(event.due_at)}")
         case ev.LateReply():
             return f"{event.reply}; its claim had already ended, so nothing changed"
         case ev.Rejected():
             return event.reason
         case ev.Resumed():
             return f"back to {event.state}"
-        case ev.HandlerFinished():
-            parts = [event.status, event.reason]
-            if event.skipped:
-                first = event.skipped[0]
-                parts.append(
-                    f"{plural(len(event.skipped), 'item')} skipped ({first.item}: {first.reason})"
-                )
-            if event.retry_at:
-                parts.append(f"tries again in {wait(event.retry_at)}")
-            return "; ".join(filter(None, parts))
-        case ev.HandlerScheduled():
-            return event.handler
         case ev.Joined():
-            return ", ".join(filter(None, (event.method, "beside the request that is out")))
+            return _joined(event.method, "beside the request that is out", by=", ")
         case ev.Reported():
-            waits = f"waits {wait(event.due_at)}" if event.due_at else ""
             said = event.reply.brief() if event.reason else str(event.reply)
-            return "; ".join(filter(None, (event.method, said, event.reason, waits, event.site)))
+            waits = event.due_at and f"waits {wait(event.due_at)}"
+            return _joined(event.method, said, event.reason, waits, event.site)
         case ev.Slowed():
             where = f" at {event.site}" if event.site else ""
             return f"{'slowed' if event.enforced else 'would have slowed'} the loop{where}"
-        case ev.Abandoned():
-            return "its caller stopped trying"
-        case ev.Observed() if event.guarded:
+        case ev.HandlerScheduled():
+            return event.handler
+        case ev.HandlerFinished():
+            again = event.retry_at and f"tries again in {wait(event.retry_at)}"
+            return _joined(event.status, event.reason, _skipped(event.skipped), again)
+        case ev.Observed(guarded=True):
             refused = sum(each.count for each in event.refusals if each.enforced)
             calls = sum(each.calls for each in event.sightings)
             return f"{plural(calls, 'request')} passed a guard; {refused} refused"
@@ -148,14 +139,25 @@ def _details(event: ev.Event) -> str:
         case ev.DayPurged():
             count = sum(count for _, count in event.outcomes)
             return f"{plural(count, 'submission')} of {event.day:%Y-%m-%d} remain only as a count"
-        case ev.Purged():
-            return "the metrics keep what purged jobs had added to them"
-        case ev.PauseRequested():
-            return "it pauses when its submission ends"
-        case ev.Forgotten():
-            return "its payloads and results were erased"
-        case ev.PollStarted() | ev.HandlerStarted():
-            return f"presumed lost in {wait(event.expires_at)}"
-        case ev.Cancelled() | ev.Paused() | ev.Hit():
-            return ""  # the type says it all
     raise NotImplementedError(f"the event {event.type} has no description")
+
+
+def _failure(reply: Reply | None, reason: str) -> str:
+    if reply and reply.detail and reason.endswith(reply.detail):  # the reason has said it
+        return _joined(reply.status and f"status {reply.status}", reason)
+    return _joined(reply and reply.brief(), reason)
+
+
+def _skipped(items: tuple[ev.SkippedItem, ...]) -> str:
+    if not items:
+        return ""
+    return f"{plural(len(items), 'item')} skipped ({items[0].item}: {items[0].reason})"
+
+
+def _named(event: ev.Event, *fields: str) -> str:
+    given = (name for name in fields if getattr(event, name))
+    return ", ".join(f"{name.replace('_', ' ')} {getattr(event, name)}" for name in given)
+
+
+def _joined(*parts: object, by: str = "; ") -> str:
+    return by.join(str(part) for part in parts if part)

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, model_validator
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import mask
-from retryledger.domain.settings import OptionalCount, Positive, Seconds, Settings
+from retryledger.domain.settings import OFF, OptionalCount, Positive, Seconds, Settings
 from retryledger.domain.time import seconds
 from retryledger.domain.urls import digest
 
@@ -38,7 +38,7 @@ class Rate(NamedTuple):
 
 
 def _rate(given: object) -> str | None:
-    if given is None or given is False:
+    if str(given).lower() in OFF:
         return None
     Rate.parse(str(given))
     return str(given)
@@ -132,8 +132,8 @@ class HostTable:
     def __init__(self, entries: Mapping[str, HostLimits]) -> None:
         self._entries: dict[tuple[str, int | None], Limit] = {}
         for name, rules in entries.items():
-            if same := self._entries.get(_split(name)):
-                raise InvalidInput(f"hosts: {name} is {same.name} again; give it one entry")
+            if _split(name) in self._entries:
+                raise InvalidInput(f"hosts: {name} has a second entry in another spelling")
             self._entries[_split(name)] = of_host(name.lower(), rules)
 
     def limit(self, address: str) -> Limit:

@@ -245,11 +245,8 @@ def _looks_secret(name: str, value: str) -> bool:
     if "%" in value:  # a percent-encoded URL can carry secrets of its own
         inner = unquote_plus(value)
         named = any(map(_is_secret, _PARAMETER.findall(inner)))
-        return (
-            named
-            or any(_in_path(inner))
-            or bool(re.search(_PASSWORD, inner) or re.search(_KEY, inner))
-        )
+        shaped = re.search(_PASSWORD, inner) or re.search(_KEY, inner)
+        return named or bool(shaped) or any(_in_path(inner))
     if value.startswith(("/", "http")):
         return any(_in_path(value))
     return len(value) >= 32 and _is_random(value) and not re.search(_NAMES_A_THING, name)
@@ -304,9 +301,8 @@ def _is_random(value: str) -> bool:
     """Whether it looks made by a machine rather than of words."""
     mixed_case = value != value.lower()  # such a token may have dashes anywhere
     runs = re.findall(_RUN, re.sub("[-_]", "", value) if mixed_case and "-" in value else value)
-    return any(not re.fullmatch(_WORDS, run) for run in runs) or bool(
-        re.fullmatch(_MIXED, value[:200])
-    )
+    has_odd_run = any(not re.fullmatch(_WORDS, run) for run in runs)
+    return has_odd_run or bool(re.fullmatch(_MIXED, value[:200]))
 
 
 def _has_letters_and_digits(value: str) -> bool:

@@ -1,4 +1,4 @@
-"""A policy: the numbers behind every rule."""
+"""A policy: the numbers behind every rule, how one is laid over another, and its words."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import FAILURES, Outcome
 from retryledger.domain.presets import PRESETS as PRESETS
 from retryledger.domain.settings import (
+    OFF,
     Count,
     OptionalCount,
     OptionalTime,
@@ -173,7 +174,11 @@ class Policy(Settings):
             raise ValueError("`timezone` is that of a `cron`, and there is none")
         if self.count_successes and not self.budget:
             raise ValueError("count_successes needs a `budget` to count them against")
-        if self.circuit and self.max_attempts is None and not self.classes:
+        rows = self.classes.values()
+        never_opens = any(row.circuit and not row.max_attempts for row in rows) or (
+            self.circuit and not any(row.max_attempts for row in rows)
+        )
+        if never_opens and self.max_attempts is None:
             raise ValueError("a `circuit` opens at `max_attempts`, and there is none")
 
     def _check_schedule(self) -> None:
@@ -221,16 +226,61 @@ def grown(start: float, factor: float, steps: int, ceiling: float) -> float:
         return ceiling if start else 0.0
 
 
+def waits_of(policy: Policy, attempts: int) -> list[float]:
+    """The waits between that many attempts, before jitter."""
+    return [policy.backoff(count) for count in range(1, attempts)]
+
+
+def spelled_out(policy: Policy) -> str:
+    """Such as "3 attempts, waiting 2 min and 4 min; at most 24 requests a day for each job"."""
+    cap = policy.max_attempts
+    attempts = f"{cap:,} attempts" if cap else "unlimited attempts"
+    parts = ["1 attempt" if cap == 1 else f"{attempts}, {_waits_in_words(policy)}"]
+    if policy.circuit and cap:
+        parts.append(f"then a pause of {spoken(policy.circuit)} and a new start")
+    if policy.classes:
+        parts.append(f"rules of their own for {', '.join(policy.classes)}")
+    if not policy.retry_after_statuses:
+        parts.append("Retry-After is ignored")
+    if policy.budget:
+        parts.append(f"at most {policy.budget:,} a day for each job")
+    return "; ".join(parts)
+
+
+def _waits_in_words(policy: Policy) -> str:
+    count = policy.max_attempts - 1 if policy.max_attempts else 10**6
+    if policy.guarded:
+        held = f"held for up to {spoken(policy.max_delay)} at a time"
+        return f"slowed after {policy.slow_after:,} and {held} once they have long been failing"
+    first, last = policy.backoff(policy.free_tries), policy.backoff(count)
+    if not last:
+        return "with no wait"
+    if policy.free_tries > 1:
+        waits = spoken(last) if first == last else f"from {spoken(first)} up to {spoken(last)}"
+        return f"the first {policy.free_tries:,} at once and then waiting {waits}"
+    if first == last:
+        return f"waiting {spoken(first)}" + " each time" * (count > 1)
+    if count <= 4:  # few enough to list
+        *earlier, final = map(spoken, waits_of(policy, count + 1))
+        return f"waiting {', '.join(earlier)} and {final}"
+    if policy.delays:
+        return f"with waits that grow from {spoken(first)} to {spoken(last)}"
+    factor = "twice" if policy.multiplier == 2 else f"{policy.multiplier:g} times"
+    return f"waiting {spoken(first)}, then {factor} as long each time, up to {spoken(last)}"
+
+
 def _laid_over(base: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with whatever they inherit from `base` and do not contradict."""
     inherited = dict(base)
     if settings:
         inherited["name"] = f"{base.get('name', 'default').removesuffix(' (changed)')} (changed)"
     for one, others in _RIVALS.items():
-        if settings.get(one):
+        if _is_on(settings.get(one)):
             inherited = {name: value for name, value in inherited.items() if name not in others}
-        if any(settings.get(name) is not None for name in others):
+        if any(_is_on(settings.get(name)) for name in others):
             inherited.pop(one, None)
+    if "cron" in settings and not _is_on(settings["cron"]):
+        inherited.pop("timezone", None)
     # Someone who asks for a long first wait means it, whatever ceiling they inherited.
     for low, high in _RANGES:
         if low in settings:
@@ -244,3 +294,7 @@ def _laid_over(base: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str
             under = dict(merged["classes"].get(name, {}))
             merged["classes"][name] = under | dict(row) if isinstance(row, Mapping) else row
     return merged
+
+
+def _is_on(value: object) -> bool:
+    return value not in (None, (), []) and str(value).lower() not in OFF

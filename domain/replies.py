@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from retryledger.domain.outcomes import Outcome, Reply, logged_outcome_of, outcome_of
 from retryledger.domain.policy import Policy
-from retryledger.domain.server_hints import is_throttled, signals
+from retryledger.domain.server_hints import Signals, is_throttled, signals
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
@@ -36,8 +36,21 @@ def reply_to(
     """A response as a Reply, with whatever it says about coming back."""
     outcome = meaning(status, policy, asked, body)
     named = {name.lower(): value for name, value in headers.items()}
+    said = hints(outcome, status, named, now, policy, body)
+    return Reply(outcome=outcome, status=status, **said._asdict())
+
+
+def hints(
+    outcome: Outcome,
+    status: int,
+    headers: Mapping[str, str],
+    now: datetime,
+    policy: Policy,
+    body: bytes = b"",
+) -> Signals:
+    """What a response says about coming back. The headers' names must be in lower case."""
     refusal = body if outcome == Outcome.HTTP_429 and policy.server_hints else b""
-    return Reply(outcome=outcome, status=status, **signals(status, named, now, refusal)._asdict())
+    return signals(status, headers, now, refusal)
 
 
 def meaning(status: int, policy: Policy, asked: Asked = _A_GET, body: bytes = b"") -> Outcome:
@@ -66,6 +79,11 @@ def accepts(status: int, policy: Policy, asked: Asked) -> bool:
     # A redirect that repeats the request, and is followed, leaves the verdict to the next reply.
     repeated = asked.follow_redirects and not dropped
     return asked.redirect_is_success and status in REDIRECTS and not repeated
+
+
+def has_content(status: int) -> bool:
+    """Whether the status is a success that comes with a body."""
+    return 200 <= status < 300 and status not in (204, 205)
 
 
 def needs_its_body(status: int, asked: Asked, flaw: Outcome | str) -> bool:

@@ -8,12 +8,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import seconds
 
+OFF = ("false", "none", "off")
+"""TOML has no null, so any of these turns a setting off."""
+_PLAINER = {
+    "extra_forbidden": "unknown setting",
+    "tuple_type": "give a list, even of one",
+    "sequence_str": "give a list, even of one",
+}
+
 
 def off_or(value: object) -> object:
-    """TOML has no null, so `false` or "none" turns a limit off."""
     if value is True:
         raise ValueError("give a number, or false to turn this off")
-    return None if value is False or str(value).lower() in ("none", "off") else value
+    return None if str(value).lower() in OFF else value
 
 
 Seconds = Annotated[float, BeforeValidator(seconds)]
@@ -58,9 +65,7 @@ def invalid(what: str, error: ValidationError) -> InvalidInput:
     """Put pydantic's findings on one line, without the values, which may be secret."""
     problems = []
     for found in error.errors():
-        where = ".".join(str(part) for part in found["loc"])
-        text = found["msg"].removeprefix("Value error, ")
-        if found["type"] == "extra_forbidden":
-            text = "unknown setting"
+        where = ".".join(str(part) for part in found["loc"] if part != "[key]")
+        text = _PLAINER.get(found["type"]) or found["msg"].removeprefix("Value error, ")
         problems.append(f"{where}: {text}" if where else text)
     return InvalidInput(f"{what}: {'; '.join(problems)}")

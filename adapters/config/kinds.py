@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, InstanceOf, JsonValue, StringConstraints, model_validator
 
@@ -43,8 +43,8 @@ class Kind(Settings):
 
     policy: InstanceOf[Policy] | str | Mapping[str, Any] | None = None
     """A policy, a preset's name, or settings to lay over the configuration's policy."""
-    every: Duration | None = None
-    cron: str | None = None
+    every: Duration | Literal[False] | None = None
+    cron: str | Literal[False] | None = None
     timezone: str | None = None
     url_budget: OptionalCount = None
     """The most submissions for one URL in any 24 hours, by all of the kind's jobs together."""
@@ -74,9 +74,10 @@ class Kind(Settings):
             raise ValueError(
                 "`once` keeps every request apart and `coalesce` merges them; give one"
             )
-        for one, other in (("body", "form"), ("every", "cron")):
-            if getattr(self, one) is not None and getattr(self, other) is not None:
-                raise ValueError(f"give `{one}` or `{other}`, not both")
+        if self.body is not None and self.form is not None:
+            raise ValueError("give `body` or `form`, not both")
+        if self.every and self.cron:
+            raise ValueError("give `every` or `cron`, not both")
         if self.poll not in (None, LOCATION) and not self.classify:
             raise ValueError("a `poll` URL needs `classify` to say when a job was accepted")
         if self.classify_poll and not self.poll:
@@ -95,6 +96,8 @@ class Kind(Settings):
                 raise ValueError(f"{name} must begin with http:// or https:// and a fixed host")
         for name, value in self.headers.items():
             check_header(name, value)
+        if len({name.lower() for name in self.headers}) < len(self.headers):
+            raise ValueError("a header is given twice; join its values with a comma")
         if placeholders.fields(self.headers) - {"url"}:
             raise ValueError("a header may hold {url} and ${ENV_NAME}, but no other placeholder")
         if "ticket" in placeholders.fields([self.endpoint, self.template]):

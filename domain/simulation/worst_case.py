@@ -75,9 +75,16 @@ def bound(
         return _by_calendar(policy, policy.calendar, replies)
     if policy.guarded:
         witness, endless, assumed = guarded_caller.worst_case(policy, replies)
-        return Bound(
-            policy.name, None if endless else simulate(witness, policy).peak, witness, assumed
-        )
+    else:
+        witness, endless = _search(policy, replies, triggers)
+        assumed = _assumptions(replies, triggers)
+    return Bound(policy.name, None if endless else simulate(witness, policy).peak, witness, assumed)
+
+
+def _search(
+    policy: Policy, replies: Collection[str], triggers: Collection[str]
+) -> tuple[Scenario, bool]:
+    """The fastest schedule that the policy allows, and whether it has no end."""
     # One more than the budget, so that the replay has to show the budget stopping it.
     enough = policy.budget + 1 if policy.budget else None
     try:
@@ -92,13 +99,7 @@ def bound(
             f"the policy {policy.name} allows too many cases to search; "
             "lower max_attempts, lengthen its shortest waits or set a budget"
         ) from None
-    witness = graph.witness(start, walk)
-    return Bound(
-        policy=policy.name,
-        max_submissions=None if endless else simulate(witness, policy).peak,
-        witness=witness,
-        assumptions=_assumptions(replies, triggers),
-    )
+    return graph.witness(start, walk), endless
 
 
 def _by_calendar(policy: Policy, calendar: Cron, replies: Collection[str]) -> Bound:
@@ -142,6 +143,11 @@ class _Node(NamedTuple):
 
 
 class _Graph:
+    """The situations of a job at a claim, and the quickest move from each to each.
+
+    With a `size`, only that many situations have their moves tried.
+    """
+
     def __init__(
         self, policy: Policy, replies: Collection[str], triggers: Collection[str], size: int | None
     ) -> None:
@@ -167,6 +173,7 @@ class _Graph:
         self._explore()
 
     def witness(self, start: int, walk: list[_Move]) -> Scenario:
+        """The turns that bring a new job to the walk's start, and then the walk's own."""
         turns: list[Turn] = []
         node = self._nodes[self._prefixes[start]]
         while node.parent:
@@ -221,6 +228,7 @@ class _Graph:
             self.edges.append(list(best.values()))
 
     def _moves(self, node: _Node) -> Iterator[tuple[_Move, Job, datetime]]:
+        """Each move that leads to another claim, with the job and the time at that claim."""
         policy, seen = self._policy, set()
         for plain, reply in self._distinct_answers(node):
             answered = answer(node.job, reply, node.now, policy)
@@ -269,6 +277,7 @@ class _Graph:
         return (after(job.put_off_since, limit) - now).total_seconds()
 
     def _situation(self, job: Job, now: datetime) -> Hashable:
+        """Those of the job's counters that the policy can still tell apart."""
         policy = self._policy
         caps = [policy.max_attempts or 0, *(r.max_attempts or 0 for r in policy.classes.values())]
         auto_limit = max(policy.auto_failed_limit, policy.auto_succeeded_limit)

@@ -1,17 +1,20 @@
 """`simulate` and `bound`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from retryledger.adapters.config.settings import load_config, load_policy
+from retryledger.adapters.files.scenario_json import load_scenario, scenario_data, write_scenario
 from retryledger.cli.options import ConfigFile, Json, PolicyName
-
-if TYPE_CHECKING:
-    from retryledger.domain.policy import Policy
-    from retryledger.domain.simulation.scenario import Scenario
-    from retryledger.domain.simulation.simulator import Simulation
-    from retryledger.domain.simulation.worst_case import Bound
+from retryledger.cli.output import print_json, print_table, say, warn
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import Policy, spelled_out
+from retryledger.domain.simulation import simulator, worst_case
+from retryledger.domain.simulation.scenario import Scenario, Turn
+from retryledger.domain.text import plural
+from retryledger.domain.time import spoken
 
 KindPolicy = Annotated[
     str | None, typer.Option(metavar="KIND", help="Use this kind's policy from the configuration.")
@@ -21,6 +24,7 @@ Most = Annotated[
     typer.Option("--max", min=0, metavar="N", help="Exit 1 above N submissions in any 24 h."),
 ]
 
+_COLUMNS = ("policy", "submissions", "most in 24 h", "loops", "ends", "given up", "delayed", "by")
 _TURNS_SHOWN = 12
 
 
@@ -46,16 +50,8 @@ def simulate(
     json: Json = False,
 ) -> None:
     """Run a scenario under one or more policies, side by side."""
-    from retryledger.adapters.files.scenario_json import load_scenario
-    from retryledger.cli.output import print_json, print_table, say
-    from retryledger.domain.simulation import simulator
-    from retryledger.domain.simulation.wording import spelled_out
-    from retryledger.domain.time import spoken
-
     loaded = load_scenario(scenario)
-    names = [
-        n for given in policy or () for n in ([given] if Path(given).exists() else given.split(","))
-    ]
+    names = [name for given in policy or () for name in _policy_names(given)]
     policies = [_policy(name, kind, config) for name in names or [""]]
     runs = [simulator.simulate(loaded, each) for each in policies]
     loops = [_loops(loaded, each, run) for each, run in zip(policies, runs, strict=True)]
@@ -63,34 +59,39 @@ def simulate(
         results = [vars(run) | {"loop": loop} for run, loop in zip(runs, loops, strict=True)]
         print_json({"url": loaded.url, "observed": loaded.observed, "results": results})
     else:
-        seen = "" if loaded.observed is None else f"; {loaded.observed:,} submissions were observed"
-        jobs = f"{len(loaded.jobs):,} jobs such as " if loaded.jobs else ""
-        title = f"{jobs}{loaded.url} over {spoken(loaded.duration)}{seen}"
-        named = "url" in loaded.model_fields_set or not loaded.note
-        say(title if loaded.phases and named else loaded.note, "bold")
+        say(_title(loaded), "bold")
         say()
-        print_table(
-            ("policy", "submissions", "most in 24 h", "loops", "ends", "given up", "delayed", "by"),
-            (
-                (
-                    *(run.policy, run.submissions, run.peak, "yes" if loop else "no"),
-                    f"{run.state}{', pending' if run.pending else ''}",
-                    *(run.given_up, run.delayed, f"up to {spoken(run.delay)}" if run.delay else ""),
-                )
-                for run, loop in zip(runs, loops, strict=True)
-            ),
-        )
+        print_table(_COLUMNS, map(_run_row, runs, loops))
         say()
         for each in policies:
             say(f"{each.name}: {spelled_out(each)}.")
-        say("Given up and delayed count the work that the real system got done.", "dim")
-    if (fail_on_loop and any(loops)) or (most is not None and any(r.peak > most for r in runs)):
+        if loaded.successes or loaded.jobs:
+            say("Given up and delayed count the work that the real system got done.", "dim")
+    if fail_on_loop and any(loops):
+        warn("a policy loops", "failed")
+        raise typer.Exit(1)
+    if most is not None and any(run.peak > most for run in runs):
+        warn(f"a policy makes more than {plural(most, 'submission')} in 24 h", "failed")
         raise typer.Exit(1)
 
 
-def _loops(scenario: "Scenario", policy: "Policy", run: "Simulation") -> bool:
+def _title(scenario: Scenario) -> str:
+    if scenario.note and not (scenario.phases and "url" in scenario.model_fields_set):
+        return scenario.note
+    jobs = f"{len(scenario.jobs):,} jobs such as " if scenario.jobs else ""
+    seen = "" if scenario.observed is None else f"; {scenario.observed:,} submissions were observed"
+    return f"{jobs}{scenario.url} over {spoken(scenario.duration)}{seen}"
+
+
+def _run_row(run: simulator.Simulation, loops: bool) -> tuple[object, ...]:
+    ends = f"{run.state}, pending" if run.pending else run.state
+    cost = run.given_up, run.delayed, f"up to {spoken(run.delay)}" if run.delay else ""
+    return run.policy, run.submissions, run.peak, "yes" if loops else "no", ends, *cost
+
+
+def _loops(scenario: Scenario, policy: Policy, run: simulator.Simulation) -> bool:
     """Whether `replay` would call the run a loop, if its requests were POSTs."""
-    from retryledger.domain.simulation import simulator
+    # These load Polars, which `bound` does not need.
     from retryledger.projections.loops.analysis import analyse
     from retryledger.projections.loops.frames import frame_of
     from retryledger.projections.submission import SECOND, Submission
@@ -134,10 +135,6 @@ def bound(
     json: Json = False,
 ) -> None:
     """Find the most submissions that one job can make in 24 h."""
-    from retryledger.adapters.files.scenario_json import scenario_data, write_scenario
-    from retryledger.cli.output import print_json, warn
-    from retryledger.domain.simulation import worst_case
-
     chosen = _policy(policy, kind, config)
     found = worst_case.bound(
         chosen,
@@ -155,11 +152,7 @@ def bound(
         raise typer.Exit(1)
 
 
-def _print_bound(found: "Bound", policy: "Policy") -> None:
-    from retryledger.cli.output import print_table, say
-    from retryledger.domain.text import plural
-    from retryledger.domain.time import spoken
-
+def _print_bound(found: worst_case.Bound, policy: Policy) -> None:
     assumptions = list(found.assumptions)
     if found.max_submissions is None:
         why = "nothing holds such a loop" if policy.guarded else "it can resend without waiting"
@@ -172,18 +165,8 @@ def _print_bound(found: "Bound", policy: "Policy") -> None:
         say(f"Under the policy {found.policy}, {promise}.", "bold")
         if policy.guarded and not policy.budget:  # what usual callers reach, which is far less
             say(assumptions.pop())
-    turns, rows = found.witness.turns, []
-    for turn in turns[:_TURNS_SHOWN]:
-        reply = turn.outcome + ("" if turn.retry_after is None else " with Retry-After")
-        reply += " (stale)" * bool(turn.unsent) + f" ({turn.status})" * bool(turn.status)
-        reply += {True: ", told to retry", False: ", told not to", None: ""}[turn.should_retry]
-        then = [
-            f"after {spoken(turn.wait)}" if turn.wait else "",
-            turn.then or "",
-            f"the next try is {spoken(turn.late)} late" if turn.late else "",
-        ]
-        rows.append((turn.times, reply, ", ".join(filter(None, then))))
-    print_table(("times", "reply", "then"), rows, "Witness")
+    turns = found.witness.turns
+    print_table(("times", "reply", "then"), map(_turn_row, turns[:_TURNS_SHOWN]), "Witness")
     if len(turns) > _TURNS_SHOWN:
         say(f"... and {len(turns) - _TURNS_SHOWN:,} more; --witness FILE writes them all")
     say()
@@ -192,10 +175,24 @@ def _print_bound(found: "Bound", policy: "Policy") -> None:
         say(f"- {assumption}")
 
 
-def _policy(name: str | None, kind: str | None, config: Path | None) -> "Policy":
-    from retryledger.adapters.config.settings import load_config, load_policy
-    from retryledger.domain.errors import InvalidInput
+def _turn_row(turn: Turn) -> tuple[int, str, str]:
+    reply = turn.outcome + ("" if turn.retry_after is None else " with Retry-After")
+    reply += " (stale)" * bool(turn.unsent) + f" ({turn.status})" * bool(turn.status)
+    reply += {True: ", told to retry", False: ", told not to", None: ""}[turn.should_retry]
+    then = [
+        f"after {spoken(turn.wait)}" if turn.wait else "",
+        turn.then or "",
+        f"the next try is {spoken(turn.late)} late" if turn.late else "",
+    ]
+    return turn.times, reply, ", ".join(filter(None, then))
 
+
+def _policy_names(given: str) -> list[str]:
+    """Several may be given at once, unless the comma is part of a file's name."""
+    return [given] if Path(given).exists() else given.split(",")
+
+
+def _policy(name: str | None, kind: str | None, config: Path | None) -> Policy:
     if name and kind:
         raise InvalidInput("give --policy or --kind, not both")
     if name:

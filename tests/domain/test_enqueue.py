@@ -4,6 +4,7 @@ import pytest
 from driving import DAY, HOUR, STEADY, Driver
 
 from retryledger.domain import Policy, cancel, hit, pause, resume
+from retryledger.domain.commands.control import forget
 
 
 def exhausted(policy=STEADY):
@@ -199,3 +200,11 @@ def test_a_new_policy_does_not_rewrite_a_due_time():
     job.policy = Policy.of(base_delay=1)
     job.wait(60)
     assert job.claim().events == ()
+
+
+def test_forgetting_a_paused_job_keeps_its_success():
+    job = Driver()
+    job.send(200)
+    job.do(pause)
+    job.do(forget)
+    assert (job.job.state, job.job.cancelled, job.job.payload) == ("succeeded", False, None)
