@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing
 from functools import partial, wraps
 from itertools import islice
 from os import PathLike
@@ -12,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
+from retryledger.domain.time import time_limit
 from retryledger.ledger import Guarding, Ledger, as_config
 from retryledger.services.auditing.audit import Filters, Moment
 from retryledger.services.context import Context, context_of
-from retryledger.services.enqueueing.enqueue import Receipt, Request
-from retryledger.services.jobs.event_feed import FeedEvent, events_async
+from retryledger.services.enqueueing import inbox
+from retryledger.services.enqueueing.enqueue import Receipt, Request, check_all
+from retryledger.services.jobs.event_feed import POLL_SECONDS, Feed, FeedEvent
 from retryledger.worker.runner import Worker, WorkReport
 from retryledger.worker.submit_now import Submitted, submit
 
@@ -89,10 +90,12 @@ class AsyncLedger(Guarding):
 
     async def events(self, after: int = 0, follow: bool = False) -> AsyncIterator[FeedEvent]:
         """Every event past the position `after`, in commit order. `follow` waits for more."""
-        context = await asyncio.to_thread(self._context)
-        async with aclosing(events_async(context.store, after, follow)) as feed:
-            async for event in feed:
+        feed = Feed((await asyncio.to_thread(self._context)).store, after)
+        while (page := await asyncio.to_thread(feed.next_page)) or follow:
+            for event in page:
                 yield event
+            if not page:
+                await asyncio.sleep(POLL_SECONDS)
 
     async def audit_rows(
         self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
@@ -120,10 +123,12 @@ class AsyncLedger(Guarding):
         if connection is None:
             return await asyncio.to_thread(lambda: self._opened().enqueue_many(requests, **options))
         ledger = self._ledger or await asyncio.to_thread(self._opened)
-        if is_async(connection):
-            return await ledger._enqueue_async(requests, connection, **options)
-        # On a thread, the insert could outlive a cancelled caller and so miss its rollback.
-        return ledger.enqueue_many(requests, connection=connection, **options)
+        if not is_async(connection):
+            # On a thread, the insert could outlive a cancelled caller and so miss its rollback.
+            return ledger.enqueue_many(requests, connection=connection, **options)
+        prepare = partial(inbox.prepare, context_of(ledger), check_all(requests, ledger.config))
+        limit = time_limit(options.get("timeout"))
+        return await ledger._inbox.insert_async(connection, prepare, limit)
 
     enqueue = _with_signature_of(Ledger.enqueue, _enqueue)
     enqueue_many = _with_signature_of(Ledger.enqueue_many, _enqueue_many)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from retryledger.adapters.config.settings import Config, load_config
 from retryledger.adapters.payloads import Result
 from retryledger.adapters.store import backup, rebuild
+from retryledger.adapters.store.inbox_callers import InboxWriter
 from retryledger.adapters.store.queries import jobs as job_queries
 from retryledger.adapters.store.store import Clock, Store
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -27,9 +29,9 @@ from retryledger.services.auditing.audit import Audit, Filters, Moment
 from retryledger.services.context import Context
 from retryledger.services.enqueueing import enqueue, inbox
 from retryledger.services.enqueueing.enqueue import Receipt, Request
-from retryledger.services.jobs import event_feed, exchanges, history
-from retryledger.services.jobs.control import operate
-from retryledger.services.jobs.event_feed import FeedEvent
+from retryledger.services.jobs import exchanges, history
+from retryledger.services.jobs.control import Options, operate
+from retryledger.services.jobs.event_feed import Feed, FeedEvent
 from retryledger.services.jobs.exchanges import Exchange
 from retryledger.services.jobs.history import History
 from retryledger.services.lookup import UNSET, Select, Target, Targets, Unset
@@ -56,10 +58,11 @@ _EVERY_JOB = Select()
 def as_config(given: Config | str | PathLike[str] | None) -> Config:
     if isinstance(given, Config):
         return given
-    return Config() if given is None else load_config(given)
+    return Config.defaults() if given is None else load_config(given)
 
 
 def _age(older_than: Duration | Unset) -> float | None:
+    lookup.refuse_none(older_than=older_than)
     return None if older_than is UNSET else seconds(older_than)
 
 
@@ -134,7 +137,7 @@ class Ledger(Guarding):
         self.config = config
         self._client = client
         self._store = Store(os.fspath(db), create=create, clock=clock)
-        self._inbox = inbox.Inbox(self._store, config)
+        self._inbox = InboxWriter(self._store)
         context = self._context()
         super().__init__(lambda: context.config, lambda: context, clock)
 
@@ -216,16 +219,7 @@ class Ledger(Guarding):
         batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
         if connection is None:
             return list(enqueue.enqueue_checked(self._store, self.config, batch, limit))
-        return self._inbox.insert(batch, connection, limit)
-
-    async def _enqueue_async(
-        self,
-        requests: Iterable[Request | str],
-        connection: object,
-        timeout: Duration | None = None,  # noqa: ASYNC109 - it bounds work on a thread
-    ) -> list[Receipt]:
-        batch, limit = enqueue.check_all(requests, self.config), time_limit(timeout)
-        return await self._inbox.insert_async(batch, connection, limit)
+        return self._inbox.insert(connection, partial(inbox.prepare, self._context(), batch), limit)
 
     def submit(self, request: Request | str) -> "Submitted":
         """Make one submission now, as an explicit request, and wait for its outcome."""
@@ -327,7 +321,7 @@ class Ledger(Guarding):
 
     def events(self, after: int = 0, follow: bool = False) -> Iterator[FeedEvent]:
         """Every event past the position `after`, in commit order. `follow` waits for more."""
-        return event_feed.events(self._store, after, follow)
+        return Feed(self._store, after).events(follow)
 
     # Operating
 
@@ -369,7 +363,7 @@ class Ledger(Guarding):
         finished: also erase all that a finished job has, if it has had no event, not even a hit,
             for `older_than`.
         """
-        lookup.refuse_none(older_than=older_than, keep=keep)
+        lookup.refuse_none(keep=keep)
         rule = erasure.Rule(_age(older_than), None if keep is UNSET else keep, finished)
         return erasure.prune(self._store, rule, dry_run=dry_run)
 
@@ -385,7 +379,6 @@ class Ledger(Guarding):
         With `older_than`, only finished jobs go, and their daily counts stay for audits. Without
         it, jobs that are named, or selected by tag, key or URL, go at once and leave nothing.
         """
-        lookup.refuse_none(older_than=older_than)
         return purge.purge(self._flushed(), targets, _age(older_than), dry_run=dry_run)
 
     def forget(self, targets: Targets) -> Erased:
@@ -417,14 +410,9 @@ class Ledger(Guarding):
         return Context(self._store, self.config, self._client)
 
     def _operate(
-        self,
-        action: control.Action,
-        targets: Targets,
-        *,
-        force: bool = False,
-        cancelled: bool = False,
+        self, action: control.Action, targets: Targets, **options: Unpack[Options]
     ) -> list[Receipt]:
-        receipts = operate(self._flushed(), action, targets, force=force, cancelled=cancelled)
+        receipts = operate(self._flushed(), action, targets, **options)
         self._flush_guards()  # they read the store too, so their very next call obeys
         return receipts
 

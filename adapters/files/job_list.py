@@ -1,30 +1,16 @@
 """Lists of jobs to enqueue: one URL a line, CSV, JSON Lines or OPML."""
 
 import csv
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from itertools import chain, islice
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
+from retryledger.adapters.files.job_fields import JSON, READERS, fields_in, names_a_url, read_json
 from retryledger.adapters.files.opml import read_opml
 from retryledger.adapters.text import StrPath, name_of, open_text
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.text import printable
-from retryledger.domain.time import read_moment
 
-# Other names that a field goes by in people's files, best first.
-_ALSO = {
-    "url": (
-        *("feedurl", "xmlurl", "webhookurl", "targeturl", "pageurl", "uri", "urls"),
-        *("link", "endpoint", "feed", "address"),
-    ),
-    "kind": ("jobkind",),
-    "key": ("jobkey",),
-    "body": ("data", "payload"),
-    "headers": ("header",),
-}
 _TITLE_LINES = 50
 _LONGEST_CELL = 64 * 2**20
 _DELIMITERS = "\t,;|"  # a single column falls to the first, and a URL may hold any but a tab
@@ -35,49 +21,30 @@ _JSON_LINE = re.compile(r'\s*\{\s*"')
 _NOT_BLANK = re.compile(r"[^\s,]")
 _CELL_BREAK = re.compile(r'[,;]\s|"[,;]|[,;]"|[,;]https?://')
 _SECOND_FIELD = re.compile(r"\t| (?:[\w-]+=|https?://|[{\[])")
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0)?")
-_YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0")
 
-Note = Callable[[str], object]
-Record = dict[str, Any]
-Numbered = Iterator[tuple[int, Record | str]]
-"""Each line's number, with its record or why it is unreadable."""
-
-
-class Row(NamedTuple):
-    line: int
-    fields: dict[str, Any]
-    """Arguments of `enqueue`. Those that the row leaves blank are not among them."""
-
-
-class Rejected(NamedTuple):
-    line: int
-    reason: str
+Row = tuple[int, dict[str, Any] | str]
+"""A line's number, with its fields or why it is unusable."""
 
 
 def read_jobs(
-    path: StrPath, encoding: str | None = None, note: Note = lambda _: None
-) -> Iterator[Row | Rejected]:
-    """Each job in a file, or in standard input for `-`. Values are read here, but not checked.
+    path: StrPath, encoding: str | None = None, note: Callable[[str], object] = lambda _: None
+) -> Iterator[Row]:
+    """The arguments of `enqueue` in each row of a file, or of standard input for `-`.
 
-    A bad row is a `Rejected`. A file that cannot be read at all raises `InvalidInput`.
-    `note` is told at the end of any fields that mean nothing here.
+    A file that cannot be read at all raises InvalidInput. `note` is told at the end of any fields
+    that mean nothing here.
     """
     unknown: dict[str, None] = {}
     with open_text(path, encoding) as lines:
         records, typed = _read(lines, name_of(path))
-        for line, found in records:
-            yield (
-                Rejected(line, found)
-                if isinstance(found, str)
-                else _row(line, found, typed, unknown)
-            )
+        for line, record in records:
+            yield line, record if isinstance(record, str) else fields_in(record, typed, unknown)
     if unknown:
-        names = ", ".join(repr(printable(name[:40])) for name in islice(unknown, 20))
-        note(f"{name_of(path)}: ignored {names}; a row takes {', '.join(_READERS)}")
+        names = ", ".join(repr(name[:40]) for name in islice(unknown, 20))
+        note(f"{name_of(path)}: ignored {names}; a row takes {', '.join(READERS)}")
 
 
-def _read(lines: Iterator[str], name: str) -> tuple[Numbered, bool]:
+def _read(lines: Iterator[str], name: str) -> tuple[Iterator[Row], bool]:
     """The records, and whether their values have types, as in JSON, or are all text."""
     numbered = enumerate(lines, 1)
     head = list(islice((pair for pair in numbered if pair[1].strip()), 1))
@@ -109,15 +76,11 @@ def _header(line: str) -> tuple[list[str], str] | None:
         for each in _DELIMITERS
         for cells in csv.reader([line], delimiter=each, skipinitialspace=True)
     )
-    fitting = [reading for reading in readings if _names_a_url(reading[0])]
+    fitting = [reading for reading in readings if names_a_url(reading[0])]
     return max(fitting, key=lambda reading: len(reading[0]), default=None)
 
 
-def _names_a_url(names: Iterable[str]) -> bool:
-    return "url" in _fields_of(tuple(names)).values()
-
-
-def _table(lines: Iterator[str], above: int, names: list[str], delimiter: str) -> Numbered:
+def _table(lines: Iterator[str], above: int, names: list[str], delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     # A second column of one name gets a name of its own, so that it is reported.
@@ -141,21 +104,21 @@ def _table(lines: Iterator[str], above: int, names: list[str], delimiter: str) -
             yield number, dict(zip(columns, cells, strict=False))
 
 
-def _json_lines(lines: Iterable[tuple[int, str]]) -> Numbered:
+def _json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
     for number, line in lines:
         if (text := line.strip()) and not text.startswith("#"):
             try:
-                yield from _json_records(_json(text.removesuffix(",")), number)
+                yield from _json_records(read_json(text.removesuffix(",")), number)
             except ValueError as error:
                 yield number, str(error)
 
 
-def _json_document(text: str, name: str) -> Numbered:
+def _json_document(text: str, name: str) -> Iterator[Row]:
     """One value, or several as `jq` writes them. An item's place stands for its line."""
     items, at = [], 0
     while start := _NOT_BLANK.search(text, at):
         try:
-            value, at = _JSON.raw_decode(text, start.start())
+            value, at = JSON.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"{name} is not valid JSON, or is cut short: {error}") from None
         items += value if isinstance(value, list) else [value]
@@ -163,10 +126,10 @@ def _json_document(text: str, name: str) -> Numbered:
         yield from _json_records({"url": item} if isinstance(item, str) else item, number)
 
 
-def _json_records(value: object, number: int) -> Numbered:
+def _json_records(value: object, number: int) -> Iterator[Row]:
     if not isinstance(value, dict):
         yield number, "it is not a JSON object"
-    elif not _names_a_url(value) and (listed := _exported(value)):
+    elif not names_a_url(value) and (listed := _exported(value)):
         for place, item in enumerate(listed, number):
             yield from _json_records(item, place)
     else:
@@ -180,7 +143,7 @@ def _exported(value: object) -> list[Any]:
     return value if isinstance(value, list) and any(isinstance(v, dict) for v in value) else []
 
 
-def _url_list(lines: Iterable[tuple[int, str]]) -> Numbered:
+def _url_list(lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
     for number, line in lines:
         text = line.strip()
         if not text.strip(',;\t"') or text.startswith("#"):
@@ -191,123 +154,3 @@ def _url_list(lines: Iterable[tuple[int, str]]) -> Numbered:
             yield number, "it has several cells, but no header names the url column"
         else:
             yield number, {"url": text}
-
-
-# From a record to the arguments of `enqueue`
-
-
-def _row(line: int, record: Record, typed: bool, unknown: dict[str, None]) -> Row | Rejected:
-    fields, meanings = {}, _fields_of(tuple(record))
-    for name, value in record.items():
-        if value is None or (isinstance(value, str) and not value.strip()):
-            continue
-        if (field := meanings.get(name)) is None:
-            unknown[name] = None
-        else:
-            try:
-                fields[field] = value if typed and field == "json" else _READERS[field](value)
-            except (InvalidInput, ValueError) as error:
-                return Rejected(line, f"its {field} cannot be used: {error}")
-    return Row(line, fields) if "url" in fields else Rejected(line, "it has no URL")
-
-
-@lru_cache(maxsize=256)
-def _fields_of(names: tuple[str, ...]) -> dict[str, str]:
-    """Which field each name stands for. Case, spaces and underscores make no difference."""
-    spelt = {_plain(name): name for name in reversed(names)}
-    found = {}
-    for field in _READERS:
-        if known := [each for each in (_plain(field), *_ALSO.get(field, ())) if each in spelt]:
-            found[spelt[known[0]]] = field
-    return found
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def _text(value: object) -> str:
-    if isinstance(value, dict | list):
-        raise ValueError("it must be text")
-    return str(value).strip()
-
-
-def _url(value: object) -> str:
-    """Feed readers write `feed://host/` for HTTP, and `feed:https://host/` for any scheme."""
-    url = _text(value)
-    if url[:5].lower() != "feed:":
-        return url
-    return re.sub(r"(?i)^feed:(?://)?(https?://)?", lambda found: found[1] or "http://", url)
-
-
-def _body(value: object) -> bytes:
-    if not isinstance(value, str):
-        value = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    try:
-        return value.encode()
-    except UnicodeEncodeError:
-        raise ValueError("it is not valid Unicode") from None
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"JSON has no {constant}")
-
-
-_JSON = json.JSONDecoder(parse_constant=_refuse)
-
-
-def _json(text: str) -> Any:
-    try:
-        return _JSON.decode(text)
-    except (ValueError, RecursionError):
-        raise ValueError("it is not valid JSON") from None
-
-
-def _headers(value: object) -> object:
-    if isinstance(value, str):
-        value = _json(value) if value.lstrip().startswith("{") else value.strip().splitlines()
-    return headers_of([str(line) for line in value]) if isinstance(value, list) else value
-
-
-def headers_of(lines: list[str]) -> dict[str, str]:
-    """From lines such as `Name: value`."""
-    headers: dict[str, str] = {}
-    for text in lines:
-        name, colon, value = text.partition(":")
-        if not colon:
-            raise InvalidInput('write a header as "Name: value"')
-        name = name.strip().lower()
-        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
-    return headers
-
-
-def _whole_number(value: object) -> int:
-    if not (found := _WHOLE_NUMBER.fullmatch(_text(value))):
-        raise ValueError("it must be a whole number")
-    return int(found[1])
-
-
-def _yes_or_no(value: object) -> bool:
-    if (word := _text(value).lower()) not in _YES + _NO:
-        raise ValueError("it must be true or false")
-    return word in _YES
-
-
-_READERS: dict[str, Callable[[Any], object]] = {
-    "url": _url,
-    "kind": _text,
-    "key": _text,
-    "body": _body,
-    "json": _json,
-    "content_type": _text,
-    "headers": _headers,
-    "method": _text,
-    "delay": _text,
-    "at": lambda value: read_moment(_text(value), None),
-    "tag": _text,
-    "priority": _whole_number,
-    "ordering_key": _text,
-    "trigger": lambda value: _text(value).lower(),
-    "force": _yes_or_no,
-    "if_new": _yes_or_no,
-}

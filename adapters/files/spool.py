@@ -1,7 +1,7 @@
 """A list that may be too long for memory."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from tempfile import TemporaryFile
 from typing import IO, Generic, TypeVar
 
@@ -13,10 +13,12 @@ _PAGE = 1000
 class Spool(Generic[T]):
     """Append everything first, then iterate. Full pages wait in a private temporary file."""
 
-    def __init__(self) -> None:
+    def __init__(self, items: Iterable[T] = ()) -> None:
         self._file: IO[bytes] | None = None
         self._pages = 0
         self._last: list[T] = []
+        for item in items:
+            self.append(item)
 
     def append(self, item: T) -> None:
         self._last.append(item)

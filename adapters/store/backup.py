@@ -2,24 +2,25 @@
 
 import base64
 import hashlib
-import re
 import shutil
 import sys
 import tempfile
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from pydantic_core import from_json, to_json
 
+from retryledger.adapters.store import tables
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.rebuild import rebuild, stored_events
-from retryledger.adapters.store.tables import BLOBS, PAUSES, secret, set_secret
+from retryledger.adapters.store.tables import BLOBS, PAUSES
 from retryledger.adapters.text import name_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.projections.tables import Row, Table
@@ -29,32 +30,12 @@ FORMAT = 3
 _BATCH_BYTES = 2 * 2**20
 _LONGEST_HEADER = 4096
 _LONGEST_LINE = 2**30
-_EVENT_COLUMNS = "originator_id text, originator_version bigint, topic text, state bytea"
 
 
 @dataclass(frozen=True)
 class Transferred:
     events: int
     blobs: int
-
-
-class _Pause(NamedTuple):
-    field: str
-    value: str
-    at: int
-
-
-class _Event(NamedTuple):
-    id: str
-    version: int
-    topic: str
-    state: bytes
-    position: int
-    """0 if it follows on from the one before."""
-
-
-_Record = _Event | _Pause | Row | int | bytes
-"""A plain row is a blob, a number is the last position given out, and bytes are the secret."""
 
 
 def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
@@ -64,7 +45,8 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
         checksum.update(line)
         file.write(line + b"\n")
 
-    write(to_json({"retryledger": "export", "format": FORMAT, "secret": secret(session).hex()}))
+    secret = tables.secret(session).hex()
+    write(to_json({"retryledger": "export", "format": FORMAT, "secret": secret}))
     events = blobs = position = 0
     for stored in stored_events(session):
         head: dict[str, Any] = {"id": stored.originator_id, "topic": str(stored.topic)}
@@ -103,10 +85,11 @@ def checked_export(path: Path) -> Iterator[IO[bytes]]:
             if not file.seekable():
                 piped, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(piped, file)
-            for _ in _records(file, name_of(path)):
-                pass
+            fault = _fault_in(file)
         except OSError as error:
             raise InvalidInput(f"cannot read {name_of(path)}: {error.strerror}") from None
+        if fault:
+            raise InvalidInput(f"{name_of(path)} {fault}; nothing was imported")
         yield file
 
 
@@ -117,68 +100,76 @@ def import_ledger(session: Session, checked: IO[bytes]) -> Transferred:
     """
     if session.recorder.max_notification_id():
         raise InvalidInput("the ledger already holds events; import into a new one")
-    table = Table("events", f"{_EVENT_COLUMNS}, {session.POSITION} bigint", key=session.POSITION)
-    used = session.last_position()
-    rows: defaultdict[Table, list[Row]] = defaultdict(list)
-    size = blobs = position = 0
-    for record in _records(checked, "the export"):
-        if isinstance(record, _Event):
-            position = max(position + 1, record.position)
-            rows[table].append((*record[:-1], used + position))
-            size += len(record.state)
-        elif isinstance(record, int):
-            position = max(position, record)
-        elif isinstance(record, bytes):
-            set_secret(session, record)
-        elif isinstance(record, _Pause):
-            session.upsert(PAUSES, [record])
-        else:
-            rows[BLOBS].append(record)
-            size, blobs = size + len(record[-1]) + 200, blobs + 1
-        if size >= _BATCH_BYTES:
-            session.upsert_all(rows.items())
-            rows.clear()
-            size = 0
-    session.upsert_all(rows.items())
+    try:
+        blobs, last_position = _copy_in(session, checked)
+    except (KeyError, TypeError, ValueError):  # although its checksum is right
+        raise InvalidInput(
+            "the export has a record that cannot be read; nothing was imported"
+        ) from None
     events = rebuild(session)
-    session.skip_to(used + position)
+    session.skip_to(last_position)
     return Transferred(events, blobs)
 
 
-def _records(file: IO[bytes], name: str) -> Iterator[_Record]:
-    def refuse(why: str) -> InvalidInput:
-        return InvalidInput(f"{name} {why}; nothing was imported")
+def _copy_in(session: Session, checked: IO[bytes]) -> tuple[int, int]:
+    """Returns the number of blobs, and the last position that is taken."""
+    used, rows, size = session.last_position(), defaultdict[Table, list[Row]](list), 0
+    events, blobs, position = tables.events(session), 0, 0
+    for line in _lines(checked):
+        record = from_json(line)
+        if "topic" in record:
+            position = max(position + 1, record.get("position", 0))
+            rows[events].append((*_event_in(record), used + position))
+        elif "base64" in record:
+            head = (record[name] for name in ("id", "ref", "role", "at"))
+            rows[BLOBS].append((*head, base64.b64decode(record["base64"])))
+            blobs += 1
+        elif "last_position" in record:
+            position = max(position, record["last_position"])
+        elif "secret" in record:
+            tables.set_secret(session, bytes.fromhex(record["secret"]))
+        for field in pauses.FIELDS:
+            if f"paused_{field}" in record:
+                rows[PAUSES].append((field, record[f"paused_{field}"], record["at"]))
+        if (size := size + len(line)) >= _BATCH_BYTES:
+            session.upsert_all(rows.items())
+            rows, size = defaultdict(list), 0
+    session.upsert_all(rows.items())
+    return blobs, used + position
 
-    # The checksum leaves out line ends and blank lines, which a copy may well have changed.
-    # Any file may be given by mistake, so little is read until its header has been seen.
-    file.seek(0)
-    first = b""
-    raw = iter(lambda: file.readline(_LONGEST_LINE if first else _LONGEST_HEADER), b"")
-    stripped = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in raw)
-    lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
-    _, first = next(lines, (0, b""))
-    header = _object(first)
+
+def _event_in(record: dict[str, Any]) -> Row:
+    event = record.get("event")
+    version = record["version"] if "version" in record else record["event"]["version"]
+    state = base64.b64decode(record["damaged"]) if event is None else to_json(event)
+    return record["id"], version, record["topic"], state
+
+
+def _fault_in(file: IO[bytes]) -> str | None:
+    lines = _lines(file)
+    first = next(lines, b"")
+    header, checksum = _object(first), hashlib.sha256(first)
     if header.get("retryledger") != "export" or not isinstance(header.get("format"), int):
-        raise refuse("is not a retryledger export in UTF-8" if first else "is empty")
-    if header.get("format") not in range(1, FORMAT + 1):
-        raise refuse("is from a newer retryledger, so upgrade to read it")
-    if re.fullmatch("[0-9a-f]{32}", str(header.get("secret"))):
-        yield bytes.fromhex(header["secret"])
-    checksum = hashlib.sha256(first)
-    for number, line in lines:
-        found = _object(line)
-        if "sha256" in found:
-            if found["sha256"] != checksum.hexdigest():
-                raise refuse("is damaged: its checksum does not match")
-            if next(lines, None):
-                raise refuse(f"is damaged: it goes on after its last record, line {number}")
-            return
+        return "is not a retryledger export in UTF-8" if first else "is empty"
+    if header["format"] not in range(1, FORMAT + 1):
+        return "is from a newer retryledger, so upgrade to read it"
+    for line in lines:
+        if b'"sha256"' in line and (expected := _object(line).get("sha256")):
+            if expected != checksum.hexdigest():
+                return "is damaged: its checksum does not match"
+            return "is damaged: it goes on after its closing record" if any(lines) else None
         checksum.update(line)
-        try:
-            yield _record(found)
-        except (KeyError, TypeError, ValueError):
-            raise refuse(f"is damaged or cut short at line {number}") from None
-    raise refuse("is cut short: its closing record is missing")
+    return "is cut short: its closing record is missing"
+
+
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    """Without line ends and blank lines, which a copy may well have changed."""
+    file.seek(0)
+    longest = _LONGEST_HEADER  # any file may be given by mistake, so little is read at first
+    while raw := file.readline(longest):
+        if line := raw.removeprefix(BOM_UTF8).strip():
+            yield line
+            longest = _LONGEST_LINE
 
 
 def _object(line: bytes) -> dict[str, Any]:
@@ -187,21 +178,3 @@ def _object(line: bytes) -> dict[str, Any]:
     except ValueError:
         return {}
     return found if isinstance(found, dict) else {}
-
-
-def _record(found: dict[str, Any]) -> _Record:
-    if "topic" in found:
-        if "event" in found:
-            version = found["version"] if "version" in found else found["event"]["version"]
-            state = to_json(found["event"])
-        else:
-            version, state = found["version"], base64.b64decode(found["damaged"], validate=True)
-        position = int(found.get("position", 0))
-        return _Event(str(found["id"]), int(version), str(found["topic"]), state, position)
-    if "last_position" in found:
-        return int(found["last_position"])
-    for field in pauses.FIELDS:
-        if f"paused_{field}" in found:
-            return _Pause(field, str(found[f"paused_{field}"]), int(found["at"]))
-    data = base64.b64decode(found["base64"], validate=True)
-    return str(found["id"]), str(found["ref"]), str(found["role"]), int(found["at"]), data

@@ -1,24 +1,30 @@
 """The one eraser: it deletes rows, and then the copies of them that SQLite keeps in its files."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import partial
 
+from retryledger.adapters.logger import log
 from retryledger.adapters.store import limits, ordering
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.queries.purgeable import rows_of
+from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.tables import META
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.errors import StoreError
 from retryledger.domain.events import Event
 from retryledger.domain.urls import host_of
 from retryledger.projections import read_models
 from retryledger.projections.footprint import OF_ONE_STREAM, Footprint
-from retryledger.projections.traffic import OBSERVED, Traffic
+from retryledger.projections.traffic import Traffic
 
 _STALE = "stale:"
+_CHECKPOINT_TRIES = 5
 
 
 def delete_blobs(session: Session, job_id: str, refs: list[str]) -> None:
     session.execute("DELETE FROM rl_blobs WHERE job_id = ? AND ref = ANY(?)", job_id, refs)
-    _note_stale(session, ["rl_blobs", "rl_inbox"])  # a payload may have come through the inbox
+    _note_stale(session, "rl_blobs", "rl_inbox")  # a payload may have come through the inbox
 
 
 def delete_streams(session: Session, ids: list[str], footprint: Footprint) -> None:
@@ -46,7 +52,7 @@ def delete_first_events(
     for event in first:
         traffic.other_event(id, event)
     fewer = "UPDATE rl_observed SET sightings = sightings - ? WHERE id = ? AND url_key = ?"
-    for _, url_key, *_, sightings in dict(traffic.rows())[OBSERVED]:
+    for _, url_key, *_, sightings in dict(traffic.rows())[read_models.OBSERVED]:
         session.execute(fewer, sightings, id, url_key)
     _subtract(session, footprint)
 
@@ -60,7 +66,7 @@ def _subtract(session: Session, footprint: Footprint) -> None:
     # Emptied rows would still name a URL or a host.
     session.execute("DELETE FROM rl_url_counts WHERE url_key = ANY(?) AND submissions = 0", urls)
     session.execute("DELETE FROM rl_kinds WHERE jobs = 0")
-    _note_all_stale(session)
+    _note_stale(session)
 
 
 def forget_limits(
@@ -78,35 +84,44 @@ def forget_limits(
         host for (host,) in (session.execute(in_use, list(hosts)) if hosts else ())
     )
     limits.forget(session, now, hosts, gone)
-    _note_stale(session, ["rl_limits", "rl_pauses"])
+    _note_stale(session, "rl_limits", "rl_pauses")
 
 
-def _note_all_stale(session: Session) -> None:
+def leave_no_copies(store: Store) -> None:
+    """Clear SQLite's files of what has been deleted, now or by a call that was interrupted."""
+    if not store.backend.path:
+        return
+    noted = "SELECT name FROM rl_meta WHERE name LIKE ?"
+    try:
+        for (note,) in store.read(lambda t: t.session.execute(noted, f"{_STALE}%")):
+            store.write(partial(_rewrite, table=note.removeprefix(_STALE)))
+    except StoreError as error:
+        done = "the rows are deleted, but the file may hold pieces of them until you repeat this"
+        raise type(error)(f"{done}: {error}") from None
+    if not any(store.scrub() for _ in range(_CHECKPOINT_TRIES)):
+        why = "a transaction is open, so deleted rows stay in the -wal file until you repeat this"
+        log("warning", "store", "erase", decision="incomplete", reason=why)
+
+
+def _note_stale(session: Session, *tables: str) -> None:
+    """Note that these tables, or else all of ours, may hold pieces of deleted rows.
+
+    It is part of the commit that deletes, so the next erasure finishes one that was interrupted.
+    """
     if session.DIALECT == "sqlite":
-        sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB ?"
-        _note_stale(session, (name for (name,) in session.execute(sql, f"{PREFIX}*")))
+        ours = {name for name in tables or session.tables() if name.startswith(PREFIX)}
+        session.upsert(META, [(_STALE + name, 1) for name in ours - {"rl_meta"}])
 
 
-def _note_stale(session: Session, tables: Iterable[str]) -> None:
-    """In the commit that deletes, so that the next erasure finishes one that was interrupted."""
-    if session.DIALECT == "sqlite":
-        session.upsert(META, [(_STALE + name, 1) for name in tables if name != "rl_meta"])
-
-
-def stale_tables(session: Session) -> list[str]:
-    """Those whose pages may still hold pieces of deleted rows."""
-    rows = session.execute("SELECT name FROM rl_meta WHERE name LIKE ?", f"{_STALE}%")
-    return [name.removeprefix(_STALE) for (name,) in rows]
-
-
-def rewrite(session: Session, table: str) -> None:
+def _rewrite(transaction: Transaction, table: str) -> None:
     """Move a SQLite table and its indexes to clean pages.
 
     secure_delete zeroes a row where it lies, but not where it lay before its page was split.
     Emptying a table zeroes all its pages. VACUUM would do too, but it holds the lock for the whole
     file at once, and may renumber the rows of an application that shares it.
     """
-    if table in session.tables():
+    session = transaction.session
+    if session.value("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = ?", table):
         session.execute(f"CREATE TEMP TABLE rl_kept AS SELECT * FROM main.{table}")
         session.execute(f"DELETE FROM main.{table}")
         session.execute(f"INSERT INTO main.{table} SELECT * FROM temp.rl_kept")

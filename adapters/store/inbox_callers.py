@@ -14,16 +14,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from retryledger.adapters.store.inbox import InboxRow
 from retryledger.adapters.store.store import Store
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import from_micros, utc
 
+T = TypeVar("T")
 Values = Mapping[str, object]
 Rows = Sequence[Sequence[Any]]
-RowsAt = Callable[[datetime], Sequence[InboxRow]]
+Prepare = Callable[[datetime], tuple[Sequence[InboxRow], T]]
+"""Given the store's time, it makes the rows to insert and what the insert is to return."""
 
 _ROWS_AT_ONCE = 50
 
@@ -39,49 +41,37 @@ _ASK_SQLITE = "PRAGMA database_list"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Caller(Generic[T]):
     database: str
     """Which database it is, such as postgresql or sqlite."""
     mark: str
     """How its statements spell the parameter whose name fills the braces."""
-
-
-@dataclass(frozen=True)
-class Caller(Dialect):
-    run: Callable[[str, Values], Rows]
+    run: Callable[[str, Values], T]
     """It prepares nothing: a pooler would leave that on a connection which the caller loses."""
 
 
-@dataclass(frozen=True)
-class AsyncCaller(Dialect):
-    run: Callable[[str, Values], Awaitable[Rows]]
-
-
 class InboxWriter:
-    """An insert asks `rows_at` for the rows, giving it the store's time, and returns that time."""
-
     def __init__(self, store: Store) -> None:
         self._store = store
         self._server: tuple[str, int] | None = None
 
-    def insert(self, connection: object, rows_at: RowsAt, limit: float | None) -> datetime:
-        caller = caller_of(connection)
-        now = self._checked_time(caller.run(self._question(caller), {})[0], limit)
-        for statement in self._statements(caller, rows_at(now)):
+    def insert(self, connection: object, prepare: Prepare[T], limit: float | None) -> T:
+        caller = _caller(connection)
+        [answer, *_] = caller.run(self._question(caller), {})
+        rows, result = prepare(self._checked_time(answer, limit))
+        for statement in self._statements(caller, rows):
             caller.run(*statement)
-        return now
+        return result
 
-    async def insert_async(
-        self, connection: object, rows_at: RowsAt, limit: float | None
-    ) -> datetime:
-        caller = await async_caller_of(connection)
-        answer = (await caller.run(self._question(caller), {}))[0]
-        now = await asyncio.to_thread(self._checked_time, answer, limit)
-        for statement in self._statements(caller, rows_at(now)):
+    async def insert_async(self, connection: object, prepare: Prepare[T], limit: float | None) -> T:
+        caller = await _async_caller(connection)
+        [answer, *_] = await caller.run(self._question(caller), {})
+        rows, result = prepare(await asyncio.to_thread(self._checked_time, answer, limit))
+        for statement in self._statements(caller, rows):
             await caller.run(*statement)
-        return now
+        return result
 
-    def _question(self, caller: Dialect) -> str:
+    def _question(self, caller: Caller[Any]) -> str:
         on_server = self._store.backend.schema is not None
         if caller.database != ("postgresql" if on_server else "sqlite"):
             raise self._elsewhere(f"a {caller.database} database")
@@ -112,7 +102,7 @@ class InboxWriter:
             raise self._elsewhere(f"the database {theirs[0]} on {server} server")
 
     def _statements(
-        self, caller: Dialect, rows: Sequence[InboxRow]
+        self, caller: Caller[Any], rows: Sequence[InboxRow]
     ) -> Iterator[tuple[str, Values]]:
         schema, columns = self._store.backend.schema or "main", InboxRow._fields
         insert = f'INSERT INTO "{schema}".rl_inbox ({", ".join(columns)}) VALUES '
@@ -131,7 +121,7 @@ class InboxWriter:
         )
 
 
-def caller_of(connection: Any) -> Caller:
+def _caller(connection: Any) -> Caller[Rows]:
     if is_async(connection):
         raise InvalidInput("an async connection needs an AsyncLedger, with `enqueue` awaited")
     if isinstance(connection, sqlite3.Connection):
@@ -142,7 +132,8 @@ def caller_of(connection: Any) -> Caller:
         # Our own, since the connection's may want other placeholders or give other rows.
         cursor = partial(Cursor, connection, row_factory=rows.tuple_row)
         return Caller("postgresql", "%({})s", partial(_on_cursor, cursor, prepare=False))
-    if _is_django(connection):
+    is_proxy = _is(connection, "django.utils.connection", "ConnectionProxy")
+    if is_proxy or _is(connection, "django.db.backends.base.base", "BaseDatabaseWrapper"):
         return Caller(connection.vendor, "%({})s", partial(_on_cursor, connection.cursor))
     if _is(connection, "sqlalchemy.orm", "Session", "scoped_session"):
         connection = connection.connection()
@@ -155,26 +146,17 @@ def caller_of(connection: Any) -> Caller:
     )
 
 
-async def async_caller_of(connection: Any) -> AsyncCaller:
+async def _async_caller(connection: Any) -> Caller[Awaitable[Rows]]:
     if _is(connection, "psycopg", "AsyncConnection"):
-        return AsyncCaller("postgresql", "%({})s", partial(_on_async_psycopg, connection))
+        return Caller("postgresql", "%({})s", partial(_on_async_psycopg, connection))
     if not _is(connection, "sqlalchemy.ext.asyncio", "AsyncConnection"):
         connection = await connection.connection()
-    return AsyncCaller(connection.dialect.name, ":{}", partial(connection.run_sync, _on_sqlalchemy))
+    return Caller(connection.dialect.name, ":{}", partial(connection.run_sync, _on_sqlalchemy))
 
 
 def is_async(connection: object) -> bool:
-    return _is(connection, "psycopg", "AsyncConnection") or _is(
-        connection,
-        "sqlalchemy.ext.asyncio",
-        *("AsyncConnection", "AsyncSession", "async_scoped_session"),
-    )
-
-
-def _is_django(connection: object) -> bool:
-    return _is(connection, "django.utils.connection", "ConnectionProxy") or _is(
-        connection, "django.db.backends.base.base", "BaseDatabaseWrapper"
-    )
+    names = ("AsyncConnection", "AsyncSession", "async_scoped_session")
+    return _is(connection, "psycopg", names[0]) or _is(connection, "sqlalchemy.ext.asyncio", *names)
 
 
 def _is(value: object, module: str, *classes: str) -> bool:

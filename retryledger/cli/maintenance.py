@@ -6,32 +6,30 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
-
-if TYPE_CHECKING:
-    from retryledger.adapters.store.backup import Transferred
-    from retryledger.adapters.store.salvage import Damage
+from retryledger.adapters.config.settings import load_config
+from retryledger.adapters.store.backup import Transferred, checked_export
+from retryledger.adapters.store.rebuild import examine
+from retryledger.adapters.store.salvage import Damage
+from retryledger.cli.inputs import existing
+from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, argument
+from retryledger.cli.output import print_json, report, say
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import plural
+from retryledger.ledger import Ledger
+from retryledger.services.context import context_of
+from retryledger.services.upkeep import transfer
 
 _MOST_SHOWN = 20
 
-ExportFile = Annotated[
-    Path,
-    typer.Argument(metavar="FILE", help="A JSON Lines file, or - for standard input or output."),
-]
+ExportFile = Annotated[Path, argument("FILE", "A JSON Lines file, or - for a pipe.")]
 
 
 def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
     """Look for damage, and check the derived tables against the events. Exit 1 on a fault."""
-    from retryledger.adapters.store.rebuild import examine
-    from retryledger.cli.inputs import existing
-    from retryledger.cli.output import print_json, say
-    from retryledger.domain.text import plural
-    from retryledger.services.context import context_of
-
     with existing(db, config) as ledger:
         found = context_of(ledger).store.read(lambda t: examine(t.session))
     counts = found.counts()
@@ -39,10 +37,8 @@ def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -
         damaged = [damage._asdict() for damage in found.damaged]
         print_json({"ok": not counts, "differences": counts, "damaged": damaged})
     elif found.differences:
-        wrong = (f"{plural(n, 'row')} of {table}" for table, n in found.differences.items())
-        say(
-            f"The projections differ from a rebuild: {', '.join(wrong)}. Run `retryledger rebuild`."
-        )
+        wrong = ", ".join(f"{plural(n, 'row')} of {name}" for name, n in found.differences.items())
+        say(f"The projections differ from a rebuild: {wrong}. Run `retryledger rebuild`.")
     else:
         say("The projections equal a rebuild.")
     if found.damaged and not json:
@@ -51,9 +47,7 @@ def verify(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -
         raise typer.Exit(1)
 
 
-def _report_damage(damaged: "list[Damage]") -> None:
-    from retryledger.cli.output import say
-
+def _report_damage(damaged: list[Damage]) -> None:
     say("These jobs are damaged:")
     for damage in damaged[:_MOST_SHOWN]:
         say(f"  {damage.id}  {damage.cause}")
@@ -68,10 +62,6 @@ def _report_damage(damaged: "list[Damage]") -> None:
 
 def rebuild(db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False) -> None:
     """Rebuild the projections, the tables that are derived from the events."""
-    from retryledger.cli.inputs import existing
-    from retryledger.cli.output import report
-    from retryledger.domain.text import plural
-
     with existing(db, config) as ledger:
         events = ledger.rebuild()
     report({"events": events}, f"Rebuilt the projections from {plural(events, 'event')}.", json)
@@ -81,11 +71,6 @@ def export(
     file: ExportFile, db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False
 ) -> None:
     """Write the whole ledger to a file, payloads and their secrets included."""
-    from retryledger.cli.inputs import existing
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.services.context import context_of
-    from retryledger.services.upkeep import transfer
-
     piped = str(file) == "-"
     if piped and json:
         raise InvalidInput("the export and --json cannot both go to standard output")
@@ -100,12 +85,6 @@ def restore(
     file: ExportFile, db: Db = DEFAULT_DB, config: ConfigFile = None, json: Json = False
 ) -> None:
     """Fill a new ledger from an export: all of it, or none."""
-    from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.store.backup import checked_export
-    from retryledger.ledger import Ledger
-    from retryledger.services.context import context_of
-    from retryledger.services.upkeep import transfer
-
     # In this order, so that a bad file does not even create the ledger.
     with checked_export(file) as source, Ledger(db, config=load_config(config)) as ledger:
         _report_moved("Imported", transfer.restore(context_of(ledger), source), json)
@@ -124,9 +103,6 @@ def _tidy_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _report_moved(verb: str, moved: "Transferred", json: bool) -> None:
-    from retryledger.cli.output import report
-    from retryledger.domain.text import plural
-
+def _report_moved(verb: str, moved: Transferred, json: bool) -> None:
     text = f"{verb} {plural(moved.events, 'event')}, and {moved.blobs:,} payloads and results."
     report(moved, text, json)

@@ -1,17 +1,13 @@
 """What the long-running commands, `work` and `serve`, both set up."""
 
-from typing import TYPE_CHECKING
+import logging
+from socket import socket
 
-if TYPE_CHECKING:
-    from socket import socket
+from retryledger.adapters.logger import LogFormatter, logger
+from retryledger.domain.errors import InvalidInput
 
 
 def start_logging(format: str, level: str) -> None:
-    import logging
-
-    from retryledger.adapters.logger import LogFormatter, logger
-    from retryledger.domain.errors import InvalidInput
-
     if format not in ("text", "json"):
         raise InvalidInput("--log-format is text or json")
     if level not in ("debug", "info", "warning", "error"):
@@ -22,6 +18,6 @@ def start_logging(format: str, level: str) -> None:
     logger.setLevel(level.upper())
 
 
-def http_url(listener: "socket") -> str:
+def http_url(listener: socket) -> str:
     address, port = listener.getsockname()[:2]
     return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"

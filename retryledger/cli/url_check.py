@@ -10,7 +10,7 @@ from retryledger.domain.hosts import HostLimits
 from retryledger.domain.outcomes import SUCCESSES, Outcome
 from retryledger.domain.policy import Policy
 from retryledger.ledger import Ledger
-from retryledger.services.enqueueing.enqueue import Request
+from retryledger.services.enqueueing.enqueue import Checked, Request
 
 _FOR_PROBES = (
     *("headers", "auth", "follow_redirects", "redirect_is_success", "max_reply_bytes"),
@@ -29,7 +29,7 @@ class Health:
 
 
 def check(
-    requests: Sequence[Request], config: Config, timeout: float, concurrency: int
+    requests: Sequence[Checked], config: Config, timeout: float, concurrency: int
 ) -> list[Health]:
     """One GET to each URL itself. It never carries a body, so it submits nothing."""
     used = {request.kind for request in requests}
@@ -52,8 +52,9 @@ def check(
         allow_link_local=config.allow_link_local,
         code_dir=config.code_dir,
     )
+    probes = (Request(asked.payload.url, kind=asked.kind, if_new=True) for asked in requests)
     with Ledger(":memory:", config=probing) as ledger:
-        receipts = ledger.enqueue_many(Request(r.url, kind=r.kind, if_new=True) for r in requests)
+        receipts = ledger.enqueue_many(probes)
         ids = dict.fromkeys(receipt.job.id for receipt in receipts)
         while ledger.work(once=True, concurrency=concurrency).left.get("waiting"):
             # A probe gets no second try. The rest are waiting for a host's rate.

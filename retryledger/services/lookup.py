@@ -12,17 +12,14 @@ from retryledger.adapters.store.guard_state import jobs_at
 from retryledger.adapters.store.queries import health, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import shown_key, shown_url
 from retryledger.domain.errors import InvalidInput, NotFound
 from retryledger.domain.guard import keyed_id
 from retryledger.domain.identity import DEFAULT_KIND, job_id
-from retryledger.domain.job import Job
+from retryledger.domain.job import Job, State
 from retryledger.domain.masking import UNKEYED
-from retryledger.domain.states import State
-from retryledger.domain.text import printable
+from retryledger.domain.text import printable, shown_key, shown_url
 from retryledger.domain.time import to_micros, utc
 from retryledger.domain.urls import host_matches, host_of, normalise
-from retryledger.projections.tables import url_key
 
 
 class Unset(Enum):
@@ -167,11 +164,11 @@ def as_select(target: Target) -> Select:
 
 def where(transaction: Transaction, config: Config, select: Select) -> Where:
     since, until = select.period
-    tags = stored(select.values("tag"))
+    by_name = select.values("url") is not None
     indexed = Where(
-        _named(transaction, config, select),
+        jobs.named(*ids_and_urls(transaction, config, select)) if by_name else ("", None),
         ("id = ANY(?)", _ids_of_keys(transaction, select)),
-        jobs.among("tag", tags),
+        jobs.among("tag", stored(select.values("tag"))),
         ("updated_at >= ?", since and to_micros(since)),
         ("updated_at < ?", until and to_micros(until)),
     )
@@ -188,13 +185,6 @@ def where(transaction: Transaction, config: Config, select: Select) -> Where:
 def stored(texts: Iterable[str] | None) -> list[str] | None:
     """Tags or kinds, spelt as the store has them."""
     return None if texts is None else [printable(text) for text in texts]
-
-
-def _named(transaction: Transaction, config: Config, select: Select) -> Condition:
-    if select.values("url") is None:
-        return "", None
-    ids, urls = ids_and_urls(transaction, config, select)
-    return jobs.either(("id = ANY(?)", ids), ("url_key = ANY(?)", [url_key(url) for url in urls]))
 
 
 def ids_and_urls(
@@ -289,7 +279,8 @@ def matches(transaction: Transaction, config: Config, target: Target, limit: int
     if list(select.given) == ["url"] and isinstance(select.url, str) and is_id(select.url):
         ids = [whole_id(transaction, select.url)]
     else:
-        ids = jobs.latest_ids(transaction.session, where(transaction, config, select), limit)
+        chosen = where(transaction, config, select)
+        ids = jobs.job_ids(transaction.session, chosen, jobs.LATEST_FIRST, limit)
     return list(transaction.jobs(ids).values())
 
 
@@ -298,7 +289,10 @@ def one(transaction: Transaction, config: Config, target: Target) -> Job:
     if not found:
         raise missing(target)
     if len(found) > 1:
-        raise ambiguous(target, [f"{job.id} ({job.kind})" for job in found])
+        some = ", ".join(f"{job.id} ({job.kind})" for job in found)
+        raise InvalidInput(
+            f"several jobs match {_shown(target)}; name one by its id, such as {some}"
+        )
     return found[0]
 
 
@@ -318,12 +312,6 @@ def many(
 
 def missing(target: Target) -> NotFound:
     return NotFound(f"no job matches {_shown(target)}")
-
-
-def ambiguous(target: Target, some: list[str]) -> InvalidInput:
-    return InvalidInput(
-        f"several jobs match {_shown(target)}; name one by its id, such as {', '.join(some[:3])}"
-    )
 
 
 def _shown(target: Target) -> str:

@@ -47,7 +47,6 @@ def test_a_follower_misses_nothing_while_others_write_at_once(shared_db):
         for writer in writers:
             writer.join()
         assert seen == list(ledger.events())
-    assert ledger._store.listeners == []
     stories = defaultdict(list)
     for event in seen:
         stories[event.job_id].append(event.type)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from retryledger.adapters.files.job_list import Rejected, read_jobs
+from retryledger.adapters.files.job_list import read_jobs
 from retryledger.domain.errors import InvalidInput
 
 A, B = "https://a.example/é?x=1,2", "https://b.example/?a=1&b=2"
@@ -36,7 +36,7 @@ def row_of(line, url):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_every_kind_of_list_gives_the_same_jobs(tmp_path, text, encoding):
     found = jobs(tmp_path, text.replace("\n", "\r\n").encode(encoding))
-    assert [row.fields["url"] for row in found] == [A, B]
+    assert [fields["url"] for _, fields in found] == [A, B]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,8 @@ def test_every_kind_of_list_gives_the_same_jobs(tmp_path, text, encoding):
     ],
 )
 def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
-    (row,) = jobs(tmp_path, text)
-    assert row.fields == {"url": B, "kind": "hook", "key": "NA", "body": b'{"a":1}'}
+    [(_, fields)] = jobs(tmp_path, text)
+    assert fields == {"url": B, "kind": "hook", "key": "NA", "body": b'{"a":1}'}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,8 @@ def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
         (f"url,at\n{B},1/2/2030\n{B},\n", "is not a time"),
         (f"url,json\n{B},{{a}}\n{B},\n", "not valid JSON"),
         (f"url,if new\n{B},perhaps\n{B},\n", "true or false"),
+        (f"url,methd\n{B},PUT\n{B},\n", "its method cannot be used: the row calls it 'methd'"),
+        (f'\n{{"url": "{B}", "Tags": ["a"]}}\n{{"url": "{B}"}}\n', "the row calls it 'Tags'"),
         (f"url,kind\n{B},a,b\n{B},\n", "3 cells"),
         (f'\n{{"url": \n{{"url": "{B}"}}\n', "not valid JSON"),
         (f'\n[1]\n{{"url": "{B}"}}\n', "not a JSON object"),
@@ -77,11 +79,9 @@ def test_a_row_may_have_a_kind_a_key_and_a_body(tmp_path, text):
     ],
 )
 def test_a_bad_row_is_rejected_with_its_line_and_stops_nothing(tmp_path, text, reason):
-    bad, good = jobs(tmp_path, text)
-    assert isinstance(bad, Rejected)
-    assert bad.line == 2
-    assert reason in bad.reason
-    assert good == row_of(3, B)
+    (line, why), good = jobs(tmp_path, text)
+    assert (line, good) == (2, row_of(3, B))
+    assert reason in why
 
 
 @pytest.mark.parametrize(
@@ -130,13 +130,22 @@ def test_an_untidy_opml_export_gives_its_feeds_and_nothing_else(tmp_path):
 )
 def test_a_broken_opml_entry_costs_at_most_itself(tmp_path, entry, first):
     *before, last = jobs(tmp_path, f'<opml><body>{entry}\n<outline xmlUrl="{B}"/></body></opml>')
-    assert ([isinstance(row, Rejected) for row in before], last) == (first, row_of(2, B))
+    assert ([isinstance(why, str) for _, why in before], last) == (first, row_of(2, B))
 
 
 def test_an_opml_file_that_is_cut_short_says_so(tmp_path):
-    good, *_, bad = jobs(tmp_path, f'<opml><outline xmlUrl="{B}"/>\n<outline xmlUrl="https://c')
+    good, *_, (_, why) = jobs(
+        tmp_path, f'<opml><outline xmlUrl="{B}"/>\n<outline xmlUrl="https://c'
+    )
     assert good == row_of(1, B)
-    assert "cut short" in bad.reason
+    assert "cut short" in why
+
+
+def test_columns_that_are_not_meant_as_fields_are_only_noted(tmp_path):
+    path, notes = tmp_path / "jobs.csv", []
+    path.write_text(f"name,url,url2,date,lat,source,stage,tag,tags\na,{B},b,c,d,e,f,ann,g\n")
+    assert list(read_jobs(path, note=notes.append)) == [(2, {"url": B, "tag": "ann"})]
+    assert "ignored 'name', 'url2', 'date', 'lat', 'source', 'stage', 'tags'" in notes[0]
 
 
 def test_a_dash_is_standard_input(monkeypatch):
@@ -164,7 +173,7 @@ def test_an_open_quote_says_which_lines_it_cost(tmp_path):
     ],
 )
 def test_json_as_exports_and_jq_write_it(tmp_path, text):
-    assert [row.fields["url"] for row in jobs(tmp_path, text)] == [A, B]
+    assert [fields["url"] for _, fields in jobs(tmp_path, text)] == [A, B]
 
 
 @settings(max_examples=150)
@@ -177,7 +186,7 @@ def test_a_damaged_list_gives_rows_in_order_or_a_refusal_that_names_it(
     folder, data = tmp_path_factory.getbasetemp(), LISTS[name].encode()
     try:
         lines, refusal = (
-            [row.line for row in jobs(folder, data[:at] + noise + data[at + lost :])],
+            [line for line, _ in jobs(folder, data[:at] + noise + data[at + lost :])],
             "",
         )
     except InvalidInput as error:

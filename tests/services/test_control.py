@@ -195,7 +195,7 @@ def test_a_paused_host_holds_later_jobs_until_it_is_resumed(harness):
     h.ledger.pause(Select(tag="ann"))
     (retried,) = h.ledger.retry(Select(tag="ann"))
     (resumed,) = h.ledger.resume(Select(tag="ann"))
-    assert (resumed.status, control.stays_held(retried)) == ("skipped", True)
+    assert (resumed.status, retried.held) == ("skipped", True)
     h.run("1h")
     assert bodies(h) == ["elsewhere"]
     h.ledger.resume(Select(host="api.example"))
@@ -210,11 +210,11 @@ def test_a_bulk_retry_sends_no_job_before_its_time_and_says_what_stays_held(harn
     h.run()
     delayed = h.ledger.enqueue(URL, body="delayed", delay="3d")
     receipts = {receipt.job.id: receipt for receipt in h.ledger.retry(Select(url=URL))}
-    assert control.stays_held(receipts[spent.id])
+    assert receipts[spent.id].held
     assert "budget" in receipts[spent.id].reason
     kept = receipts[delayed.job.id]
     assert (kept.status, kept.run_at) == ("skipped", delayed.run_at)
-    assert not any(map(control.stays_held, h.ledger.retry(Select(url=URL), force=True)))
+    assert not any(receipt.held for receipt in h.ledger.retry(Select(url=URL), force=True))
     h.run()
     assert bodies(h) == ["delayed", "spent", "spent"]
 
@@ -225,6 +225,6 @@ def test_a_retry_says_that_a_host_or_an_earlier_job_still_holds_it(harness):
     limited = h.ledger.enqueue(OTHER).job
     h.run("1h")
     receipts = h.ledger.retry([first, second, limited])
-    assert [control.stays_held(receipt) for receipt in receipts] == [False, True, True]
+    assert [receipt.held for receipt in receipts] == [False, True, True]
     assert f"waits for job {first.id}" in receipts[1].reason
     assert "its host takes no request until" in receipts[2].reason

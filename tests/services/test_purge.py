@@ -16,7 +16,6 @@ from retryledger import AsyncLedger, InvalidInput, Kind, Ledger, NotFound, Reque
 from retryledger.adapters.store import erasing
 from retryledger.handlers import publish
 from retryledger.metrics import collector
-from retryledger.services.upkeep import erasure
 from retryledger.services.upkeep import purge as purging
 
 URL = "https://api.example/hook"
@@ -255,12 +254,12 @@ def test_every_eraser_leaves_no_copy_in_a_shared_file_and_renumbers_no_row(tmp_p
 
 
 def test_a_purge_that_was_interrupted_is_finished_by_the_next(tmp_path, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with Ledger(tmp_path / "ledger.db") as ledger:
         two_customers(ledger)
-        monkeypatch.setattr(erasing, "rewrite", interrupt)
+        monkeypatch.setattr(erasing, "_rewrite", interrupt)
         with pytest.raises(KeyboardInterrupt):
             ledger.purge(Select(tag="zebra"))
         monkeypatch.undo()
@@ -272,7 +271,7 @@ def test_a_purge_that_was_interrupted_is_finished_by_the_next(tmp_path, monkeypa
 
 
 def test_what_an_open_transaction_keeps_in_the_log_is_reported(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(erasure, "_CHECKPOINT_TRIES", 1)
+    monkeypatch.setattr(erasing, "_CHECKPOINT_TRIES", 1)
     with Ledger(tmp_path / "ledger.db") as ledger:
         ledger.enqueue(THEIRS, tag="zebra")
         with closing(sqlite3.connect(tmp_path / "ledger.db")) as reader:

@@ -6,12 +6,15 @@ from typing import Any
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.snapshots import jobs_of, runs_of
 from retryledger.domain.handler_run import HandlerRun
-from retryledger.domain.job import Episode, Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Episode, Job, State
 from retryledger.domain.time import from_micros
+from retryledger.projections.tables import url_key
 
 ALL = 2**62
 """More rows than any table has. A LIMIT or OFFSET past 64 bits is an error in both databases."""
+# These are expressions, so that the planner takes the filter's index rather than the order's.
+LATEST_FIRST = "ORDER BY updated_at + 0 DESC, id"
+BY_URL = "ORDER BY url_key || ''"
 
 Condition = tuple[str, Any]
 """SQL and its parameter, or a tuple of them if it has several."""
@@ -50,8 +53,9 @@ def either(*conditions: tuple[str, list[str]]) -> Condition:
     return f"({' OR '.join(sql for sql, _ in given)})", tuple(values for _, values in given)
 
 
-def between(since: int | None, until: int | None, *more: Condition) -> Where:
-    return Where(("at >= ?", since), ("at < ?", until), *more)
+def named(ids: list[str], urls: Iterable[str]) -> Condition:
+    """The row has one of these ids or one of these URLs."""
+    return either(("id = ANY(?)", ids), ("url_key = ANY(?)", list(map(url_key, urls))))
 
 
 def counters(session: Session, metric: str) -> list[tuple[str, str, int]]:
@@ -90,12 +94,8 @@ def list_jobs(
     return jobs_of(session, rows)
 
 
-def job_ids(session: Session, where: Where) -> list[str]:
-    return [id for (id,) in session.execute(f"SELECT id FROM rl_jobs {where}", *where.params)]
-
-
-def latest_ids(session: Session, where: Where, limit: int) -> list[str]:
-    sql = f"SELECT id FROM rl_jobs {where} ORDER BY updated_at + 0 DESC, id LIMIT ?"
+def job_ids(session: Session, where: Where, order: str = "", limit: int = ALL) -> list[str]:
+    sql = f"SELECT id FROM rl_jobs {where} {order} LIMIT ?"
     return [id for (id,) in session.execute(sql, *where.params, limit)]
 
 

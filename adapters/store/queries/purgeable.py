@@ -34,12 +34,6 @@ class Sent(NamedTuple):
 _SENT = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions"
 
 
-def job_ids(session: Session, where: Where) -> list[str]:
-    """By URL, so that one commit rewrites the daily counts of few URLs."""
-    sql = f"SELECT id FROM rl_jobs {where} ORDER BY url_key || ''"
-    return [id for (id,) in session.execute(sql, *where.params)]
-
-
 def moved_jobs(session: Session) -> dict[str, set[str]]:
     """The jobs that have moved, by each URL that they have had. This scans all the events."""
     moves = session.stream(

@@ -1,11 +1,12 @@
-"""Turning a file of jobs into requests, so that one bad row stops nothing."""
+"""Turning a command's URLs and file of jobs into requests, so that one bad row stops nothing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.files.job_list import Rejected, read_jobs
+from retryledger.adapters.files.job_list import Row, read_jobs
 from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
 from retryledger.services.enqueueing.job_requests import Checked, Request, check, is_json
@@ -14,6 +15,9 @@ _LINES = 2**40  # more than any file has
 # A row that gives one of a pair replaces the default for both.
 _INSTEAD = {"json": "body", "delay": "at", "at": "delay"}
 
+Asked = tuple[int | None, Checked]
+"""A request, with its line if it came from the file."""
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -21,63 +25,69 @@ class Problem:
     reason: str
 
 
-@dataclass
 class Sheet:
-    """A file of jobs. It is read whole before any is stored, since its end may be unreadable."""
+    """The file is read whole before any job is stored, since its end may be unreadable."""
 
-    rows: Spool[tuple[int, dict[str, Any]]] = field(default_factory=Spool)
-    duplicates: Spool[Problem] = field(default_factory=Spool)
-    rejected: Spool[Problem] = field(default_factory=Spool)
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, urls: Sequence[str], file: str | None, encoding: str | None) -> None:
+        if not urls and not file:
+            raise InvalidInput("give at least one URL, or --from FILE")
+        self.duplicates: Spool[Problem] = Spool()
+        self.rejected: Spool[Problem] = Spool()
+        self.notes: list[str] = []
+        self.urls, self.file = urls, file
+        self._rows: Spool[Row] = Spool(read_jobs(file, encoding, self.notes.append) if file else ())
 
-    def read(self, path: str, encoding: str | None = None) -> None:
-        for row in read_jobs(path, encoding, self.notes.append):
-            if isinstance(row, Rejected):
-                self.rejected.append(Problem(*row))
-            else:
-                self.rows.append((row.line, row.fields))
+    def requests(self, defaults: dict[str, Any], config: Config) -> Iterator[Asked]:
+        """What a row does not say comes from `defaults`. A bad URL among the arguments raises."""
+        typed = [(None, check(Request(url, **defaults), config)) for url in self.urls]
+        requests = chain(typed, self._usable(defaults, config))
+        if first := next(requests, None):
+            return chain([first], requests)
+        why = next((f"; line {bad.line}: {bad.reason}" for bad in self.rejected), "")
+        raise InvalidInput(f"{self.file} holds no usable job{why}")
 
-    def requests(self, defaults: dict[str, Any], config: Config) -> Iterator[tuple[int, Checked]]:
-        """The usable rows, each with its line. What a row does not say comes from `defaults`."""
+    def _usable(self, defaults: dict[str, Any], config: Config) -> Iterator[Asked]:
         # What each job was last asked with, and where. They are numbers, as there may be millions.
         latest: dict[int, int] = {}
-        for line, fields in self.rows:
+        for line, fields in self._rows:
             try:
-                checked = check(_request(defaults, fields), config)
-                _refuse_broken_json(fields.get("body"), checked)
+                asked = _request_in(fields, defaults, config)
             except InvalidInput as error:
                 self.rejected.append(Problem(line, str(error)))
                 continue
-            id, asked = int(checked.job_id, 16), _fingerprint(checked)
+            id, fingerprint = int(asked.job_id, 16), _fingerprint(asked)
             earlier, earlier_line = divmod(latest.get(id, 0), _LINES)
-            if earlier_line and earlier == asked:
+            if earlier_line and earlier == fingerprint:
                 self.duplicates.append(Problem(line, f"the same job as line {earlier_line}"))
             else:
-                latest[id] = asked * _LINES + line
-                yield line, checked
+                latest[id] = fingerprint * _LINES + line
+                yield line, asked
 
 
-def _request(defaults: dict[str, Any], fields: dict[str, Any]) -> Request:
-    if not defaults:
-        return Request(**fields)
-    replaced = {_INSTEAD.get(name) for name in fields}
-    merged = {name: value for name, value in defaults.items() if name not in replaced} | fields
-    if "headers" in defaults and isinstance(own := fields.get("headers"), dict):
-        merged["headers"] = defaults["headers"] | {name.lower(): own[name] for name in own}
-    return Request(**merged)
-
-
-def _fingerprint(checked: Checked) -> int:
-    asked = checked.request
-    when = (asked.delay, asked.at, str(asked.priority), asked.ordering_key)
-    return hash((checked.payload.ref, asked.tag, asked.trigger, asked.force, asked.if_new, when))
-
-
-def _refuse_broken_json(body: bytes | None, checked: Checked) -> None:
-    """Spreadsheets and shells damage quotes, and the server would then get broken JSON."""
-    if not body:
-        return
-    content_type = (checked.payload.content_type or "").partition(";")[0].strip().lower()
-    meant = content_type in ("", "application/json") or content_type.endswith("+json")
-    if meant and body.lstrip().startswith((b"{", b"[{")) and not is_json(body):
+def _request_in(own: dict[str, Any] | str, defaults: dict[str, Any], config: Config) -> Checked:
+    if isinstance(own, str):
+        raise InvalidInput(own)
+    asked = check(Request(**(_merged(defaults, own) if defaults else own)), config)
+    if own.get("body") and _is_broken_json(own["body"], asked.payload.content_type or ""):
         raise InvalidInput("its body is not valid JSON; if it is not meant to be, give its type")
+    return asked
+
+
+def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    replaced = {_INSTEAD.get(name) for name in own}
+    merged = {name: value for name, value in defaults.items() if name not in replaced} | own
+    if "headers" in defaults and isinstance(headers := own.get("headers"), dict):
+        merged["headers"] = defaults["headers"] | {name.lower(): headers[name] for name in headers}
+    return merged
+
+
+def _fingerprint(asked: Checked) -> int:
+    when = (asked.delay, asked.start_at, str(asked.priority), asked.ordering_key)
+    return hash((asked.payload.ref, asked.tag, asked.trigger, asked.force, asked.if_new, when))
+
+
+def _is_broken_json(body: bytes, content_type: str) -> bool:
+    """Spreadsheets and shells damage quotes, and the server would then get broken JSON."""
+    media = content_type.partition(";")[0].strip().lower()
+    meant = media in ("", "application/json") or media.endswith("+json")
+    return meant and body.lstrip().startswith((b"{", b"[{")) and not is_json(body)

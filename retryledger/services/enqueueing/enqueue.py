@@ -1,4 +1,4 @@
-"""Storing requests for jobs."""
+"""Storing requests for jobs, in the ledger's own transactions."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,9 +15,10 @@ from retryledger.services.enqueueing.job_requests import Checked as Checked
 from retryledger.services.enqueueing.job_requests import Request as Request
 from retryledger.services.enqueueing.job_requests import check as check
 
-# For one commit. Ids are random, so a commit writes a page of each index for nearly every job,
-# until it has more jobs than the index has pages. Other writers on SQLite wait half a second.
-_MOST_REQUESTS = 5000
+# Ids are random, so a commit writes a page of each index for nearly every job, unless it has more
+# jobs than the index has pages. Commits therefore grow with the load, until other writers on
+# SQLite wait about a second for each.
+_FIRST_COMMIT, _LARGEST_COMMIT, _GROWTH = 5000, 20_000, 1.06
 _MOST_BYTES = 32 * 2**20
 
 
@@ -25,7 +26,7 @@ def check_all(requests: Iterable[Request | str], config: Config) -> list[Checked
     """Every request is checked before any is stored."""
     if isinstance(requests, str):
         raise InvalidInput("enqueue_many takes a list; for one URL use enqueue")
-    return [check(Request(item) if isinstance(item, str) else item, config) for item in requests]
+    return [check(request, config) for request in requests]
 
 
 def enqueue_all(store: Store, config: Config, requests: Iterable[Request]) -> list[Receipt]:
@@ -33,25 +34,13 @@ def enqueue_all(store: Store, config: Config, requests: Iterable[Request]) -> li
 
 
 def enqueue_checked(
-    store: Store, config: Config, checked: Iterable[Checked], timeout: float | None = None
+    store: Store, config: Config, requests: Iterable[Checked], timeout: float | None = None
 ) -> Iterator[Receipt]:
     """Store the requests in few commits, holding only one commit's worth at a time."""
     started = time.monotonic()
-    for batch in _batches(checked):
+    for batch in _batches(requests):
         left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
         yield from store.write(partial(enqueue, config=config, batch=batch), timeout=left)
-
-
-def _batches(checked: Iterable[Checked]) -> Iterator[list[Checked]]:
-    batch, size = [], 0
-    for one in checked:
-        batch.append(one)
-        size += len(one.payload.body or b"")
-        if len(batch) == _MOST_REQUESTS or size >= _MOST_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) -> list[Receipt]:
@@ -61,3 +50,15 @@ def enqueue(transaction: Transaction, config: Config, batch: Sequence[Checked]) 
     if apply_earlier():
         intake = Intake(transaction, config, batch)
     return list(map(intake.take, batch))
+
+
+def _batches(requests: Iterable[Checked]) -> Iterator[list[Checked]]:
+    batch, size, most = [], 0, float(_FIRST_COMMIT)
+    for asked in requests:
+        batch.append(asked)
+        size += len(asked.payload.body or b"")
+        if len(batch) >= most or size >= _MOST_BYTES:
+            yield batch
+            batch, size, most = [], 0, min(_LARGEST_COMMIT, most * _GROWTH)
+    if batch:
+        yield batch

@@ -1,4 +1,4 @@
-"""Turning checked requests into events, within one transaction."""
+"""Turning checked requests into events. Every request ends here, whichever way it came."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,8 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands import enqueue as commands
 from retryledger.domain.commands.step import Status, Step
-from retryledger.domain.job import Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Job, State
 from retryledger.services.enqueueing.job_requests import Checked
-
-PER_COMMIT = 1000
 
 
 @dataclass(frozen=True)
@@ -28,13 +25,8 @@ class Receipt:
     """When the next request is expected; None if none is, or if it waits on the one in flight."""
     replaced: bool = False
     """The new payload took the place of an older one."""
-
-    @classmethod
-    def of(cls, step: Step, *, replaced: bool = False) -> "Receipt":
-        reason = step.reason
-        if replaced:
-            reason += "; its payload was replaced"
-        return cls(step.job, step.status, reason, step.job.run_at, replaced)
+    held: bool = False
+    """It was retried, but a limit, a pause or its ordering key holds it, as `reason` says."""
 
 
 class Intake:
@@ -43,76 +35,73 @@ class Intake:
     def __init__(self, transaction: Transaction, config: Config, batch: Sequence[Checked]) -> None:
         self._transaction = transaction
         self._config = config
-        jobs = transaction.jobs_later([checked.job_id for checked in batch])
+        jobs = transaction.jobs_later([asked.job_id for asked in batch])
         pauses = transaction.pauses_later(
-            tags={checked.request.tag for checked in batch if checked.request.tag},
+            tags={asked.tag for asked in batch if asked.tag},
             # Only a key can name a job that has a tag without giving that tag.
-            jobs=[c.job_id for c in batch if c.request.key and not c.request.tag],
+            jobs=[asked.job_id for asked in batch if asked.key and not asked.tag],
         )
         self._jobs = jobs()
         self._pauses = Pauses(rows) if (rows := pauses()) else None
 
-    def take(self, checked: Checked) -> Receipt:
-        transaction, id, payload = self._transaction, checked.job_id, checked.payload
+    def take(self, asked: Checked) -> Receipt:
+        transaction, id, payload = self._transaction, asked.job_id, asked.payload
         before, now = self._jobs.get(id), transaction.now
-        step = self._again(before, checked) if before else self._new(checked)
-        if self._pauses and step.events and step.status not in ("skipped", "refused"):
-            endpoint = self._config.kind(step.job.kind).endpoint
+        step = step_of(asked, before, now, self._config, transaction.secret)
+        taken = step.events and step.status not in ("skipped", "refused")
+        if taken and self._pauses:
+            endpoint = self._config.kind(asked.kind).endpoint
             if what := self._pauses.holding(step.job, endpoint):
                 step = control.pause_for(step, now, what)
-        self._jobs[id] = transaction.append(step).job
+        job = self._jobs[id] = transaction.append(step).job
         old = before.payload if before else None
         # A job may have failed because its stored payload was damaged, and this mends that.
-        revived = (
-            before and before.state == State.FAILED and step.events and step.status != "skipped"
-        )
-        if step.job.payload != old or (revived and old == payload.ref):
+        revived = taken and before and before.state == State.FAILED and old == payload.ref
+        if job.payload != old or revived:
             transaction.put_blob(id, payload.ref, "payload", payload.dump())
-        return Receipt.of(step, replaced=old not in (None, step.job.payload))
+        replaced = old not in (None, job.payload)
+        reason = f"{step.reason}; its payload was replaced" if replaced else step.reason
+        return Receipt(job, step.status, reason, job.run_at, replaced)
 
-    def _new(self, checked: Checked) -> Step:
-        return new_job(checked, self._transaction.now, self._config, self._transaction.secret)
 
-    def _again(self, job: Job, checked: Checked) -> Step:
-        request, now = checked.request, self._transaction.now
-        return commands.request(
-            job,
+def step_of(asked: Checked, job: Job | None, now: datetime, config: Config, secret: bytes) -> Step:
+    """What the request does to its job, or the making of the job if there is none."""
+    policy = config.policy_for(asked.kind)
+    if job is None:
+        return commands.create(
+            asked.subject,
             now,
-            self._config.policy_for(request.kind),
-            trigger=request.trigger,
-            payload=checked.payload.ref,
-            url=checked.subject,
-            force=request.force,
-            depth=checked.depth,
-            tag=request.tag,
-            start_at=checked.start_at(now),
-            if_new=checked.if_new,
-            priority=request.priority,
-            ordering_key=request.ordering_key,
-            trace=checked.trace,
-            secret=self._transaction.secret,
+            policy=policy,
+            id=asked.job_id,
+            kind=asked.kind,
+            configured=asked.configured,
+            key=asked.key,
+            salt=asked.salt,
+            once=asked.once,
+            from_schedule=asked.from_schedule,
+            payload=asked.payload.ref,
+            depth=asked.depth,
+            tag=asked.tag,
+            start_at=asked.starts(now),
+            priority=asked.priority or 0,
+            ordering_key=asked.ordering_key,
+            trace=asked.trace,
+            secret=secret,
         )
-
-
-def new_job(checked: Checked, now: datetime, config: Config, secret: bytes) -> Step:
-    request = checked.request
-    return commands.create(
-        checked.subject,
+    return commands.request(
+        job,
         now,
-        kind=request.kind,
-        key=request.key,
-        id=checked.job_id,
-        payload=checked.payload.ref,
-        depth=checked.depth,
-        from_schedule=checked.from_schedule,
-        configured=checked.configured,
-        tag=request.tag,
-        salt=checked.salt,
-        start_at=checked.start_at(now),
-        once=checked.once,
-        priority=request.priority or 0,
-        ordering_key=request.ordering_key,
-        trace=checked.trace,
+        policy,
+        url=asked.subject,
+        trigger=asked.trigger,
+        force=asked.force,
+        if_new=asked.if_new,
+        payload=asked.payload.ref,
+        depth=asked.depth,
+        tag=asked.tag,
+        start_at=asked.starts(now),
+        priority=asked.priority,
+        ordering_key=asked.ordering_key,
+        trace=asked.trace,
         secret=secret,
-        policy=config.policy_for(request.kind),
     )

@@ -16,13 +16,13 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.descriptions import describe, explain
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Event, HandlerFinished, Sighting
-from retryledger.domain.job import Episode, Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Episode, Job, State
 from retryledger.domain.text import plural
 from retryledger.domain.time import to_micros, utc
 from retryledger.projections.episodes import fold_episodes, observed_episodes
 from retryledger.services import lookup
 from retryledger.services.context import Context
+from retryledger.services.jobs.event_feed import data_of
 from retryledger.services.limiter import waiting_for
 from retryledger.services.lookup import Target
 
@@ -175,18 +175,14 @@ def _handled(
                 if telling and (as_of is None or event.at <= as_of):
                     summary = ": ".join(filter(None, (name, describe(event))))
                     yield Entry(
-                        event.type, event.at, None, summary, {"handler": name} | _data(event)
+                        event.type, event.at, None, summary, {"handler": name} | data_of(event)
                     )
 
     return sorted(entries(), key=lambda entry: entry.at)
 
 
 def _entry(event: Event) -> Entry:
-    return Entry(event.type, event.at, event.version, describe(event), _data(event))
-
-
-def _data(event: Event) -> dict[str, Any]:
-    return event.model_dump(mode="json", exclude={"type", "version", "at"})
+    return Entry(event.type, event.at, event.version, describe(event), data_of(event))
 
 
 def _observed(seen: Sighting) -> Entry:

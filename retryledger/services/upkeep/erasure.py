@@ -1,4 +1,4 @@
-"""Erasing payloads and results, and the last step of every erasure, a purge included."""
+"""Erasing payloads and results, while their jobs and events stay."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -7,12 +7,11 @@ from functools import partial
 from itertools import groupby
 from typing import Self
 
-from retryledger.adapters.logger import log
 from retryledger.adapters.store import blobs, erasing
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
-from retryledger.domain.errors import InvalidInput, StoreError
+from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import Job
 from retryledger.domain.time import after, to_micros
 from retryledger.services import lookup
@@ -21,7 +20,6 @@ from retryledger.services.enqueueing import inbox
 from retryledger.services.lookup import Targets
 
 _JOBS_PER_COMMIT = 500
-_CHECKPOINT_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
             break
         total, last = total + erased, ids[-1]
     if not dry_run:
-        leave_no_copies(store)
+        erasing.leave_no_copies(store)
     return total
 
 
@@ -112,31 +110,10 @@ def forget(context: Context, targets: Targets) -> Erased:
         return total
 
     selections = lookup.to_change(targets)
-    inbox.catch_up(context.store, context.config, every_kind=True, about=selections)
+    inbox.catch_up(context.store, context.config, about=selections)
     erased = context.store.write(erase)
-    leave_no_copies(context.store)
+    erasing.leave_no_copies(context.store)
     return erased
-
-
-def leave_no_copies(store: Store) -> None:
-    """Clear SQLite's files of what has been deleted, now or by a call that was interrupted."""
-
-    def rewrite(transaction: Transaction, table: str) -> None:
-        erasing.rewrite(transaction.session, table)
-
-    if not store.backend.path:
-        return
-    try:
-        for table in store.read(lambda transaction: erasing.stale_tables(transaction.session)):
-            store.write(partial(rewrite, table=table))
-    except StoreError as error:
-        done = "the rows are deleted, but the file may hold pieces of them until you repeat this"
-        raise type(error)(f"{done}: {error}") from None
-    if not any(store.scrub() for _ in range(_CHECKPOINT_TRIES)):
-        reason = (
-            "a transaction is open, so deleted rows stay in the -wal file until you repeat this"
-        )
-        log("warning", "store", "erase", decision="incomplete", reason=reason)
 
 
 def _erase(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import erasing, salvage
 from retryledger.adapters.store.event_store import DamagedEvent
-from retryledger.adapters.store.queries import pauses, purgeable
-from retryledger.adapters.store.queries.jobs import ALL, Where, among, either, kind_names
+from retryledger.adapters.store.queries import jobs, pauses, purgeable
+from retryledger.adapters.store.queries.jobs import ALL, BY_URL, Where, among
 from retryledger.adapters.store.rebuild import rebuild
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
@@ -19,16 +19,16 @@ from retryledger.domain.events import Observed, Retracted
 from retryledger.domain.handler_run import published_key
 from retryledger.domain.identity import job_id
 from retryledger.domain.job import Job
-from retryledger.domain.retention import is_live, outlives_its_age
+from retryledger.domain.sparing import is_live, outlives_its_age
 from retryledger.domain.time import after
 from retryledger.domain.urls import host_of
 from retryledger.projections.footprint import Footprint
-from retryledger.projections.tables import url_key
 from retryledger.services import lookup
 from retryledger.services.context import Context
 from retryledger.services.enqueueing import inbox
 from retryledger.services.lookup import One, Select, Targets
-from retryledger.services.upkeep import daily_counts, erasure
+from retryledger.services.upkeep import daily_counts
+from retryledger.services.upkeep.erasure import Tally
 
 _STREAMS_PER_COMMIT = 200
 _REQUESTS_PER_COMMIT = 5000
@@ -36,7 +36,7 @@ _MOST_PASSES = 10  # or a caller that went on enqueueing would keep a purge from
 
 
 @dataclass(frozen=True)
-class PurgeReport(erasure.Tally):
+class PurgeReport(Tally):
     """What a purge deleted, or in a dry run would delete."""
 
     jobs: int = 0
@@ -57,7 +57,7 @@ class _Found:
     """An age is part of its `until`."""
     at_once: bool
     """It names a subject (a tag, key, URL or id), so live jobs go too and no counts remain."""
-    jobs: Sequence[str] = ()
+    jobs: list[str] = field(default_factory=list)
     observed: dict[str, int] = field(default_factory=dict)
     """Streams of imported or guarded requests, each with how many it holds."""
     days: Sequence[str] = ()
@@ -81,7 +81,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
     selections = lookup.to_change(targets)
     if age is None and not all(select.given for select in selections):
         raise InvalidInput("say what to purge: give an age, a tag or some jobs")
-    inbox.catch_up(store, config, every_kind=True, about=selections)
+    inbox.catch_up(store, config, about=selections)
     report, urls = PurgeReport(), set[str]()
     everything = store.read(partial(_find_all, config=config, selections=selections, age=age))
     for found in everything:
@@ -93,7 +93,7 @@ def purge(context: Context, targets: Targets, age: float | None, *, dry_run: boo
     if not dry_run:
         subjects = [found.select for found in everything if found.at_once]
         store.write(partial(_sweep, config=config, selections=subjects, urls=urls), exclusive=True)
-        erasure.leave_no_copies(store)
+        erasing.leave_no_copies(store)
     return report
 
 
@@ -115,19 +115,16 @@ def _find(
     moved: Callable[[], dict[str, set[str]]],
 ) -> _Found:
     def job_ids(select: Select) -> list[str]:
-        return purgeable.job_ids(transaction.session, lookup.where(transaction, config, select))
+        """By URL, so that one commit rewrites the daily counts of few URLs."""
+        return jobs.job_ids(transaction.session, lookup.where(transaction, config, select), BY_URL)
 
-    if isinstance(asked, One) and len(lookup.matches(transaction, config, asked, 2)) > 1:
+    if isinstance(asked, One) and len(job_ids(asked)) > 1:
         lookup.one(transaction, config, asked)  # it says that the name is ambiguous, and how
-    found = _Found(asked, at_once=age is None and bool({"url", "key", "tag"} & set(asked.given)))
-    if age is not None:
-        since, until = asked.period
-        # A microsecond more, so that an age of 0 takes what has only just finished.
-        until = min(filter(None, (until, after(transaction.now, 1e-6 - age))))
-        found.select = replace(asked, until=max(until, since or until))
+    select = asked if age is None else _older(asked, age, transaction.now)
+    at_once = age is None and bool({"url", "key", "tag"} & set(asked.given))
+    found = _Found(select, at_once, job_ids(select))
     ids, urls = lookup.ids_and_urls(transaction, config, asked)
-    found.jobs = job_ids(found.select)
-    if found.at_once and urls:
+    if at_once and urls:
         # A job with a key can move to another URL, but its history still names this one.
         once_there = {id for url in urls for id in moved().get(url, ())} - set(found.jobs)
         found.jobs += job_ids(replace(asked, url=once_there))
@@ -142,25 +139,29 @@ def _find(
     return found
 
 
+def _older(select: Select, age: float, now: datetime) -> Select:
+    since, until = select.period
+    # A microsecond more, so that an age of 0 takes what has only just finished.
+    until = min(filter(None, (until, after(now, 1e-6 - age))))
+    return replace(select, until=max(until, since or until))
+
+
 def _add_recorded(transaction: Transaction, found: _Found, ids: list[str], urls: list[str]) -> None:
     """The requests that have no job, and the counts that earlier purges left."""
     session, select = transaction.session, found.select
+    kinds, tags = (among(name, lookup.stored(select.values(name))) for name in ("kind", "tag"))
     by_name = "url" in select.given
-    kinds = among("kind", lookup.stored(select.values("kind")))
 
     def is_on_host(url: str) -> bool:
         return lookup.is_at(select, host_of(url, with_default_port=True))
 
     if "tag" not in select.given:
-        named = either(("id = ANY(?)", ids), ("url_key = ANY(?)", list(map(url_key, urls))))
-        for id, url, size in purgeable.observed(session, Where(kinds, *[named] * by_name)):
+        streams = Where(kinds, jobs.named(ids, urls)) if by_name else Where(kinds)
+        for id, url, size in purgeable.observed(session, streams):
             if is_on_host(url):
                 found.observed[id] = found.observed.get(id, 0) + size
     if found.at_once:
-        tagged = among("tag", lookup.stored(select.values("tag")))
-        days = purgeable.days(
-            session, Where(kinds, tagged, among("url", urls if by_name else None))
-        )
+        days = purgeable.days(session, Where(kinds, tags, among("url", urls if by_name else None)))
         found.days = [id for id, url, day in days if found.covers(day) and is_on_host(url)]
 
 
@@ -222,38 +223,43 @@ def _purge_batch(context: Context, batch: _Found, dry_run: bool) -> tuple[PurgeR
 
 def _judge(transaction: Transaction, config: Config, batch: _Found) -> _Doomed:
     """Each stream is looked at again, since it may have moved on since it was selected."""
-    session, now, select = transaction.session, transaction.now, batch.select
-    jobs = [
+    session, states = transaction.session, batch.select.values("state")
+    selected = [
         job
         for job in transaction.jobs(batch.jobs).values()
-        if batch.covers(job.updated_at) and job.state in (select.values("state") or [job.state])
+        if batch.covers(job.updated_at) and (states is None or job.state in states)
     ]
-    if batch.at_once and "tag" not in select.given:  # they have their job's tag
-        jobs += _published(transaction, jobs)
-    selected = len(jobs)
-    runs = purgeable.handler_runs(session, [job.id for job in jobs])
-    if not batch.at_once:
-        awaited = {owner for _, owner, due_at in runs if due_at is not None}
-        cutoff = select.period[1] or now
-        jobs = [
-            job
-            for job in jobs
-            if job.id not in awaited
-            and not outlives_its_age(job, now, cutoff, config.policy_for(job.kind))
-        ]
-    job_ids = {job.id for job in jobs}
+    if batch.at_once and "tag" not in batch.select.given:  # they have their job's tag
+        selected += _published(transaction, selected)
+    gone = selected if batch.at_once else _past_use(transaction, config, selected, batch.select)
+    ids = [job.id for job in gone]
+    runs = [run for run, _, _ in purgeable.handler_runs(session, ids)]
     last = purgeable.last_seen(session, list(batch.observed))
     observed = [id for id in batch.observed if id not in last or batch.covers(last[id])]
-    run_ids = [id for id, owner, _ in runs if owner in job_ids]
-    versions = salvage.versions(session, [*job_ids, *run_ids, *observed, *batch.days])
+    versions = salvage.versions(session, [*ids, *runs, *observed, *batch.days])
     report = PurgeReport(
-        jobs=len(jobs),
-        cancelled=sum(is_live(job, now) for job in jobs),
+        jobs=len(gone),
+        cancelled=sum(is_live(job, transaction.now) for job in gone),
         imported=sum(batch.observed[id] for id in observed if id in versions),
         events=purgeable.event_count(session, list(versions)),
-        spared=selected - len(jobs),
+        spared=len(selected) - len(gone),
     )
-    return _Doomed(versions, sorted(jobs, key=lambda job: job.id), report)
+    return _Doomed(versions, sorted(gone, key=lambda job: job.id), report)
+
+
+def _past_use(
+    transaction: Transaction, config: Config, old: list[Job], select: Select
+) -> list[Job]:
+    runs = purgeable.handler_runs(transaction.session, [job.id for job in old])
+    awaited = {owner for _, owner, due_at in runs if due_at is not None}
+    now, cutoff = transaction.now, select.period[1] or transaction.now
+    return [
+        job
+        for job in old
+        if not (
+            job.id in awaited or outlives_its_age(job, now, cutoff, config.policy_for(job.kind))
+        )
+    ]
 
 
 def _trim_imports(context: Context, found: _Found, dry_run: bool) -> PurgeReport:
@@ -300,11 +306,11 @@ def _old_events(
     return old if old and old[-1].version >= retracted_at else []
 
 
-def _published(transaction: Transaction, jobs: list[Job]) -> list[Job]:
+def _published(transaction: Transaction, about: list[Job]) -> list[Job]:
     """The jobs that `publish` made for these. Their bodies name the job and its URL."""
-    session, ids = transaction.session, {job.id for job in jobs}
+    session, ids = transaction.session, {job.id for job in about}
     keys = [published_key(run) for run, _, _ in purgeable.handler_runs(session, list(ids))]
-    kinds = kind_names(session) if keys else []
+    kinds = jobs.kind_names(session) if keys else []
     wanted = {job_id("", kind=kind, key=key) for kind in kinds for key in keys}
     return list(transaction.jobs(wanted - ids).values())
 

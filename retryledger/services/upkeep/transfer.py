@@ -10,13 +10,13 @@ from retryledger.adapters.store.backup import Transferred, export_ledger, import
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.services.context import Context
 from retryledger.services.enqueueing import inbox
+from retryledger.services.lookup import Select
 
 
 def export(context: Context, path: Path) -> Transferred:
     with replacing(path) as file:
-        return (
-            _write(context, file) if path.is_file() or not path.exists() else stream(context, file)
-        )
+        is_pipe = path.exists() and not path.is_file()
+        return stream(context, file) if is_pipe else _write(context, file)
 
 
 def stream(context: Context, out: IO[bytes]) -> Transferred:
@@ -39,5 +39,5 @@ def _write(context: Context, file: IO[bytes]) -> Transferred:
         return export_ledger(transaction.session, file)
 
     # An export has no place for requests that are not yet events.
-    inbox.catch_up(context.store, context.config, every_kind=True)
+    inbox.catch_up(context.store, context.config, about=[Select()])
     return context.store.read(write)
