@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, Reply
@@ -16,7 +16,7 @@ def current_trace(headers: Mapping[str, str]) -> str | None:
     """The `traceparent` among a request's own headers, or else that of the running span."""
     if _TRACEPARENT.fullmatch(given := headers.get("traceparent", "")):
         return given
-    if not _in_use():
+    if not in_use():
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -25,32 +25,10 @@ def current_trace(headers: Mapping[str, str]) -> str | None:
     return carrier.get("traceparent")
 
 
-class Span(NamedTuple):
-    headers: dict[str, str]
-    """What the request carries, so that its server joins the trace too."""
-    span: Any = None
-
-    def record(self, reply: Reply) -> None:
-        if self.span is None:
-            return
-        from opentelemetry.trace import StatusCode
-
-        if reply.status:
-            self.span.set_attribute("http.response.status_code", reply.status)
-        if reply.outcome in FAILURES:
-            self.span.set_attribute("error.type", str(reply.status or reply.outcome))
-            self.span.set_status(StatusCode.ERROR)
-
-
 @contextmanager
-def attempt_span(job: Job) -> Iterator[Span]:
-    """Around one request of a job that has a trace. With no tracer, that is only passed on."""
-    assert job.trace
+def attempt_span(job: Job, headers: dict[str, str]) -> Iterator[Any]:
+    """A span within the trace that the headers name. They are changed to name the span."""
     assert job.claim
-    headers = {"traceparent": job.trace}
-    if not _in_use():
-        yield Span(headers)
-        return
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -67,9 +45,19 @@ def attempt_span(job: Job) -> Iterator[Span]:
         method, propagator.extract(headers), trace.SpanKind.CLIENT, attributes
     ) as span:
         propagator.inject(headers)
-        yield Span(headers, span)
+        yield span
 
 
-def _in_use() -> bool:
+def record(span: Any, reply: Reply) -> None:
+    from opentelemetry.trace import StatusCode
+
+    if reply.status:
+        span.set_attribute("http.response.status_code", reply.status)
+    if reply.outcome in FAILURES:
+        span.set_attribute("error.type", str(reply.status or reply.outcome))
+        span.set_status(StatusCode.ERROR)
+
+
+def in_use() -> bool:
     """A program that has not imported it has no tracer, and need not wait for the import."""
     return "opentelemetry.trace" in sys.modules

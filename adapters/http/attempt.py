@@ -48,16 +48,16 @@ class Attempt:
         self._deadline = order.started + self._policy.request_timeout
         self._connected = True
         self._hops = self._requests = self._resends = 0
-        self._unsent = order.job.unsent if order.job else 0
 
     async def run(self) -> Answer:
         redaction.current.set(self._prepared.secrets)
-        job = self._order.job
-        if job is None or job.trace is None:
-            return await self._run({})
-        with tracing.attempt_span(job) as span:
-            answer = await self._run(span.headers)
-            span.record(answer.reply)
+        job, trace = self._order.job, self._order.trace
+        headers = {"traceparent": trace} if trace else {}
+        if not (trace and job and tracing.in_use()):
+            return await self._run(headers)
+        with tracing.attempt_span(job, headers) as span:
+            answer = await self._run(headers)
+            tracing.record(span, answer.reply)
         return answer
 
     async def _run(self, trace_headers: dict[str, str]) -> Answer:
@@ -86,7 +86,7 @@ class Attempt:
         else:
             outgoing = request_builder.poll(self._kind, order.payload, order.ticket)
         # A kept-alive connection may turn out to be closed. Risk one only while that is free.
-        outgoing.fresh = self._unsent > 0 or self._policy.free_resends == 0
+        outgoing.fresh = self._order.unsent > 0 or self._policy.free_resends == 0
         return outgoing
 
     async def _vouch(self, outgoing: Outgoing) -> Answer | None:
@@ -102,7 +102,7 @@ class Attempt:
                     keys = await signer.keys(job)
         except Exception as error:
             # A passing fault costs nothing, but a job whose secret is gone has to end.
-            free = self._unsent < self._policy.free_resends
+            free = self._order.unsent < self._policy.free_resends
             failed = Verdict(Outcome.UNEXPECTED, f"`{setting}` failed: {described(error)}")
             return self._answer(failed, unsent="local" if free else None)
         if keys:
@@ -204,15 +204,16 @@ class Attempt:
         self, outcome: Outcome, verdict: Verdict, received: Received
     ) -> tuple[str | None, bytes | None]:
         """The reference that the reply carries, and what to store under it."""
-        token, job = self._order.token, self._order.job
+        # The token begins with the claim's version, which is enough to tell a job's replies apart.
+        ref, earlier = self._order.token.partition("-")[0], self._order.result
         if outcome == Outcome.PENDING:
             ticket = str(verdict.ticket).encode(errors="replace")
-            return (None, None) if self._polling else (token, ticket)
+            return (None, None) if self._polling else (ref, ticket)
         if outcome in FAILURES:
-            return token, kept_reply.of_failure(received)
-        if received.status == 304 and job and job.result:
-            return job.result, None
-        return token, kept_reply.of_success(received, self._prepared.secrets)
+            return ref, kept_reply.of_failure(received)
+        if received.status == 304 and earlier:
+            return earlier, None
+        return ref, kept_reply.of_success(received, self._prepared.secrets)
 
     def _now(self) -> datetime:
         """By the ledger's clock, which may not be the machine's."""

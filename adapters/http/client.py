@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Literal
 from urllib.parse import quote
@@ -32,8 +32,8 @@ class Received:
     """What came of one request: a response, an error, or a status and then an error."""
 
     sent: Outgoing
-    response: httpx.Response | None
-    headers: dict[str, str]
+    response: httpx.Response | None = None
+    headers: dict[str, str] = field(default_factory=dict)
     """The response's, by lower-case name. Each look-up in httpx's own is a scan."""
     body: bytes = b""
     error: BaseException | None = None
@@ -44,6 +44,16 @@ class Received:
     @property
     def status(self) -> int:
         return self.response.status_code if self.response else 0
+
+    def take(self, response: httpx.Response) -> None:
+        self.response, self.headers = response, dict(response.headers.items())
+        if not self.headers.get("location", "").isascii():
+            # Bytes that are not UTF-8 have to be asked for as the very same bytes.
+            raw = next(value for name, value in response.headers.raw if name.lower() == b"location")
+            try:
+                self.headers["location"] = raw.decode()
+            except UnicodeDecodeError:
+                self.headers["location"] = quote(raw, safe=bytes(range(32, 127)))
 
 
 class OfflineClient(httpx.AsyncClient):
@@ -67,25 +77,23 @@ class Client:
 
     async def fetch(self, outgoing: Outgoing, kind: Kind, deadline: float) -> Received:
         """`deadline` is by time.monotonic(). No redirect is followed, and no failure is raised."""
-        host, received = outgoing.url.raw_host.decode(), Received(outgoing, None, {})
-        wire, body = Wire(self._addresses, host, fresh=outgoing.fresh), Body(kind.max_reply_bytes)
-        request = self._request(outgoing, wire)
+        received = Received(outgoing)
+        wire = Wire(self._addresses, outgoing.url.raw_host.decode(), fresh=outgoing.fresh)
+        request, body = self._request(outgoing, wire), Body(kind.max_reply_bytes)
         auth = (outgoing.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
         redaction.learn(secrets_in(str(request.url)))
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                self._addresses.check(host)
-                if self._given and self._addresses.public_only:
-                    await self._check_name(host)
-                received.response = response = await self._httpx.send(
+                await self._check(wire.host)
+                response = await self._httpx.send(
                     request, stream=True, auth=auth, follow_redirects=False
                 )
                 try:
-                    received.headers = headers = _by_name(response)
+                    received.take(response)
                     if response.status_code == 408 and wire.may_be_stale():
                         received.unsent = "stale"  # some servers say this as they close it
                     if not (kind.follow_redirects and response.has_redirect_location):
-                        await body.read(response, headers.get("content-encoding", ""))
+                        await body.read(response, received.headers.get("content-encoding", ""))
                 finally:
                     await response.aclose()
                     # httpx's stream refers back to its response, a cycle that is slow to collect.
@@ -93,25 +101,30 @@ class Client:
         except BaseException as error:  # `auth` and event hooks are the user's code
             if is_cancellation(error):
                 raise
-            # A traceback's frames would keep the body alive.
-            received.error = (wire.refused or error).with_traceback(None)
-            received.response = received.response or wire.response(request)
-            if received.response:
-                received.headers = _by_name(received.response)
-            else:
-                received.unsent = wire.unsent(error)
-                kept_back = isinstance(received.error, Refused | httpx.LocalProtocolError)
-                unasked = not (self._given or wire.requests)  # its auth flow failed
-                received.left = not (kept_back or unasked or received.unsent == "local")
-        received.resends = max(wire.requests - 1, 0)
+            self._note_failure(received, error, wire, request)
         if self._given or outgoing.auth or outgoing.url.userinfo:
             redaction.learn(redaction.credentials_in(request.headers))
-        received.body = body.data
+        received.body, received.resends = body.data, max(wire.requests - 1, 0)
         return received
 
-    async def _check_name(self, host: str) -> None:
-        """The user's client may hold a connection that we never saw open, or go by a proxy."""
-        if isinstance(self._given, OfflineClient):
+    def _note_failure(
+        self, received: Received, error: BaseException, wire: Wire, request: httpx.Request
+    ) -> None:
+        # A traceback's frames would keep the body alive.
+        received.error = (wire.refused or error).with_traceback(None)
+        if response := received.response or wire.response(request):
+            received.take(response)
+            return
+        received.unsent = wire.unsent(error)
+        kept_back = isinstance(received.error, Refused | httpx.LocalProtocolError)
+        unasked = not (self._given or wire.requests)  # its auth flow failed
+        received.left = not (kept_back or unasked or received.unsent == "local")
+
+    async def _check(self, host: str) -> None:
+        self._addresses.check(host)
+        # The user's client may hold a connection that we never saw open, or go by a proxy.
+        unseen = self._given and not isinstance(self._given, OfflineClient)
+        if not (unseen and self._addresses.public_only):
             return
         with suppress(socket.gaierror):  # a proxy may know names that this machine does not
             for *_, peer in await asyncio.get_running_loop().getaddrinfo(host, None):
@@ -145,18 +158,6 @@ def _add_cookies(request: httpx.Request, cookies: httpx.Cookies) -> None:
     pairs = filter(None, map(str.strip, f"{own};{request.headers.get('cookie', '')}".split(";")))
     if merged := {pair.partition("=")[0]: pair for pair in pairs}:
         request.headers["cookie"] = "; ".join(merged.values())
-
-
-def _by_name(response: httpx.Response) -> dict[str, str]:
-    headers = dict(response.headers.items())
-    if not headers.get("location", "").isascii():
-        # Bytes that are not UTF-8 have to be asked for as the very same bytes.
-        raw = next(value for name, value in response.headers.raw if name.lower() == b"location")
-        try:
-            headers["location"] = raw.decode()
-        except UnicodeDecodeError:
-            headers["location"] = quote(raw, safe=bytes(range(32, 127)))
-    return headers
 
 
 @cache

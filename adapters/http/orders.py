@@ -1,6 +1,5 @@
 """A claim on its way out, and the answer that comes back."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,11 +8,9 @@ from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
 
 
-@dataclass(frozen=True, repr=False)
-class Order:
+class Order(NamedTuple):
     """A stored claim, ready to be sent."""
 
-    job_id: str
     kind: str
     token: str
     idempotency_key: str
@@ -23,10 +20,15 @@ class Order:
     claimed_at: datetime
     started: float
     """time.monotonic() at the claim. The deadline counts from here, not from the send."""
-    job: Job | None = None
-    """As the claim left it."""
+    unsent: int = 0
+    """See Job.unsent."""
+    trace: str | None = None
+    result: str | None = None
+    """The reference of the job's result so far."""
     last_result: Result | None = None
-    """The job's result so far, if its kind is conditional. The body is not needed."""
+    """That result without its body, if the kind is conditional."""
+    job: Job | None = None
+    """As the claim left it, for the user's hooks and tracer."""
 
 
 class Answer(NamedTuple):

@@ -3,6 +3,8 @@
 Importing this is cheap. httpx and aiohttp are loaded only once there is something to send.
 """
 
+import asyncio
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from retryledger.adapters.config.addresses import Addresses
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 
 class Sender:
+    is_apart = False
+    """Whether the requests are made in another process."""
+
     def __init__(self, config: Config, client: "httpx.AsyncClient | None" = None) -> None:
         """Imports hooks: build it off the event loop."""
         if client is not None:
@@ -26,6 +31,7 @@ class Sender:
             if not isinstance(client, httpx.AsyncClient):
                 raise InvalidInput("the client must be an httpx.AsyncClient")
         self._given = client
+        self._is_loaded = False
         # A connection that one kind was allowed to open must not serve a stricter kind.
         self._clients: dict[Addresses, Client] = {}
         self._plain = PreparedKind(config, None)
@@ -39,22 +45,35 @@ class Sender:
     def prepared(self, kind: str) -> PreparedKind:
         return self._kinds.get(kind, self._plain)
 
-    def load(self) -> None:
+    async def load(self) -> None:
         """Do the slow imports and load the certificates, so that no request's time goes on it."""
-        from retryledger.adapters.http import attempt, client  # noqa: F401
+        if not self._is_loaded:
+            await asyncio.to_thread(self._import)
+            self._is_loaded = True
 
-        if self._given is None:
-            client.default_transport()
+    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[Answer]]:
+        """Start the requests. Cancelling a future abandons its request."""
+        from retryledger.adapters.http.attempt import Attempt
+
+        kinds = [self.prepared(order.kind) for order in orders]
+        return [
+            asyncio.create_task(Attempt(self._client(kind.addresses), kind, order).run())
+            for kind, order in zip(kinds, orders, strict=True)
+        ]
 
     async def close(self) -> None:
         while self._clients:
             await self._clients.popitem()[1].close()
 
-    async def send(self, order: Order) -> Answer:
-        from retryledger.adapters.http.attempt import Attempt
-        from retryledger.adapters.http.client import Client
+    def _import(self) -> None:
+        from retryledger.adapters.http import attempt, client  # noqa: F401
 
-        prepared = self.prepared(order.kind)
-        if (client := self._clients.get(prepared.addresses)) is None:
-            client = self._clients[prepared.addresses] = Client(self._given, prepared.addresses)
-        return await Attempt(client, prepared, order).run()
+        if self._given is None:
+            client.default_transport()
+
+    def _client(self, addresses: Addresses) -> "Client":
+        if (client := self._clients.get(addresses)) is None:
+            from retryledger.adapters.http.client import Client
+
+            client = self._clients[addresses] = Client(self._given, addresses)
+        return client

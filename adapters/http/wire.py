@@ -29,6 +29,7 @@ class Wire:
     """A request's `trace` extension. httpx's own transport calls it, and ours fills it in."""
 
     def __init__(self, addresses: Addresses, host: str, *, fresh: bool) -> None:
+        self.host = host
         self.fresh = fresh
         """The request should go on a new connection."""
         self.head: tuple[int, Sequence[tuple[bytes, bytes]]] | None = None
@@ -37,7 +38,6 @@ class Wire:
         self.requests = 0
         """More than one if an auth flow sent it again."""
         self._addresses = addresses
-        self._host = host
         self._heard = b""
         self._connected = self._to_proxy = self._tunnelling = False
         self._reused_at: float | None = None
@@ -72,7 +72,7 @@ class Wire:
 
     async def __call__(self, event: str, info: dict[str, Any]) -> None:
         if event == "connection.connect_tcp.started":
-            self._to_proxy = info["host"] != self._host  # which is then the one to check
+            self._to_proxy = info["host"] != self.host  # which is then the one to check
             self._connected = True
         elif event == "connection.connect_tcp.complete" and not self._to_proxy:
             stream = info["return_value"]
@@ -103,7 +103,7 @@ class Wire:
 
     def _is_shortage(self, error: BaseException) -> bool:
         # For IPv4 this means that the local ports have run out. For IPv6 it may mean no IPv6.
-        codes = _SHORTAGES if ":" in self._host else (*_SHORTAGES, errno.EADDRNOTAVAIL)
+        codes = _SHORTAGES if ":" in self.host else (*_SHORTAGES, errno.EADDRNOTAVAIL)
         if any(getattr(cause, "errno", None) in codes for cause in _causes(error, set())):
             return True
         # The C library may call a name unknown when it had no descriptor to look it up with.

@@ -10,26 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.tables import LIMITS
 from retryledger.domain.hosts import NO_LIMITS
 from retryledger.domain.limits import Limit, Scope, Standing, endpoint_of, of_host
 from retryledger.domain.time import from_micros, to_micros
-from retryledger.projections.tables import Table, url_key
+from retryledger.projections.tables import url_key
 
-LIMITS = Table(
-    "limits",
-    """
-    id text,
-    scope text,
-    kind text,
-    name text,          -- only for showing
-    shut_until bigint,  -- the end of an open circuit or of a server's hold
-    idle_at bigint,     -- when the row can go
-    snapshot text
-    """,
-    key="id",
-    indexes=("(idle_at)", "(shut_until) WHERE shut_until IS NOT NULL"),
-    wide=True,
-)
 LEASE = "lease"
 
 

@@ -1,17 +1,29 @@
 """`work`."""
 
-from collections.abc import Iterator
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
+from retryledger.adapters.config.settings import Config, load_config, load_policy
+from retryledger.adapters.logger import log
+from retryledger.adapters.store.store import Store
 from retryledger.cli.options import DEFAULT_DB, Concurrency, ConfigFile, Db, Json, PolicyName
+from retryledger.cli.output import report
 from retryledger.cli.process import start_logging
-
-if TYPE_CHECKING:
-    from retryledger.services.context import Context
-    from retryledger.worker.runner import Worker, WorkReport
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.text import plural
+from retryledger.services.context import Context
+from retryledger.worker import courier, event_loop
+from retryledger.worker.loop import Loop
+from retryledger.worker.setup import set_up
+from retryledger.worker.work_report import WorkReport
 
 _LEFT = {
     "paused": "paused",
@@ -53,19 +65,6 @@ def work(
     json: Json = False,
 ) -> None:
     """Send due jobs. SIGTERM or Ctrl-C stops it gracefully; a second stops it at once."""
-    import asyncio
-    import gc
-
-    from retryledger.adapters.config.settings import Config, load_config, load_policy
-    from retryledger.adapters.http.sender import Sender
-    from retryledger.adapters.store.store import Store
-    from retryledger.cli.output import report
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.services.context import Context
-    from retryledger.worker import event_loop
-    from retryledger.worker.command import CommandWorker
-    from retryledger.worker.setup import set_up
-
     if drain and once:
         raise InvalidInput("choose --drain or --once, not both")
     if metrics_host is not None and metrics_port is None:
@@ -76,25 +75,25 @@ def work(
         given: dict[str, Any] = {name: getattr(settings, name) for name in Config.model_fields}
         given["policy"] = load_policy(policy)
         settings = Config(**given)
-    set_up(settings, Sender(settings))  # a bad configuration must not even create the ledger
     _allow_sockets(concurrency)
     gc.freeze()  # what is loaded by now lives for good, so collections need not walk it
-    ledger = Context(Store(db), settings)
-    with closing(ledger.store), _metrics(ledger, metrics_host, metrics_port):
-        worker = CommandWorker(ledger, concurrency=concurrency, exclusive=exclusive)
+    # This comes first, since a bad configuration must not even create the ledger.
+    setup = set_up(settings, courier.best_sender(settings))
+    store = Store(db)
+    with closing(store), _metrics(Context(store, settings), metrics_host, metrics_port):
+        loop = partial(Loop, store, setup, concurrency, drain=drain, once=once, exclusive=exclusive)
         try:
-            done = event_loop.run(_run(worker, drain, once))
+            done = event_loop.run(_run(loop))
         except asyncio.CancelledError:
             raise typer.Exit(130) from None
     report(done, _summary(done), json)
 
 
 @contextmanager
-def _metrics(ledger: "Context", host: str | None, port: int | None) -> Iterator[None]:
+def _metrics(ledger: Context, host: str | None, port: int | None) -> Iterator[None]:
     if port is None:
         yield
         return
-    from retryledger.adapters.logger import log
     from retryledger.cli.metrics_server import serving_metrics
     from retryledger.metrics import collector
 
@@ -103,39 +102,31 @@ def _metrics(ledger: "Context", host: str | None, port: int | None) -> Iterator[
         yield
 
 
-async def _run(worker: "Worker", drain: bool, once: bool) -> "WorkReport":
-    import asyncio
-    import signal
-
-    from retryledger.adapters.logger import log
-
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(worker.run(drain=drain, once=once))
-    signals = 0
+async def _run(make_loop: Callable[[], Loop]) -> WorkReport:
+    loop, task, signals = make_loop(), asyncio.current_task(), 0
+    call_soon = asyncio.get_running_loop().call_soon_threadsafe
 
     def on_signal(*_: object) -> None:
         nonlocal signals
         signals += 1
-        if signals > 1:
-            loop.call_soon_threadsafe(task.cancel)
+        if task and signals > 1:
+            call_soon(task.cancel)
             return
-        worker.stop()
+        loop.stop()
         reason = "finishing what is in flight; signal again to stop at once"
-        loop.call_soon_threadsafe(
-            lambda: log("info", "worker", "run", decision="stop", reason=reason)
-        )
+        call_soon(lambda: log("info", "worker", "run", decision="stop", reason=reason))
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
-    return await task
+    await loop.prepare()
+    return await loop.run()
 
 
 def _allow_sockets(concurrency: int) -> None:
     """Each request in flight needs a file descriptor, and the usual soft limit is low."""
-    try:
-        import resource
-    except ImportError:  # Windows
+    if sys.platform == "win32":
         return
-    from retryledger.domain.errors import InvalidInput
+    import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
@@ -149,9 +140,7 @@ def _allow_sockets(concurrency: int) -> None:
         )
 
 
-def _summary(done: "WorkReport") -> str:
-    from retryledger.domain.text import plural
-
+def _summary(done: WorkReport) -> str:
     if done.lease_held_elsewhere and not done.submissions:
         return "Another worker holds the runner lease; nothing was sent."
     polls = f" and {plural(done.polls, 'poll')}" if done.polls else ""

@@ -23,7 +23,6 @@ from retryledger.domain.limits import (
     endpoint_of,
     never_left,
     of_endpoint,
-    of_host,
     of_url,
 )
 from retryledger.domain.limits import Wait as Wait
@@ -87,7 +86,7 @@ class Limiter:
         """Whether the user has set a limit that has to count such a request before it leaves."""
         if config.kind(kind).url_budget or (policy or config.policy_for(kind)).endpoint_failures:
             return True
-        rules = config.host_table.find(_address(url)).limits if config.hosts else NO_LIMITS
+        rules = config.host_table.limit(_address(url)).rules if config.hosts else NO_LIMITS
         return bool(rules.rate or rules.min_interval or rules.circuit_failures)
 
     def address(self, subject: Subject) -> str:
@@ -96,7 +95,7 @@ class Limiter:
 
     def of_host(self, address: str) -> Limit:
         if address not in self._hosts:
-            self._hosts[address] = of_host(*self.config.host_table.find(address))
+            self._hosts[address] = self.config.host_table.limit(address)
         return self._hosts[address]
 
     def counting(self, subject: Subject, reply: Reply | None = None) -> list[Limit]:

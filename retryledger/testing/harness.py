@@ -18,13 +18,16 @@ import httpx
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.http.client import OfflineClient
+from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import after, from_micros, seconds, to_micros, utc
 from retryledger.ledger import Ledger
-from retryledger.worker.runner import Look, Worker
-from retryledger.worker.scheduler import Capacity, Plan
-from retryledger.worker.work_report import WorkReport
+from retryledger.services.limiter import Limiter
+from retryledger.worker.loop import Loop
+from retryledger.worker.scheduler import Plan
+from retryledger.worker.setup import Setup, opened
+from retryledger.worker.work_report import Left, WorkReport
 
 Duration = float | str | timedelta
 Scripted = int | httpx.Response | Exception | Callable[[httpx.Request], httpx.Response]
@@ -84,7 +87,9 @@ class Harness:
 
     async def run_async(self, duration: Duration = 0) -> WorkReport:
         end = after(self.clock.now, seconds(duration))
-        report = await _Skipping(self.ledger, self.clock, to_micros(end)).run()
+        loop = _Skipping(*await opened(self.ledger), self.clock, to_micros(end))
+        await loop.prepare()
+        report = await loop.run()
         self.clock.now = end
         if self._unscripted:
             raise InvalidInput(f"no reply is scripted for {self._unscripted.pop()}")
@@ -109,22 +114,19 @@ class Harness:
         return reply(request)
 
 
-class _Skipping(Worker):
+class _Skipping(Loop):
     """Moves the clock where a real worker would sleep."""
 
-    def __init__(self, ledger: Ledger, clock: VirtualClock, end: int) -> None:
-        super().__init__(ledger)
+    def __init__(self, store: Store, setup: Setup, clock: VirtualClock, end: int) -> None:
+        super().__init__(store, setup, concurrency=64)
         self._clock = clock
         self._end = end
 
-    def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
-        plan = super()._look(transaction, capacity, idle).plan
-        over = idle and not plan.has_work() and (plan.next_at is None or plan.next_at > self._end)
-        self._may_skip = idle
-        return Look(plan, {} if over else None)
+    def _left_if_over(self, transaction: Transaction, limiter: Limiter, plan: Plan) -> Left | None:
+        return {} if plan.next_at is None or plan.next_at > self._end else None
 
-    async def _wait(self, plan: Plan) -> None:
-        if self._may_skip and plan.next_at is not None:
+    async def _wait(self, plan: Plan, idle: bool) -> None:
+        if idle and plan.next_at is not None:
             self._clock.now = from_micros(plan.next_at)
         else:
-            await super()._wait(plan)
+            await super()._wait(plan, idle)

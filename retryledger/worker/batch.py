@@ -34,9 +34,17 @@ _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, 
 Blobs = dict[tuple[str, str], bytes]
 
 
-class Sent(NamedTuple):
+class Claimed(NamedTuple):
+    """A request that may be made, with what is needed to store its reply."""
+
+    job: Job
     order: Order
     subject: Subject
+    host: str
+
+
+class Sent(NamedTuple):
+    claimed: Claimed
     answer: Answer
 
 
@@ -54,8 +62,7 @@ class Batch:
     """What one commit holds. Nothing in it may be acted on before that commit."""
 
     plan: Plan | None = None
-    orders: list[tuple[Order, Subject, str]] = field(default_factory=list)
-    """Each with the host that it goes to."""
+    orders: list[Claimed] = field(default_factory=list)
     started: list[Started] = field(default_factory=list)
     journal: list[Appended] = field(default_factory=list)
     handled: list[tuple[HandlerRun, Event]] = field(default_factory=list)
@@ -92,6 +99,7 @@ class Writer:
     def carry_out(self, plan: Plan, *, may_expire: bool) -> None:
         """Unless `may_expire`, what other workers have started is not yet presumed lost."""
         self.batch.plan = plan
+        self._transaction.expect_payloads(plan.picks)
         jobs = self._due([*plan.advance, *plan.picks])
         for job in (jobs[id] for id in plan.advance if id in jobs):
             if not job.claim or (may_expire and job.id not in self._in_hand.own):
@@ -111,18 +119,19 @@ class Writer:
 
     def _record(self, sent: Sequence[Sent]) -> None:
         transaction, limiter = self._transaction, self.limiter
-        jobs = transaction.jobs([one.order.job_id for one in sent], wait=False)
-        heeding = [limiter.counting(subject, answer.reply) for _, subject, answer in sent]
+        known = [claimed.job for claimed, _ in sent]
+        jobs = transaction.jobs([job.id for job in known], wait=False, known=known)
+        heeding = [limiter.counting(claimed.subject, answer.reply) for claimed, answer in sent]
         taken = limiter.try_lock(chain.from_iterable(heeding))
         for one, limits in zip(sent, heeding, strict=True):
-            order, subject, (reply, blob) = one
-            if order.job_id in transaction.busy or any(limit.id in taken for limit in limits):
+            (claimed, order, subject, _), (reply, blob) = one
+            if claimed.id in transaction.busy or any(limit.id in taken for limit in limits):
                 self.batch.kept_sent.append(one)
                 continue
-            job = jobs.get(order.job_id)
+            job = jobs.get(claimed.id)
             # If it was purged while its request was out, nothing of the reply may be stored:
             # not its host, and not under a new job that has the same id.
-            if job is None or (order.job and order.job.salt != job.salt):
+            if job is None or job.salt != claimed.salt:
                 continue
             if limits:
                 limiter.answered(subject, reply, order.claimed_at)
@@ -164,7 +173,9 @@ class Writer:
             self._apply(job, step)
             if order:
                 limiter.count(subject, limits)
-                self.batch.orders.append((order, subject, limiter.address(subject)))
+                self.batch.orders.append(
+                    Claimed(step.job, order, subject, limiter.address(subject))
+                )
 
     def _claim(self, job: Job, limits: Sequence[Limit], blobs: Blobs) -> tuple[Step, Order | None]:
         now, kind = self._transaction.now, self._setup.config.kind(job.kind)
@@ -195,7 +206,6 @@ class Writer:
         conditional = kind.conditional and job.result
         earlier = self._transaction.blob(job.id, job.result) if conditional else None
         return step, Order(
-            job_id=job.id,
             kind=job.kind,
             token=held.token,
             idempotency_key=step.job.idempotency_key,
@@ -203,8 +213,11 @@ class Writer:
             ticket=ticket,
             claimed_at=now,
             started=self._started,
-            job=step.job,
+            unsent=step.job.unsent,
+            trace=step.job.trace,
+            result=step.job.result,
             last_result=result_head(earlier),
+            job=None if self._setup.sender.is_apart else step.job,
         )
 
     def _start_run(self, run: HandlerRun) -> None:

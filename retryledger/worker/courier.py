@@ -1,7 +1,8 @@
-"""The courier: a second process that makes the requests of a busy `work` command.
+"""The courier: a second process that makes the requests of the `work` command.
 
-It gets claims that are already stored and gives back replies, so it needs no store and decides
-nothing. It ends as soon as its worker does, however that happens.
+Python runs one thread at a time, and HTTP is half of a worker's load. The courier gets claims that
+are already stored and gives back replies, so it needs no store and decides nothing. It ends as soon
+as its worker does, however that happens.
 """
 
 import asyncio
@@ -11,65 +12,152 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import Any
 
-from retryledger.adapters.http.orders import Order
+from retryledger.adapters import tracing
+from retryledger.adapters.config.kinds import Kind
+from retryledger.adapters.config.settings import Config
+from retryledger.adapters.http.orders import Answer, Order
 from retryledger.adapters.http.sender import Sender
+from retryledger.adapters.logger import log
+from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.worker import event_loop
 
 
-class Link:
-    """Messages over a socket. Those put in one turn of the event loop travel together."""
+def best_sender(config: Config) -> Sender:
+    """The user's own code and tracer expect one process, and a fork is safe only on Linux."""
+    shared = any(map(_runs_code, config.kinds.values())) or tracing.in_use()
+    if sys.platform == "linux" and threading.active_count() == 1 and not shared:
+        with suppress(OSError):  # there is no room for another process
+            return _ByCourier(config)
+    return Sender(config)
+
+
+def _runs_code(kind: Kind) -> bool:
+    return bool(
+        kind.classify
+        or kind.classify_poll
+        or isinstance(kind.auth, str)
+        or kind.parse not in (None, "json", "xml")
+        or ":" in str(kind.sign)
+        or any(not isinstance(handler, Mapping) or "find" in handler for handler in kind.handlers)
+    )
+
+
+class _ByCourier(Sender):
+    """The worker's end. If the courier is lost, it sends the requests itself."""
+
+    is_apart = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._pid = os.fork()
+            if not self._pid:
+                self._socket.close()
+                _be_courier(config, theirs)
+        self._link: _Link | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._numbers = count()
+        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+
+    async def load(self) -> None:
+        if self._listening is None:
+            link = await _Link.over(self._socket)
+            await anext(link.messages(), None)  # it has loaded what it needs
+            self._link, self._listening = link, asyncio.create_task(self._listen(link))
+        if self._link is None:
+            await super().load()
+
+    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[Answer]]:
+        if self._link is None:
+            return super().send(orders)
+        loop, numbered = asyncio.get_running_loop(), {next(self._numbers): it for it in orders}
+        if numbered:
+            self._link.put(numbered)
+        self._awaited |= {number: loop.create_future() for number in numbered}
+        return [self._awaited[number] for number in numbered]
+
+    async def close(self) -> None:
+        if self._listening:
+            self._listening.cancel()
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGKILL)
+            await asyncio.to_thread(os.waitpid, self._pid, 0)
+        await super().close()
+
+    async def _listen(self, link: "_Link") -> None:
+        async for answers in link.messages():
+            self._give(answers)
+        self._link = None
+        lost = Reply(outcome=Outcome.CONNECTION, detail="the process that sent it has ended")
+        self._give(dict.fromkeys(self._awaited, Answer(lost)))
+        reason = "the second process has ended, so this one now makes its own requests"
+        log("warning", "worker", "run", decision="no_courier", reason=reason)
+
+    def _give(self, answers: dict[int, Answer]) -> None:
+        for number, answer in answers.items():
+            if not (awaited := self._awaited.pop(number)).cancelled():
+                awaited.set_result(answer)
+
+
+def _be_courier(config: Config, connection: socket.socket) -> None:
+    try:
+        # A signal to the whole group must leave it to finish what is in flight, as its worker does.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        event_loop.run(_carry(Sender(config), connection))
+    finally:
+        os._exit(0)
+
+
+async def _carry(sender: Sender, connection: socket.socket) -> None:
+    link, loop = await _Link.over(connection), asyncio.get_running_loop()
+    answers: dict[int, Answer] = {}
+
+    def hand_back() -> None:
+        link.put(answers)
+        answers.clear()
+
+    def answered(number: int, answer: asyncio.Future[Answer]) -> None:
+        if answer.exception():  # a bug, which the worker will meet and report once it is alone
+            os._exit(1)
+        if not answers:  # those that come in one turn of the event loop travel together
+            loop.call_soon(hand_back)
+        answers[number] = answer.result()
+
+    await sender.load()
+    gc.freeze()
+    link.put(None)
+    async for orders in link.messages():
+        for number, answer in zip(orders, sender.send(list(orders.values())), strict=True):
+            answer.add_done_callback(partial(answered, number))
+    os._exit(0)  # its worker is gone, and nobody could store the replies
+
+
+class _Link:
+    """Pickled messages over a socket."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._waiting: list[object] = []
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> "_Link":
+        return cls(*await asyncio.open_connection(sock=connection))
 
     def put(self, message: object) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._write)
-        self._waiting.append(message)
+        data = pickle.dumps(message)
+        if not self._writer.is_closing():
+            self._writer.write(len(data).to_bytes(8) + data)
 
     async def messages(self) -> AsyncIterator[Any]:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 size = int.from_bytes(await self._reader.readexactly(8))
-                for message in pickle.loads(await self._reader.readexactly(size)):
-                    yield message
-
-    def close(self) -> None:
-        self._writer.close()
-
-    def _write(self) -> None:
-        data, self._waiting = pickle.dumps(self._waiting), []
-        if not self._writer.is_closing():
-            self._writer.writelines((len(data).to_bytes(8), data))
-
-
-async def _serve() -> None:
-    link = Link(*await asyncio.open_connection(sock=socket.socket(fileno=sys.stdin.fileno())))
-    messages = link.messages()
-    if (config := await anext(messages, None)) is None:
-        return
-    sender = Sender(config)
-    sender.load()
-    gc.freeze()
-    link.put(None)
-
-    async def carry(number: int, order: Order) -> None:
-        link.put((number, await sender.send(order)))
-
-    async with asyncio.TaskGroup() as requests:
-        async for message in messages:
-            requests.create_task(carry(*message))
-        os._exit(0)  # its worker is gone, and nobody could store the replies
-
-
-if __name__ == "__main__":
-    # A signal to the whole group must leave it to finish what is in flight, as its worker does.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    gc.set_threshold(50_000)
-    event_loop.run(_serve())
+                yield pickle.loads(await self._reader.readexactly(size))

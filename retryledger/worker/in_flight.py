@@ -1,171 +1,130 @@
 """The requests and handlers that a worker has under way, and those that have come back."""
 
 import asyncio
-import math
 import time
-from collections import Counter
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
-from retryledger.adapters.http.orders import Order
+from retryledger.adapters.http.orders import Answer, Order
 from retryledger.adapters.logger import log
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import grown
 from retryledger.domain.time import after, spoken, to_micros
-from retryledger.services.limiter import Subject
-from retryledger.worker.batch import Batch, InHand, Sent
-from retryledger.worker.handler_runner import Handled, Started, handle
-from retryledger.worker.scheduler import Capacity, Usage
+from retryledger.worker.batch import Batch, Claimed, InHand, Sent
+from retryledger.worker.handler_runner import Handled, handle
+from retryledger.worker.scheduler import Capacity
 from retryledger.worker.setup import Setup
+from retryledger.worker.turns import Turns
 
 _HANDLERS_AT_ONCE = 8
-_TURNS_REMEMBERED = 1000
-
-# In seconds.
-_ANSWER_REMEMBERED = 2.0
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0  # seconds
 
 
 class Flight:
-    def __init__(self, setup: Setup, concurrency: int, wake: asyncio.Event) -> None:
-        self.sent: list[Sent] = []
-        self.handled: list[Handled] = []
+    """`wake` is called whenever something comes back."""
+
+    def __init__(self, setup: Setup, concurrency: int, wake: Callable[[], None]) -> None:
         self.pace = Pace(concurrency)
-        self.out = 0
-        """Requests that have no reply yet."""
         self._setup = setup
         self._wake = wake
-        self._tasks: dict[asyncio.Task[None], str] = {}
-        """Each with the id of its job or handler run."""
+        self._hosts, self._tags = Turns(), Turns()
+        self._requests: dict[asyncio.Future[Answer], Claimed] = {}
+        self._handlers: dict[asyncio.Future[Handled], str] = {}
+        self._sent: list[Sent] = []
+        self._handled: list[Handled] = []
+        self._in_hand = InHand([], [], ())
+        """The results that were taken to the store. A commit removes those that it has stored."""
         self._fault: BaseException | None = None
-        self._hosts, self._tags = _Turns(), _Turns()
-        self._handlers = 0
-        self._gathered, self._enough = asyncio.Event(), 0
+
+    @property
+    def out(self) -> int:
+        """How many requests have no reply yet."""
+        return len(self._requests)
+
+    @property
+    def arrived(self) -> int:
+        """How many replies have not yet been taken to the store."""
+        return len(self._sent)
 
     def has_results(self) -> bool:
-        return bool(self.sent or self.handled)
+        return bool(self._sent or self._handled or self._in_hand.sent or self._in_hand.handled)
 
     def is_empty(self) -> bool:
-        return not (self.out or self._handlers or self.has_results())
+        return not (self._requests or self._handlers or self.has_results())
 
-    async def gather(self, replies: int, seconds: float) -> None:
-        """Wait until it holds this many replies or no request is out, but no longer than this."""
-        if self.out and len(self.sent) < replies:
-            self._enough = replies
-            self._gathered.clear()
-            await asyncio.sleep(0)  # requests that were only just launched leave first
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._gathered.wait()
+    def unstored(self) -> int:
+        return len(self._own())
 
     def check(self) -> None:
         """Sending and handling contain their own errors, so one that escapes is a bug to show."""
         if self._fault:
             raise self._fault
 
-    def in_hand(self) -> InHand:
-        results = [one.order.job_id for one in self.sent] + [one.run.id for one in self.handled]
-        return InHand(list(self.sent), list(self.handled), {*results, *self._tasks.values()})
-
-    def stored(self, in_hand: InHand, batch: Batch) -> None:
-        """From the store's thread, so that it holds even if the worker is being cancelled."""
-        self.sent[: len(in_hand.sent)] = batch.kept_sent
-        self.handled[: len(in_hand.handled)] = batch.kept_handled
-
     def capacity(self, batch_size: int, cutoff: int | None) -> Capacity:
-        free = max(0, self.pace.limit - self.out)
-        return Capacity(
-            free=free,
-            most=min(free, batch_size),
-            hosts=self._hosts.usage(),
-            tags=self._tags.usage(),
-            handlers=_HANDLERS_AT_ONCE - self._handlers,
-            cutoff=cutoff,
-            paused_until=self.pace.paused_until,
-        )
+        self._hosts.forget_old()
+        self._tags.forget_old()
+        free, handlers = max(0, self.pace.limit - self.out), _HANDLERS_AT_ONCE - len(self._handlers)
+        most, paused_until = min(free, batch_size), self.pace.paused_until
+        return Capacity(free, most, self._hosts, self._tags, handlers, cutoff, paused_until)
 
     def launch(self, batch: Batch) -> None:
-        for order, subject, host in batch.orders:
-            tag = (order.job and order.job.tag) or ""
-            self._hosts.started(host)
-            self._tags.started(tag)
-            self._start(order.job_id, self._send(order, subject, host, tag))
-        self.out += len(batch.orders)
+        answers = self._setup.sender.send([claimed.order for claimed in batch.orders])
+        for claimed, answer in zip(batch.orders, answers, strict=True):
+            self._hosts.started(claimed.host)
+            self._tags.started(claimed.job.tag or "")
+            self._requests[answer] = claimed
+            answer.add_done_callback(self._request_ended)
         for started in batch.started:
-            self._handlers += 1
-            self._start(started.run.id, self._handle(started))
+            origin = started.run.origin
+            handler = self._setup.handlers.get(origin.kind, {}).get(origin.handler)
+            secrets = self._setup.sender.prepared(origin.kind).secrets
+            task = asyncio.create_task(handle(started, handler, secrets))
+            self._handlers[task] = started.run.id
+            task.add_done_callback(self._handler_ended)
+
+    def take_results(self) -> InHand:
+        for claimed, answer in self._sent:
+            answered = answer.reply.outcome != Outcome.TIMEOUT
+            self._hosts.ended(claimed.host, answered=answered)
+            self._tags.ended(claimed.job.tag or "", answered=answered)
+        sent, handled, _ = self._in_hand
+        self._in_hand = InHand(sent + self._sent, handled + self._handled, self._own())
+        self._sent, self._handled = [], []
+        return self._in_hand
 
     async def abandon(self) -> None:
         """Drop what is still out. Its claims will expire, and count as failures."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        under_way: list[asyncio.Future[Any]] = [*self._requests, *self._handlers]
+        for future in under_way:
+            future.cancel()
+        await asyncio.gather(*under_way, return_exceptions=True)
 
-    def _start(self, id: str, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks[task] = id
-        task.add_done_callback(self._tasks.pop)
+    def _own(self) -> set[str]:
+        return {
+            *(claimed.job.id for claimed in self._requests.values()),
+            *(claimed.job.id for claimed, _ in self._in_hand.sent + self._sent),
+            *(handled.run.id for handled in self._in_hand.handled + self._handled),
+            *self._handlers.values(),
+        }
 
-    async def _send(self, order: Order, subject: Subject, host: str, tag: str) -> None:
-        try:
-            answer = await self._setup.sender.send(order)
-            self.sent.append(Sent(order, subject, answer))
-            self.pace.answered(order, answer.reply, self.out)
-            answered = answer.reply.outcome != Outcome.TIMEOUT
-            self._hosts.ended(host, answered)
-            self._tags.ended(tag, answered)
-        except Exception as error:
-            self._fault = error
-        finally:
-            self.out -= 1
-            if not self.out or len(self.sent) >= self._enough:
-                self._gathered.set()
-            self._wake.set()
+    def _request_ended(self, future: asyncio.Future[Answer]) -> None:
+        if self._has_result(future):
+            claimed, answer = self._requests[future], future.result()
+            self._sent.append(Sent(claimed, answer))
+            self.pace.answered(claimed.order, answer.reply, self.out)
+        del self._requests[future]
 
-    async def _handle(self, started: Started) -> None:
-        origin = started.run.origin
-        handler = self._setup.handlers.get(origin.kind, {}).get(origin.handler)
-        try:
-            handled = await handle(
-                started, handler, self._setup.sender.prepared(origin.kind).secrets
-            )
-            self.handled.append(handled)
-        except Exception as error:
-            self._fault = error
-        finally:
-            self._handlers -= 1
-            self._wake.set()
+    def _handler_ended(self, future: asyncio.Future[Handled]) -> None:
+        if self._has_result(future):
+            self._handled.append(future.result())
+        del self._handlers[future]
 
-
-class _Turns:
-    """Keeps the `Usage` of hosts, or of tags."""
-
-    def __init__(self) -> None:
-        self._busy: Counter[str] = Counter()
-        self._served: dict[str, int] = {}
-        self._answered_at: dict[str, float] = {}
-        self._count = 0
-
-    def started(self, name: str) -> None:
-        self._busy[name] += 1
-        self._count += 1
-        self._served.pop(name, None)
-        self._served[name] = self._count
-        if len(self._served) > _TURNS_REMEMBERED:
-            del self._served[next(iter(self._served))]
-
-    def ended(self, name: str, answered: bool) -> None:
-        self._busy[name] -= 1
-        self._answered_at[name] = time.monotonic() if answered else -math.inf
-
-    def usage(self) -> Usage:
-        since = time.monotonic() - _ANSWER_REMEMBERED
-        self._busy = +self._busy
-        self._answered_at = {name: at for name, at in self._answered_at.items() if at > since}
-        # `_served` changes only between batches, so the store's thread may read it.
-        return Usage(dict(self._busy), self._served, set(self._answered_at))
+    def _has_result(self, future: asyncio.Future[Any]) -> bool:
+        self._wake()
+        if future.cancelled():
+            return False
+        self._fault = self._fault or future.exception()
+        return future.exception() is None
 
 
 class Pace:

@@ -6,10 +6,11 @@ few hosts and tags. So its cost does not depend on how many jobs wait.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from retryledger.adapters.logger import log
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.queries.due import Candidate
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -17,15 +18,11 @@ from retryledger.domain.limits import CLOCK_SLACK
 from retryledger.domain.time import from_micros, to_micros
 from retryledger.services.limiter import Limiter
 from retryledger.worker.setup import is_unknown
+from retryledger.worker.turns import Turns
 
 _MOST_ADVANCED = 200
 _FEWEST_WEIGHED = 16
 """Hosts, and tags, that a plan weighs however few slots are free."""
-
-# A host or a tag gets another slot only while it has fewer than this many for each that is free.
-# Alone, one that hangs thus stops at a third of the slots, and one that answers at 16 in 17.
-_SHARE_IF_SILENT = 0.5
-_SHARE_IF_ANSWERING = 16
 
 # In microseconds.
 _BRIEF = 10_000_000
@@ -35,82 +32,19 @@ _MISDATED_EVERY = 60_000_000
 
 
 @dataclass(frozen=True)
-class Usage:
-    """How the hosts, or the tags, have been using one worker."""
-
-    busy: Mapping[str, int] = field(default_factory=dict)
-    served: Mapping[str, int] = field(default_factory=dict)
-    """For each, the number of the latest request that it was sent."""
-    answering: Collection[str] = ()
-    """Those that have just answered a request."""
-
-    def may_have(self, name: str, taken: int, free: int) -> bool:
-        share = _SHARE_IF_ANSWERING if name in self.answering else _SHARE_IF_SILENT
-        return not name or self.busy.get(name, 0) + taken < share * free
-
-
-@dataclass(frozen=True)
 class Capacity:
     """What one worker can take on at this moment."""
 
     free: int
     most: int
     """The most of the free slots that one plan may fill."""
-    hosts: Usage = Usage()
-    tags: Usage = Usage()
+    hosts: Turns = field(default_factory=Turns)
+    tags: Turns = field(default_factory=Turns)
     handlers: int = 0
     cutoff: int | None = None
     """Leave alone whatever falls due after this."""
     paused_until: int = 0
     """Send nothing before this, because this machine has been failing to."""
-
-
-@dataclass
-class Plan:
-    now: int
-    picks: list[str] = field(default_factory=list)
-    advance: list[str] = field(default_factory=list)
-    """Jobs whose claim has expired, or whose follow-up or recurrence has fallen due."""
-    runs: list[str] = field(default_factory=list)
-    inbox: bool = False
-    """The inbox has rows, though perhaps only for other workers."""
-    upkeep: bool = False
-    """There is more to do: a wait to end, the inbox, or a limit to correct or to wait for."""
-    made_ready: bool = False
-    """Making the plan has ended the waits of some jobs."""
-    next_at: int | None = None
-    """The next time at which there may be more."""
-    queueing: bool = False
-    """Due jobs wait for their turn at a host, rather than for its circuit or hold to end."""
-    unknown: list[str] = field(default_factory=list)
-    """Kinds whose settings this worker lacks."""
-    neglected: list[str] = field(default_factory=list)
-    """Those of them that have jobs to send."""
-
-    def has_work(self) -> bool:
-        return bool(self.picks or self.advance or self.runs or self.upkeep)
-
-    def wake_at(self, moment: int) -> None:
-        if moment > self.now:  # else it is only past a cutoff
-            self.next_at = min(moment, self.next_at or moment)
-
-    def due(self, rows: list[tuple[str, int]], by: int) -> list[str]:
-        for _, at in rows:
-            if at > by:
-                self.wake_at(at)
-        return [id for id, at in rows if at <= by]
-
-    def wait_for(self, closed: "Closed") -> None:
-        self.queueing |= closed.briefly
-        self.wake_at(closed.until)
-
-    def may_send(self, capacity: Capacity) -> bool:
-        if self.now < capacity.paused_until:
-            self.wait_for(Closed(capacity.paused_until, briefly=True))
-        return capacity.most > 0 and self.now >= capacity.paused_until
-
-
-Planning = Callable[[], Plan]
 
 
 class Closed(NamedTuple):
@@ -134,11 +68,50 @@ def closed(limiter: Limiter, host: str, now: int) -> Closed | None:
     return Closed(until, briefly=paced)
 
 
+@dataclass
+class Plan:
+    now: int
+    picks: list[str] = field(default_factory=list)
+    advance: list[str] = field(default_factory=list)
+    """Jobs whose claim has expired, or whose follow-up or recurrence has fallen due."""
+    runs: list[str] = field(default_factory=list)
+    inbox: bool = False
+    """The inbox has rows, though perhaps only for other workers."""
+    upkeep: bool = False
+    """There is more to do: a wait to end, the inbox, or a limit to correct or to wait for."""
+    made_ready: bool = False
+    """Making the plan has ended the waits of some jobs."""
+    next_at: int | None = None
+    """The next time at which there may be more."""
+    queueing: bool = False
+    """Due jobs wait for their turn at a host, rather than for its circuit or hold to end."""
+    unknown: list[str] = field(default_factory=list)
+    """Kinds whose settings this worker lacks."""
+
+    def has_work(self) -> bool:
+        return bool(self.picks or self.advance or self.runs or self.upkeep)
+
+    def wake_at(self, moment: int) -> None:
+        if moment > self.now:  # else it is only past a cutoff
+            self.next_at = min(moment, self.next_at or moment)
+
+    def due(self, rows: list[tuple[str, int]], by: int) -> list[str]:
+        for _, at in rows:
+            if at > by:
+                self.wake_at(at)
+        return [id for id, at in rows if at <= by]
+
+    def wait_for(self, closed: Closed) -> None:
+        self.queueing |= closed.briefly
+        self.wake_at(closed.until)
+
+
 class Planner:
     """What one worker's plans hand on to each other."""
 
     def __init__(self) -> None:
         self.unknown: list[str] = []
+        self.warned_of: set[str] = set()
         self.ready: list[str] = []
         """The kinds that had ready jobs."""
         self.turns: defaultdict[tuple[str, due.Group], str] = defaultdict(str)
@@ -147,9 +120,19 @@ class Planner:
         """Hosts whose limits need not be read again yet."""
         self.waits_since = self.dates_checked_at = 0
 
-    def start(self, transaction: Transaction, limiter: Limiter, capacity: Capacity) -> Planning:
+    def start(
+        self, transaction: Transaction, limiter: Limiter, capacity: Capacity
+    ) -> Callable[[], Plan]:
         """Its first questions travel with the caller's next. Call the result for the plan."""
         return _Planning(self, transaction, limiter, capacity).finish
+
+
+class _OfKind(NamedTuple):
+    """The first questions about a kind's ready jobs."""
+
+    hosts: Callable[[], list[str]]
+    tags: Callable[[], list[str]]
+    best: Callable[[], list[Candidate]]
 
 
 class _Planning:
@@ -166,18 +149,20 @@ class _Planning:
         self._ask()
 
     def finish(self) -> Plan:
-        planner, seen = self._planner, self._overview()
-        plan = self._plan = Plan(to_micros(self._transaction.now))
-        plan.unknown = sorted(it.name for it in seen.kinds if is_unknown(it, self._limiter.config))
-        if plan.unknown != planner.unknown:
-            planner.unknown = plan.unknown
+        planner, capacity, config = self._planner, self._capacity, self._limiter.config
+        unknown = sorted(kind.name for kind in self._overview().kinds if is_unknown(kind, config))
+        plan = self._plan = Plan(to_micros(self._transaction.now), unknown=unknown)
+        if unknown != planner.unknown:
+            planner.unknown = unknown
             self._ask()
         self._take_stock(self._overview())
         if plan.made_ready:
             self._ask()
         seen = self._overview()
-        planner.ready = [it.name for it in seen.kinds if it.ready and it.name not in plan.unknown]
-        if planner.ready and plan.may_send(self._capacity):
+        planner.ready = [it.name for it in seen.kinds if it.ready and it.name not in unknown]
+        if planner.ready and plan.now < capacity.paused_until:
+            plan.wait_for(Closed(capacity.paused_until, briefly=True))
+        elif planner.ready and capacity.most:
             if not seen.limits:
                 self._limiter.expect_none()
             self._choose(self._candidates())
@@ -185,14 +170,25 @@ class _Planning:
         return plan
 
     def _ask(self) -> None:
-        session, planner = self._transaction.session, self._planner
-        handlers = self._capacity.handlers
-        self._overview = due.overview(session, planner.unknown, _MOST_ADVANCED, handlers)
-        self._names = {(k, by): self._ask_names(k, by) for k in planner.ready for by in due.BY}
+        """The kinds that were ready last time probably still are, which saves a round trip."""
+        session, planner, capacity = self._transaction.session, self._planner, self._capacity
+        self._overview = due.overview(session, planner.unknown, _MOST_ADVANCED, capacity.handlers)
+        self._asked = {kind: self._ask_of(kind) for kind in planner.ready if capacity.most}
+
+    def _ask_of(self, kind: str) -> _OfKind:
+        hosts, tags = self._ask_names(kind, "host"), self._ask_names(kind, "tag")
+        return _OfKind(hosts, tags, self._jobs_of(kind).best(self._capacity.most))
 
     def _ask_names(self, kind: str, by: due.Group, pages: int = 1) -> Callable[[], list[str]]:
         start = self._planner.turns[kind, by]
         return due.names(self._transaction.session, kind, by, start, pages * self._page)
+
+    def _jobs_of(self, kind: str) -> due.Candidates:
+        if (cutoff := self._capacity.cutoff) is None:
+            return due.Candidates(self._transaction, kind)
+        # A job that seems due only later than this was dated by a wrong clock, and is not left.
+        latest = to_micros(self._transaction.now) + round(CLOCK_SLACK * 1e6)
+        return due.Candidates(self._transaction, kind, leave=(cutoff, latest))
 
     def _take_stock(self, seen: due.Overview) -> None:
         """Note all that is due but the sending. A writer also ends the waits that are over."""
@@ -202,11 +198,21 @@ class _Planning:
         misdated = self._misdated([kind.name for kind in ours])
         plan.advance = list(dict.fromkeys(plan.due(seen.to_advance, by) + misdated))
         plan.runs, plan.inbox = plan.due(seen.runs, plan.now), seen.inbox
-        plan.neglected = [it.name for it in seen.kinds if it.send_at and it.name in plan.unknown]
         woken = plan.due([(kind.name, kind.wakes_at) for kind in ours if kind.wakes_at], by)
         plan.upkeep = bool(woken or seen.called)
         if plan.upkeep and transaction.writing:
             plan.made_ready = due.make_ready(transaction, woken, by, called=seen.called)
+        for kind in seen.kinds:
+            if kind.send_at and kind.name in plan.unknown:
+                self._warn_of(kind.name)
+
+    def _warn_of(self, kind: str) -> None:
+        if kind not in self._planner.warned_of:
+            self._planner.warned_of.add(kind)
+            kinds = self._limiter.config.kinds
+            known = f"only {', '.join(kinds)}" if kinds else "no kinds"
+            reason = f"its jobs are left for another worker, since this configuration has {known}"
+            log("warning", "worker", "schedule", decision="unknown_kind", reason=reason, kind=kind)
 
     def _misdated(self, kinds: list[str]) -> list[str]:
         """Now and then, look for jobs whose waits were dated by a clock that was ahead."""
@@ -220,44 +226,30 @@ class _Planning:
     def _candidates(self) -> list[Candidate]:
         """Best first, each with the host that its request goes to."""
         capacity, endpoints, answers = self._capacity, self._limiter.endpoints, []
-        # A job that seems due only later than this was dated by a wrong clock, and is not left.
-        latest = self._plan.now + round(CLOCK_SLACK * 1e6)
-        leave = (capacity.cutoff, latest) if capacity.cutoff else None
         for kind in self._planner.ready:
-            hosts, tags = self._next_few(kind, "host"), self._next_few(kind, "tag")
+            asked = self._asked.get(kind) or self._ask_of(kind)
+            hosts = self._turn(kind, "host", asked.hosts())
+            tags = self._turn(kind, "tag", asked.tags())
             hosts = [endpoints[kind]] if kind in endpoints else hosts
             usable = self._usable(hosts) or (self._sweep(kind) if len(hosts) == self._page else [])
             if not usable:
                 continue
-            ask = due.Candidates(self._transaction, kind, leave)
-            answers.append(ask.best(capacity.most))
+            answers.append(asked.best)
             if len(hosts) > 1:
-                answers.append(ask.best_of_each("host", usable, capacity.most))
+                answers.append(self._jobs_of(kind).best_of_each("host", usable, capacity.most))
             if len(tags) > 1:
-                tags = [tag for tag in tags if capacity.tags.may_have(tag, 0, capacity.free)]
-                answers.append(ask.best_of_each("tag", tags, capacity.most))
+                tags = [tag for tag in tags if capacity.tags.may_have(tag, capacity.free)]
+                answers.append(self._jobs_of(kind).best_of_each("tag", tags, capacity.most))
         found = sorted({candidate for answer in answers for candidate in answer()})
         return [
             it._replace(host=endpoints[it.kind]) if it.kind in endpoints else it for it in found
         ]
 
-    def _next_few(self, kind: str, by: due.Group) -> list[str]:
-        names = (self._names.get((kind, by)) or self._ask_names(kind, by))()
+    def _turn(self, kind: str, by: due.Group, names: list[str]) -> list[str]:
+        """Have the next plan go on from these names."""
         if self._transaction.writing:  # or what a look has found would be passed over by the write
             self._planner.turns[kind, by] = due.after(names) if len(names) == self._page else ""
         return names
-
-    def _choose(self, candidates: list[Candidate]) -> None:
-        limiter, capacity = self._limiter, self._capacity
-        usable = set(self._usable({it.host for it in candidates}))
-        in_turn = _in_turn([it for it in candidates if it.host in usable], capacity)
-        while True:
-            picks = _fill(in_turn, limiter, capacity)
-            hosts = {it.host for it in picks}
-            if not (self._transaction.writing and (taken := limiter.try_lock_hosts(hosts))):
-                break
-            self._plan.upkeep, in_turn = True, [it for it in in_turn if it.host not in taken]
-        self._plan.picks = [it.id for it in picks]
 
     def _usable(self, hosts: Collection[str]) -> list[str]:
         """Those that may be sent a request now. The plan notes when the others may."""
@@ -266,7 +258,7 @@ class _Planning:
         for host in hosts:
             if why := closed(limiter, host, self._plan.now):
                 self._plan.wait_for(why)
-            elif capacity.hosts.may_have(host, 0, capacity.free):
+            elif capacity.hosts.may_have(host, capacity.free):
                 usable.append(host)
         return usable
 
@@ -289,22 +281,20 @@ class _Planning:
             if usable or len(hosts) < pages * self._page:
                 return usable[: self._page]
 
-
-def _in_turn(candidates: list[Candidate], capacity: Capacity) -> list[Candidate]:
-    """From oldest first, deal the jobs out among the hosts, and then among the tags."""
-    by_host = _dealt(candidates, [it.host for it in candidates], capacity.hosts)
-    return _dealt(by_host, [it.tag for it in by_host], capacity.tags)
-
-
-def _dealt(candidates: list[Candidate], names: list[str], usage: Usage) -> list[Candidate]:
-    """Next is the name with the fewest in flight, and then the one that has waited longest."""
-    if len(set(names)) < 2:
-        return candidates
-    busy, keys = Counter(usage.busy), []
-    for place, (candidate, name) in enumerate(zip(candidates, names, strict=True)):
-        keys.append((candidate.rank, busy[name], usage.served.get(name, 0), place))
-        busy[name] += 1
-    return [candidates[key[-1]] for key in sorted(keys)]
+    def _choose(self, candidates: list[Candidate]) -> None:
+        """From oldest first, deal the jobs out among the hosts, and then among the tags."""
+        limiter, capacity = self._limiter, self._capacity
+        usable = set(self._usable({it.host for it in candidates}))
+        jobs = [it for it in candidates if it.host in usable]
+        jobs = capacity.hosts.deal(jobs, [it.host for it in jobs])
+        jobs = capacity.tags.deal(jobs, [it.tag for it in jobs])
+        while True:
+            picks = _fill(jobs, limiter, capacity)
+            hosts = {it.host for it in picks}
+            if not (self._transaction.writing and (taken := limiter.try_lock_hosts(hosts))):
+                break
+            self._plan.upkeep, jobs = True, [it for it in jobs if it.host not in taken]
+        self._plan.picks = [it.id for it in picks]
 
 
 def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> list[Candidate]:
@@ -316,8 +306,8 @@ def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> lis
             rooms[limit.id] = limiter.room(limit)
         if (
             rooms[limit.id]
-            and capacity.hosts.may_have(it.host, hosts[it.host], free)
-            and capacity.tags.may_have(it.tag, tags[it.tag], free)
+            and capacity.hosts.may_have(it.host, free, hosts[it.host])
+            and capacity.tags.may_have(it.tag, free, tags[it.tag])
         ):
             picks.append(it)
             rooms[limit.id] -= 1

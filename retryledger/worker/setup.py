@@ -1,5 +1,6 @@
 """Getting a worker ready, so that whatever is wrong shows before its first claim."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +13,7 @@ from retryledger.domain.commands import send
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.handlers import Handler
+from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.limiter import Limiter
 from retryledger.worker.handler_runner import load_handlers
 
@@ -30,6 +32,16 @@ class Setup:
 
     def limiter(self, transaction: Transaction) -> Limiter:
         return Limiter(transaction, self.config, self.endpoint_hosts)
+
+
+async def opened(ledger: AnyLedger) -> tuple[Store, Setup]:
+    """Opening the ledger and importing its hooks are kept off the event loop."""
+
+    def open() -> tuple[Store, Setup]:
+        context = context_of(ledger)
+        return context.store, set_up(context.config, Sender(context.config, context.client))
+
+    return await asyncio.to_thread(open)
 
 
 def set_up(config: Config, sender: Sender) -> Setup:

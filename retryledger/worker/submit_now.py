@@ -2,12 +2,14 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from retryledger.adapters.payloads import Result, load_result
 from retryledger.adapters.store import ordering
 from retryledger.adapters.store.queries import due, jobs
+from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Status, status_of
 from retryledger.domain.descriptions import describe, explain
@@ -16,11 +18,13 @@ from retryledger.domain.events import Accepted, Cancelled, LateReply, Polled, Re
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.time import to_micros
-from retryledger.services.context import AnyLedger, context_of
-from retryledger.services.enqueueing.enqueue import Request, enqueue_all
+from retryledger.services.context import AnyLedger
+from retryledger.services.enqueueing.enqueue import Receipt, Request, enqueue_all
 from retryledger.services.limiter import Limiter, Subject, waiting_for
-from retryledger.worker.runner import Look, Worker
-from retryledger.worker.scheduler import Capacity, Plan, Planning, closed
+from retryledger.worker.loop import Loop
+from retryledger.worker.scheduler import Capacity, Plan, closed
+from retryledger.worker.setup import Setup, opened
+from retryledger.worker.work_report import Left
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,31 @@ class Submitted:
 
 
 async def submit(ledger: AnyLedger, request: Request | str) -> Submitted:
-    worker = _OneJob(ledger, Request(request) if isinstance(request, str) else request)
-    await worker.run()
-    return await asyncio.to_thread(context_of(ledger).store.read, worker.outcome)
+    store, setup = await opened(ledger)
+    await setup.sender.load()
+    request = replace(Request(request) if isinstance(request, str) else request, trigger="explicit")
+    receipt = await asyncio.to_thread(_enqueue, store, setup, request)
+    if receipt.status != "queued":
+        return Submitted(receipt.job, "skipped", receipt.reason)
+    if receipt.job.guarded:
+        return Submitted(receipt.job, "skipped", "only the guarded client sends it")
+    loop = _OneJob(store, setup, receipt)
+    await loop.run()
+    return await asyncio.to_thread(store.read, loop.outcome)
 
 
-class _OneJob(Worker):
-    def __init__(self, ledger: AnyLedger, request: Request) -> None:
-        super().__init__(ledger, concurrency=1)
-        self._request = replace(request, trigger="explicit")
-
-    async def _before_first_batch(self) -> None:
-        kind, known = self._request.kind, self._setup.config.kinds
-        stored = await asyncio.to_thread(self._store.read, lambda t: due.kinds(t.session))
-        if kind not in known and any(it.name == kind and it.configured for it in stored):
+def _enqueue(store: Store, setup: Setup, request: Request) -> Receipt:
+    if (kind := request.kind) not in setup.config.kinds:
+        stored = store.read(lambda transaction: due.kinds(transaction.session))
+        if any(it.name == kind and it.configured for it in stored):
             raise InvalidInput(f"this ledger was opened without the settings of the kind {kind}")
-        (self._receipt,) = await asyncio.to_thread(
-            enqueue_all, self._store, self._setup.config, [self._request]
-        )
-        self._stopping = self._receipt.status != "queued" or self._receipt.job.guarded
+    return enqueue_all(store, setup.config, [request])[0]
+
+
+class _OneJob(Loop):
+    def __init__(self, store: Store, setup: Setup, receipt: Receipt) -> None:
+        super().__init__(store, setup, concurrency=1)
+        self._receipt = receipt
         self._tidy_at = math.inf
 
     def _announce(self) -> None:
@@ -72,7 +82,7 @@ class _OneJob(Worker):
 
     def _start_plan(
         self, transaction: Transaction, limiter: Limiter, capacity: Capacity
-    ) -> Planning:
+    ) -> Callable[[], Plan]:
         return partial(self._plan, transaction, limiter, capacity)
 
     def _plan(self, transaction: Transaction, limiter: Limiter, capacity: Capacity) -> Plan:
@@ -92,17 +102,11 @@ class _OneJob(Worker):
         plan.upkeep = bool(limiter.changed())
         return plan
 
-    def _look(self, transaction: Transaction, capacity: Capacity, idle: bool) -> Look:
-        plan = super()._look(transaction, capacity, idle).plan
-        waiting = plan.has_work() or plan.queueing or self._job(transaction).claim
-        return Look(plan, {} if idle and not waiting else None)
+    def _left_if_over(self, transaction: Transaction, limiter: Limiter, plan: Plan) -> Left | None:
+        return None if plan.queueing or self._job(transaction).claim else {}
 
     def outcome(self, transaction: Transaction) -> Submitted:
         job, receipt = self._job(transaction), self._receipt
-        if receipt.status != "queued":
-            return Submitted(job, "skipped", receipt.reason)
-        if job.guarded:
-            return Submitted(job, "skipped", "only the guarded client sends it")
         for event in transaction.events(job.id, after=receipt.job.version):
             reply: Reply | None = getattr(event, "reply", None)
             if isinstance(event, Cancelled):

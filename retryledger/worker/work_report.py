@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
 
-from retryledger.adapters.config.settings import Config
 from retryledger.adapters.logger import Level, Line, log, log_line, logger
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
@@ -30,6 +29,9 @@ _STAGES = {
     ev.Polled: "poll",
     ev.LateReply: "late_reply",
 }
+
+Left = dict[str, int]
+"""How many unfinished jobs there are for each reason."""
 
 
 @dataclass
@@ -54,7 +56,7 @@ def tally(report: WorkReport, batch: Batch) -> None:
 
 def left_over(
     transaction: Transaction, limiter: Limiter, plan: Plan, *, only_if_drained: bool
-) -> dict[str, int] | None:
+) -> Left | None:
     """The unfinished jobs by reason, or None if asked for a drain that still has one to await."""
     session, now, unknown = transaction.session, plan.now, plan.unknown
     if only_if_drained and due.overview(session, unknown, 0, 1)().runs:
@@ -121,12 +123,6 @@ def log_batch(batch: Batch) -> None:
         _log_damage(id, cause)
     for limit, before, after in batch.limits:
         _log_limit(limit.name, before, after)
-
-
-def log_neglected(kind: str, config: Config) -> None:
-    known = f"only {', '.join(config.kinds)}" if config.kinds else "no kinds"
-    reason = f"its jobs are left for another worker, since this configuration has {known}"
-    log("warning", "worker", "schedule", decision="unknown_kind", reason=reason, kind=kind)
 
 
 def _log_damage(id: str, cause: str) -> None:

@@ -165,9 +165,8 @@ def test_public_only_resolves_names_for_a_users_client_too(names):
 def test_a_worker_that_was_frozen_past_its_deadline_does_not_send(server):
     async def send():
         sender, claimed = Sender(Config()), (datetime.now(UTC), time.monotonic() - 361)
-        answer = await sender.send(
-            Order("j", "default", "t", "k", Payload(server.url()), None, *claimed)
-        )
+        order = Order("default", "t", "k", Payload(server.url()), None, *claimed)
+        answer = await sender.send([order])[0]
         await sender.close()
         return answer.reply
 

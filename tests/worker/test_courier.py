@@ -1,88 +1,76 @@
-"""A busy `work` command hands its requests to a second process, and nothing else changes."""
+"""The `work` command hands its requests to a second process, and nothing else changes."""
 
 import os
-import re
 import signal
-import sys
 from contextlib import suppress
-from pathlib import Path
 
+import psutil
 import pytest
-from processes import finish, until
+from processes import COMMAND, finish, until
 
-from retryledger import Ledger, Request
+from retryledger import Ledger
 
-pytestmark = pytest.mark.slow
-
-ALWAYS_BUSY = """
-from retryledger.cli import main
-from retryledger.worker import command
-command.BUSY_SHARE = command.BUSY_FOR = 0
-command._has_second_core = lambda: True
-main()
-"""
 CONFIG = """
 [policy]
 base_delay = 0.05
-[kinds.signed]
+[kinds.default]
 sign = "whsec_c2VjcmV0"
-[kinds.hooked]
-auth = "hooks:process_id"
 """
 
 
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 @pytest.fixture
-def started(cli, server):
-    """A worker, its ledger, and its courier once that is ready."""
+def sending(cli, server):
+    """A worker whose courier has one request out, its ledger, and what lets the reply go."""
     cli.configure(CONFIG)
-    (cli.folder / "hooks.py").write_text("import os\ndef process_id(job): return str(os.getpid())")
-    worker = cli.spawn([sys.executable, "-c", ALWAYS_BUSY, "work"], start_new_session=True)
-
-    with Ledger(cli.db, config=cli.folder / "retryledger.toml") as ledger:
-        ledger.enqueue(server.url("/first"))
-        courier = until(lambda: re.search(r"so process (\d+)", worker.log.read_text()))
-        yield worker, ledger, int(courier[1])
-
-
-def test_it_signs_leaves_hooks_to_the_worker_and_finishes_on_a_signal_to_both(started, server):
-    worker, ledger, courier = started
     release = server.hold("slow")
-    ledger.enqueue_many(Request(server.url(f"/slow/{k}"), kind=k) for k in ("signed", "hooked"))
-    until(lambda: {"/slow/signed", "/slow/hooked"} <= server.counts().keys())
+    with Ledger(cli.db, config=cli.folder / "retryledger.toml") as ledger:
+        ledger.enqueue(server.url("/slow"))
+        worker = cli.spawn([*COMMAND, "work"], start_new_session=True)
+        until(lambda: server.seen)
+        (courier,) = psutil.Process(worker.pid).children()
+        assert server.port in [it.raddr.port for it in courier.net_connections()]
+        yield worker, courier, ledger, release
+
+
+def test_it_signs_and_finishes_its_requests_on_a_signal_to_both(sending, server):
+    worker, courier, ledger, release = sending
     os.killpg(worker.pid, signal.SIGTERM)
     until(lambda: "decision=stop " in worker.log.read_text())
     release()
     finish(worker)
-    headers = {seen.path: seen.headers for seen in server.seen}
-    assert headers["/slow/signed"]["webhook-signature"].startswith("v1,")
-    assert headers["/slow/hooked"]["authorization"] == f"Bearer {worker.pid}"
-    assert {job.state for job in ledger.jobs()} == {"succeeded"}
-    assert not is_running(courier)
+    assert [seen.headers["webhook-signature"][:3] for seen in server.seen] == ["v1,"]
+    assert (ledger.counts()["succeeded"], is_running(courier)) == (1, False)
 
 
-def test_it_ends_with_a_worker_that_is_killed(started, server):
-    worker, ledger, courier = started
-    server.hold("slow")
-    ledger.enqueue(server.url("/slow"))
-    until(lambda: "/slow" in server.counts())
+def test_it_ends_with_a_worker_that_is_killed(sending):
+    worker, courier, *_ = sending
     worker.kill()
     until(lambda: not is_running(courier))
 
 
-def test_a_worker_whose_courier_is_killed_counts_a_failure_and_goes_on_alone(started, server):
-    worker, ledger, courier = started
-    release = server.hold("slow")
-    job = ledger.enqueue(server.url("/slow")).job
-    until(lambda: "/slow" in server.counts())
-    os.kill(courier, signal.SIGKILL)
-    until(lambda: server.counts()["/slow"] == 2)
+def test_a_worker_whose_courier_is_killed_counts_a_failure_and_goes_on_alone(sending, server):
+    worker, courier, ledger, release = sending
+    courier.kill()
+    until(lambda: len(server.seen) == 2)
     release()
-    until(lambda: ledger.job(job).state == "succeeded")
-    assert ledger.job(job).submissions == 2
+    until(lambda: ledger.counts()["succeeded"])
+    assert ledger.job(server.url("/slow")).submissions == 2
     assert "decision=no_courier" in worker.log.read_text()
+
+
+@pytest.mark.parametrize("setting", ['auth = "hooks:note"', 'parse = "hooks.note"'])
+def test_the_users_code_runs_in_the_worker_itself(cli, server, setting):
+    cli.configure(f"[kinds.default]\n{setting}")
+    noted = cli.folder / "pid"
+    hook = f"def note(_): open({str(noted)!r}, 'w').write(str(os.getpid())); return 'token'"
+    (cli.folder / "hooks.py").write_text(f"import os\n{hook}")
+    with Ledger(cli.db) as ledger:
+        ledger.enqueue(server.url())
+    finish(worker := cli.start("work", "--drain"))
+    assert noted.read_text() == str(worker.pid)
