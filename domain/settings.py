@@ -1,7 +1,7 @@
 """What all settings share: their base, the types of their values, and how a bad one is reported."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -50,15 +50,19 @@ class Settings(Frozen):
         __init__.__pydantic_base_init__ = True  # nested models keep their place in the error
 
     @classmethod
-    @cache
     def defaults(cls) -> Self:
         """These need no checking, so a command with no configuration builds no validator."""
-        return cls.model_construct()
+        return cast(Self, _defaults(cls))
 
     def changed(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
         usual, own = vars(self.defaults()), vars(self)
         return {name: own[name] for name in type(self).model_fields if own[name] != usual[name]}
+
+
+@cache
+def _defaults(model: type[Settings]) -> Settings:
+    return model.model_construct()
 
 
 def invalid(what: str, error: ValidationError) -> InvalidInput:

@@ -7,8 +7,8 @@ from retryledger.domain import events as ev
 from retryledger.domain.commands.schedule import (
     Content,
     calendar_of,
-    change_due_at,
     requeue,
+    requeue_for_change,
     reschedule,
 )
 from retryledger.domain.commands.step import Draft, Status, Step
@@ -140,8 +140,7 @@ def check_trigger(trigger: str, force: bool) -> None:
 def _change(draft: Draft, policy: Policy, content: Content) -> _Result:
     job = draft.job
     finished = job.state in FINISHED
-    if since := change_due_at(draft, policy):
-        requeue(draft, policy, "change", draft.now if finished else since, content)
+    if requeue_for_change(draft, policy, content, since=draft.now):
         return "queued" if finished else "merged", draft.job.reason
     # A follow-up that already covers this change needs no second event.
     if not job.follow_up or job.follow_up_carried or _is_new(content, job):
@@ -177,10 +176,9 @@ def _explicit(
     if accepted and not force:
         draft.add(ev.Reclaimed, poll_deadline=after(draft.now, policy.poll_deadline), by=by)
         return "queued", "the server has accepted it, so polling goes on"
-    if draft.may(ev.Requeued, trigger="explicit", due_at=draft.now):
-        # Asking again must not send a job that is already due to the back of the line.
-        due_at = min(job.due_at, draft.now) if job.state == State.QUEUED else draft.now
-        requeue(draft, policy, "explicit", due_at, content, forced=force, by=by)
+    # Asking again must not send a job that is already due to the back of the line.
+    due_at = min(job.due_at, draft.now) if job.state == State.QUEUED else draft.now
+    if requeue(draft, policy, "explicit", due_at, content, forced=force, by=by):
         return "queued", draft.job.reason
     if content.payload == job.payload:
         return "skipped", "it is submitting"

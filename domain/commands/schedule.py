@@ -26,9 +26,22 @@ class Content(NamedTuple):
 
 def requeue(
     draft: Draft, policy: Policy, trigger: str, due_at: datetime, content: Content, **fields: Any
-) -> None:
-    draft.add(ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), **fields)
+) -> bool:
+    """Start the job afresh if the machine allows it, and say whether it did."""
+    if not draft.offer(ev.Requeued, trigger=trigger, due_at=due_at, **content._asdict(), **fields):
+        return False
     hold(draft, policy)  # now rather than at the claim, so that the caller learns when it runs
+    return True
+
+
+def requeue_for_change(
+    draft: Draft, policy: Policy, content: Content, since: datetime | None = None
+) -> bool:
+    """Likewise, once the throttle has ended. A finished job is due from then, or from `since`."""
+    job, until = draft.job, throttled_until(draft.job, policy)
+    # A job stuck in a backlog keeps its place in the line.
+    due_at = (since or until) if job.state in FINISHED else job.due_at
+    return draft.now >= until and requeue(draft, policy, "change", due_at, content)
 
 
 def hold(draft: Draft, policy: Policy) -> bool:
@@ -51,16 +64,6 @@ def hold(draft: Draft, policy: Policy) -> bool:
 def hold_for_budget(draft: Draft, policy: Policy, until: datetime) -> None:
     reason = f"the budget of {policy.budget} submissions in 24 h is used up"
     draft.add(ev.Deferred, hold="budget", reason=reason, due_at=until, budget=policy.budget)
-
-
-def change_due_at(draft: Draft, policy: Policy) -> datetime | None:
-    """Since when a change has been free to start the job afresh, or None if it is not."""
-    job = draft.job
-    until = throttled_until(job, policy)
-    if draft.now < until or not draft.may(ev.Requeued, trigger="change", due_at=draft.now):
-        return None
-    # A job stuck in a backlog keeps its place in the line.
-    return until if job.state in FINISHED else job.due_at
 
 
 def postpone_follow_up(draft: Draft, policy: Policy) -> None:

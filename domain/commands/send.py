@@ -95,10 +95,10 @@ def _advance(draft: Draft, policy: Policy) -> Status:
         lost = Outcome.TIMEOUT if job.claim.poll_deadline else Outcome.CLAIM_EXPIRED
         reply = Reply(outcome=lost, detail="the worker did not report in time")
         return _record(draft, job.claim, reply, policy)
-    if job.follow_up_at and (due_at := schedule.change_due_at(draft, policy)):
+    if job.follow_up_at:
         content = schedule.Content(job.payload, job.depth, job.trace)
-        schedule.requeue(draft, policy, "change", due_at, content)
-        return "queued"
+        if schedule.requeue_for_change(draft, policy, content):
+            return "queued"
     if job.state not in FINISHED:
         return "skipped"
     schedule.postpone_follow_up(draft, policy)

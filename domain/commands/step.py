@@ -8,7 +8,6 @@ from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Event
 from retryledger.domain.evolve import evolve
 from retryledger.domain.job import Job
-from retryledger.domain.machine import state_after
 from retryledger.domain.time import after, utc
 
 Status = (
@@ -73,11 +72,6 @@ class Draft:
         except IllegalMove:
             return False
         return True
-
-    def may(self, event_type: type[Event], **fields: Any) -> bool:
-        """Whether the machine would let this event happen to the job now."""
-        event = event_type(version=self.job.version + 1, at=self.now, **fields)
-        return state_after(self.job, event) is not None
 
     def rewind(self) -> bool:
         """Move the job's times back if a clock that was ahead wrote them, and say if it did."""
