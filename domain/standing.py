@@ -46,14 +46,14 @@ class Window:
                 return after(at, rate.period)
         return EPOCH
 
-    def add(self, rate: Rate, at: datetime, count: int = 1) -> "Window":
+    def add(self, rate: Rate, at: datetime) -> "Window":
         sends = self._current(rate, at)
         place = bisect_right(sends, at, key=_time)
         for near in (place - 1, place):
             if 0 <= near < len(sends) and _same_step(rate, sends[near][0], at):
-                merged = max(at, sends[near][0]), sends[near][1] + count
+                merged = max(at, sends[near][0]), sends[near][1] + 1
                 return Window((*sends[:near], merged, *sends[near + 1 :]))
-        return Window((*sends[:place], (at, count), *sends[place:]))
+        return Window((*sends[:place], (at, 1), *sends[place:]))
 
     def remove(self, at: datetime) -> "Window":
         """Take back a request that was added for `at`, and has not yet left the window."""
@@ -168,6 +168,7 @@ class Standing:
     def answered(
         self, rules: HostLimits, policy: Policy, reply: Reply, sent_at: datetime, now: datetime
     ) -> "Standing":
+        """After the reply to a request that was counted at `sent_at`."""
         # A straggler from before the circuit opened is not the probe.
         straggler = self.opened_at is not None and sent_at < self.open_until
         state = self if straggler else replace(self, probe_until=EPOCH)
@@ -238,10 +239,12 @@ class Standing:
 
 
 def never_left(reply: Reply) -> bool:
+    """Whether the request stayed on this machine, and so counts against no limit."""
     return reply.unsent == "local" or not reply.left
 
 
 def _asked_of_everyone(rules: HostLimits, policy: Policy, reply: Reply) -> float:
+    """For how long the reply holds every request that shares the limit."""
     wait = 0.0
     if reply.reset_after and rules.hold_on_none_remaining and policy.server_hints:
         # Where a reply has both, Retry-After is the server's more exact word.

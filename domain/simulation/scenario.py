@@ -1,6 +1,7 @@
 """A scenario: how a server behaved and when the work was asked for, with no policy in it."""
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -51,9 +52,9 @@ class Answer(Frozen):
     @classmethod
     def _outcome_from_status(cls, given: Any) -> Any:
         if isinstance(given, dict) and "outcome" not in given:
-            if not str(given.get("status")).isdecimal():
+            if not re.fullmatch(r"[0-9]{1,9}(\.0*)?", str(given.get("status"))):
                 raise ValueError("give an `outcome`, or a `status` that is a whole number")
-            return given | {"outcome": outcome_of(int(given["status"]))}
+            return given | {"outcome": outcome_of(int(float(given["status"])))}
         return given
 
     def reply(self) -> Reply:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Policy, bound, simulate
 from retryledger.domain import Reply
-from retryledger.domain.commands import enqueue
+from retryledger.domain.commands import schedule
 from retryledger.domain.simulation.longest_walk import Edge, fastest_walk
 from retryledger.domain.simulation.simulator import peak
 from retryledger.domain.simulation.worst_case import REPLIES
@@ -56,7 +56,7 @@ def test_a_policy_that_can_resend_without_waiting_has_no_bound():
 
 
 def test_a_broken_budget_would_show_in_the_bound(monkeypatch):
-    monkeypatch.setattr(enqueue, "budget_frees_at", lambda job, policy: None)
+    monkeypatch.setattr(schedule, "budget_frees_at", lambda job, policy: None)
     assert bound("default").max_submissions > 24
 
 

@@ -33,3 +33,8 @@ def test_a_policy_that_never_waits_is_refused_rather_than_run_for_ever():
         simulate(
             Scenario(phases=[{"outcome": "timeout"}]), Policy.of("rapidload-legacy", base_delay=0)
         )
+
+
+def test_a_status_saved_with_a_decimal_point_is_that_status():
+    (phase,) = Scenario.model_validate({"phases": [{"status": 429.0}]}).phases
+    assert (phase.status, phase.outcome) == (429, "http_429")
