@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from retryledger.domain.errors import StoreError
+from retryledger.domain.events import TYPES as TYPES
 from retryledger.domain.events import Event
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
@@ -20,10 +21,6 @@ UPGRADES: dict[str, list[Upgrade]] = {}
 
 _VERSION = {"version"}
 _SAID_BY_PLACE = {"created": {"version", "job_id"}}
-
-TYPES: dict[str, type[Event]] = {
-    found.model_fields["type"].default: found for found in Event.__subclasses__()
-}
 
 
 def dump_event(event: Event, *, placed: bool = False) -> tuple[str, bytes]:

@@ -101,10 +101,7 @@ class Changes:
         yield COUNTERS, [(m, kind, str(label), n) for (m, kind, label), n in counters.items()]
 
     def statements(self) -> Iterator[Statement]:
-        """To run after all rows and events are written, while no other writer can commit.
-
-        `{position}` in them stands for the column of `rl_events` that holds positions.
-        """
+        """To run after all rows and events are written, while no other writer can commit."""
         yield from self._traffic.statements()
         yield from self._lines.statements()
 

@@ -81,6 +81,6 @@ class Lines:
     def statements(self) -> Iterator[Statement]:
         if self._joined:
             event = "rl_events WHERE originator_id = job AND originator_version = version"
-            place = f"UPDATE rl_lines SET place = (SELECT {{position}} FROM {event})"
+            place = f"UPDATE rl_lines SET place = (SELECT rowid FROM {event})"
             yield f"{place} WHERE job = ANY(?)", (list(self._joined),)
         yield from moved_up(self._left, self._keys)

@@ -138,7 +138,6 @@ SUBMISSIONS = Table(
     key="job_id, at, seq",
     indexes=("(at)",),
     sums=tuple(_FURTHER),
-    wide=True,
 )
 # What remains of submissions that were purged by age.
 DAILY = Table(

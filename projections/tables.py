@@ -37,6 +37,8 @@ class Table:
     """Columns that change with no event, so that a rebuild may well give other values."""
     wide: bool = False
     """Its rows may run to hundreds of bytes, so SQLite does best to keep them out of the key."""
+    secret: bool = False
+    """Its rows must not stand in a statement, which a server may show or log."""
 
     def __post_init__(self) -> None:
         if isinstance(text := self.types, str):

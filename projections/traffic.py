@@ -209,10 +209,11 @@ class Traffic:
         url, failed = claim.url, reply.outcome in FAILURES
         endpoint = claim.endpoint and host_of(claim.endpoint)
         attempt = job.episode.submissions if job.episode else None
+        payload = claim.payload and claim.payload[:8]  # enough to tell one job's payloads apart
         cause = (reply.detail or None) if failed else None
         self._claimed[job.id, claim.version] = (
             job.id, to_micros(claim.at), claim.version, url, *_host_and_route(url), endpoint,
-            claim.method, claim.payload, claim.site, int(claim.forced), job.kind, job.tag, attempt,
+            claim.method, payload, claim.site, int(claim.forced), job.kind, job.tag, attempt,
             _OWN_JOB, 0, 1, str(reply.outcome), int(failed), reply.status, reply.duration,
             reply.retry_after, cause, wait,
         )  # fmt: skip

@@ -1,49 +1,35 @@
-"""All that we change of `eventsourcing`, which appends our events and reads them back.
+"""Appending events and reading them back, through `eventsourcing`. All that we change is here.
 
-- Its recorders borrow our connection in place of a pool, so that events commit with their
+- Its recorders borrow our session in place of a pool, so that events commit with their
   projections. The driver's errors pass through, so it never retries in a lost transaction.
+- Its SQLite recorders serve both databases, since their SQL is plain. Those for PostgreSQL would
+  lock the table while a client, perhaps a frozen one, finishes. They also need a type that every
+  such application in the schema shares.
+- The session inserts the recorder's rows in one statement, which on PostgreSQL travels in the
+  message that commits.
 - Its mapper keeps our topics, which stay the same when a class moves, and our JSON.
-- Its aggregate recorders append. The application recorders only read by position, since on
-  PostgreSQL they would lock the table while a client, perhaps a frozen one, finishes.
-- The statement that appends is ours. Its own for SQLite leaves no room for a position that is
-  never reused, and its own for PostgreSQL needs a type that every such application shares.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from functools import cache
-from sqlite3 import Cursor
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple, TypeVar, cast
 
 from eventsourcing.application import AggregateNotFoundError, Repository
-from eventsourcing.persistence import (
-    AggregateRecorder,
-    ApplicationRecorder,
-    EventStore,
-    JSONTranscoder,
-    Mapper,
-    StoredEvent,
-)
-from eventsourcing.sqlite import (
-    SQLiteAggregateRecorder,
-    SQLiteApplicationRecorder,
-    SQLiteCursor,
-    SQLiteDatastore,
-)
-from pydantic_core import to_json
+from eventsourcing.persistence import EventStore, JSONTranscoder, Mapper, Notification, StoredEvent
+from eventsourcing.sqlite import SQLiteAggregateRecorder, SQLiteApplicationRecorder, SQLiteDatastore
 
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.tables import EVENTS
 from retryledger.domain.codec import dump_event, load_event
 from retryledger.domain.errors import StoreError
 from retryledger.domain.events import Event
+from retryledger.projections.tables import Row
 
 T = TypeVar("T")
 
-EVENTS = "rl_events"
-PAGE = 2000
-
-Recorders = tuple[EventStore[str], ApplicationRecorder]
-NamedRows = Callable[[], list[dict[str, Any]]]
+_PAGE = 2000
+_NAMES = tuple(EVENTS.types)
+_APPENDED = EVENTS.only(*_NAMES[:-1])  # the database gives the position
 
 
 class Entry(NamedTuple):
@@ -62,39 +48,53 @@ class DamagedEvent(StoreError):
         self.cause = cause
 
 
-def append(store: EventStore[str], entries: Sequence[Entry]) -> None:
-    for start in range(0, len(entries), PAGE):
-        store.put(cast(Any, entries[start : start + PAGE]))
+def append(session: Session, entries: Sequence[Entry]) -> None:
+    _store(session).put(cast(Any, entries))
 
 
-def replay(store: EventStore[str], id: str, fold: Callable[[Iterator[Event]], T]) -> T | None:
+def is_stored(session: Session, entry: Entry) -> bool:
+    id, version, _ = entry
+    found = _store(session).recorder.select_events(id, gt=version - 1, lte=version)
+    return bool(found) and found[0].state == _MAPPER.to_stored_event(entry).state
+
+
+def replay(session: Session, id: str, fold: Callable[[Iterator[Event]], T]) -> T | None:
     """What `fold` makes of a stream's whole history, which may raise DamagedEvent on it."""
 
     def project(_: object, entries: Iterator[Entry]) -> T:
         return fold(entry.event for entry in entries)
 
     try:
-        return cast(T, Repository(store).get(id, projector_func=cast(Any, project)))
+        return cast(T, Repository(_store(session)).get(id, projector_func=cast(Any, project)))
     except AggregateNotFoundError:
         return None
 
 
 def events_of(
-    store: EventStore[str], id: str, after: int | None = None, upto: int | None = None
+    session: Session, id: str, after: int | None = None, upto: int | None = None
 ) -> Iterator[Event]:
     """One stream's events, in constant memory. Raises DamagedEvent on reaching one."""
     while True:
         count = 0
-        for entry in store.get(id, gt=after, lte=upto, limit=PAGE):
+        for entry in _store(session).get(id, gt=after, lte=upto, limit=_PAGE):
             yield cast(Entry, entry).event
             after, count = entry.originator_version, count + 1
-        if count < PAGE:
+        if count < _PAGE:
             return
 
 
-def as_bytes(data: Any) -> bytes:
-    """SQLite lets damage leave a value of any type in a column."""
-    return data if isinstance(data, bytes) else str(data).encode()
+def page_after(session: Session, position: int) -> Sequence[Notification]:
+    """The next events of all streams. They are few, as one from a log holds 200 submissions."""
+    recorder = SQLiteApplicationRecorder(_Borrowed(session), "rl_events")
+    return recorder.select_notifications(position + 1, 250)
+
+
+def stored_events(session: Session) -> Iterator[Notification]:
+    """Every event, in the order of their commits."""
+    position = 0
+    while page := page_after(session, position):
+        yield from page
+        position = page[-1].id
 
 
 def event_of(stored: StoredEvent) -> Event:
@@ -109,6 +109,11 @@ def decoded(id: str, version: int, topic: str, state: bytes) -> Event:
     raise DamagedEvent(id, f"event {version}, {topic!r}, cannot be read")
 
 
+def as_bytes(data: Any) -> bytes:
+    """SQLite lets damage leave a value of any type in a column."""
+    return data if isinstance(data, bytes) else str(data).encode()
+
+
 class _Mapper(Mapper[str]):
     def to_stored_event(self, domain_event: Any) -> StoredEvent:
         id, version, event = domain_event
@@ -119,75 +124,33 @@ class _Mapper(Mapper[str]):
         return Entry(id, version, event_of(stored_event))
 
 
-def _event_store(recorder: AggregateRecorder) -> EventStore[str]:
-    return EventStore(_Mapper(JSONTranscoder()), recorder)
+class _Borrowed(SQLiteDatastore):
+    """A session as the recorders' datastore, and as the cursor that they get from that."""
 
+    def __init__(self, session: Session) -> None:
+        self.originator_id_type = "text"
+        self._session = session
+        self._rows: list[Row] = []
 
-def on_sqlite(cursor: Callable[[], AbstractContextManager[Cursor]]) -> Recorders:
-    datastore = _SQLiteDatastore(cursor)
-    appender = SQLiteAggregateRecorder(datastore, EVENTS)
-    appender.insert_events_statement = f"INSERT OR FAIL INTO {EVENTS} VALUES (?,?,?,?,NULL)"
-    return _event_store(appender), SQLiteApplicationRecorder(datastore, EVENTS)
-
-
-class _SQLiteDatastore(SQLiteDatastore):
-    def __init__(self, cursor: Callable[[], AbstractContextManager[Cursor]]) -> None:
-        super().__init__(":memory:", originator_id_type="text")  # its pool is never opened
-        self._cursor = cursor
-
-    @contextmanager
-    def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
-        with self._cursor() as cursor:
-            yield SQLiteCursor(cursor)
-
-
-def on_postgres(schema: str, later: Callable[..., NamedRows]) -> Recorders:
-    """`later` queues a statement, so that an append travels in the message that commits."""
-    from eventsourcing.postgres import PostgresAggregateRecorder, PostgresApplicationRecorder
-    from psycopg.sql import SQL, Identifier
-
-    datastore = _postgres_datastore()("", "", "", "", "", schema=schema, originator_id_type="text")
-    datastore.lent = _Queue(later)
-    appender = PostgresAggregateRecorder(datastore, events_table_name=EVENTS)
-    appender.insert_events_statement = SQL(
-        "INSERT INTO {} SELECT r->>0, (r->>1)::bigint, r->>2, decode(r->>3, 'hex') "
-        "FROM jsonb_array_elements(%s) r"
-    ).format(Identifier(schema, EVENTS))
-    return _event_store(appender), PostgresApplicationRecorder(datastore, events_table_name=EVENTS)
-
-
-@cache
-def _postgres_datastore() -> Any:
-    """Defined on first use, because psycopg is optional and slow to import."""
-    from eventsourcing.postgres import PostgresDatastore
-
-    class Datastore(PostgresDatastore):
-        lent: _Queue
-
-        def get_connection(self) -> Any:
-            return nullcontext(self.lent)
-
-        def register_type_adapters(self) -> None:
-            for name in self.db_type_names:
-                self.psycopg_python_types[name] = lambda *event: (*event[:3], event[3].hex())
-
-    return Datastore
-
-
-@dataclass
-class _Queue:
-    """As much of a connection and its cursor as the recorders use."""
-
-    later: Callable[..., NamedRows]
-    fetchall: NamedRows = list
-    autocommit = True
-
-    def cursor(self) -> AbstractContextManager[Self]:
+    def transaction(self, *, commit: bool) -> AbstractContextManager[Any]:  # type: ignore[override]
         return nullcontext(self)
 
-    def execute(self, query: Any, params: Sequence[Any] = (), **_: object) -> None:
-        values = (to_json(p).decode() if isinstance(p, list) else p for p in params)
-        self.fetchall = self.later(query.as_string().replace("%s", "?"), *values)
+    def execute(self, sql: str, params: Sequence[Any]) -> None:
+        self._rows = self._session.execute(sql, *params)
 
-    def fetchone(self) -> dict[str, Any]:
-        return self.fetchall()[0]
+    def executemany(self, sql: str, rows: Sequence[Row]) -> None:
+        self._session.upsert(_APPENDED, rows)
+
+    def fetchall(self) -> list[dict[str, Any]]:
+        """Each of their queries ends with all the table's columns."""
+        return [dict(zip(_NAMES, row[-len(_NAMES) :], strict=True)) for row in self._rows]
+
+    def close(self) -> None:
+        """The session stays open."""
+
+
+_MAPPER = _Mapper(JSONTranscoder())
+
+
+def _store(session: Session) -> EventStore[str]:
+    return EventStore(_MAPPER, SQLiteAggregateRecorder(_Borrowed(session), "rl_events"))

@@ -5,15 +5,26 @@ from collections.abc import Callable
 from typing import Literal
 
 from retryledger.adapters.store import limits
+from retryledger.adapters.store.backends import postgres_upgrade
 from retryledger.adapters.store.backends.base import PREFIX, Backend, Session
-from retryledger.adapters.store.event_store import EVENTS
 from retryledger.adapters.store.tables import INBOX, LIMITS, META, OWN, PAUSES, secret, set_secret
 from retryledger.domain.errors import StoreError
 from retryledger.projections import read_models
 
 
 def _to_format_2(session: Session) -> None:
-    session.upgrade_events_table()
+    """Format 1 had the table of events that eventsourcing makes."""
+    if session.DIALECT == "postgres":
+        postgres_upgrade.events_from_format_1(session)
+        return
+    session.execute("PRAGMA legacy_alter_table = ON")  # so that views do not follow the renaming
+    session.execute("ALTER TABLE rl_events RENAME TO rl_old_events")
+    session.create_events_table()
+    session.execute(
+        "INSERT INTO rl_events SELECT originator_id, originator_version, "
+        "coalesce(topic, ''), coalesce(state, x''), rowid FROM rl_old_events ORDER BY rowid"
+    )
+    session.execute("DROP TABLE rl_old_events")
 
 
 def _to_format_3(session: Session) -> None:
@@ -22,11 +33,10 @@ def _to_format_3(session: Session) -> None:
     session.create(PAUSES)
     if "rl_held_tags" in old:
         session.execute("INSERT INTO rl_pauses SELECT 'tag', tag, at FROM rl_held_tags")
-    text = "TEXT"
     if session.DIALECT == "postgres":
-        text = 'text COLLATE "C"'  # several times as quick to index as a language's order
-        session.execute(f"ALTER TABLE rl_events ALTER originator_id TYPE {text}")
+        postgres_upgrade.events_from_format_2(session)
     if "rl_inbox" in old:
+        text = 'text COLLATE "C"' if session.DIALECT == "postgres" else "TEXT"
         session.execute(f"ALTER TABLE rl_inbox ADD COLUMN line {text}")
         session.execute(f"CREATE INDEX rl_inbox_3 ON rl_inbox {INBOX.indexes[2]}")
     limits.carry_over(session)
@@ -46,7 +56,7 @@ def current_format() -> int:
 def inspect(session: Session, backend: Backend) -> Literal["empty", "older", "current"]:
     """Only reads, so that a file which is not a ledger is left exactly as it was."""
     name, found = backend.name, session.tables()
-    ours = found & {EVENTS, *(PREFIX + table.name for table in (*OWN, *read_models.ALL))}
+    ours = found & {"rl_events", *(PREFIX + table.name for table in (*OWN, *read_models.ALL))}
     if not ours and (backend.may_share or not found):
         return "empty"
     if not ours:
@@ -79,7 +89,7 @@ def set_up(session: Session, backend: Backend) -> None:
         return
     if state == "empty":
         session.create_events_table()
-    restore_grants = session.save_grants()
+    restore_grants = postgres_upgrade.save_grants(session) if backend.schema else None
     if state == "older":
         for migrate in MIGRATIONS[_versions(session)["format"] - 1 :]:
             migrate(session)
@@ -90,7 +100,8 @@ def set_up(session: Session, backend: Backend) -> None:
     if not secret(session):
         set_secret(session, secrets.token_bytes(16))
     rebuild(session, recreate=True)
-    restore_grants()
+    if restore_grants:
+        restore_grants()
     session.upsert(META, [("format", current_format()), ("projections", read_models.VERSION)])
 
 

@@ -1,7 +1,7 @@
 """Projecting every event again: to repair the projections, or to check them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eventsourcing.persistence import Notification
@@ -10,7 +10,7 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store import salvage
 from retryledger.adapters.store.backends.base import PREFIX, Session
 from retryledger.adapters.store.blobs import damaged_blobs
-from retryledger.adapters.store.event_store import DamagedEvent, event_of
+from retryledger.adapters.store.event_store import DamagedEvent, event_of, stored_events
 from retryledger.adapters.store.queries import views
 from retryledger.adapters.store.salvage import Damage
 from retryledger.adapters.store.snapshots import read_jobs
@@ -23,7 +23,6 @@ from retryledger.projections.projector import Changes
 from retryledger.projections.snapshot import EVENTS_TO_FOLD, load
 from retryledger.projections.tables import Row, Table
 
-_PAGE = 250
 _BATCH_BYTES = 2 * 2**20
 
 Saved = tuple[dict[str, Job], dict[str, HandlerRun]]
@@ -39,14 +38,6 @@ class Findings:
         """A damaged snapshot is not counted apart, since it is one of the rows that differ."""
         parts = (damage.part for damage in self.damaged if damage.part != "snapshot")
         return self.differences | Counter(f"damaged_{part}s" for part in parts)
-
-
-def stored_events(session: Session) -> Iterator[Notification]:
-    """Every event, in the order of their commits."""
-    start = None
-    while page := session.recorder.select_notifications(start, _PAGE):
-        yield from page
-        start = page[-1].id + 1
 
 
 def rebuild(session: Session, *, recreate: bool = False) -> int:

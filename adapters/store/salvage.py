@@ -11,9 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import DamagedEvent, events_of, replay
-from retryledger.domain.codec import TYPES
 from retryledger.domain.errors import IllegalMove
-from retryledger.domain.events import Created, Event
+from retryledger.domain.events import TYPES, Created, Event
 from retryledger.domain.evolve import RULES, altered, evolve
 from retryledger.domain.handler_run import HandlerRun, evolve_run
 from retryledger.domain.identity import DEFAULT_KIND
@@ -81,7 +80,7 @@ def run_from_events(session: Session, id: str) -> HandlerRun | None:
 def footprint_of(session: Session, ids: Collection[str]) -> tuple[Footprint, bool]:
     """What these streams added to the totals, and whether all their events could be counted."""
     try:
-        return Footprint((id, e) for id in ids for e in events_of(session.events, id)), True
+        return Footprint((id, e) for id in ids for e in events_of(session, id)), True
     except (DamagedEvent, IllegalMove):
         return Footprint((id, e) for id in ids for e in sound_events(session, id)), False
 
@@ -91,7 +90,7 @@ def sound_events(session: Session, id: str) -> Iterator[Event]:
     jobs: dict[str, Job] = {}
     runs: dict[str, HandlerRun] = {}
     with suppress(DamagedEvent, IllegalMove):
-        for event in events_of(session.events, id):
+        for event in events_of(session, id):
             Changes().apply(id, event, jobs, runs)
             yield event
 
@@ -112,7 +111,7 @@ def _folded(
             return state, str(error)
         return state, None
 
-    return replay(session.events, id, as_far_as_sound) or (None, None)
+    return replay(session, id, as_far_as_sound) or (None, None)
 
 
 def _has_job_events(session: Session, id: str) -> bool:

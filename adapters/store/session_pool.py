@@ -19,7 +19,7 @@ T = TypeVar("T")
 _MOST_IDLE = 8
 
 
-class SessionPool:
+class SessionPool(forks.Watcher):
     def __init__(self, backend: Backend, *, create: bool, limit: Limit) -> None:
         self._backend = backend
         self._idle = [backend.connect(create=create, limit=limit)]
@@ -66,9 +66,6 @@ class SessionPool:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
-
-    def before_fork(self) -> None:
-        """Each session looks after itself."""
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:  # the thread that held it does not exist here

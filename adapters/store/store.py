@@ -25,7 +25,7 @@ from retryledger.adapters.store.backends.base import (
     never,
 )
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
-from retryledger.adapters.store.event_store import Entry
+from retryledger.adapters.store.event_store import Entry, is_stored
 from retryledger.adapters.store.session_pool import SessionPool
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
@@ -216,7 +216,7 @@ class _Write(Generic[T]):
         # A connection can drop while its commit is on the way. Once that try has let go of this
         # lock, its last event tells whether it was stored.
         transaction.lock("write", [self._name])
-        if self.sent and _is_stored(session, self.sent[0]):
+        if self.sent and is_stored(session, self.sent[0]):
             session.commit()
             return self.sent[1]
         self.sent = None
@@ -245,9 +245,3 @@ def _report(reason: str, tries: int) -> None:
         return  # it is how parallel writers of one new job settle who was first
     if tries & (tries - 1) == 0 or tries % 64 == 0:  # ever more rarely
         log("warning", "store", "contention", decision="retry", reason=reason, tries=tries)
-
-
-def _is_stored(session: Session, entry: Entry) -> bool:
-    id, version, _ = entry
-    found = session.recorder.select_events(id, gt=version - 1, lte=version)
-    return bool(found) and found[0].state == session.events.mapper.to_stored_event(entry).state

@@ -3,6 +3,18 @@
 from retryledger.adapters.store.backends.base import Session
 from retryledger.projections.tables import BYTES, INTEGER, TEXT, TIME, Table
 
+# Each backend creates this one itself. It is only appended to, so it is declared with no key.
+EVENTS = Table(
+    "events",
+    {
+        "originator_id": TEXT,
+        "originator_version": INTEGER,
+        "topic": TEXT,
+        "state": BYTES,
+        "rowid": INTEGER,  # its position, under the name by which eventsourcing reads that
+    },
+    key="",
+)
 META = Table("meta", {"name": TEXT, "value": INTEGER}, key="name")
 # Payloads, results and poll tickets: beside the events, so that they can be erased.
 BLOBS = Table(
@@ -10,6 +22,7 @@ BLOBS = Table(
     {"job_id": TEXT, "ref": TEXT, "role": TEXT, "at": TIME, "data": BYTES},
     key="job_id, ref",
     wide=True,
+    secret=True,
 )
 # The tags and hosts that are paused. A pause is no event, so that a purge leaves no trace of it.
 PAUSES = Table("pauses", {"field": TEXT, "value": TEXT, "at": TIME}, key="field, value")
@@ -53,9 +66,7 @@ OWN = (META, BLOBS, PAUSES, INBOX, LIMITS)
 
 
 def events(session: Session) -> Table:
-    """For an import, which gives each event its position. Each backend creates this table."""
-    stored = {"originator_id": TEXT, "originator_version": INTEGER, "topic": TEXT, "state": BYTES}
-    return Table("events", stored | {session.POSITION: INTEGER}, key=session.POSITION)
+    return EVENTS
 
 
 def secret(session: Session) -> bytes:

@@ -165,13 +165,13 @@ class Transaction:
 
     def replay(self, id: str, fold: Callable[[Iterator[Event]], R]) -> R | None:
         """What `fold` makes of all a stream's stored events. Raises StoreError on a damaged one."""
-        return event_store.replay(self.session.events, id, fold)
+        return event_store.replay(self.session, id, fold)
 
     def events(
         self, id: str, *, after: int | None = None, upto: int | None = None
     ) -> Iterator[Event]:
         """Raises StoreError on reaching an event that is damaged."""
-        yield from event_store.events_of(self.session.events, id, after, upto)
+        yield from event_store.events_of(self.session, id, after, upto)
         for stream, version, event in self._unwritten:
             if stream == id and (after or 0) < version and (upto is None or version <= upto):
                 yield event
@@ -253,7 +253,7 @@ class Transaction:
 
     def _write_shared(self) -> None:
         if self._unwritten:
-            event_store.append(self.session.events, self._unwritten)
+            event_store.append(self.session, self._unwritten)
             self._last, self._unwritten = self._unwritten[-1], []
         while self._shared_writes:
             self._shared_writes.pop(0)()
@@ -348,7 +348,7 @@ def write_own(session: Session, changes: Changes) -> Callable[[], None]:
     def write_shared() -> None:
         session.upsert_all(write for write in rows if not write[0].stream_column)
         for sql, params in changes.statements():
-            session.later(sql.replace("{position}", session.POSITION), *params)
+            session.later(sql, *params)
 
     return write_shared
 

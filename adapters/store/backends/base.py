@@ -13,8 +13,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from eventsourcing.persistence import ApplicationRecorder, EventStore
-
 from retryledger.adapters.store.backends import forks
 from retryledger.projections.tables import Row, Table
 
@@ -56,10 +54,9 @@ CONFLICT = Diagnosis(
 )
 
 
-class Session(ABC):
+class Session(forks.Watcher, ABC):
     DIALECT: ClassVar[str]
-    POSITION: ClassVar[str]
-    """The column of rl_events that numbers all events in the order of their commits."""
+    POSITION = "rowid"
     FOR_UPDATE: ClassVar[str] = ""
     """Ends a SELECT, to lock its rows."""
     SKIP_LOCKED: ClassVar[str] = ""
@@ -67,10 +64,14 @@ class Session(ABC):
 
     schema: str
     """As SQL spells it."""
-    events: EventStore[str]
-    """Appends and reads the events of a stream, in this session's transaction."""
-    recorder: ApplicationRecorder
-    """Reads all streams together, by position."""
+
+    @property
+    def recorder(self) -> Any:
+        from retryledger.adapters.store import event_store as e
+
+        found: Any = e.SQLiteApplicationRecorder(e._Borrowed(self), "rl_events")
+        found.max_notification_id = lambda: self.value("SELECT max(rowid) FROM rl_events")
+        return found
 
     def __init__(self) -> None:
         self.pid = os.getpid()
@@ -101,11 +102,13 @@ class Session(ABC):
         """Like `execute`, in constant memory."""
 
     @abstractmethod
-    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
-        """No row may be written twice."""
-
     def upsert(self, table: Table, rows: Sequence[Row]) -> None:
-        self.upsert_all([(table, rows)])
+        """Insert the rows, or update those with the same key. No key may come twice."""
+
+    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
+        for table, rows in writes:
+            if rows:
+                self.upsert(table, rows)
 
     def value(self, sql: str, *params: Any) -> Any:
         rows = self.execute(sql, *params)
@@ -115,7 +118,7 @@ class Session(ABC):
         """Hold names until the commit, and return those that are held. A lone writer has all."""
         return set(names)
 
-    def take_turn(self) -> None:  # noqa: B027
+    def take_turn(self) -> None:
         """Let no other writer commit between what follows and our commit. Nothing may be read."""
 
     def commit(self) -> None:
@@ -150,14 +153,6 @@ class Session(ABC):
     def create_events_table(self) -> None: ...
 
     @abstractmethod
-    def upgrade_events_table(self) -> None:
-        """Bring format 1's table, which eventsourcing made, to what `create_events_table` makes."""
-
-    def save_grants(self) -> Callable[[], None]:
-        """Call the result, once tables have been made anew, to give other roles their rights."""
-        return lambda: None
-
-    @abstractmethod
     def last_position(self) -> int:
         """The highest position that was ever given out, even if its event has been purged."""
 
@@ -165,18 +160,12 @@ class Session(ABC):
     def skip_to(self, position: int) -> None:
         """Give later events positions above this one."""
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Get ready for use. Called outside a transaction, once it is known to be a ledger."""
 
     def scrub(self) -> bool:
         """Leave as little of deleted rows on disk as we can. False if a reader was in the way."""
         return True
-
-    @abstractmethod
-    def before_fork(self) -> None: ...
-
-    @abstractmethod
-    def after_fork(self, *, in_child: bool) -> None: ...
 
 
 class Backend(Protocol):
@@ -203,6 +192,8 @@ class Backend(Protocol):
 
 
 def on_conflict(table: Table) -> str:
+    if not table.key:
+        return ""
     updates = (
         f'"{name}" = {f"t.{name} + " if name in table.sums else ""}excluded."{name}"'
         for name in table.types

@@ -4,14 +4,15 @@ import os
 import threading
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 from weakref import WeakSet
 
 
-class Watcher(Protocol):
-    def before_fork(self) -> None: ...
+class Watcher:
+    def before_fork(self) -> None:
+        """Called in the thread that forks."""
 
-    def after_fork(self, *, in_child: bool) -> None: ...
+    def after_fork(self, *, in_child: bool) -> None:
+        """Called in both processes."""
 
 
 LOCK = threading.RLock()

@@ -12,9 +12,9 @@ import hashlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from itertools import count
@@ -26,8 +26,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 from pydantic_core import to_json
 
-from retryledger.adapters.store import event_store
-from retryledger.adapters.store.backends import forks, postgres_upgrade
+from retryledger.adapters.store.backends import forks
 from retryledger.adapters.store.backends.base import (
     PREFIX,
     Diagnosis,
@@ -42,6 +41,7 @@ from retryledger.adapters.store.backends.postgres_connection import (
     diagnose,
     lost_a_race,
 )
+from retryledger.adapters.store.backends.postgres_upgrade import VACUUM
 from retryledger.domain.errors import RetryLedgerError
 from retryledger.domain.time import from_micros
 from retryledger.projections.tables import Row, Table
@@ -53,7 +53,7 @@ _LOCK_WAIT = 1.0  # short, because whoever waits for one lock holds others meanw
 _LONGEST_WRITE = 30.0
 _WATCH_EVERY = 0.05
 _SETUP_LOCK = 0x726C6564  # "rled"
-_POSITIONS = "rl_events_notification_id_seq"
+_POSITIONS = "rl_events_rowid_seq"
 # PostgreSQL refuses a jsonb value past 256 MB, and a message past 1 GB.
 _MOST_BYTES = 16 * 2**20
 _BEGIN: dict[Mode, tuple[str, ...]] = {
@@ -98,7 +98,7 @@ class PostgresBackend:
         """By asking. NOTIFY would make commits queue across the server, and passes no pooler."""
         stopped = threading.Event()
         latest = (
-            f'SELECT (SELECT max(notification_id) FROM "{self.schema}".rl_events), '
+            f'SELECT (SELECT max(rowid) FROM "{self.schema}".rl_events), '
             f'(SELECT max(id) FROM "{self.schema}".rl_inbox)'
         ).encode()
 
@@ -118,14 +118,12 @@ class PostgresBackend:
 @dataclass
 class _Queued:
     sql: bytes
-    named: bool = False
-    rows: list[Any] = field(default_factory=list)
-    sent: bool = False
+    rows: list[Row] | None = None
+    """None until it has been sent."""
 
 
 class PostgresSession(Session):
     DIALECT = "postgres"
-    POSITION = "notification_id"
     FOR_UPDATE = " FOR UPDATE"
     SKIP_LOCKED = " FOR UPDATE SKIP LOCKED"
 
@@ -137,7 +135,6 @@ class PostgresSession(Session):
         self._has_turn = False
         self._now: datetime | None = None
         self._stream_numbers = count()
-        self.events, self.recorder = event_store.on_postgres(schema, self._named_later)
         super().__init__()
 
     def begin(self, mode: Mode) -> None:
@@ -162,15 +159,15 @@ class PostgresSession(Session):
         assert self._now
         return self._now
 
-    def later(self, sql: str, *params: Any) -> Callable[[], list[Any]]:
+    def later(self, sql: str, *params: Any) -> Callable[[], list[Row]]:
         if sql.endswith(self.FOR_UPDATE):
             self._now = None
         self._queue.append(queued := _Queued(self._filled(sql, params)))
 
-        def rows() -> list[Any]:
-            if not queued.sent:
+        def rows() -> list[Row]:
+            if queued.rows is None:
                 self._send()
-            return queued.rows
+            return queued.rows or []
 
         return rows
 
@@ -186,15 +183,14 @@ class PostgresSession(Session):
                 self.later(f"CLOSE {name}")
                 return
 
-    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
-        for table, rows in writes:
-            if "bytea" in table.types.values():
-                self._upsert_bytes(table, rows)
-                continue
-            for piece in _as_json(rows):
-                self.later(_upsert(table), piece)
-                if len(piece) > _MOST_BYTES / 4 and not self._has_turn:
-                    self._send()
+    def upsert(self, table: Table, rows: Sequence[Row]) -> None:
+        if table.secret:
+            self._upsert_as_parameters(table, rows)
+            return
+        for piece in _as_json(rows):
+            self.later(_upsert(table), piece)
+            if len(piece) > _MOST_BYTES / 4 and not self._has_turn:
+                self._send()
 
     def lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
         if not (self.parallel and names):
@@ -255,18 +251,10 @@ class PostgresSession(Session):
         self.later(
             'CREATE TABLE rl_events (originator_id text COLLATE "C" NOT NULL, '
             "originator_version bigint NOT NULL, topic text NOT NULL, state bytea NOT NULL, "
-            "notification_id bigserial, PRIMARY KEY (originator_id, originator_version)) "
-            f"WITH ({postgres_upgrade.VACUUM})"
+            "rowid bigserial, PRIMARY KEY (originator_id, originator_version)) "
+            f"WITH ({VACUUM})"
         )
-        self.later(
-            "CREATE UNIQUE INDEX rl_events_notification_id_idx ON rl_events (notification_id)"
-        )
-
-    def upgrade_events_table(self) -> None:
-        postgres_upgrade.events_from_format_1(self)
-
-    def save_grants(self) -> Callable[[], None]:
-        return postgres_upgrade.save_grants(self)
+        self.later("CREATE UNIQUE INDEX rl_events_1 ON rl_events (rowid)")
 
     def last_position(self) -> int:
         # To a role that may read only the tables, this view gives null rather than an error.
@@ -276,9 +264,6 @@ class PostgresSession(Session):
     def skip_to(self, position: int) -> None:
         if position:
             self.execute(f"SELECT setval('{_POSITIONS}', ?)", position)
-
-    def before_fork(self) -> None:
-        """The connection looks after itself."""
 
     def after_fork(self, *, in_child: bool) -> None:
         self.closed_by_fork |= in_child
@@ -291,20 +276,10 @@ class PostgresSession(Session):
         cursor, self._connection.limit = self._cursor, self.limit
         cursor.execute(self._connection.mark + b"\n;".join([queued.sql for queued in queue]))
         for queued in queue:
-            queued.sent = True
-            if cursor.rownumber is not None:
-                queued.rows = cursor.fetchall()
-                if queued.named:
-                    names = [column.name for column in cursor.description or ()]
-                    queued.rows = [dict(zip(names, row, strict=True)) for row in queued.rows]
+            queued.rows = [] if cursor.rownumber is None else cursor.fetchall()
             cursor.nextset()
-        if clock.sent:
+        if clock.rows:
             self._now = from_micros(clock.rows[0][0])
-
-    def _named_later(self, sql: str, *params: Any) -> Callable[[], list[Any]]:
-        rows = self.later(sql, *params)
-        self._queue[-1].named = True
-        return rows
 
     def _filled(self, sql: str, params: Sequence[Any]) -> bytes:
         """A message of several statements takes no parameters, so psycopg quotes them here."""
@@ -317,8 +292,8 @@ class PostgresSession(Session):
             for value, text in zip(values, rest, strict=True)
         )
 
-    def _upsert_bytes(self, table: Table, rows: Sequence[Row]) -> None:
-        """As parameters, which keeps payloads and their secrets out of the server's log."""
+    def _upsert_as_parameters(self, table: Table, rows: Sequence[Row]) -> None:
+        """It takes a round trip of its own, but keeps the rows out of the server's log."""
         blob, start, size = list(table.types.values()).index("bytea"), 0, 0
         for end, row in enumerate(rows, 1):
             size += len(row[blob])
@@ -344,7 +319,7 @@ def _as_json(rows: Sequence[Row]) -> Iterator[str]:
     """Far cheaper to send than a statement for each row. The pieces keep the rows' order."""
     if not rows:
         return
-    data = to_json(rows)
+    data = to_json(rows, bytes_mode="hex")
     if len(data) <= _MOST_BYTES or len(rows) == 1:
         yield data.decode()
         return
@@ -356,9 +331,12 @@ def _as_json(rows: Sequence[Row]) -> Iterator[str]:
 @lru_cache(maxsize=64)
 def _upsert(table: Table) -> str:
     types = list(table.types.values())
-    if "bytea" in types:  # one array for each column, since JSON has no bytes
+    if table.secret:
         source = f"SELECT * FROM unnest({', '.join(f'%b::{to}[]' for to in types)})"
     else:
-        columns = ", ".join(f"(r->>{index})::{to}" for index, to in enumerate(types))
+        columns = ", ".join(
+            f"decode(r->>{index}, 'hex')" if to == "bytea" else f"(r->>{index})::{to}"
+            for index, to in enumerate(types)
+        )
         source = f"SELECT {columns} FROM jsonb_array_elements(?) r"
     return f"INSERT INTO {PREFIX}{table.name} AS t ({table.columns}) {source} {on_conflict(table)}"

@@ -110,7 +110,7 @@ class Address:
         return connection
 
 
-class Connection(psycopg.Connection[TupleRow]):
+class Connection(psycopg.Connection[TupleRow], forks.Watcher):
     address: Address
     mark: bytes
     """A comment to start statements with, by which they can be found even behind a pooler."""
@@ -166,9 +166,6 @@ class Connection(psycopg.Connection[TupleRow]):
         with selectors.DefaultSelector() as selector:
             selector.register(self.fileno(), selectors.EVENT_READ)
             return bool(selector.select(seconds))
-
-    def before_fork(self) -> None:
-        """The parent keeps its connection."""
 
     def after_fork(self, *, in_child: bool) -> None:
         """Let go of the socket, or the parent's locks would outlive it for as long as the child."""

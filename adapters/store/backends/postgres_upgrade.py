@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.event_store import EVENTS
-from retryledger.domain.codec import TYPES
+from retryledger.domain.events import TYPES
 
+EVENTS = "rl_events"
 # Purging leaves dead rows, so vacuum sooner than the default fifth of the table.
 VACUUM = "autovacuum_vacuum_scale_factor = 0.05, autovacuum_analyze_scale_factor = 0.01"
 _COLUMNS = ("originator_id text", "originator_version bigint", "topic text", "state bytea")
@@ -81,6 +81,15 @@ def events_from_format_1(session: Session) -> None:
                 "DO $$ BEGIN DROP TYPE stored_event_text; EXCEPTION WHEN "
                 "dependent_objects_still_exist OR insufficient_privilege THEN NULL; END $$"
             )
+
+
+def events_from_format_2(session: Session) -> None:
+    """Positions get the name that they have on SQLite, and ids an order that is quick to index."""
+    session.later('ALTER TABLE rl_events ALTER originator_id TYPE text COLLATE "C"')
+    session.later("ALTER TABLE rl_events RENAME notification_id TO rowid")
+    session.later("ALTER SEQUENCE rl_events_notification_id_seq RENAME TO rl_events_rowid_seq")
+    session.later("DROP INDEX rl_events_notification_id_idx")
+    session.execute("CREATE UNIQUE INDEX rl_events_1 ON rl_events (rowid)")
 
 
 def _other_event_tables(session: Session) -> list[str]:

@@ -6,17 +6,16 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
-from retryledger.adapters.store import event_store
 from retryledger.adapters.store.backends import forks, sqlite_locks
 from retryledger.adapters.store.backends.base import (
     CONFLICT,
@@ -27,7 +26,6 @@ from retryledger.adapters.store.backends.base import (
     Session,
     on_conflict,
 )
-from retryledger.adapters.store.event_store import EVENTS
 from retryledger.domain.errors import StoreError
 from retryledger.projections.tables import Row, Table
 
@@ -101,7 +99,6 @@ class SQLiteBackend:
 
 class SQLiteSession(Session):
     DIALECT = "sqlite"
-    POSITION = "rowid"
 
     schema = "main"
     _open = False
@@ -121,9 +118,6 @@ class SQLiteSession(Session):
         self._streams: set[sqlite3.Cursor] = set()
         self._settings: dict[str, int] = {}
         self._thread = threading.get_ident()
-        self.events, self.recorder = event_store.on_sqlite(
-            partial(_lent, self._connection, self._in_use)
-        )
         super().__init__()
         self._open = True
 
@@ -178,8 +172,12 @@ class SQLiteSession(Session):
             except sqlite3.OperationalError as error:
                 if _result_code(error) is not None or not sql.startswith("SELECT"):
                     raise
-            with _any_text(self._connection):
+            # Damage has left text that is not UTF-8, which must not fail the whole query.
+            self._connection.text_factory = lambda data: data.decode(errors="replace")
+            try:
                 return self._run(sql, params).fetchall()
+            finally:
+                self._connection.text_factory = str
 
     def stream(self, sql: str, *params: Any) -> Iterator[Row]:
         with self._in_use:
@@ -208,11 +206,10 @@ class SQLiteSession(Session):
             params = [to_json(p).decode() if isinstance(p, list) else p for p in params]
         return self._connection.execute(sql, params)
 
-    def upsert_all(self, writes: Iterable[tuple[Table, Sequence[Row]]]) -> None:
-        for table, rows in writes:
-            for size, values in _chunks(rows):
-                with self._in_use:
-                    self._connection.execute(_upsert(table, size), values)
+    def upsert(self, table: Table, rows: Sequence[Row]) -> None:
+        for size, values in _chunks(rows):
+            with self._in_use:
+                self._connection.execute(_upsert(table, size), values)
 
     def definition(self, table: Table) -> str:
         columns = ", ".join(f'"{name}" {_TYPES[kind]}' for name, kind in table.types.items())
@@ -224,32 +221,21 @@ class SQLiteSession(Session):
         rows = self.execute("SELECT tbl_name FROM sqlite_master")
         return {name for (name,) in rows if not name.startswith("sqlite_")}
 
-    def create_events_table(self, name: str = EVENTS) -> None:
+    def create_events_table(self) -> None:
         # The recorder's own table would reuse the positions of purged events, and VACUUM could
-        # renumber it. The recorder reads positions under the name rowid.
+        # renumber it.
         self.execute(
-            f"CREATE TABLE {name} (originator_id TEXT NOT NULL, "
+            "CREATE TABLE rl_events (originator_id TEXT NOT NULL, "
             "originator_version INTEGER NOT NULL, topic TEXT NOT NULL, state BLOB NOT NULL, "
             "rowid INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (originator_id, originator_version))"
         )
 
-    def upgrade_events_table(self) -> None:
-        self.create_events_table("rl_new_events")
-        self.execute(
-            "INSERT INTO rl_new_events SELECT originator_id, originator_version, "
-            f"coalesce(topic, ''), coalesce(state, x''), rowid FROM {EVENTS} ORDER BY rowid"
-        )
-        self.execute(f"DROP TABLE {EVENTS}")
-        # Or the renaming would fail over anyone's view of the table that was just dropped.
-        self.execute("PRAGMA legacy_alter_table = ON")
-        self.execute(f"ALTER TABLE rl_new_events RENAME TO {EVENTS}")
-
     def last_position(self) -> int:
-        return self.value("SELECT seq FROM sqlite_sequence WHERE name = ?", EVENTS) or 0
+        return self.value("SELECT seq FROM sqlite_sequence WHERE name = 'rl_events'") or 0
 
     def skip_to(self, position: int) -> None:
-        self.execute("DELETE FROM sqlite_sequence WHERE name = ?", EVENTS)
-        self.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", EVENTS, position)
+        self.execute("DELETE FROM sqlite_sequence WHERE name = 'rl_events'")
+        self.execute("INSERT INTO sqlite_sequence VALUES ('rl_events', ?)", position)
 
     def scrub(self) -> bool:
         self._limit_waits()
@@ -313,23 +299,6 @@ class SQLiteSession(Session):
                 self.close()
             finally:
                 forks.LOCK.release()
-
-
-@contextmanager
-def _lent(connection: sqlite3.Connection, in_use: threading.RLock) -> Iterator[sqlite3.Cursor]:
-    with in_use, _any_text(connection), closing(connection.cursor()) as cursor:
-        cursor.row_factory = sqlite3.Row
-        yield cursor
-
-
-@contextmanager
-def _any_text(connection: sqlite3.Connection) -> Iterator[None]:
-    """Read text that damage has made invalid UTF-8, which would otherwise fail the whole query."""
-    connection.text_factory = lambda data: data.decode(errors="replace")
-    try:
-        yield
-    finally:
-        connection.text_factory = str
 
 
 def _result_code(error: BaseException) -> int | None:
