@@ -1,6 +1,5 @@
 """How a table is declared. The store makes its DDL, upserts and checks from the declaration."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -39,11 +38,6 @@ class Table:
     """Its rows may run to hundreds of bytes, so SQLite does best to keep them out of the key."""
     secret: bool = False
     """Its rows must not stand in a statement, which a server may show or log."""
-
-    def __post_init__(self) -> None:
-        if isinstance(text := self.types, str):
-            columns = (c.split(None, 1) for c in re.sub("--.*", "", text).split(","))
-            object.__setattr__(self, "types", {name: kind.strip() for name, kind in columns})
 
     @cached_property
     def columns(self) -> str:

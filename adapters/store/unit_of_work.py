@@ -29,9 +29,10 @@ from retryledger.projections.tables import Row
 R = TypeVar("R")
 T = TypeVar("T", Job, HandlerRun)
 
+# A new job has one blob. An old one may have thousands, so only its first is looked at.
 _FIRST_PAYLOADS = (
-    "SELECT job_id, ref, data FROM rl_blobs "
-    "WHERE job_id = ANY(ARRAY(SELECT id FROM rl_jobs WHERE id = ANY(?) AND snapshot = '1'))"
+    "SELECT job_id, ref, data FROM unnest(?::text[]) id, "
+    "LATERAL (SELECT * FROM rl_blobs WHERE job_id = id LIMIT 1) first WHERE role = 'payload'"
 )
 
 
