@@ -19,11 +19,9 @@ class Cause(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """The submissions of one kind to one host that ended in one way."""
+    """The submissions to one host, or of one kind, that ended in one way."""
 
-    host: str
-    """Where they went, which is the kind's endpoint if it has one."""
-    kind: str
+    name: str
     outcome: str
     status: int | None
     submissions: int
@@ -92,18 +90,17 @@ class Health:
             self.last_success = at
 
 
-def health_by(subject: Subject, cells: Iterable[Cell]) -> dict[str, Health]:
+def health_by(cells: Iterable[Cell]) -> list[Health]:
     found: dict[str, Health] = {}
     for cell in sorted(cells, key=lambda cell: (cell.last, cell.submissions)):
-        name = getattr(cell, subject)
-        health = found.setdefault(name, Health(name))
+        health = found.setdefault(cell.name, Health(cell.name))
         health.submissions += cell.submissions
         if cell.outcome in SUCCESSES:
             health.last_success = cell.last
         elif cell.outcome in FAILURES:
             health.last_failure, health.last_cause = cell.last, Cause(cell.outcome, cell.status)
             health.causes[health.last_cause] += cell.submissions
-    return found
+    return list(found.values())
 
 
 def worst_first(health: Health) -> tuple[int, int, int, str]:

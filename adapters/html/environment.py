@@ -15,7 +15,8 @@ from retryledger.adapters.html.plots import plot
 from retryledger.adapters.html.timeline import SHADES, shade
 from retryledger.adapters.html.wording import cause, plainly, readable
 from retryledger.domain.text import plural, printable
-from retryledger.domain.time import iso, spoken
+from retryledger.domain.time import from_micros, iso, spoken
+from retryledger.projections.tables import url_key
 
 
 def render(template: str, /, **values: object) -> str:
@@ -44,9 +45,9 @@ def _environment() -> Environment:
     )
     made.filters |= {"plural": plural, "spoken": spoken, "shade": shade, "clip": _clip}
     made.filters |= {"percent": _percent, "words": _words, "quoted": shlex.quote}
-    made.filters |= {"readable": readable, "cause": cause, "plainly": plainly}
+    made.filters |= {"readable": readable, "cause": cause, "plainly": plainly, "url_key": url_key}
     made.tests |= {"job_id": re.compile("[0-9a-f]{32}").fullmatch}
-    made.globals |= {"plot": plot, "SHADES": SHADES}
+    made.globals |= {"plot": plot, "SHADES": SHADES, "from_micros": from_micros}
     made.globals |= {"STYLE": Markup(_source("style.css")), "CSP": content_security_policy()}
     return made
 

@@ -1,20 +1,27 @@
 """`audit`."""
 
 import sys
+from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from retryledger.cli import findings
+from retryledger.adapters.config.settings import load_config
+from retryledger.adapters.store.queries.audit import map_into_memory
+from retryledger.adapters.store.store import Store
+from retryledger.cli import audit_output, findings
+from retryledger.cli.groups import Group
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, PolicyName
-
-if TYPE_CHECKING:
-    from retryledger.projections.audit.questions import Scope
-    from retryledger.projections.loops.analysis import Analysis
-    from retryledger.projections.loops.thresholds import Thresholds
-    from retryledger.services.context import Context
-
+from retryledger.cli.output import print_json, say, warn
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.time import read_moment, zone_named
+from retryledger.projections.audit.questions import GROUPINGS, groupings
+from retryledger.services.auditing import auditor
+from retryledger.services.auditing.filters import Filters, scope_of
+from retryledger.services.auditing.rows import notes_on, rows_of
+from retryledger.services.context import Context
 
 Many = list[str] | None
 
@@ -27,34 +34,7 @@ def _time(help: str) -> Any:
     return typer.Option(metavar="TIME", help=f"{help} A date, ISO 8601, or an age like 24h.")
 
 
-def audit(
-    top: Annotated[
-        int | None,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="How many groups to list. Default: 20, but all of them in CSV or when grouping "
-            "by time alone.",
-        ),
-    ] = None,
-    since: Annotated[str | None, _time("Count from this time on.")] = None,
-    until: Annotated[str | None, _time("Count only what came before this time.")] = None,
-    timezone: Annotated[
-        str,
-        typer.Option(
-            metavar="ZONE",
-            help="Such as Europe/Paris. Days, hours and times without an offset are in it.",
-        ),
-    ] = "UTC",
-    by: Annotated[
-        Many,
-        typer.Option(
-            metavar="FIELDS",
-            help="Group by any of these, with commas between: url (the default), route, prefix, "
-            "job, host, endpoint, kind, tag, client, user, site, method, outcome, status, "
-            "status_class, day, hour.",
-        ),
-    ] = None,
+def _filters(
     url: Annotated[Many, _only("URL", "this URL, or the job with this id")] = None,
     route: Annotated[Many, _only("ROUTE", "URLs of this shape, such as /orders/{id}")] = None,
     prefix: Annotated[Many, _only("TEXT", "URLs, or paths, that begin so")] = None,
@@ -67,27 +47,65 @@ def audit(
     method: Annotated[Many, _only("METHOD", "this HTTP method")] = None,
     outcome: Annotated[Many, _only("OUTCOME", "this outcome, such as timeout")] = None,
     status: Annotated[Many, _only("STATUS", "this HTTP status, or a class such as 5xx")] = None,
-    rows: Annotated[
-        bool,
-        typer.Option(
-            "--rows", help="Print each submission as CSV, or with --json as one object a line."
-        ),
-    ] = False,
-    quota: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N/WINDOW",
-            help="Exit 1 if a URL was submitted over N times in any WINDOW, as in 24/24h.",
-        ),
-    ] = None,
+) -> Filters:
+    return Filters(
+        url=url, route=route, prefix=prefix, host=host, kind=kind, tag=tag, client=client,
+        user=user, site=site, method=method, outcome=outcome, status=status,
+    )  # fmt: skip
+
+
+Top = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="How many groups to list. Default: 20, but all in CSV or by time alone.",
+    ),
+]
+Zone = Annotated[
+    str,
+    typer.Option(
+        metavar="ZONE", help="Such as Europe/Paris. Days, hours and times with no offset are in it."
+    ),
+]
+By = Annotated[
+    Many,
+    typer.Option(
+        metavar="FIELDS",
+        help=f"Group by any of these, with commas between: {', '.join(GROUPINGS)}. Default: url.",
+    ),
+]
+Rows = Annotated[
+    bool,
+    typer.Option("--rows", help="Print each submission as CSV, or with --json one object a line."),
+]
+Quota = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N/WINDOW",
+        help="Exit 1 if a URL was submitted over N times in any WINDOW, as in 24/24h.",
+    ),
+]
+Csv = Annotated[
+    bool, typer.Option("--csv", help="Print the groups, or the URLs over --quota, as CSV.")
+]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an incident report.")]
+
+
+def audit(
+    top: Top = None,
+    since: Annotated[str | None, _time("Count from this time on.")] = None,
+    until: Annotated[str | None, _time("Count only what came before this time.")] = None,
+    timezone: Zone = "UTC",
+    by: By = None,
+    *,
+    filters: Annotated[Filters, Group(_filters)],
+    rows: Rows = False,
+    quota: Quota = None,
     compare: Annotated[str | None, _time("Compare before and after this time.")] = None,
-    csv: Annotated[
-        bool, typer.Option("--csv", help="Print the groups, or the URLs over --quota, as CSV.")
-    ] = False,
+    csv: Csv = False,
     loops: Annotated[bool, typer.Option("--loops", help="Find and explain loops too.")] = False,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write an incident report.")
-    ] = None,
+    html: Html = None,
     fail_on_loop: findings.FailOnLoop = False,
     policy: PolicyName = None,
     loop_failures: findings.LoopFailures = None,
@@ -103,20 +121,6 @@ def audit(
 
     A submission must match every filter. Repeat a filter to mean any of its values.
     """
-    from contextlib import closing
-    from datetime import UTC, datetime
-
-    from retryledger.adapters.config.settings import load_config
-    from retryledger.adapters.store.queries.audit import map_into_memory
-    from retryledger.adapters.store.store import Store
-    from retryledger.cli import audit_output
-    from retryledger.cli.output import print_json, say, warn
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.domain.time import read_moment
-    from retryledger.projections.audit.questions import groupings
-    from retryledger.services.auditing import audit
-    from retryledger.services.context import Context
-
     loops, fields = loops or fail_on_loop, groupings(by or "url")
     if top is None:  # a series in time with its quiet hours missing would mislead
         top = sys.maxsize if csv or {"day", "hour"}.issuperset(fields) else 20
@@ -124,57 +128,40 @@ def audit(
         raise InvalidInput("--csv prints one table alone; leave out --json and --loops")
     if rows and (loops or html or quota or compare):
         raise InvalidInput("--rows prints the submissions alone; ask for the rest separately")
-    filters = audit.Filters(
-        url=url, route=route, prefix=prefix, host=host, kind=kind, tag=tag, client=client,
-        user=user, site=site, method=method, outcome=outcome, status=status, timezone=timezone,
-    )  # fmt: skip
-    thresholds = analysis = None
-    if loops or html:
-        thresholds = findings.thresholds_from(
-            loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
-        )
-    zone, now = audit.zone_of(filters), datetime.now(UTC)
+    zone, now = zone_named(timezone), datetime.now(UTC)
     start, end, moment = (
         None if text is None else read_moment(text, now, zone) for text in (since, until, compare)
     )
     if start and start == end:
         raise InvalidInput("--until is not counted, so this period is empty; name a later time")
-    period = " ".join(
-        f"{word} {at.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
-        for word, at in (("from", start), ("up to", end))
-        if at
-    )
-    settings = load_config(config)
+
+    settings, analysis = load_config(config), None
     # A Ledger would load the HTTP client, which takes as long as a filtered audit does.
     with closing(Store(db, create=False)) as store:
         context = Context(store, settings)
-        scope = audit.scope_for(context, start, end, filters)
+        scope = scope_of(context, start, end, filters | {"timezone": zone})
         if rows:
-            audit_output.print_rows(audit.pages(context, start, end, **filters), json)
-            for note in audit.without_rows(context, scope):
-                warn(note, "note")
+            audit_output.print_rows(rows_of(context, scope), notes_on(context, scope), json)
             return
         store.read(lambda t: map_into_memory(t.session))
-        if html:
-            from retryledger.services.logs.html_report import check_destination
+        found = auditor.answer(context, scope, fields, top, quota, moment)
+        if loops or html:
+            from retryledger.services.auditing.loops import find  # Polars is slow to load
 
-            check_destination(html, [context.store.backend.name, config, policy])
-        found = audit.count(
-            context, since=start, until=end, by=fields, top=top, quota=quota, compare=moment,
-            **filters,
-        )  # fmt: skip
-        if thresholds:
-            analysed = _diagnose(context, scope, thresholds, policy, html, top, period)
+            thresholds = findings.thresholds_from(
+                loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
+            )
+            analysed = find(context, scope, thresholds, policy, report=html, top=top, keep=[config])
             analysis = analysed if loops else None
+    if html:
+        warn(f"the report is in {html}", "written")
 
     if json:
         print_json(audit_output.as_json(found) | (analysis.summary() if analysis else {}))
     elif csv:
         audit_output.print_as_csv(found, fields)
     else:
-        audit_output.print_audit(
-            found, fields, quota, top, period=period, filtered=bool(scope.filters)
-        )
+        audit_output.print_audit(found, scope, fields, quota, top)
         if analysis:
             say()
             findings.print_verdicts(analysis, found.submissions - found.purged, top)
@@ -182,45 +169,3 @@ def audit(
                 warn(warning)
     if found.over_quota or (fail_on_loop and analysis and (analysis.loops or analysis.storms)):
         raise typer.Exit(1)
-
-
-def _diagnose(
-    context: "Context",
-    scope: "Scope",
-    thresholds: "Thresholds",
-    policy: str | None,
-    html: Path | None,
-    top: int,
-    period: str,
-) -> "Analysis":
-    from dataclasses import replace
-
-    from retryledger.adapters.config.settings import load_policy
-    from retryledger.adapters.store.queries.audit import submissions, within
-    from retryledger.cli.output import warn
-    from retryledger.projections.loops.analysis import analyse
-    from retryledger.projections.loops.frames import frame_of
-    from retryledger.services.auditing.auditor import unseen_by
-    from retryledger.services.logs.html_report import write_report
-
-    config = context.config
-    frame, unseen = context.store.read(
-        lambda t: (
-            frame_of(submissions(t.session, within(t.session, scope))),
-            unseen_by("the search for loops", t.session, scope),
-        )
-    )
-    chosen = load_policy(policy) if policy else config.policy_for()
-    own = None if policy else {kind: config.policy_for(kind) for kind in config.kinds}
-    analysis = analyse(frame, chosen, thresholds, by_kind=own)
-    analysis = replace(analysis, warnings=(*analysis.warnings, *unseen))
-    if html:
-        notes = [f"Only submissions {period} are counted."] if period else []
-        notes += [
-            f"Only submissions whose {name} is {' or '.join(getattr(scope, name))} are counted."
-            for name in scope.filters
-        ]
-        sources = [context.store.backend.name]
-        write_report(html, frame, analysis, sources=sources, top=top, notes=notes, policy=chosen)
-        warn(f"the report is in {html}", "written")
-    return analysis

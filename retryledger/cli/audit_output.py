@@ -9,7 +9,8 @@ from retryledger.cli.output import print_csv, print_json_lines, print_table, say
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
-from retryledger.services.auditing.audit import ROW_FIELDS
+from retryledger.projections.audit.questions import Scope
+from retryledger.services.auditing.rows import FIELDS
 
 _OVER_QUOTA = ("url", "peak", "first", "last")
 
@@ -20,12 +21,13 @@ def as_json(found: Audit) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def print_rows(pages: Iterable[list[dict[str, Any]]], as_json: bool) -> None:
-    rows = (row | {"at": _plain(row["at"])} for page in pages for row in page)
+def print_rows(rows: Iterable[dict[str, Any]], notes: Iterable[str], as_json: bool) -> None:
+    timed = (row | {"at": _plain(row["at"])} for row in rows)
     if as_json:
-        print_json_lines(rows)
+        print_json_lines(timed)
     else:
-        print_csv(ROW_FIELDS, (list(row.values()) for row in rows))
+        print_csv(FIELDS, (list(row.values()) for row in timed))
+    _print_notes(notes)
 
 
 def print_as_csv(found: Audit, by: Sequence[str]) -> None:
@@ -41,18 +43,15 @@ def print_as_csv(found: Audit, by: Sequence[str]) -> None:
         columns += ["requests"] if any(g.requests != g.submissions for g in found.top) else []
         rows = _in_order(found.top, by)
     print_csv(columns, ([_plain(getattr(row, name)) for name in columns] for row in rows))
-    for note in found.notes:
-        warn(note, "note")
+    _print_notes(found.notes)
 
 
-def print_audit(
-    found: Audit, by: Sequence[str], quota: str | None, top: int, *, period: str, filtered: bool
-) -> None:
+def print_audit(found: Audit, scope: Scope, by: Sequence[str], quota: str | None, top: int) -> None:
     sent, urls = plural(found.submissions, "submission"), plural(found.urls, "URL")
     say(f"{sent} of {urls}; {found.repeat_share:.1%} were repeats", "bold")
-    for line in filter(None, [period, *_asides(found)]):
+    for line in filter(None, [scope.period, *_asides(found)]):
         say(line)
-    if filtered and not found.submissions:
+    if scope.filters and not found.submissions:
         say("Nothing matches. Group --by a field to see the values that it has.")
     if found.before and found.after:
         say()
@@ -64,7 +63,11 @@ def print_audit(
     if found.over_quota is not None:
         say()
         _print_quota(found.over_quota, quota, top)
-    for note in found.notes:
+    _print_notes(found.notes)
+
+
+def _print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
         warn(note, "note")
 
 

@@ -17,8 +17,7 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.control import Action
 from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput, NotFound
-from retryledger.domain.job import Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Job, State
 from retryledger.services import lookup
 from retryledger.services.context import Context
 from retryledger.services.jobs import control
@@ -122,14 +121,13 @@ def step_of(
 
 def confirmation(visit: Visit, action: str) -> Values:
     named, transaction = action_named(action), visit.transaction
-    found = job_filter(
-        transaction, visit.config, visit.query, stopping=named in ("pause", "cancel")
-    )
+    found = job_filter(visit, stopping=named in ("pause", "cancel"))
     force, cancelled = (
         named == "retry" and bool(visit.query.text(name, lambda text: "1" * bool(text)))
         for name in ("force", "cancelled")
     )
     return {
+        "template": "confirm",
         "plan": _plan(transaction, visit.config, named, found, force, cancelled),
         "given": found.given,
         "states": found.select.values("state"),

@@ -8,8 +8,9 @@ import polars as pl
 from retryledger.adapters.html.timeline import Bins, Timeline
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import dashboard
-from retryledger.adapters.store.queries.audit import ROUTE, has_more_than, submissions, within
 from retryledger.adapters.store.queries.jobs import ALL, Where
+from retryledger.adapters.store.queries.scopes import ROUTE, has_more_than, submissions_in
+from retryledger.adapters.store.queries.submissions import to_judge
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import HOUR, Scope
@@ -19,7 +20,7 @@ from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import Loop, SetAside, Storm
 from retryledger.projections.submission import Submission
 from retryledger.services.logs.html_report import timeline_of
-from retryledger.web.visit import TimeRange
+from retryledger.web.time_range import TimeRange
 
 _THRESHOLDS = Thresholds()
 _MOST_ROWS, _MOST_ROWS_OF_A_JOB = 200_000, 20_000
@@ -43,11 +44,10 @@ class Diagnosis:
 
 def of_range(transaction: Transaction, span: TimeRange) -> Diagnosis:
     session, (since, until) = transaction.session, span.bounds(transaction)
-    scope = Scope(since=since, until=until)
-    where = within(session, scope)
+    where = submissions_in(session, Scope(since, until))
     if not has_more_than(session, where, _MOST_ROWS):
-        return _diagnosis(transaction, frame_of(submissions(session, where)), until)
-    frame, partial = _suspects(session, scope)
+        return _diagnosis(transaction, frame_of(to_judge(session, where)), until)
+    frame, partial = _suspects(session, where)
     return replace(_diagnosis(transaction, frame, until), sampled=True, partial=partial)
 
 
@@ -56,16 +56,16 @@ def of_job(transaction: Transaction, id: str) -> Diagnosis | None:
     session, own = transaction.session, Where(("job_id = ?", id))
     if not dashboard.repeating(session, own, "job_id", 2, _THRESHOLDS.daily_successes):
         return None
-    rows = list(submissions(session, own, _MOST_ROWS_OF_A_JOB))
+    rows = list(to_judge(session, own, _MOST_ROWS_OF_A_JOB))
     # The traffic around a job can excuse it, or show it to be part of a storm.
-    around = within(session, Scope(since=rows[0].at - HOUR, until=rows[-1].at + HOUR))
+    around = submissions_in(session, Scope(rows[0].at - HOUR, rows[-1].at + HOUR))
     alone = has_more_than(session, around, 2 * _MOST_ROWS_OF_A_JOB)
-    frame = frame_of(rows if alone else submissions(session, around))
+    frame = frame_of(rows if alone else to_judge(session, around))
     found = _diagnosis(transaction, frame, rows[-1].at + 1, id)
     return replace(found, sampled=alone, partial=int(len(rows) == _MOST_ROWS_OF_A_JOB))
 
 
-def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
+def _suspects(session: Session, period: Where) -> tuple[pl.DataFrame, int]:
     """The jobs that repeated, and then the routes that failed often under ever new ids."""
     rows: list[Submission] = []
     read: list[str] = []
@@ -74,7 +74,7 @@ def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
         ("job_id", 2, _THRESHOLDS.daily_successes),
         (ROUTE, _THRESHOLDS.failures, ALL),
     ):
-        rest = within(session, scope, ("job_id <> ALL(?)", read or None))
+        rest = Where(period.condition, ("job_id <> ALL(?)", read or None))
         found, whole = dashboard.repeating(session, rest, column, failures, repeats), []
         for name, size in found:
             if room <= 0:
@@ -84,8 +84,8 @@ def _suspects(session: Session, scope: Scope) -> tuple[pl.DataFrame, int]:
                 whole.append(name)
             else:
                 own = Where(rest.condition, (f"{column} = ?", name))
-                rows += submissions(session, own, _MOST_ROWS_OF_A_JOB)
-        rows += submissions(session, Where(rest.condition, (f"{column} = ANY(?)", whole)))
+                rows += to_judge(session, own, _MOST_ROWS_OF_A_JOB)
+        rows += to_judge(session, Where(rest.condition, (f"{column} = ANY(?)", whole)))
         unread, read = unread + len(found) - len(whole), [name for name, _ in found]
     return frame_of(rows), unread
 

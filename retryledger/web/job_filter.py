@@ -14,17 +14,17 @@ from retryledger.adapters.store.queries import dashboard, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.control import Action
-from retryledger.domain.commands.enqueue import shown_key, shown_url
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.job import State
 from retryledger.domain.masking import MASK, UNKEYED, mask, secrets_in
-from retryledger.domain.states import State
-from retryledger.domain.text import printable
+from retryledger.domain.text import printable, shown_key, shown_url
 from retryledger.domain.time import iso, read_moment
 from retryledger.domain.urls import digest
 from retryledger.projections.tables import url_key
 from retryledger.services import lookup
 from retryledger.services.lookup import Select
-from retryledger.web.visit import Query, read_end
+from retryledger.web.time_range import read_end
+from retryledger.web.visit import Visit
 
 _FLAGS = ("state", "kind", "host", "tag", "since", "until")
 _IN_TURN = [State.QUEUED, State.SUBMITTING]
@@ -81,10 +81,9 @@ class JobFilter:
     """The same selection on the command line, if that can make it."""
 
 
-def job_filter(
-    transaction: Transaction, config: Config, query: Query, *, stopping: bool = False
-) -> JobFilter:
+def job_filter(visit: Visit, *, stopping: bool = False) -> JobFilter:
     """A job that is being retried is queued and submitting by turns, so `stopping` takes both."""
+    transaction, config, query = visit.transaction, visit.config, visit.query
     text = query.text("q", partial(_searchable, transaction))
     url, host = query.text("url", _exact), query.text("host", lookup.host_name)
     state, kind, tag, hold, line, id, acted, since, until = (
@@ -109,7 +108,8 @@ def job_filter(
         ("id = ANY(?)", list(Trace.parse(acted).jobs(transaction.session)) if acted else None),
     )
     given = query.kept
-    observed = Where(search, ("url_key = ?", url), ("kind = ?", kind), dashboard.url_on(host))
+    on_host = dashboard.url_on(host) if host else ("", None)
+    observed = Where(search, ("url_key = ?", url), ("kind = ?", kind), on_host)
     typed = given | ({"until": iso(end, "seconds")} if end else {})
     flags = " ".join(shlex.quote(f"--{name}={typed[name]}") for name in _FLAGS if name in given)
     return JobFilter(
@@ -138,17 +138,10 @@ def _exact(key: str) -> str:
 
 def _exactly(transaction: Transaction, config: Config, text: str) -> Condition:
     """A job's id or the start of it, its key, or its whole URL, with or without the scheme."""
-    keyed = jobs.job_ids(transaction.session, lookup.where(transaction, config, Select(key=text)))
     typed = [text] if "://" in text else [text, f"https://{text}", f"http://{text}"]
-    urls = {
-        url_key(url)
-        for each in typed
-        for url in lookup.spellings(config, each, None, transaction.secret)
-    }
-    sql, params = "id = ANY(?) OR url_key = ANY(?)", [keyed, sorted({text, *urls})]
-    if re.fullmatch(r"[0-9a-f]{8,32}", text):
-        return f"{sql} OR (id >= ? AND id < ?)", (*params, text, f"{text}g")
-    return sql, tuple(params)
+    ids, urls = lookup.ids_and_urls(transaction, config, Select(url=typed))
+    ids += jobs.job_ids(transaction.session, lookup.where(transaction, config, Select(key=text)))
+    return jobs.either(("id = ANY(?)", ids), ("url_key = ANY(?)", [text, *map(url_key, urls)]))
 
 
 def _anywhere(text: str, exact: Condition) -> Condition:

@@ -1,30 +1,35 @@
-"""What the list of jobs and one job's page show, each read from one snapshot of the store."""
+"""What the list of jobs and one job's page show."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from starlette.responses import RedirectResponse, Response
+
 from retryledger.adapters.store import ordering
-from retryledger.adapters.store.queries import audit, dashboard, jobs, pauses
-from retryledger.adapters.store.queries.jobs import NO_ROW, Where
+from retryledger.adapters.store.queries import dashboard, jobs, pauses, submissions
+from retryledger.adapters.store.queries.jobs import Where
 from retryledger.domain.descriptions import describe
 from retryledger.domain.errors import NotFound
 from retryledger.domain.job import Job
 from retryledger.domain.time import from_micros
-from retryledger.projections.audit.questions import DAY, Scope
+from retryledger.projections.audit.questions import DAY
 from retryledger.services import lookup
 from retryledger.services.jobs.history import explanation
 from retryledger.services.limiter import waiting_for
-from retryledger.web import actions
-from retryledger.web.health import timeline
+from retryledger.web import actions, diagnoses
 from retryledger.web.job_filter import JobFilter, job_filter
+from retryledger.web.readings import Slow
 from retryledger.web.reply_excerpts import excerpts
-from retryledger.web.visit import TimeRange, Values, Visit, around
+from retryledger.web.time_range import TimeRange, around
+from retryledger.web.traffic import timeline
+from retryledger.web.visit import Values, Visit
 
 _JOB_PAGE = 25
 
 
-def job_list(visit: Visit) -> Values:
-    session, query = visit.session, visit.query
-    found = job_filter(visit.transaction, visit.config, query)
+def job_list(visit: Visit) -> Values | Response:
+    session, query, found = visit.session, visit.query, job_filter(visit)
     counts = jobs.state_counts(session, found.where)
     total = sum(counts.values())
     listed = query.page(
@@ -35,11 +40,14 @@ def job_list(visit: Visit) -> Values:
     observed = query.page(
         "imported",
         dashboard.count_observed(session, seen) if seen else 0,
-        lambda n, skip: dashboard.observed(
-            session, seen or Where(), n, skip, found.exact or NO_ROW
-        ),
+        lambda n, skip: dashboard.observed(session, seen or Where(), n, skip, found.exact),
     )
+    if list(found.given) == ["url"] and total + observed.total == 1:
+        ids = [each.id for each in listed.rows] + [each.id for each in observed.rows]
+        if ids:
+            return RedirectResponse(f"jobs/{ids[0]}", 302)
     return {
+        "template": "jobs",
         "given": found.given,
         "counts": None if found.given else counts,
         "kinds": jobs.kind_names(session),
@@ -48,30 +56,26 @@ def job_list(visit: Visit) -> Values:
         "waiting": waiting_for(visit.transaction, visit.config, listed.rows),
         "whole": actions.whole(pauses.read(session), found.given),
         "observed": observed,
-        "observed_first": _only_an_observation_is_exact(visit, found),
+        "observed_first": any(it.exact for it in observed.rows) and not _has_exact(visit, found),
         "excerpts": excerpts(visit.transaction, listed.rows) if visit.show_replies else {},
-        "commands": _commands(visit, found, list(listed.rows)),
+        "commands": _commands(visit, found, listed.rows),
         "whole_selection": found.flags is not None or total == len(listed.rows),
     }
 
 
-def _only_an_observation_is_exact(visit: Visit, found: JobFilter) -> bool:
-    if not (found.exact and found.observed):
-        return False
-    exact = (f"({found.exact[0]})", found.exact[1])
-    if jobs.list_jobs(visit.session, Where(found.where.condition, exact), 1):
-        return False
-    return bool(dashboard.observed(visit.session, Where(found.observed.condition, exact), 1))
+def _has_exact(visit: Visit, found: JobFilter) -> bool:
+    exact = Where(found.where.condition, found.exact or jobs.NO_ROW)
+    return any(jobs.state_counts(visit.session, exact).values())
 
 
-def _commands(visit: Visit, found: JobFilter, listed: list[Job]) -> dict[str, str]:
+def _commands(visit: Visit, found: JobFilter, listed: Sequence[Job]) -> dict[str, str]:
     """For each action, the command that does it. Where flags cannot select, it names the jobs."""
     if found.flags is not None:
         return {action: f"retryledger {action} {found.flags}" for action in actions.ACTIONS}
     return _naming(visit, listed, found)
 
 
-def _naming(visit: Visit, listed: list[Job], found: JobFilter | None) -> dict[str, str]:
+def _naming(visit: Visit, listed: Sequence[Job], found: JobFilter | None) -> dict[str, str]:
     commands: dict[str, str] = {}
     for action in actions.ACTIONS:
         now, config = visit.transaction.now, visit.config
@@ -82,35 +86,47 @@ def _naming(visit: Visit, listed: list[Job], found: JobFilter | None) -> dict[st
 
 
 def job(visit: Visit, id: str) -> Values:
-    id = lookup.whole_id(visit.transaction, id) if lookup.is_id(id) else id
-    session, mine = visit.session, Where(("job_id = ?", id))
-    own = visit.transaction.job(id) if lookup.is_id(id) else None
-    seen = dashboard.observed(session, Where(("id = ?", id)), 1) if lookup.is_id(id) else []
+    """One of the ledger's own jobs, or the submissions of a log or a guard that stand for one."""
+    session, own, seen = visit.session, None, []
+    if lookup.is_id(id):
+        id = lookup.whole_id(visit.transaction, id)
+        own, seen = visit.transaction.job(id), dashboard.observed(session, Where(("id = ?", id)), 1)
     if not own and not seen:
         raise NotFound("no job has that id; it may have been purged")
-    shown, span = own or seen[0], TimeRange.of(visit.query)
-    first, last = (audit.end(session, mine, latest=latest) for latest in (False, True))
-    values: Values = {"job": shown, "own": own is not None, "span": span, "activity": None}
-    if first is not None and last is not None:
-        since = max(first, last + 1 - DAY) if own else first
-        bounds = span.bounds(visit.transaction) if span.params else (since, last + 1)
-        values |= {
-            "activity": timeline(session, *bounds, ("job_id = ?", id)),
-            "period": tuple(map(from_micros, (bounds[0], bounds[1] - 1))),
-            "lifetime": around(first, last),
-        }
-    guarded = own.guarded if own else not seen[0].imported
-    refused = audit.refused_within(session, Scope(url=(shown.url,), kind=(shown.kind,)))
-    values |= {
+    shown, guarded = (own, own.guarded) if own else (seen[0], not seen[0].imported)
+    mine = Where(("job_id = ?", id))
+    refused = Where(("url = ?", shown.url), ("kind = ?", shown.kind))
+    return {
+        "template": "job",
+        "job": shown,
+        "own": own is not None,
+        "diagnosis": Slow(diagnoses.of_job, (id,)),
         "refusals": dashboard.refusals(session, refused) if guarded else [],
         "attempts": visit.query.page(
             "attempts",
-            dashboard.count_attempts(session, id),
-            lambda *at: dashboard.attempts(session, id, *at),
+            dashboard.count_attempts(session, mine),
+            partial(dashboard.attempts, session, mine),
             _JOB_PAGE,
         ),
+        **_activity(visit, mine, whole=not own),
+        **(_story(visit, own) if own else {}),
     }
-    return values | (_story(visit, own) if own else {})
+
+
+def _activity(visit: Visit, mine: Where, *, whole: bool) -> Values:
+    """The plot shows the range that was asked for, or else the job's whole life or last day."""
+    span = TimeRange.of(visit.query)
+    first, last = (submissions.end(visit.session, mine, latest=end) for end in (False, True))
+    if first is None or last is None:
+        return {"span": span, "activity": None}
+    usual = (first if whole else max(first, last + 1 - DAY), last + 1)
+    since, until = span.bounds(visit.transaction) if span.params else usual
+    return {
+        "span": span,
+        "activity": timeline(visit.session, since, until, mine.condition),
+        "period": (from_micros(since), from_micros(until - 1)),
+        "lifetime": around(first, last),
+    }
 
 
 def _story(visit: Visit, job: Job) -> Values:

@@ -1,38 +1,22 @@
-"""A cache of slow reads of the store, refreshed in the background so that pages stay quick."""
+"""Slow reads of the store go on in the background, so that pages stay quick."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 _WAIT = 1.0
 _REST = 10  # times as long as a slow reading took, so that onlookers cannot keep the store busy
-_MOST_KEPT, _MOST_AT_ONCE = 24, 3
 
 
-class Readings:
-    """A Watch for each of the things that were most recently looked at."""
+class Slow(NamedTuple):
+    """A value of a page that may take long to read: `read(transaction, *arguments)`."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._room = threading.Semaphore(_MOST_AT_ONCE)
-        self._watches: OrderedDict[Hashable, Watch[Any]] = OrderedDict()
-
-    def look(self, key: Hashable, read: Callable[[], T]) -> tuple[T | None, bool]:
-        def when_there_is_room() -> T:
-            with self._room:
-                return read()
-
-        with self._lock:
-            watch: Watch[T] = self._watches.setdefault(key, Watch(when_there_is_room))
-            self._watches.move_to_end(key)
-            if len(self._watches) > _MOST_KEPT:
-                self._watches.popitem(last=False)
-        return watch.look()
+    read: Callable[..., object]
+    arguments: tuple[Hashable, ...] = ()
 
 
 class Watch(Generic[T]):
@@ -53,7 +37,7 @@ class Watch(Generic[T]):
     def look(self) -> tuple[T | None, bool]:
         """The latest reading, if there has been one, and whether a newer is on its way."""
         with self._lock:
-            slow = self._last is not None and self._took > self._patience
+            slow = self._took > self._patience
             if self._reading is None:
                 if slow and monotonic() - self._ended < self._took * _REST:
                     return self._last, False
@@ -73,7 +57,7 @@ class Watch(Generic[T]):
         except Exception as error:
             with self._lock:
                 # With nothing to fall back on, the next page waits and so meets the error.
-                self._reading = self._last = None
+                self._reading, self._last, self._took = None, None, 0.0
             reading.set_exception(error)
             return
         with self._lock:

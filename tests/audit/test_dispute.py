@@ -17,7 +17,7 @@ from audit_command import audit
 from web_stores import SECRET_URLS
 
 from retryledger import AsyncLedger, Config, Kind, Ledger, Select
-from retryledger.services.auditing import audit as service
+from retryledger.services.auditing import rows as service
 from retryledger.testing import Harness
 
 URL = "https://api.example/orders"

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retryledger import Config, InvalidInput, Ledger
-from retryledger.adapters.store.queries import audit as sql
-from retryledger.domain.quotas import Rate
+from retryledger.adapters.store.queries import scopes
+from retryledger.domain.limits import Rate
 from retryledger.domain.time import to_micros
 from retryledger.projections.audit.questions import GROUPINGS
 from retryledger.services.auditing.auditor import over_quota
@@ -99,7 +99,7 @@ def test_any_mix_of_groups_equals_a_plain_count(mixed):
 
 
 def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
-    monkeypatch.setattr(sql, "_WORTH_AN_INDEX", 100)  # so that both ways to read a period run
+    monkeypatch.setattr(scopes, "FEW", 100)  # so that both ways to read a period run
     rows, job = list(rows_of(mixed)), mixed.job(B).id
     for filters, keep in [
         ({"url": "HTTPS://A.example:443/x#part"}, lambda r: r["url"] == A),

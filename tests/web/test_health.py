@@ -11,7 +11,7 @@ from web_stores import INCIDENT
 
 from retryledger import Config, Ledger
 from retryledger.testing import Harness
-from retryledger.web import dashboard, health
+from retryledger.web import dashboard, traffic
 
 FEED = "https://feed.example/rss"
 
@@ -59,7 +59,7 @@ def test_trouble_goes_by_the_recent_share_of_failures(tmp_path, outcomes, verdic
 
 
 def test_a_quiet_hosts_trouble_is_found_behind_a_busy_one(shared_db, tmp_path, monkeypatch):
-    monkeypatch.setattr(health, "_WORTH_ASKING_AGAIN", 5)
+    monkeypatch.setattr(traffic, "_AT_A_TIME", 5)
     busy = [{"url": "https://busy.example/"}, {"url": "https://busy.example/b", "status": 200}]
     for name, jobs, times, statuses in (
         ("a", [{"url": FEED}], 7, [503]),

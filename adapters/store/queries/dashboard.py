@@ -1,4 +1,7 @@
-"""What the dashboard and the metrics read. Times are microseconds since 1970."""
+"""What the dashboard and the metrics read. Times are microseconds since 1970.
+
+Rows that only a template reads are dictionaries, by the names of their columns.
+"""
 
 import json
 import re
@@ -7,20 +10,15 @@ from typing import NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import as_bytes
+from retryledger.adapters.store.queries.audit import Record, records, total
 from retryledger.adapters.store.queries.jobs import NO_ROW, Condition, Where
+from retryledger.adapters.store.queries.submissions import COLUMNS
 from retryledger.adapters.store.snapshots import jobs_of
 from retryledger.domain.job import Job
 from retryledger.projections.tables import url_key
 
 # The state comes first so that its index spares every job that is not deferred.
 _OPEN_CIRCUIT = "FROM rl_jobs WHERE state = 'deferred' AND hold = 'circuit' AND send_at > ?"
-
-
-class UrlRow(NamedTuple):
-    url_key: str
-    url: str
-    submissions: int
-    failures: int
 
 
 class Observed(NamedTuple):
@@ -30,68 +28,26 @@ class Observed(NamedTuple):
     url: str
     kind: str
     submissions: int
+    exact: bool
+    """It is just what was searched for."""
     imported: bool
 
 
-class Log(NamedTuple):
-    source: str | None
-    first: int
-    last: int
-    submissions: int
-    failures: int
-
-
-class Attempt(NamedTuple):
-    at: int
-    method: str | None
-    outcome: str
-    status: int | None
-    duration: float | None
-    retry_after: float | None
-    forced: int
-    polls: int
-    redirects: int
-    client: str | None
-    source: str | None
-    line: int | None
-    cause: str | None
-    endpoint: str | None
-    resends: int
-    calls: int
-    site: str | None
-    user: str | None
-
-
-class Refusal(NamedTuple):
-    """The calls from one line that guards slowed or stopped for one reason."""
-
-    reason: str
-    enforced: bool
-    site: str | None
-    url: str
-    """One of their URLs."""
-    calls: int
-    succeeded: int
-    last: int
-
-
-def containing(texts: Iterable[str]) -> tuple[str, tuple[str, ...]]:
+def containing(texts: Iterable[str]) -> Condition:
     """The condition that a row's URL holds any of the texts, in either case."""
     return _like([f"%{_literal(text)}%" for text in texts])
 
 
-def url_on(host: str | None) -> Condition:
+def url_on(host: str) -> Condition:
     """The condition that a row's URL is on the host. No port in its name means any."""
-    if host is None:
-        return "", None
     name = _literal(re.sub(r":(80|443)$", "", host))
     starts = ("http://", "https://", "http%://%@")
-    sql, patterns = _like([f"{start}{name}{end}%" for start in starts for end in "/:"])
-    return f"({sql})", patterns
+    return _like([f"{start}{name}{end}%" for start in starts for end in "/:"])
 
 
-def _like(patterns: list[str]) -> tuple[str, tuple[str, ...]]:
-    return " OR ".join(["lower(url_key) LIKE ? ESCAPE '!'"] * len(patterns)), tuple(patterns)
+def _like(patterns: list[str]) -> Condition:
+    sql = " OR ".join(["lower(url_key) LIKE ? ESCAPE '!'"] * len(patterns))
+    return f"({sql})", tuple(patterns)
 
 
 def _literal(text: str) -> str:
@@ -103,27 +59,19 @@ def knows_url(session: Session, url: str) -> bool:
     return any(session.value(sql.format(t), url_key(url)) for t in ("rl_jobs", "rl_observed"))
 
 
-def busiest_urls(session: Session, limit: int, offset: int = 0) -> list[UrlRow]:
-    sql = (
-        "SELECT url_key, url, submissions, failures FROM rl_url_counts "
-        "ORDER BY submissions DESC, url_key LIMIT ? OFFSET ?"
-    )
-    return list(map(UrlRow._make, session.execute(sql, limit, offset)))
-
-
 def observed(
-    session: Session, where: Where, limit: int, offset: int = 0, first: Condition = NO_ROW
+    session: Session, where: Where, limit: int, offset: int = 0, exact: Condition | None = None
 ) -> list[Observed]:
-    """Those that meet the condition `first`, and then the most submitted."""
+    """Those that meet the condition `exact`, and then the most submitted."""
+    first, order = exact or NO_ROW, "ORDER BY exact DESC, n DESC, id"
     rows = session.execute(
-        "SELECT id, url, kind, n, (SELECT imported FROM rl_submissions WHERE job_id = id LIMIT 1) "
-        "FROM (SELECT id, min(url_key) AS url, min(kind) AS kind, sum(sightings) AS n, "
-        f"  min(CASE WHEN {first[0]} THEN 0 ELSE 1 END) AS place FROM rl_observed {where} "
-        "   GROUP BY id HAVING sum(sightings) > 0 ORDER BY place, n DESC, id LIMIT ? OFFSET ?"
-        ") o ORDER BY place, n DESC, id",
+        "SELECT *, (SELECT imported FROM rl_submissions WHERE job_id = id LIMIT 1) FROM ("
+        f"  SELECT id, min(url_key) AS url, min(kind) AS kind, {total('sightings')} AS n, "
+        f"  max(CASE WHEN {first[0]} THEN 1 ELSE 0 END) AS exact FROM rl_observed {where} "
+        f"  GROUP BY id HAVING sum(sightings) > 0 {order} LIMIT ? OFFSET ?) o {order}",
         *(*Where(first).params, *where.params, limit, offset),
     )
-    return [Observed(id, url, kind, int(n), bool(logged)) for id, url, kind, n, logged in rows]
+    return list(map(Observed._make, rows))
 
 
 def count_observed(session: Session, where: Where) -> int:
@@ -131,25 +79,26 @@ def count_observed(session: Session, where: Where) -> int:
     return int(session.value(f"SELECT count(*) FROM ({streams}) o", *where.params))
 
 
-def logs(session: Session) -> list[Log]:
-    """The imported logs, the latest first."""
-    rows = session.execute(
-        "SELECT source, min(at), max(at), sum(calls), sum(calls * failed) FROM rl_submissions "
-        "WHERE imported = 1 GROUP BY source ORDER BY 3 DESC, 1"
-    )
-    return [Log(name, first, last, int(n), int(failed)) for name, first, last, n, failed in rows]
+def tallies(session: Session, where: Where, column: str, order: str, limit: int) -> list[Record]:
+    """The submissions under each value of a column, which is their `name`."""
+    columns = {
+        "name": f"{column} || ''",  # or SQLite would walk all history in the order of its jobs
+        "submissions": total("calls"),
+        "failures": total("calls * failed"),
+        "first": "min(at)",
+        "last": "max(at)",
+    }
+    rest = f"FROM rl_submissions {where} GROUP BY 1 ORDER BY {order}, 1 LIMIT ?"
+    return records(session, columns, rest, *where.params, limit)
 
 
-def refusals(session: Session, where: Where) -> list[Refusal]:
-    rows = session.execute(
-        "SELECT reason, enforced, site, min(url), sum(calls), sum(succeeded), max(at) "
-        f"FROM rl_refusals {where} GROUP BY 1, 2, 3 ORDER BY 5 DESC, 1, 4 LIMIT 20",
-        *where.params,
-    )
-    return [
-        Refusal(reason, bool(enforced), site, url, int(calls), int(succeeded), at)
-        for reason, enforced, site, url, calls, succeeded, at in rows
-    ]
+def refusals(session: Session, where: Where) -> list[Record]:
+    """The calls that guards slowed or stopped, for each reason and line, with one of their URLs."""
+    columns = {name: name for name in ("reason", "enforced", "site")}
+    columns |= {"url": "min(url)", "last": "max(at)"}
+    columns |= {name: total(name) for name in ("calls", "succeeded")}
+    rest = f"FROM rl_refusals {where} GROUP BY 1, 2, 3 ORDER BY calls DESC, 1, 4 LIMIT 20"
+    return records(session, columns, rest, *where.params)
 
 
 def commands(
@@ -158,26 +107,23 @@ def commands(
     """The job, position and operator of each event of these types that has an operator."""
     topics = [f"{name}.v%" for name in types]
     rows = session.stream(
-        f"SELECT originator_id, {session.POSITION}, state FROM rl_events "
-        f"WHERE {session.POSITION} > ? AND {session.POSITION} <= ? "
+        "SELECT originator_id, rowid, state FROM rl_events "
+        "WHERE rowid > ? AND rowid <= ? "
         f"AND ({' OR '.join(['topic LIKE ?'] * len(topics))}) ORDER BY 2",
         *(after, upto, *topics),
     )
     return ((id, at, by) for id, at, data in rows if (by := json.loads(as_bytes(data)).get("by")))
 
 
-def count_attempts(session: Session, job_id: str) -> int:
-    return int(session.value("SELECT count(*) FROM rl_submissions WHERE job_id = ?", job_id))
+def count_attempts(session: Session, where: Where) -> int:
+    return int(session.value(f"SELECT count(*) FROM rl_submissions {where}", *where.params))
 
 
-def attempts(session: Session, job_id: str, limit: int, offset: int) -> list[Attempt]:
+def attempts(session: Session, where: Where, limit: int, offset: int = 0) -> list[Record]:
     """The latest first."""
-    columns = ", ".join(f'"{name}"' for name in Attempt._fields)
-    sql = (
-        f"SELECT {columns} FROM rl_submissions WHERE job_id = ? "
-        "ORDER BY at DESC, seq DESC LIMIT ? OFFSET ?"
-    )
-    return list(map(Attempt._make, session.execute(sql, job_id, limit, offset)))
+    rest = f"FROM rl_submissions {where} ORDER BY at DESC, seq DESC LIMIT ? OFFSET ?"
+    columns = COLUMNS | {"at": "at", "calls": "calls"}
+    return records(session, columns, rest, *where.params, limit, offset)
 
 
 def count_job_circuits(session: Session, now: int) -> int:
@@ -191,9 +137,8 @@ def job_circuits(session: Session, now: int, limit: int, offset: int = 0) -> lis
 
 def activity(session: Session, where: Where, start: int, step: int) -> list[tuple[int, str, int]]:
     """How many submissions had each outcome in each `step` from `start`."""
-    sql = f"SELECT (at - ?) / ?, outcome, sum(calls) FROM rl_submissions {where} GROUP BY 1, 2"
-    rows = session.execute(sql, start, step, *where.params)
-    return [(index, outcome, int(calls)) for index, outcome, calls in rows if calls]
+    sql = f"SELECT (at - ?) / ?, outcome, {total('calls')} FROM rl_submissions {where}"
+    return session.execute(f"{sql} GROUP BY 1, 2 HAVING sum(calls) > 0", start, step, *where.params)
 
 
 def repeating(
@@ -203,7 +148,6 @@ def repeating(
 
     Each comes with its number of rows.
     """
-    # `|| ''` keeps the planner on the time index, off a walk through all history in job order.
     sql = (
         f"SELECT {column} || '', count(*) FROM rl_submissions {where} GROUP BY 1 "
         "HAVING sum(failed) >= ? OR sum(calls) > ? ORDER BY sum(failed) DESC, 2 DESC, 1"

@@ -1,163 +1,107 @@
-"""From an audit's question to its answer, with a note wherever that cannot be exact."""
+"""An audit's answer: the counts, and any check of a quota or comparison."""
 
 from array import array
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime, timezone, tzinfo
-from typing import Any, NamedTuple
 
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import audit as sql
+from retryledger.adapters.store.queries import submissions
 from retryledger.adapters.store.queries.jobs import Where
-from retryledger.domain.quotas import Rate
+from retryledger.adapters.store.queries.scopes import has_more_than
+from retryledger.adapters.store.unit_of_work import Transaction
+from retryledger.domain.errors import InvalidInput
+from retryledger.domain.limits import Rate
 from retryledger.domain.text import plural
-from retryledger.domain.time import MICROSECOND, from_micros
-from retryledger.domain.urls import host_of, route
-from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
-from retryledger.projections.audit.questions import (
-    DAY,
-    HOUR,
-    KEPT_BY_PURGE,
-    KNOWN_OF_REFUSALS,
-    Question,
-    Scope,
-    offset_at,
-    offsets,
-)
-from retryledger.projections.submission import SECOND, repeat_share
+from retryledger.domain.time import from_micros, to_micros
+from retryledger.projections.audit.answers import Audit, OverQuota, Period
+from retryledger.projections.audit.questions import HOUR, Scope, groupings
+from retryledger.projections.submission import SECOND
+from retryledger.services.auditing import gaps
+from retryledger.services.auditing.filters import Moment, micros
+from retryledger.services.context import Context
+
+# A call that a guard refused has no reply, and its record has no job, client or tag.
+_KNOWN_OF_REFUSALS = {"url", "route", "prefix", "host", "endpoint", "kind", "site", "day", "hour"}
 
 
-class _Counted(NamedTuple):
-    totals: sql.Totals
-    top: tuple[Group, ...]
-    purged: int
-    refusals: list[sql.Refusals]
-    notes: list[str]
+def answer(
+    context: Context,
+    scope: Scope,
+    by: str | Iterable[str],
+    top: int,
+    quota: str | None,
+    compare: Moment,
+) -> Audit:
+    fields, split = groupings(by), micros(compare, scope.zone)
+    rate = None if quota is None else _rate(quota)
+    if top < 0:
+        raise InvalidInput("`top` cannot be negative")
+    if "prefix" in fields and not scope.filters.get("prefix"):
+        raise InvalidInput("to group by prefix, give each prefix as a filter too")
+    if split is not None and not _is_inside(split, scope):
+        raise InvalidInput("`compare` must lie between `since` and `until`")
 
-
-def answer(session: Session, question: Question, now: int) -> Audit:
-    totals, top, purged, refusals, notes = _count(session, question)
-    notes += hidden_by_folding(session, question.scope)
-    over = before = after = None
-    if question.quota:
-        over = _check_quota(session, question.scope, question.quota, totals, notes)
-    if question.compare is not None:
-        before, after = _compare(session, question, question.compare, totals, now, notes)
-
-    def calls(*, slowed: bool, enforced: bool) -> int:
-        return sum(r.calls for r in refusals if (r.slowed, r.enforced) == (slowed, enforced))
-
-    return Audit(
-        submissions=totals.submissions,
-        urls=totals.urls,
-        repeat_share=repeat_share(totals.submissions, totals.firsts),
-        top=top,
-        imported=totals.imported,
-        forced=totals.forced,
-        polls=totals.polls,
-        redirects=totals.redirects,
-        resends=totals.resends,
-        requests=totals.submissions
-        + totals.polls
-        + totals.redirects
-        + totals.resends
-        - totals.unreached,
-        unreached=totals.unreached,
-        unanswered=totals.unanswered,
-        groups=totals.groups,
-        purged=purged,
-        folded=totals.folded,
-        refused=calls(slowed=False, enforced=True),
-        slowed=calls(slowed=True, enforced=True),
-        would_refuse=calls(slowed=False, enforced=False),
-        would_refuse_succeeded=sum(r.succeeded for r in refusals if not (r.slowed or r.enforced)),
-        would_slow=calls(slowed=True, enforced=False),
-        notes=tuple(notes),
-        over_quota=over,
-        before=before,
-        after=after,
-    )
-
-
-def local(at: int, zone: tzinfo) -> datetime:
-    """With a fixed offset, since Python takes the two 2:30s of one zone's long night for equal."""
-    offset = offset_at(zone, at)
-    return from_micros(at).astimezone(timezone(offset * MICROSECOND) if offset else UTC)
-
-
-def _count(session: Session, question: Question) -> _Counted:
-    scope, notes = question.scope, []
-    daily, kept, ungrouped = None, None, _lost(question.by)
-    if touched := sql.purged(session, _touched_days(scope)):
-        if unfiltered := _lost(scope.filters):
-            notes.append(f"{_purged(touched)}, which have no {unfiltered}, so they are left out.")
+    def read(transaction: Transaction) -> Audit:
+        session = transaction.session
+        if split is None:
+            found = count(session, scope, fields, top)
         else:
-            daily = _whole_days(scope)
-            kept = touched if daily == _touched_days(scope) else sql.purged(session, daily)
-            if cut := touched.submissions - (kept.submissions if kept else 0):
-                notes.append(
-                    "A purge left only counts by UTC day, and the period covers only part of such "
-                    f"a day, so {plural(cut, 'submission')} could not be placed and are left out. "
-                    "Use UTC midnights."
-                )
-    if kept and not ungrouped and "day" in question.by:
-        shifts = offsets(question.zone, kept.first, kept.last + DAY - 1)
-        ungrouped = f"day in {question.zone}" * any(offset for _, offset in shifts)
-    if kept and ungrouped:
+            found = _compare(session, scope, fields, top, split, to_micros(transaction.now))
+        found = _noting(found, gaps.hidden_by_folding(session, scope))
+        return _check_quota(session, scope, rate, found) if rate else found
+
+    return context.store.read(read)
+
+
+def count(session: Session, scope: Scope, by: tuple[str, ...], top: int) -> Audit:
+    if scope.is_everything and by == ("url",):
+        return sql.with_refusals(session, scope, sql.running_totals(session, top), by)
+    return _scan(session, scope, by, top).audit
+
+
+def _scan(
+    session: Session, scope: Scope, by: Sequence[str], top: int, split: int | None = None
+) -> sql.Counted:
+    days = gaps.purged_days(session, scope, by)
+    counted = sql.count(
+        session, scope, by, top, split=split, days=days.scope, group_days=days.grouped
+    )
+    found = _noting(counted.audit, days.notes)
+    if _KNOWN_OF_REFUSALS.issuperset(scope.filters):
+        known = by if _KNOWN_OF_REFUSALS.issuperset(by) else ()
+        found = sql.with_refusals(session, scope, found, known)
+    return counted._replace(audit=found)
+
+
+def _noting(found: Audit, notes: Iterable[str]) -> Audit:
+    return replace(found, notes=(*found.notes, *notes))
+
+
+def _rate(quota: str) -> Rate:
+    try:
+        return Rate.parse(str(quota))
+    except InvalidInput:
+        raise InvalidInput(
+            f"{quota!r} is not a quota; write a count and a window, such as 24/24h"
+        ) from None
+
+
+def _check_quota(session: Session, scope: Scope, quota: Rate, found: Audit) -> Audit:
+    notes = gaps.unseen_by("the quota check", session, scope)
+    if found.folded:
         notes.append(
-            f"{_purged(kept)}, which have no {ungrouped}, so they are in the totals but in "
-            "no group."
-        )
-    totals, tallies = sql.count(
-        session, question, daily if kept else None, group_daily=not ungrouped
-    )
-    refusals: list[sql.Refusals] = []
-    if KNOWN_OF_REFUSALS.issuperset(scope.filters):
-        by = question.by if KNOWN_OF_REFUSALS.issuperset(question.by) else ()
-        refusals = list(sql.refusals(session, question, by))
-    refused = Counter({r.key: r.calls for r in refusals if r.enforced and not r.slowed})
-    top = (
-        _group(tally, refused[tuple(tally.fields[name] for name in question.by)], question.zone)
-        for tally in tallies
-    )
-    return _Counted(totals, tuple(top), kept.submissions if kept else 0, refusals, notes)
-
-
-def _group(tally: sql.Tally, refused: int, zone: tzinfo) -> Group:
-    fields: dict[str, Any] = {"url": None, **tally.fields}
-    if "day" in fields:
-        fields["day"] = from_micros(fields["day"]).date()
-    if "hour" in fields:
-        fields["hour"] = local(fields["hour"], zone)
-    return Group(
-        submissions=tally.submissions,
-        failures=tally.failures,
-        requests=tally.requests,
-        urls=tally.urls,
-        repeat_share=repeat_share(tally.submissions, tally.firsts),
-        refused=refused,
-        before=tally.before,
-        after=tally.after,
-        **fields,
-    )
-
-
-def _check_quota(
-    session: Session, scope: Scope, quota: Rate, totals: sql.Totals, notes: list[str]
-) -> tuple[OverQuota, ...]:
-    notes += unseen_by("the quota check", session, scope)
-    if totals.folded:
-        notes.append(
-            f"The quota check does not cover {plural(totals.folded, 'call')} that a guard counted "
+            f"The quota check does not cover {plural(found.folded, 'call')} that a guard counted "
             "by route, since their URLs did not repeat."
         )
     # Format 1 stored a log with no times at the time 0, which would put it all in one window.
-    if scope.since is None and sql.has_more_than(session, Where(("at = ?", 0)), 0):
+    if scope.since is None and has_more_than(session, Where(("at = ?", 0)), 0):
         notes.append("The quota check does not cover submissions from logs that show no times.")
         scope = replace(scope, since=1)
-    return over_quota(sql.times(session, scope, quota.most), quota)
+    over = over_quota(sql.times(session, scope, quota.most), quota)
+    return replace(_noting(found, notes), over_quota=over)
 
 
 def over_quota(times: Iterable[tuple[str, int]], quota: Rate) -> tuple[OverQuota, ...]:
@@ -176,115 +120,39 @@ def over_quota(times: Iterable[tuple[str, int]], quota: Rate) -> tuple[OverQuota
     return tuple(sorted(found, key=lambda over: (-over.peak, over.url)))
 
 
-def _compare(
-    session: Session,
-    question: Question,
-    moment: int,
-    totals: sql.Totals,
-    now: int,
-    notes: list[str],
-) -> tuple[Period, Period]:
-    scope = question.scope
-    start = (totals.first or moment) if scope.since is None else scope.since
-    # Silence counts up to now in a live ledger. A log says nothing of the time after its end.
-    only_logs = 0 < totals.imported == totals.submissions
-    known_until = (only_logs and sql.end(session, Where(("imported = ?", 1)), latest=True)) or now
-    end = known_until if scope.until is None else min(scope.until, known_until)
+def _is_inside(at: int, scope: Scope) -> bool:
+    return (scope.since is None or scope.since < at) and (scope.until is None or at < scope.until)
 
+
+def _compare(
+    session: Session, scope: Scope, by: Sequence[str], top: int, split: int, now: int
+) -> Audit:
     def side(part: Scope, since: int, until: int) -> Period:
-        counted = _count(session, replace(question, scope=part, compare=None))
-        found = counted.totals
+        counts, failures, _ = _scan(session, part, by, top)
         return Period(
-            since=local(since, question.zone),
-            until=local(until, question.zone),
-            submissions=found.submissions,
-            failures=found.failures,
-            urls=found.urls,
-            repeat_share=repeat_share(found.submissions, found.firsts),
-            per_hour=found.submissions * HOUR / (until - since) if until > since else None,
-            top=counted.top,
+            since=scope.local(since),
+            until=scope.local(until),
+            submissions=counts.submissions,
+            failures=failures,
+            urls=counts.urls,
+            repeat_share=counts.repeat_share,
+            per_hour=counts.submissions * HOUR / (until - since) if until > since else None,
+            top=counts.top,
         )
 
-    before = side(replace(scope, until=moment), min(start, moment), moment)
-    after = side(replace(scope, since=moment), moment, max(end, moment))
-    if unplaced := totals.submissions - before.submissions - after.submissions:
-        notes.append(
+    found, _, first = _scan(session, scope, by, top, split)
+    start = (first or split) if scope.since is None else scope.since
+    # Silence counts up to now in a live ledger. A log says nothing of the time after its end.
+    end = now
+    if 0 < found.imported == found.submissions:
+        end = submissions.end(session, Where(("imported = ?", 1)), latest=True) or now
+    end = end if scope.until is None else min(scope.until, end)
+    before = side(replace(scope, until=split), min(start, split), split)
+    after = side(replace(scope, since=split), split, max(end, split))
+    if unplaced := found.submissions - before.submissions - after.submissions:
+        note = (
             f"The moment falls within a purged day, so that day's "
             f"{plural(unplaced, 'submission')} count neither as before nor as after."
         )
-    return before, after
-
-
-# What the store no longer knows
-
-
-def unseen_by(what: str, session: Session, scope: Scope) -> list[str]:
-    """A note for anything that needs single submissions, if a purge has taken some of them."""
-    gone = sql.purged(session, _touched_days(scope))
-    return [f"{_purged(gone)}, so {what} does not cover them."] if gone else []
-
-
-def hidden_by_folding(session: Session, scope: Scope) -> list[str]:
-    """A note if a filter on URLs may mean calls of which a guard kept only the route or host."""
-    asked = [*(scope.url or ()), *(scope.prefix or ()), *(scope.route or ())]
-    if not asked or not sql.running_totals(session).folded:
-        return []
-    hosts = [host_of(each) for each in asked]
-    suspects = tuple(
-        folded
-        for folded in sql.folded_urls(session, hosts if all(hosts) else None)
-        if _may_hide(folded, scope)
-    )
-    rest = Question(replace(scope, url=suspects, job=None, prefix=None, route=None), top=3)
-    if not suspects or not (found := _count(session, rest)).top:
-        return []
-    names = ", ".join(str(group.url) for group in found.top) + " and others" * (
-        found.totals.urls > 3
-    )
-    return [
-        f"A guard counted {plural(found.totals.submissions, 'further call')} only under {names}. "
-        "Some of those may match too, and are left out."
-    ]
-
-
-def _may_hide(folded: str, scope: Scope) -> bool:
-    origin = "/".join(folded.split("/")[:3])
-
-    def on_its_host(asked: Sequence[str] | None) -> list[str]:
-        scheme = origin.partition("//")[0]
-        whole = (start + each for each in asked or () for start in ("", origin, f"{scheme}//"))
-        return [each for each in whole if each.startswith(f"{origin}/")]
-
-    urls, prefixes, routes = map(on_its_host, (scope.url, scope.prefix, scope.route))
-    if folded in urls or route(folded) in routes or folded.startswith(tuple(prefixes)):
-        return False  # it is counted
-    if folded == f"{origin}/*":
-        return bool(urls or prefixes or routes)
-    shape = route(folded)
-    return shape in map(route, urls) or shape.startswith(tuple(map(route, prefixes)))
-
-
-def _touched_days(scope: Scope) -> Scope:
-    """Every day that overlaps the scope, under those of its filters that daily counts allow."""
-    lost = dict.fromkeys(name for name in scope.filters if name not in KEPT_BY_PURGE)
-    since = scope.since and scope.since // DAY * DAY
-    return replace(scope, since=since, until=scope.until and -(-scope.until // DAY) * DAY, **lost)
-
-
-def _whole_days(scope: Scope) -> Scope:
-    since = scope.since and -(-scope.since // DAY) * DAY
-    until = scope.until and scope.until // DAY * DAY
-    if since is not None and until is not None:
-        until = max(since, until)
-    return replace(scope, since=since, until=until)
-
-
-def _lost(names: Sequence[str]) -> str:
-    return " or ".join(name.replace("_", " ") for name in names if name not in KEPT_BY_PURGE)
-
-
-def _purged(days: sql.PurgedDays) -> str:
-    first, last = (from_micros(at).date() for at in (days.first, days.last))
-    when = f"on {first}" if first == last else f"from {first} to {last}"
-    count = plural(days.submissions, "submission")
-    return f"A purge left only counts by UTC day of {count} {when}"
+        found = _noting(found, [note])
+    return replace(found, before=before, after=after)
