@@ -17,10 +17,10 @@ from pydantic_core import from_json, to_json
 
 from retryledger.adapters.store import tables
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.event_store import as_bytes
+from retryledger.adapters.store.event_store import as_bytes, stored_events
 from retryledger.adapters.store.queries import pauses
-from retryledger.adapters.store.rebuild import rebuild, stored_events
-from retryledger.adapters.store.tables import BLOBS, PAUSES
+from retryledger.adapters.store.rebuild import rebuild
+from retryledger.adapters.store.tables import BLOBS, EVENTS, PAUSES
 from retryledger.adapters.text import name_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.projections.tables import Row, Table
@@ -98,7 +98,7 @@ def import_ledger(session: Session, checked: IO[bytes]) -> Transferred:
 
     Events keep their positions, so that whoever follows them can go on in the new ledger.
     """
-    if session.recorder.max_notification_id():
+    if session.value("SELECT 1 FROM rl_events LIMIT 1"):
         raise InvalidInput("the ledger already holds events; import into a new one")
     try:
         blobs, last_position = _copy_in(session, checked)
@@ -114,12 +114,12 @@ def import_ledger(session: Session, checked: IO[bytes]) -> Transferred:
 def _copy_in(session: Session, checked: IO[bytes]) -> tuple[int, int]:
     """Returns the number of blobs, and the last position that is taken."""
     used, rows, size = session.last_position(), defaultdict[Table, list[Row]](list), 0
-    events, blobs, position = tables.events(session), 0, 0
+    blobs = position = 0
     for line in _lines(checked):
         record = from_json(line)
         if "topic" in record:
             position = max(position + 1, record.get("position", 0))
-            rows[events].append((*_event_in(record), used + position))
+            rows[EVENTS].append((*_event_in(record), used + position))
         elif "base64" in record:
             head = (record[name] for name in ("id", "ref", "role", "at"))
             rows[BLOBS].append((*head, base64.b64decode(record["base64"])))

@@ -1,6 +1,9 @@
 """`enqueue` and `check`."""
 
+import gc
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from heapq import nsmallest
 from itertools import tee
 from typing import Annotated, Any
@@ -95,7 +98,7 @@ def enqueue(
         raise InvalidInput("a key names one job, so --key goes with one URL")
     settings, statuses, jobs = load_config(config), Counter[str](), Spool[object]()
     rows, storing = tee(sheet.requests(fields, settings))
-    with Ledger(db, config=settings) as ledger:
+    with Ledger(db, config=settings) as ledger, _collecting_rarely():
         store = context_of(ledger).store
         receipts = enqueue_checked(store, settings, (asked for _, asked in storing))
         for (line, _), receipt in zip(rows, receipts, strict=True):
@@ -112,8 +115,8 @@ def enqueue(
     queued, merged, rejected = statuses["queued"], len(sheet.duplicates), len(sheet.rejected)
     if json:
         counts = {"queued": queued, "merged": merged, "rejected": rejected}
-        lists = {"duplicates": sheet.duplicates, "rejections": sheet.rejected, "jobs": jobs}
-        print_long_json(counts | {"throttled": statuses["throttled"], "notes": sheet.notes}, lists)
+        head = counts | {"throttled": statuses["throttled"], "notes": sheet.notes}
+        print_long_json(head, duplicates=sheet.duplicates, rejections=sheet.rejected, jobs=jobs)
     elif sheet.file:
         _list_problems("duplicate", sheet.duplicates, _LINES_SHOWN)
         _list_problems("rejected", sheet.rejected, rejected)
@@ -146,6 +149,17 @@ def check(
         say(f"{healthy:,} of {len(found):,} healthy", "bold")
     if healthy < len(found) or sheet.rejected:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A commit's objects are freed together, and looking for cycles in them took a tenth longer."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _list_problems(label: str, problems: Spool[Problem], most: int) -> None:

@@ -73,7 +73,7 @@ def print_json(value: object) -> None:
     write(_json(value) + "\n")
 
 
-def print_long_json(head: Mapping[str, object], lists: Mapping[str, Iterable[object]]) -> None:
+def print_long_json(head: Mapping[str, object], **lists: Iterable[object]) -> None:
     """One object, of `head` and then of lists that may be too long to hold in memory."""
     write(_json(head).removesuffix("}"))
     for name, items in lists.items():

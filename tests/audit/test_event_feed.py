@@ -10,14 +10,12 @@ from pathlib import Path
 import pytest
 
 from retryledger import AsyncLedger, Config, InvalidInput, Ledger, Select
-from retryledger.services.jobs import event_feed
 from retryledger.testing import Harness
 
 A, B = "https://api.example/a", "https://api.example/b"
 
 
-def test_the_feed_has_every_event_once_and_resumes_from_any_position(db, monkeypatch):
-    monkeypatch.setattr(event_feed, "_PAGE", 3)
+def test_the_feed_has_every_event_once_and_resumes_from_any_position(db):
     config = Config(kinds={"default": {"handlers": [lambda completion: None]}})
     with Harness([500, 200], config=config, db=db) as harness:
         ledger = harness.ledger
@@ -31,6 +29,8 @@ def test_the_feed_has_every_event_once_and_resumes_from_any_position(db, monkeyp
         for number, event in enumerate(events, 1):
             assert list(ledger.events(after=event.position)) == events[number:]
         assert list(ledger.events(after=10**30)) == []
+        many = [receipt.job.id for receipt in ledger.enqueue_many(f"{B}/{n}" for n in range(300))]
+        assert [event.job_id for event in ledger.events(events[-1].position)] == many
 
 
 def test_a_follower_misses_nothing_while_others_write_at_once(shared_db):

@@ -9,11 +9,12 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.files.job_list import Row, read_jobs
 from retryledger.adapters.files.spool import Spool
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.evolve import altered
 from retryledger.services.enqueueing.job_requests import Checked, Request, check, is_json
 
 _LINES = 2**40  # more than any file has
 # A row that gives one of a pair replaces the default for both.
-_INSTEAD = {"json": "body", "delay": "at", "at": "delay"}
+_INSTEAD = (("json", "body"), ("delay", "at"), ("at", "delay"))
 
 Asked = tuple[int | None, Checked]
 """A request, with its line if it came from the file."""
@@ -39,19 +40,20 @@ class Sheet:
 
     def requests(self, defaults: dict[str, Any], config: Config) -> Iterator[Asked]:
         """What a row does not say comes from `defaults`. A bad URL among the arguments raises."""
-        typed = [(None, check(Request(url, **defaults), config)) for url in self.urls]
-        requests = chain(typed, self._usable(defaults, config))
+        usual = Request("", **defaults)
+        typed = [(None, check(altered(usual, url=url), config)) for url in self.urls]
+        requests = chain(typed, self._usable(usual, config))
         if first := next(requests, None):
             return chain([first], requests)
         why = next((f"; line {bad.line}: {bad.reason}" for bad in self.rejected), "")
         raise InvalidInput(f"{self.file} holds no usable job{why}")
 
-    def _usable(self, defaults: dict[str, Any], config: Config) -> Iterator[Asked]:
+    def _usable(self, usual: Request, config: Config) -> Iterator[Asked]:
         # What each job was last asked with, and where. They are numbers, as there may be millions.
         latest: dict[int, int] = {}
         for line, fields in self._rows:
             try:
-                asked = _request_in(fields, defaults, config)
+                asked = _request_in(fields, usual, config)
             except InvalidInput as error:
                 self.rejected.append(Problem(line, str(error)))
                 continue
@@ -64,21 +66,16 @@ class Sheet:
                 yield line, asked
 
 
-def _request_in(own: dict[str, Any] | str, defaults: dict[str, Any], config: Config) -> Checked:
+def _request_in(own: dict[str, Any] | str, usual: Request, config: Config) -> Checked:
     if isinstance(own, str):
         raise InvalidInput(own)
-    asked = check(Request(**(_merged(defaults, own) if defaults else own)), config)
+    fields = {other: None for name, other in _INSTEAD if name in own} | own
+    if usual.headers and isinstance(headers := own.get("headers"), dict):
+        fields["headers"] = {**usual.headers, **{name.lower(): headers[name] for name in headers}}
+    asked = check(altered(usual, **fields), config)
     if own.get("body") and _is_broken_json(own["body"], asked.payload.content_type or ""):
         raise InvalidInput("its body is not valid JSON; if it is not meant to be, give its type")
     return asked
-
-
-def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    replaced = {_INSTEAD.get(name) for name in own}
-    merged = {name: value for name, value in defaults.items() if name not in replaced} | own
-    if "headers" in defaults and isinstance(headers := own.get("headers"), dict):
-        merged["headers"] = defaults["headers"] | {name.lower(): headers[name] for name in headers}
-    return merged
 
 
 def _fingerprint(asked: Checked) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries.pauses import Pauses
+from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands import enqueue as commands
@@ -36,22 +36,22 @@ class Intake:
         self._transaction = transaction
         self._config = config
         jobs = transaction.jobs_later([asked.job_id for asked in batch])
-        pauses = transaction.pauses_later(
-            tags={asked.tag for asked in batch if asked.tag},
+        paused = pauses.read_later(
+            transaction,
+            tags=list({asked.tag for asked in batch if asked.tag}),
             # Only a key can name a job that has a tag without giving that tag.
             jobs=[asked.job_id for asked in batch if asked.key and not asked.tag],
         )
-        self._jobs = jobs()
-        self._pauses = Pauses(rows) if (rows := pauses()) else None
+        self._jobs, self._paused = jobs(), paused()
 
     def take(self, asked: Checked) -> Receipt:
         transaction, id, payload = self._transaction, asked.job_id, asked.payload
         before, now = self._jobs.get(id), transaction.now
         step = step_of(asked, before, now, self._config, transaction.secret)
         taken = step.events and step.status not in ("skipped", "refused")
-        if taken and self._pauses:
+        if taken and (self._paused.tags or self._paused.hosts):
             endpoint = self._config.kind(asked.kind).endpoint
-            if what := self._pauses.holding(step.job, endpoint):
+            if what := self._paused.holding(step.job, endpoint):
                 step = control.pause_for(step, now, what)
         job = self._jobs[id] = transaction.append(step).job
         old = before.payload if before else None

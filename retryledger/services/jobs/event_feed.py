@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from retryledger.adapters.logger import log
-from retryledger.adapters.store.event_store import DamagedEvent, event_of
+from retryledger.adapters.store.event_store import DamagedEvent, event_of, page_after
 from retryledger.adapters.store.queries import jobs
 from retryledger.adapters.store.store import Store
 from retryledger.adapters.store.unit_of_work import Transaction
@@ -17,7 +17,6 @@ from retryledger.domain.events import Event, Observed, Retracted
 from retryledger.projections.projector import HANDLER_EVENTS, JOB_EVENTS
 
 POLL_SECONDS = 0.1
-_PAGE = 250  # an event from a log holds up to 200 submissions
 _OF_A_JOB = {Observed, Retracted, *JOB_EVENTS}
 
 
@@ -67,7 +66,7 @@ def data_of(event: Event) -> dict[str, Any]:
 def _page(transaction: Transaction, after: int) -> tuple[list[FeedEvent], int]:
     session = transaction.session
     found: list[tuple[int, str, Event]] = []
-    while not found and (page := session.recorder.select_notifications(after + 1, _PAGE)):
+    while not found and (page := page_after(session, after)):
         for stored in page:
             after, stream = stored.id, str(stored.originator_id)
             try:
