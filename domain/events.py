@@ -1,11 +1,12 @@
 """Everything that can happen, as frozen facts.
 
-`type`, the field names and their defaults are the stored format: see `codec` before changing
-one. Events are never rewritten, so they hold masked URLs and references, never bodies.
+The names of the classes, their fields and their defaults are the stored format: see `codec` before
+changing one. Events are never rewritten, so they hold masked URLs and references, never bodies.
 """
 
+import re
 from datetime import datetime
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Ending, State
@@ -20,17 +21,21 @@ HandlerStatus = Literal["applied", "skipped", "failed"]
 
 
 class Event(Frozen):
-    type: str
+    type: ClassVar[str]
+    """The name of its class, as in `retry_scheduled`."""
     version: int
     """Its place in the aggregate's history, from 1. This orders events; `at` does not."""
     at: datetime
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.type = re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
-# A job
+
+# Asking for a job
 
 
 class Created(Event):
-    type: Literal["created"] = "created"
     job_id: str
     kind: str = DEFAULT_KIND
     url: str
@@ -57,7 +62,6 @@ class Created(Event):
 
 
 class Requeued(Event):
-    type: Literal["requeued"] = "requeued"
     trigger: Literal["explicit", "change", "auto", "schedule"]
     due_at: datetime
     payload: str | None = None
@@ -73,7 +77,6 @@ class Requeued(Event):
 class Changed(Event):
     """A change arrived that cannot be sent yet. It is now the pending follow-up."""
 
-    type: Literal["changed"] = "changed"
     due_at: datetime | None = None
     """None if it only goes with the next run that the job's cron brings."""
     payload: str | None = None
@@ -85,7 +88,6 @@ class Changed(Event):
 class Placed(Event):
     """The job was asked for again: with this priority, and at the end of this key's line."""
 
-    type: Literal["placed"] = "placed"
     priority: int = 0
     ordering_key: str | None = None
 
@@ -93,43 +95,39 @@ class Placed(Event):
 class Refused(Event):
     """Someone is still asking for a job that may not run. It is noted at most once a day."""
 
-    type: Literal["refused"] = "refused"
-
 
 class Rewound(Event):
     """The clock had been ahead and was put right, so the job's times move back with it."""
-
-    type: Literal["rewound"] = "rewound"
 
 
 class Scheduled(Event):
     """The caller named a time before which the job must not be sent, or withdrew it."""
 
-    type: Literal["scheduled"] = "scheduled"
     start_at: datetime | None = None
 
 
 class Tagged(Event):
     """A job that had no tag was asked for again with one."""
 
-    type: Literal["tagged"] = "tagged"
     tag: str
 
 
 class FollowUpPostponed(Event):
-    type: Literal["follow_up_postponed"] = "follow_up_postponed"
     due_at: datetime
 
 
 class Rescheduled(Event):
     """The kind gained or lost its `every` after the job had finished."""
 
-    type: Literal["rescheduled"] = "rescheduled"
     recur_at: datetime | None = None
 
 
+# Sending
+
+
 class Claimed(Event):
-    type: Literal["claimed"] = "claimed"
+    """One request may leave. It is stored before it does."""
+
     token: str
     expires_at: datetime
     method: str | None = None
@@ -144,21 +142,20 @@ class Claimed(Event):
 class Reclaimed(Event):
     """The job takes up its lapsed claim again, instead of making a new submission."""
 
-    type: Literal["reclaimed"] = "reclaimed"
     poll_deadline: datetime | None = None
     """Set when polling is resumed. Otherwise the claim's reply has come after all."""
     by: Words | None = None
 
 
 class Accepted(Event):
-    type: Literal["accepted"] = "accepted"
+    """The server has begun the work, so the claim goes on as polling."""
+
     reply: Reply
     poll_at: datetime
     deadline: datetime
 
 
 class PollStarted(Event):
-    type: Literal["poll_started"] = "poll_started"
     token: str
     expires_at: datetime
 
@@ -166,19 +163,16 @@ class PollStarted(Event):
 class Polled(Event):
     """A poll that settled nothing."""
 
-    type: Literal["polled"] = "polled"
     reply: Reply
     poll_at: datetime
 
 
 class Succeeded(Event):
-    type: Literal["succeeded"] = "succeeded"
     reply: Reply
     recur_at: datetime | None = None
 
 
 class RetryScheduled(Event):
-    type: Literal["retry_scheduled"] = "retry_scheduled"
     reply: Reply
     reason: str
     due_at: datetime
@@ -189,7 +183,8 @@ class RetryScheduled(Event):
 
 
 class Deferred(Event):
-    type: Literal["deferred"] = "deferred"
+    """The job is held. With a `reply`, that also ends its claim."""
+
     hold: Hold
     reason: str
     due_at: datetime
@@ -200,7 +195,6 @@ class Deferred(Event):
 
 
 class Failed(Event):
-    type: Literal["failed"] = "failed"
     ending: Ending
     reason: str
     reply: Reply
@@ -212,7 +206,6 @@ class Failed(Event):
 class LateReply(Event):
     """A reply for a claim that had already expired or been cancelled. It changes nothing."""
 
-    type: Literal["late_reply"] = "late_reply"
     token: str
     reply: Reply
 
@@ -220,41 +213,37 @@ class LateReply(Event):
 class Rejected(Event):
     """The job cannot be sent as it is stored, so it fails without a request."""
 
-    type: Literal["rejected"] = "rejected"
     reason: Words
 
 
+# An operator's commands
+
+
 class Cancelled(Event):
-    type: Literal["cancelled"] = "cancelled"
     by: Words | None = None
 
 
 class PauseRequested(Event):
     """The job will pause once its claim ends."""
 
-    type: Literal["pause_requested"] = "pause_requested"
     by: Words | None = None
 
 
 class Paused(Event):
-    type: Literal["paused"] = "paused"
     by: Words | None = None
 
 
 class Resumed(Event):
-    type: Literal["resumed"] = "resumed"
     state: State
     by: Words | None = None
 
 
 class Hit(Event):
-    type: Literal["hit"] = "hit"
+    """Its result was used."""
 
 
 class Forgotten(Event):
     """The job's payloads and results were erased."""
-
-    type: Literal["forgotten"] = "forgotten"
 
 
 # A job that its owner's own client sends, under a guard
@@ -263,7 +252,6 @@ class Forgotten(Event):
 class Joined(Event):
     """Another caller sends the same request while the job's claim is out."""
 
-    type: Literal["joined"] = "joined"
     method: str | None = None
     budget: int | None = None
     site: str | None = None
@@ -272,7 +260,6 @@ class Joined(Event):
 class Reported(Event):
     """The reply to a request that holds no claim: a first try, or one that joined a claim."""
 
-    type: Literal["reported"] = "reported"
     sent_at: datetime
     reply: Reply
     method: str | None = None
@@ -292,7 +279,6 @@ class Reported(Event):
 class Slowed(Event):
     """Its caller keeps coming straight back, so the guard spaces out its tries."""
 
-    type: Literal["slowed"] = "slowed"
     site: str | None = None
     enforced: bool = True
 
@@ -300,14 +286,11 @@ class Slowed(Event):
 class Abandoned(Event):
     """Its caller has stopped trying, so its episode is over."""
 
-    type: Literal["abandoned"] = "abandoned"
-
 
 # One run of one completion handler
 
 
 class HandlerScheduled(Event):
-    type: Literal["handler_scheduled"] = "handler_scheduled"
     job_id: str
     job_version: int
     kind: str
@@ -318,7 +301,6 @@ class HandlerScheduled(Event):
 
 
 class HandlerStarted(Event):
-    type: Literal["handler_started"] = "handler_started"
     expires_at: datetime
 
 
@@ -328,7 +310,6 @@ class SkippedItem(Frozen):
 
 
 class HandlerFinished(Event):
-    type: Literal["handler_finished"] = "handler_finished"
     status: HandlerStatus
     reason: Words = ""
     retry_at: datetime | None = None
@@ -385,7 +366,6 @@ class Refusals(Frozen):
 class Observed(Event):
     """Submissions of one job by a foreign system, which never obeyed our machine."""
 
-    type: Literal["observed"] = "observed"
     kind: str
     job: str
     label: str = ""
@@ -402,7 +382,6 @@ class Observed(Event):
 class Retracted(Event):
     """Sightings of one job that a wrong import stored, and that no longer count."""
 
-    type: Literal["retracted"] = "retracted"
     kind: str
     sightings: tuple[tuple[int, datetime, str, str], ...]
     """The number, time, URL and outcome of each."""
@@ -417,7 +396,6 @@ class Retracted(Event):
 class DayPurged(Event):
     """How many of one URL's submissions on one day were purged by age."""
 
-    type: Literal["day_purged"] = "day_purged"
     day: datetime
     """Its start, in UTC."""
     kind: str
@@ -436,11 +414,8 @@ class DayPurged(Event):
 class Purged(Event):
     """What purged histories had added to the metrics, which must never count down."""
 
-    type: Literal["purged"] = "purged"
     counters: tuple[tuple[str, str, str, int], ...]
     """The metric, kind, label and value of each."""
 
 
-TYPES: dict[str, type[Event]] = {
-    each.model_fields["type"].default: each for each in Event.__subclasses__()
-}
+TYPES: dict[str, type[Event]] = {each.type: each for each in Event.__subclasses__()}

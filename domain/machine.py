@@ -96,7 +96,7 @@ def _row(
 ) -> dict[str, Any]:
     """With no `dest`, the event leaves the state as it is."""
     return {
-        "trigger": event.model_fields["type"].default,
+        "trigger": event.type,
         "source": [state.value for state in State if state in sources],
         "dest": dest and dest.value,
         "conditions": list(conditions),

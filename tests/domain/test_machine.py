@@ -100,6 +100,19 @@ def test_every_event_has_a_row_a_rule_and_a_description(name):
     assert load_event(*dump_event(event, placed=True), ("x", 1)) == event
 
 
+STORED_TYPES = """
+created requeued changed placed refused rewound scheduled tagged follow_up_postponed rescheduled
+claimed reclaimed accepted poll_started polled succeeded retry_scheduled deferred failed
+late_reply rejected cancelled pause_requested paused resumed hit forgotten joined reported
+slowed abandoned handler_scheduled handler_started handler_finished observed retracted
+day_purged purged
+"""
+
+
+def test_renaming_a_class_cannot_change_a_stored_type_unnoticed():
+    assert set(TYPES) == set(STORED_TYPES.split())
+
+
 def test_a_misspelt_field_is_refused():
     with pytest.raises(TypeError, match="Job has no field called failurs"):
         altered(Driver().job, failurs=1)
