@@ -1,49 +1,64 @@
-"""What a guard adds to a healthy call, storing it included, and whether its memory is bounded."""
+"""What a guard adds to a healthy call, storing it included, and whether its memory is bounded.
+
+Two copies of this file make the calls in turns, one of them under `retryledger run`.
+"""
 
 import asyncio
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+import urllib.request
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import aiohttp
 import httpx
 import requests
-from measuring import in_turns, nginx, run, show
+import urllib3
+from measuring import CLI, in_turns, nginx, run, show
 
-from retryledger import Ledger
-
-ROUNDS = 5
+ROUNDS = 9
 BODY = b'{"model": "m", "messages": []}' * 30
+SHAPES = {"one URL": "/v1/items", "each URL new": "/v1/items/{}"}
 
 Urls = Iterable[str]
-Guard = Callable[[Any], Any]
 
 
-def with_httpx(guard: Guard, urls: Urls) -> None:
-    with guard(httpx.Client(verify=False)) as client:
+def with_httpx(urls: Urls) -> None:
+    with httpx.Client(verify=False) as client:
         for url in urls:
             client.post(url, content=BODY)
 
 
-def with_requests(guard: Guard, urls: Urls) -> None:
-    with guard(requests.Session()) as session:
-        for url in urls:
-            session.post(url, data=BODY)
-
-
-async def with_async_httpx(guard: Guard, urls: Urls) -> None:
-    async with guard(httpx.AsyncClient(verify=False)) as client:
+async def with_async_httpx(urls: Urls) -> None:
+    async with httpx.AsyncClient(verify=False) as client:
         for url in urls:
             await client.post(url, content=BODY)
 
 
-async def with_aiohttp(guard: Guard, urls: Urls) -> None:
-    async with guard(aiohttp.ClientSession()) as session:
+def with_requests(urls: Urls) -> None:
+    with requests.Session() as session:
+        for url in urls:
+            session.post(url, data=BODY)
+
+
+def with_urllib3(urls: Urls) -> None:
+    with urllib3.PoolManager() as pool:
+        for url in urls:
+            pool.request("POST", url, body=BODY)
+
+
+def with_urllib(urls: Urls) -> None:
+    for url in urls:
+        with urllib.request.urlopen(url, BODY) as response:
+            response.read()
+
+
+async def with_aiohttp(urls: Urls) -> None:
+    async with aiohttp.ClientSession() as session:
         for url in urls:
             async with session.post(url, data=BODY) as response:
                 await response.read()
@@ -54,6 +69,8 @@ CLIENTS = {
     "httpx": (with_httpx, 1000),
     "httpx, async": (with_async_httpx, 600),
     "requests": (with_requests, 600),
+    "urllib3": (with_urllib3, 2000),
+    "urllib": (with_urllib, 1500),
     "aiohttp": (with_aiohttp, 3000),
 }
 
@@ -61,48 +78,64 @@ CLIENTS = {
 def guard(folder: Path) -> None:
     from servers import free_port
 
-    port, numbers = free_port(), count()
-    base = f"http://127.0.0.1:{port}/v1/items"
-    shapes: dict[str, Callable[[int], Urls]] = {
-        "one URL": lambda size: [base] * size,
-        "each URL new": lambda size: [f"{base}/{next(numbers)}" for _ in range(size)],
-    }
-    with nginx(folder, port), Ledger(folder / "guard.db") as ledger:
+    from retryledger import Ledger
 
-        def seconds(calls: Callable[..., Any], urls: Callable[[], Urls], guard: Guard) -> float:
-            chosen, began = urls(), time.perf_counter()
-            if pending := calls(guard, chosen):
-                asyncio.run(pending)
-            ledger.audit(top=0)  # which first stores the calls that are still waiting
-            return time.perf_counter() - began
+    port, caller = free_port(), [sys.executable, __file__]
+    base, pipes = f"http://127.0.0.1:{port}", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
-        for name, (calls, size) in CLIENTS.items():
-            for shape, urls in shapes.items():
-                timed = partial(seconds, calls, partial(urls, size))
-                found = in_turns(
-                    {"plain": partial(timed, lambda c: c), "guarded": partial(timed, ledger.guard)},
-                    ROUNDS,
-                )
-                ratio = median(b / a for a, b in zip(*found.values(), strict=True))
-                plain, guarded = (median(times) / size * 1e6 for times in found.values())
-                detail = f"{guarded:.0f} us against {plain:.0f} us"
-                what = f"guarded call / unguarded: {name}, {shape}"
-                show(what, f"{ratio:.2f}x", detail, ratio <= 1.15)
-        stored = ledger.audit().submissions
-        made = sum(size for _, size in CLIENTS.values()) * ROUNDS * len(shapes)
+    def guarded(db: str) -> list[object]:
+        return [*CLI, "run", "--db", folder / db, "--", *caller]
+
+    with nginx(folder, port):
+        with (
+            subprocess.Popen(caller, text=True, **pipes) as plain,
+            subprocess.Popen(guarded("guard.db"), text=True, **pipes) as under_guard,
+        ):
+            for name in CLIENTS:
+                for shape, path in SHAPES.items():
+                    sides = {
+                        it: partial(_time, it, name, base + path) for it in (plain, under_guard)
+                    }
+                    _compare(f"{name}, {shape}", *in_turns(sides, ROUNDS).values())
+        with Ledger(folder / "guard.db") as ledger:
+            stored = ledger.audit().submissions
+        made = sum(size for _, size in CLIENTS.values()) * ROUNDS * len(SHAPES)
         if stored != made:
             raise SystemExit(f"{made:,} guarded calls were made, but {stored:,} were stored")
 
-        # Fewer calls would only show SQLite's page cache filling up to its limit of 64 MB.
         few, many = (
-            run([sys.executable, __file__, folder / f"{calls}.db", base, calls]).megabytes
-            for calls in (60_000, 120_000)
+            run([*guarded(f"{calls}.db"), base, calls]).megabytes for calls in (60_000, 120_000)
         )
         what = "peak memory for 120,000 distinct requests / for 60,000"
         show(what, f"{many / few:.2f}x", f"{many:.0f} MB against {few:.0f} MB")
 
 
+def _time(caller: "subprocess.Popen[str]", client: str, url: str) -> float:
+    assert caller.stdout
+    print(url, client, file=caller.stdin, flush=True)
+    return float(caller.stdout.readline())
+
+
+def _compare(what: str, plain: list[float], guarded: list[float]) -> None:
+    ratio = median(b / a for a, b in zip(plain, guarded, strict=True))
+    detail = f"{median(guarded) * 1e6:.0f} us against {median(plain) * 1e6:.0f} us"
+    show(f"guarded call / unguarded: {what}", f"{ratio:.2f}x", detail, ratio <= 1.15)
+
+
+def _make_calls() -> None:
+    """Each line of input names a URL and a client, and is answered with the seconds of a call."""
+    numbers = count()
+    for line in sys.stdin:
+        url, name = line.strip().split(" ", 1)
+        calls, size = CLIENTS[name]
+        urls, began = [url.format(next(numbers)) for _ in range(size)], time.perf_counter()
+        if pending := calls(urls):
+            asyncio.run(pending)
+        print((time.perf_counter() - began) / size, flush=True)
+
+
 if __name__ == "__main__":
-    db, base, calls = sys.argv[1:]
-    with Ledger(db) as opened:
-        asyncio.run(with_aiohttp(opened.guard, (f"{base}/{n}" for n in range(int(calls)))))
+    if len(sys.argv) == 1:
+        _make_calls()
+    else:
+        asyncio.run(with_aiohttp(f"{sys.argv[1]}/{n}" for n in range(int(sys.argv[2]))))

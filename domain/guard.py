@@ -28,9 +28,12 @@ _OUTAGES = {Outcome.HTTP_5XX, Outcome.HTTP_429, Outcome.TIMEOUT, Outcome.CONNECT
 _SIGNED_PART = re.compile(
     r'(?i)\b\w*(signature|nonce|nc|response|opaque|timestamp|ts|mac)=("[^"]*"|[^,\s]*)|/\d{8}/'
 )
+_NEW_AT_EACH_TRY = r"_?(t|ts|cb)?|time(stamp)?|nonce|rand(om)?|cache_?bust\w*|attempt|(re)?try"
+# Such a field of a query, a form or JSON.
 _OF_ONE_TRY = re.compile(
-    r"(?i)(?<=[?&])(_?(t|ts|cb)?|time(stamp)?|nonce|rand(om)?|cache_?bust\w*|attempt|(re)?try)=[^&]*"
+    rf'(?i)(?<=[?&])({_NEW_AT_EACH_TRY})=[^&]*|"({_NEW_AT_EACH_TRY})"\s*:[^,}}]*'
 )
+_LONGEST_FORM = 2_000
 # A random id may have too few digits for `route` to be sure of it.
 _MAYBE_AN_ID = re.compile(r"(?<=[^/:]/)(?=[\w-]{6,}(/|$))[\w-]*?(\d|[A-Z][\w-]*[A-Z])[\w-]*")
 _MARK = 6
@@ -101,7 +104,9 @@ class Aims(NamedTuple):
 
     @classmethod
     def of(cls, method: str | None, url: str, body: bytes | None) -> "Aims":
-        content = object() if body is None else hash(body)
+        content: Hashable = object() if body is None else hash(body)
+        if body and len(body) <= _LONGEST_FORM:
+            content = hash(_OF_ONE_TRY.sub("", f"&{body.decode('latin-1')}"))
         return cls(
             (method, _MAYBE_AN_ID.sub(ID, route(url))),
             (method, url.partition("?")[0]),

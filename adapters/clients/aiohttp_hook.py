@@ -1,28 +1,27 @@
-"""aiohttp: the innermost middleware, which also sees the session's own silent resend."""
+"""aiohttp: the innermost middleware, which also sees the session's own silent resend.
+
+aiohttp has no public way to give a middleware to a session that exists, or to make a response.
+"""
 
 import errno
 import inspect
-from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from retryledger.adapters.clients import bodies
 from retryledger.adapters.clients.exchange import (
     Checkpoint,
     Copy,
     Exchange,
-    Finder,
-    Headers,
+    Send,
     error_class,
+    peek,
+    peek_at_form,
 )
-
-Send = Callable[[Any], Any]
 
 
 def install(session: Any, library: ModuleType, checkpoint: Checkpoint) -> None:
-    def middleware(request: Any, send: Send) -> Any:
-        return checkpoint.send_async(_Aiohttp(library, send, request))
+    middleware = _middleware(library, checkpoint)
 
     def request(*args: Any, **options: Any) -> Any:
         return type(session)._request(session, *args, **_with(middleware, session, options))
@@ -30,15 +29,8 @@ def install(session: Any, library: ModuleType, checkpoint: Checkpoint) -> None:
     vars(session)["_request"] = request
 
 
-def install_everywhere(library: ModuleType, find: Finder) -> None:
-    if not hasattr(library, "ClientMiddlewareType"):
-        raise ImportError("it needs version 3.12 or later")
-    unguarded = library.ClientSession._request
-
-    def middleware(request: Any, send: Send) -> Any:
-        if checkpoint := find():
-            return checkpoint.send_async(_Aiohttp(library, send, request))
-        return send(request)
+def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
+    middleware, unguarded = _middleware(library, checkpoint), library.ClientSession._request
 
     @wraps(unguarded)
     def request(session: Any, *args: Any, **options: Any) -> Any:
@@ -47,7 +39,17 @@ def install_everywhere(library: ModuleType, find: Finder) -> None:
     library.ClientSession._request = request
 
 
-def _with(middleware: object, session: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _middleware(library: ModuleType, checkpoint: Checkpoint) -> Send:
+    if not hasattr(library, "ClientMiddlewareType"):
+        raise ImportError("a guard needs aiohttp 3.12 or later")
+
+    def middleware(request: Any, send: Send) -> Any:
+        return checkpoint.send_async(_Aiohttp(library, request, partial(send, request)))
+
+    return middleware
+
+
+def _with(middleware: Send, session: Any, options: dict[str, Any]) -> dict[str, Any]:
     """A request's own middlewares replace the session's."""
     own = options.get("middlewares")
     options["middlewares"] = (*((session._middlewares or ()) if own is None else own), middleware)
@@ -55,40 +57,25 @@ def _with(middleware: object, session: Any, options: dict[str, Any]) -> dict[str
 
 
 class _Aiohttp(Exchange):
-    def __init__(self, library: ModuleType, send: Send, request: Any) -> None:
-        self._library = library
-        self._send = send
-        self.original = request
-        self.method = request.method
-        self.url = str(request.url)
-
-    def headers(self) -> Headers:
-        return list(self.original.headers.items())
-
     def body(self) -> bytes | None:
-        return _body(self.original.body)
-
-    def send(self) -> Any:
-        return self._send(self.original)
+        return _peek(self.request.body)
 
     async def copy(self, response: Any) -> Copy:
-        body = await response.read()
-        decoded = self.original.session.auto_decompress
-        return Copy.of(response.status, response.headers.items(), body, decoded=decoded)
+        body, decoded = await response.read(), self.request.session.auto_decompress
+        return Copy.of(response.status, response.headers.items(), body, decoded)
 
     def response(self, copy: Copy) -> Any:
-        """aiohttp has no public way to make a response, so this does as its test doubles do."""
         from multidict import CIMultiDict, CIMultiDictProxy
 
-        request, loop = self.original, self.original.loop
+        request = self.request
         options = {
             "request_info": request.request_info,
             "traces": [],
-            "loop": loop,
+            "loop": request.loop,
             "session": request.session,
             "stream_writer": SimpleNamespace(output_size=0),
         }
-        _, _, *wanted = inspect.signature(self._library.ClientResponse).parameters
+        _, _, *wanted = inspect.signature(self.library.ClientResponse).parameters
         made = request.response_class(
             request.method, request.url, **{name: options.get(name) for name in wanted}
         )
@@ -102,29 +89,25 @@ class _Aiohttp(Exchange):
     def restore(self, response: Any, copy: Copy) -> Any:
         from aiohttp.base_protocol import BaseProtocol
 
-        loop, room = self.original.loop, len(copy.body) + 1
-        response.content = self._library.StreamReader(BaseProtocol(loop), room, loop=loop)
+        loop, room = self.request.loop, len(copy.body) + 1
+        response.content = self.library.StreamReader(BaseProtocol(loop), room, loop=loop)
         response.content.feed_data(copy.body)
         response.content.feed_eof()
         return response
 
-    def error(self, name: str, message: str) -> Exception | None:
-        library = self._library
-        found: Any = error_class(name, library)
-        args: tuple[object, ...]
-        if found and issubclass(found, library.ClientConnectorError):
-            args = (self.original.connection_key, OSError(errno.ECONNREFUSED, message))
-        elif found and issubclass(found, library.ClientConnectionError):
-            args = (errno.ECONNRESET, message) if found is library.ClientOSError else (message,)
-        else:
-            return None
-        error: Exception = found(*args)
-        return error
+    def error(self, name: str, message: str) -> Any:
+        library = self.library
+        if found := error_class(name, library.ClientConnectorError, library):
+            return found(self.request.connection_key, OSError(errno.ECONNREFUSED, message))
+        if name == "ClientOSError":
+            return library.ClientOSError(errno.ECONNRESET, message)
+        found = error_class(name, library.ClientConnectionError, library)
+        return found and found(message)
 
 
-def _body(payload: Any) -> bytes | None:
+def _peek(payload: Any) -> bytes | None:
     if not hasattr(payload, "boundary"):
-        return bodies.of_value(getattr(payload, "_value", payload))
-    named = ((part.headers.get("Content-Disposition", ""), _body(part)) for part, *_ in payload)
-    values = [value for pair in named for value in pair]
-    return None if None in values else bodies.of_parts(values)
+        return peek(getattr(payload, "_value", payload))
+    return peek_at_form(
+        (part.headers.get("Content-Disposition"), _peek(part)) for part, *_ in payload
+    )

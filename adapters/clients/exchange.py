@@ -1,26 +1,28 @@
 """One real request, as every hook presents it to its guard."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+import io
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from http import HTTPStatus
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
-Headers = Iterable[tuple[str, str]]
-
-_FRAMING = ("content-length", "transfer-encoding")
+Headers = list[tuple[str, str]]
+Send = Callable[..., Any]
 
 
 class Copy(NamedTuple):
     """A whole response, from which a hook can make its client's own kind."""
 
     status: int
-    headers: list[tuple[str, str]]
+    headers: Headers
     body: bytes
 
     @classmethod
-    def of(cls, status: int, headers: Headers, body: bytes, *, decoded: bool = False) -> "Copy":
-        dropped = (*_FRAMING, "content-encoding") if decoded else _FRAMING
-        kept = [(name, value) for name, value in headers if name.lower() not in dropped]
+    def of(cls, status: int, headers: Iterable[Any], body: bytes, decoded: bool = False) -> "Copy":
+        dropped = ("content-length", "transfer-encoding", "content-encoding" if decoded else "")
+        kept = [(name, value) for name, value in as_text(headers) if name.lower() not in dropped]
         return cls(status, [*kept, ("Content-Length", str(len(body)))], body)
 
     @property
@@ -28,37 +30,31 @@ class Copy(NamedTuple):
         return next((each.phrase for each in HTTPStatus if each == self.status), "")
 
 
-class Held(Protocol):
-    """Why a guard did not send a request."""
-
-    @property
-    def retry_after(self) -> str: ...
-
-    def as_error(self, error: Exception) -> Exception:
-        """The same error, which is now a NotDue too."""
-
-
 class Exchange:
-    """Only the method and the URL are read for a healthy call. The rest is read on demand."""
+    """Only the method and the URL are read for a healthy call. The rest is read on demand.
 
-    method: str
-    url: str
-    original: Any
-    """The client's own request object, for the user's `key` function."""
-    held: Held | None = None
+    request: the client's own object, which a user's `key` function is given.
+    send: returns the client's response, or an awaitable of it.
+    """
+
     obeys_retry_after = False
     """The client would sleep for any Retry-After, unknown to its program."""
+    held: Any = None
+    """The `Held` that says why it was not sent."""
+
+    def __init__(self, library: ModuleType, request: Any, send: Send) -> None:
+        self.library = library
+        self.request = request
+        self.send = send
+        self.method: str = request.method
+        self.url = str(request.url)
 
     def headers(self) -> Headers:
-        raise NotImplementedError
+        return as_text(self.request.headers.items())
 
     def body(self) -> bytes | None:
         """The body or a stand-in for it. None if it is a stream, which only the client may read."""
-        raise NotImplementedError
-
-    def send(self) -> Any:
-        """The client's response, or an awaitable of it."""
-        raise NotImplementedError
+        return peek(self.request.body)
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         """The status and headers."""
@@ -72,9 +68,6 @@ class Exchange:
         """The response that was copied, as if it had not been read."""
         return self.response(copy)
 
-    async def discard(self, response: Any) -> None:
-        response.close()
-
     def response(self, copy: Copy) -> Any:
         raise NotImplementedError
 
@@ -82,47 +75,53 @@ class Exchange:
         """The client's own error that `replies.of_error` gave this name, if it has one."""
         raise NotImplementedError
 
+    async def discard(self, response: Any) -> None:
+        response.close()
+
 
 class Checkpoint(Protocol):
     """A guard, as its hook sees it. It returns or raises just what `Exchange.send` would."""
 
     def send(self, exchange: Exchange) -> Any: ...
 
-    async def send_async(self, exchange: Exchange) -> Any: ...
+    def send_async(self, exchange: Exchange) -> Awaitable[Any]: ...
 
 
-class Outer:
-    """Marks the time in which a guard sends, so that no hook beneath counts the request again.
+def as_text(headers: Iterable[Any]) -> Headers:
+    def text(value: object) -> str:
+        return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
-    A task that is born then inherits the mark, so the mark itself has to say when it is over.
-    """
-
-    _current: ContextVar["Outer | None"] = ContextVar("retryledger_outer", default=None)
-    is_over = False
-
-    def __enter__(self) -> None:
-        self._current.set(self)
-
-    def __exit__(self, *_: object) -> None:
-        self.is_over = True
-
-    @classmethod
-    def is_sending(cls) -> bool:
-        mark = cls._current.get()
-        return mark is not None and not mark.is_over
+    return [(text(name), text(value)) for name, value in headers]
 
 
-Finder = Callable[[], Checkpoint | None]
-"""Gives a hook that covers a whole library its guard, or None if the call is to be left alone."""
+def peek(body: Any) -> bytes | None:
+    """What tells one upload from another, found without reading or moving any stream."""
+    body = getattr(body, "_file", body)  # asked for its number, a spooled file moves to disk
+    try:
+        if isinstance(body, io.BytesIO | io.StringIO):
+            body = body.getvalue()
+        if isinstance(body, str):
+            return body.encode("utf-8", "surrogatepass")
+        if isinstance(body, bytes | bytearray | memoryview | None):
+            return bytes(body or b"")
+        file = os.fstat(body.fileno())
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+    is_on_disk = stat.S_ISREG(file.st_mode)
+    return f"file {file.st_ino} {file.st_size} {file.st_mtime_ns}".encode() if is_on_disk else None
 
 
-def text(value: object) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+def peek_at_form(parts: Iterable[tuple[object, bytes | None]]) -> bytes | None:
+    """A stand-in for a multipart form, given the heading of each part and a peek at it."""
+    found = []
+    for heading, content in parts:
+        if content is None:
+            return None
+        found += repr(heading).encode(), content
+    return b"\0".join(found)
 
 
-def error_class(name: str, *modules: object) -> type[Exception] | None:
-    for module in modules:
-        found = getattr(module, name, None)
-        if isinstance(found, type) and issubclass(found, Exception):
-            return found
-    return None
+def error_class(name: str, base: Any, *modules: object) -> Any:
+    """The subclass of `base` that one of the modules has under this name, if there is one."""
+    found = (getattr(module, name, None) for module in modules)
+    return next((each for each in found if isinstance(each, type) and issubclass(each, base)), None)

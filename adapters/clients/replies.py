@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from functools import cache
 
 from retryledger.domain.errors import NotDue
 from retryledger.domain.outcomes import Outcome, Reply
@@ -34,11 +33,6 @@ _ERRORS = (
     *((name, Outcome.CONNECTION) for name in ("Connect", "Transport", "Protocol", "SSL", "Proxy")),
     ("OSError", Outcome.CONNECTION),
 )
-
-
-@cache
-def healthy(status: int) -> Reply:
-    return Reply(outcome=Outcome.OK, status=status)
 
 
 def of_error(error: BaseException) -> Reply:

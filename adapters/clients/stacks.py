@@ -5,7 +5,6 @@ stacks of two of its calls tell them apart: the deepest frame that is alive in b
 repeats.
 """
 
-import asyncio
 import os
 import re
 import sys
@@ -17,6 +16,8 @@ from functools import cache
 from inspect import CO_COROUTINE
 from types import FrameType
 from typing import Any, NamedTuple
+
+from retryledger.adapters.clients import tasks
 
 Stack = list[FrameType]
 """The deepest frame is first."""
@@ -55,7 +56,6 @@ _MODULES = {
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _COMMANDS = sysconfig.get_path("scripts")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_TIME_LIMIT = re.compile(r"Timeout\w*\.|\._timeout|_release_waiter")
 _BETWEEN = (_Role.CLIENT, _Role.GUARD, _Role.LIBRARY)
 """What lies between a program's line and its request."""
 _roles: dict[str, _Role] = {}
@@ -71,12 +71,9 @@ def caller() -> Hashable:
     """What makes one call at a time: a thread, an asyncio task, or a Celery task's retries."""
     if retried := _celery_task():
         return retried
-    task = current_task()
-    while task and (waiter := _waiter_of(task)):
-        task = waiter
+    chain = tasks.chain()
     # A loop may call `asyncio.run` for each try.
-    names = (getattr(each, "__name__", "") for each in _callbacks(task)) if task else ()
-    return id(task) if task and "_run_until_complete_cb" not in names else threading.get_ident()
+    return id(chain[-1]) if chain and not tasks.is_main(chain[-1]) else threading.get_ident()
 
 
 def site() -> str | None:
@@ -93,9 +90,23 @@ def site() -> str | None:
 
 
 def stack() -> Stack:
-    """It holds each frame's variables too, so it should be kept only briefly."""
-    # Our own frames would hold the stack in turn, and so keep it until a garbage collection.
-    return [f for f in _frames() if _role(f) is not _Role.GUARD]
+    """This thread's frames, with those of the tasks that wait for this one in their place.
+
+    It holds each frame's variables too, so it should be kept only briefly.
+    """
+    frames: Stack = []
+    waiters = tasks.chain()[1:]
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        role = _role(frame)
+        if waiters and role is _Role.RUNTIME and not frame.f_code.co_flags & CO_COROUTINE:
+            while waiters:  # this is the event loop, which runs the task
+                frames += _suspended(waiters.pop(0).get_coro())
+        # Our own frames would hold the stack in turn, and so keep it until a garbage collection.
+        if role is not _Role.GUARD:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def loop_between(before: Stack, now: Stack) -> Loop | None:
@@ -113,24 +124,6 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
     return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]))
-
-
-def deadlines(within: float) -> dict[float, float]:
-    """The event loop's time limits that end soon: when each ends, and in how many seconds.
-
-    asyncio has no public list of its timers. Without one, no limit is known.
-    """
-    loop = asyncio._get_running_loop()
-    if loop is None:
-        return {}
-    now, timers = loop.time(), getattr(loop, "_scheduled", ())
-    soon = (timer for timer in timers if timer.when() < now + within and not timer.cancelled())
-    return {it.when(): it.when() - now for it in soon if _TIME_LIMIT.search(repr(it))}
-
-
-def current_task() -> "asyncio.Task[Any] | None":
-    loop = asyncio._get_running_loop()
-    return asyncio.current_task(loop) if loop else None
 
 
 def _site(frames: Stack) -> str | None:
@@ -180,38 +173,10 @@ def _shown(path: str) -> str:
     return min(below, key=len, default=os.path.basename(path)).replace(os.sep, "/")
 
 
-def _frames() -> Iterator[FrameType]:
-    """This thread's frames, with those of the tasks that wait for this one in their place."""
-    task = current_task()
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if task and _role(frame) is _Role.RUNTIME and not frame.f_code.co_flags & CO_COROUTINE:
-            while task := _waiter_of(task):  # this is the event loop, which runs the task
-                yield from _suspended(task.get_coro())
-        yield frame
-        frame = frame.f_back
-
-
 def _suspended(coroutine: Any) -> Iterator[FrameType]:
     if frame := getattr(coroutine, "cr_frame", None):
         yield from _suspended(coroutine.cr_await)
         yield frame
-
-
-def _waiter_of(future: "asyncio.Future[Any]") -> "asyncio.Task[Any] | None":
-    """The task that awaits it alone. Before Python 3.12, `wait_for` runs each try as a new task."""
-    for callback in _callbacks(future):
-        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
-            return task
-        for each in getattr(callback, "args", ()):
-            if isinstance(each, asyncio.Future) and each is not future:
-                return _waiter_of(each)
-    return None
-
-
-def _callbacks(future: "asyncio.Future[Any]") -> list[Any]:
-    """asyncio has no public list of them. Without one, such tries count as separate callers."""
-    return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
 
 
 def _celery_task() -> str | None:

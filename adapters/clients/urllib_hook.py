@@ -5,24 +5,25 @@ import http.client
 import io
 import socket
 import ssl
-from collections.abc import Callable
 from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from urllib.error import URLError
 
-from retryledger.adapters.clients import bodies
-from retryledger.adapters.clients.exchange import Copy, Exchange, Finder, Headers, error_class, text
+from retryledger.adapters.clients.exchange import Checkpoint, Copy, Exchange, error_class
 
 
-def install_everywhere(library: ModuleType, find: Finder) -> None:
+def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
     send = library.AbstractHTTPHandler.do_open
 
     @wraps(send)
     def do_open(self: Any, http_class: Any, req: Any, **options: Any) -> Any:
+        headers = req.headers | req.unredirected_hdrs
+        request = SimpleNamespace(
+            method=req.get_method(), url=req.full_url, headers=headers, body=req.data
+        )
         opened = partial(send, self, http_class, req, **options)
-        checkpoint = find()
-        return checkpoint.send(_Urllib(opened, req)) if checkpoint else opened()
+        return checkpoint.send(_Urllib(library, request, opened))
 
     library.AbstractHTTPHandler.do_open = do_open
 
@@ -37,28 +38,13 @@ def parsed(copy: Copy, method: str) -> http.client.HTTPResponse:
     return response
 
 
-def socket_error(name: str, message: str) -> Exception | None:
-    found = error_class(name, builtins, socket, ssl, http.client)
-    is_known = found and issubclass(found, OSError | http.client.BadStatusLine)
-    return found(message) if found and is_known else None
+def socket_error(name: str, message: str) -> Any:
+    kinds = (OSError, http.client.BadStatusLine)
+    found = error_class(name, kinds, builtins, socket, ssl, http.client)
+    return found and found(message)
 
 
 class _Urllib(Exchange):
-    def __init__(self, send: Callable[[], Any], request: Any) -> None:
-        self._send = send
-        self.original = request
-        self.method = request.get_method()
-        self.url = request.full_url
-
-    def headers(self) -> Headers:
-        return [(name, text(value)) for name, value in self.original.header_items()]
-
-    def body(self) -> bytes | None:
-        return bodies.of_value(self.original.data)
-
-    def send(self) -> Any:
-        return self._send()
-
     def copy(self, response: Any) -> Copy:
         with response:
             return Copy.of(response.status, response.headers.items(), response.read())
@@ -68,7 +54,7 @@ class _Urllib(Exchange):
         made.url, made.msg = self.url, made.reason
         return made
 
-    def error(self, name: str, message: str) -> Exception | None:
+    def error(self, name: str, message: str) -> Any:
         outer, _, inner = name.rpartition(": ")
         cause = socket_error(inner, message)
         return URLError(cause) if outer and cause else cause

@@ -7,7 +7,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.tables import META
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.guard import MODES, Mode
-from retryledger.domain.time import to_micros
+from retryledger.domain.time import after, to_micros
 
 # Spelt as in the partial index of rl_jobs, which a planner uses only then.
 _OPEN = "guarded = 1 AND state <> 'succeeded' AND state <> 'failed'"
@@ -45,11 +45,12 @@ def news(session: Session, since: datetime | None, limit: int) -> list[tuple[str
     return rows[::-1]
 
 
-def idle_jobs(session: Session, kind: str, before: datetime, limit: int) -> list[str]:
-    rows = session.execute(
+def idle_jobs(kind: str, seconds: float, transaction: Transaction) -> list[str]:
+    """Some of the kind's unfinished jobs that have not changed for this long."""
+    rows = transaction.session.execute(
         f"SELECT id FROM rl_jobs WHERE {_OPEN} AND updated_at <= ? AND kind || '' = ? "
-        "AND coalesce(hold, '') <> 'paused' ORDER BY updated_at LIMIT ?",
-        *(to_micros(before), kind, limit),
+        "AND coalesce(hold, '') <> 'paused' ORDER BY updated_at LIMIT 500",
+        *(to_micros(after(transaction.now, -seconds)), kind),
     )
     return [id for (id,) in rows]
 

@@ -12,9 +12,6 @@ import typer
 
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
 
-RUN_SETTINGS = {"allow_interspersed_args": False}
-"""Whatever follows the command's name belongs to the command."""
-
 _MEANINGS = {
     "off": "Guards let every call go, and count nothing.",
     "observe": "Guards let every call go, and count those that they would have stopped.",

@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from retryledger.adapters.clients import replies, stacks
+from retryledger.adapters.clients import replies, tasks
+from retryledger.adapters.clients.held import without_traceback
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.guard import keyed_id
 from retryledger.guarding import waiting
-from retryledger.guarding.call import Call, without_traceback
+from retryledger.guarding.call import Call
 from retryledger.guarding.checker import Checker
 from retryledger.guarding.client_guard import Key
 from retryledger.guarding.waiting import Waits
-from retryledger.services.limiter import Limiter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,12 +29,11 @@ class Attempt:
     One Attempt may be entered by many threads and tasks at once.
     """
 
-    def __init__(self, checker: Checker, name: str, key: Key, owner: object) -> None:
+    def __init__(self, checker: Checker, key: Key, owner: object) -> None:
         self._checker = checker
-        self._name = name
         self._key = key
         self._owner = owner
-        self._entered: list[tuple[object, Call]] = []
+        self._entered: list[tuple[object, Call | None]] = []
 
     def __enter__(self) -> None:
         call, waits = self._call()
@@ -59,7 +58,7 @@ class Attempt:
 
         def attempt(args: Any, options: Any) -> Attempt:
             key = self._key(*args, **options) if callable(self._key) else self._key
-            return Attempt(self._checker, self._name, key, self._owner)
+            return Attempt(self._checker, key, self._owner)
 
         @functools.wraps(function)
         def guarded(*args: Any, **options: Any) -> Any:
@@ -80,22 +79,21 @@ class Attempt:
 
         return cast(F, guarded_async if inspect.iscoroutinefunction(function) else guarded)
 
-    def _call(self) -> tuple[Call, Waits | None]:
+    def _call(self) -> tuple[Call | None, Waits | None]:
         if callable(self._key):
             raise InvalidInput("a key can be a function only when `attempt` is a decorator")
-        checker, name = self._checker, self._name
-        url = f"attempt://{name.replace(':', '.')}/"
-        call = Call(name, None, url, stacks.site(), checker.policy, checker.recorder.time())
+        name = self._checker.kind
+        if (call := self._checker.begin(None, f"attempt://{name.replace(':', '.')}/")) is None:
+            return None, None
         call.id = keyed_id(name, "" if self._key is None else str(self._key))
-        call.key = call.work = None if self._key is None else call.id
-        call.is_limited = Limiter.applies(checker.recorder.config, name, url, call.policy)
-        return call, None if checker.is_off() else checker.before(call)
+        call.key = None if self._key is None else call.id
+        return call, self._checker.before(call)
 
-    def _begin(self, call: Call) -> None:
-        if call.refusal and call.is_refused:
+    def _begin(self, call: Call | None) -> None:
+        if call and call.refusal:
             held = self._checker.held(call)
             self._checker.refuse(call)
-            if call.refusal.failure and isinstance(held.sample, Exception):
+            if held.last and isinstance(held.sample, Exception):
                 raise held.as_error(held.sample)
             raise held.not_due
         self._entered.append((_caller(), call))
@@ -105,18 +103,16 @@ class Attempt:
         caller, entered, checker = _caller(), self._entered[::-1], self._checker
         entry = next((each for each in entered if each[0] == caller), entered[0])
         self._entered.remove(entry)
-        call = entry[1]
-        if checker.is_off() and not call.stored:
+        if (call := entry[1]) is None:
             return None
         if error is None or isinstance(error, _NotStarted):
             return checker.after(call, replies.NOT_SENT if error else replies.SUCCESS)
-        waits = checker.after(
-            call, replies.of_any_error(error, checker.recorder.now(), call.policy)
-        )
+        reply = replies.of_any_error(error, checker.recorder.now(), call.policy)
+        waits = checker.after(call, reply)
         if isinstance(error, Exception) and (failing := checker.failing.get(call.id)):
             failing.sample = without_traceback(error)
         return waits
 
 
 def _caller() -> object:
-    return stacks.current_task() or threading.get_ident()
+    return tasks.current() or threading.get_ident()

@@ -3,24 +3,27 @@
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
-from retryledger.adapters.clients.replies import CANCELLED
+from retryledger.adapters.clients import stacks
+from retryledger.adapters.clients.held import Held
+from retryledger.adapters.clients.replies import CANCELLED, NOT_SENT
 from retryledger.adapters.logger import log
-from retryledger.domain.commands import guard as commands
-from retryledger.domain.commands.guard import Refusal
+from retryledger.domain.commands import guard
+from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.errors import NotDue
 from retryledger.domain.guard import Mode, url_mark
 from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.domain.policy import Policy
 from retryledger.domain.time import spoken
 from retryledger.domain.urls import digest, route
-from retryledger.guarding.batch import Warned
-from retryledger.guarding.call import Call, Held, Stop
-from retryledger.guarding.counts import Repeats, stored_url
+from retryledger.guarding.batch import Batch
+from retryledger.guarding.call import Call, Stop
+from retryledger.guarding.counts import origin, stored_url
 from retryledger.guarding.recorder import Recorder
-from retryledger.guarding.runs import Run, Runs
+from retryledger.guarding.runs import Run
 from retryledger.guarding.waiting import Wait, Waits
+from retryledger.services.limiter import Limiter
 
 # A host's rate, or the end of a wait that a server named, is waited out for this many seconds.
 _LONGEST_WAIT = 1.05
@@ -36,7 +39,6 @@ class Failing:
     """What this process has seen of a request's failures."""
 
     since: float
-    stored_at: float
     may_be_held: bool = False
     sample: object = None
     """The latest response or error, from which a held call's is made."""
@@ -48,198 +50,207 @@ class Checker:
     mode: the most that these calls' guards may do. is_fixed: the ledger's mode cannot lower it.
     """
 
-    def __init__(self, recorder: Recorder, policy: Policy, mode: Mode, *, is_fixed: bool) -> None:
+    def __init__(self, recorder: Recorder, kind: str, mode: Mode, *, is_fixed: bool) -> None:
         self.recorder = recorder
-        self.policy = policy
-        self.repeats = Repeats()
+        self.kind = kind
+        self.policy, self._runs = recorder.kinds[kind]
         self.failing: dict[str | None, Failing] = {}
-        self._runs = Runs()
         self._mode = mode
         self._is_fixed = is_fixed
         self._stored_at = 0.0
         self._warned_at: dict[Stop, float] = {}
-        recorder.sweeps += self._runs.sweep, self.repeats.sweep
+        applies = partial(Limiter.applies, recorder.config, kind, policy=self.policy)
+        self._is_limited = lru_cache(_MOST_KEPT)(applies)
 
+    @property
     def mode(self) -> Mode:
         ledgers = self.recorder.mode
         return self._mode if self._is_fixed or ledgers == "enforce" else ledgers
 
-    def is_off(self) -> bool:
-        is_off = self.mode() == "off"
+    def begin(self, method: str | None, url: str) -> Call | None:
+        """None while guards are off."""
         # A forked child has no thread yet, and would never hear that guards are on again.
-        return is_off and (self._is_fixed or self.recorder.is_ready)
+        if self.mode == "off" and (self._is_fixed or self.recorder.is_ready):
+            return None
+        is_limited, now = self._is_limited(origin(url)), self.recorder.time()
+        return Call(self.kind, method, url, stacks.site(), self.policy, is_limited, now)
 
     def before(self, call: Call) -> Waits | None:
-        """Afterwards, a call that `is_refused` should not be sent."""
-        run = self._runs.current(call.started)
-        pause = self._runs.enter(run, call) if run else None
+        """Afterwards, a call that has a `refusal` should not be sent."""
+        run = self._runs.current(call)
+        pause = run.pause_for(call) if run else None
         if pause is not None or not self.recorder.is_ready or self._must_ask(call):
             return self._wait(call, run, pause)
         return None
 
     def after(self, call: Call, reply: Reply) -> Waits | None:
+        if call.is_ignored:
+            return None
         recorder = self.recorder
         call.reply, call.elapsed = reply, recorder.time() - call.started
+        self._runs.leave(call, reply)
         if call.would_stop:
-            self._count(call.would_stop, succeeded=reply.outcome is Outcome.OK)
-        self._runs.leave(call)
-        is_urgent = call.stored is not None and call.stored.is_counted
+            succeeded = reply.outcome is Outcome.OK
+            recorder.counts.add_stop(call.would_stop, recorder.now(), succeeded=succeeded)
+        is_urgent = call.answer is not None and call.tried.is_counted
         if reply.outcome in FAILURES:
             is_urgent |= self._note_failure(call, reply)
         elif call.id:
             self.failing.pop(call.id, None)
-        call.exchange = None
         if recorder.is_down:
-            recorder.stand_in.leave(call)
-        elif is_urgent:
-            wait = Wait(self.policy.store_timeout, recorder.add_now(call), is_optional=True)
-            # A task that is being cancelled must not wait.
-            is_cut_off = reply is CANCELLED or reply.outcome is Outcome.UNKNOWN
-            return None if is_cut_off else (each for each in [wait])
+            recorder.stand_in.end(call)
         recorder.add(call)
-        return None
+        call.exchange = None
+        if not is_urgent or recorder.is_down:
+            return None
+        stored = Wait(self.policy.store_timeout, recorder.wake(), is_optional=True)
+        is_cut_off = reply is CANCELLED or reply.outcome is Outcome.UNKNOWN
+        return None if is_cut_off else (each for each in [stored])  # a cancelled task must not wait
 
     def held(self, call: Call) -> Held:
-        refusal = call.refusal
+        refusal, failing = call.refusal, self.failing.get(call.id)
         assert refusal
         left = max(0.0, (refusal.run_at - self.recorder.now()).total_seconds())
         what = " ".join(filter(None, (call.method, mask(call.url, None))))
         message = f"retryledger refused {what}: {refusal.why}; try again in {spoken(left)}"
-        failing = self.failing.get(call.id)
         not_due = NotDue(message, refusal.run_at, refusal.reason, _job_id(call))
-        return Held(not_due, left, failing and failing.sample)
+        return Held(not_due, left, refusal.failure, failing and failing.sample)
 
     def refuse(self, call: Call) -> None:
         """Take note of a call that was not sent. A caller that spins on these is slowed too."""
         assert call.refusal
-        self._count(self._stop(call, call.refusal))
-        failure = call.refusal.failure or Reply(outcome=Outcome.UNEXPECTED)
-        self._runs.leave(seen := replace(call, reply=failure))
-        seen.exchange = call.exchange = None
+        self._report_refusal(call, call.refusal)
+        self._runs.leave(call, call.refusal.failure or Reply(outcome=Outcome.UNEXPECTED))
+        call.exchange = None
         if call.gave_up:
-            self.recorder.withdraw(call)
+            self._withdraw(call)
 
     def _must_ask(self, call: Call) -> bool:
         """This also finds the id of a call whose success would end a job's episode."""
         known, policy = self.recorder.known, self.policy
         is_counted = call.is_limited or policy.count_successes
-        if is_counted or (known.jobs and url_mark(call.url) in known.marks):
+        if is_counted or (known.marks and url_mark(call.url) in known.marks):
             call.identify()
-        hold = known.jobs.get(call.id or "")
-        return is_counted or (hold is not None and bool(hold or policy.budget))
+        if is_counted or call.id is None or (hold := known.jobs.get(call.id)) is None:
+            return is_counted
+        failing = self.failing.get(call.id)  # its last failure may not be stored yet
+        return bool(hold or policy.budget or (failing and failing.may_be_held))
 
     def _wait(self, call: Call, run: Run | None, pause: float | None) -> Waits:
         recorder = self.recorder
         if not recorder.is_ready:  # a new process has to hear of holds before its first call
-            yield Wait(self.policy.store_timeout, recorder.catch_up(), is_optional=True)
+            yield Wait(self.policy.store_timeout, recorder.wake(is_flush=True), is_optional=True)
             recorder.is_ready = True
-        if self.is_off():
+        if self.mode == "off":
+            call.is_ignored = True
             return
         if run and pause is not None:
             yield from self._slow(call, run, pause)
         if not call.refusal and self._must_ask(call):
-            yield from self._ask(call)
-        if call.refusal and self.mode() != "enforce":
-            call.would_stop, call.is_jobless = self._stop(call, call.refusal), True
-        elif call.refusal and (last := call.refusal.failure) and last.detail == CANCELLED.detail:
+            call.refusal = yield from self._ask(call)
+        if (refusal := call.refusal) and self.mode != "enforce":
+            self._report_refusal(call, refusal)
+            call.refusal = None
+        elif refusal and (last := refusal.failure) and last.detail == CANCELLED.detail:
             # Its caller stopped waiting last time. If it does not this time, the call goes.
-            self._count(self._stop(call, call.refusal))
+            self._report_refusal(call, refusal)
             call.refusal = None
             yield Wait((last.duration or 0) + 1)
-        tried = call.remembered or call.stored
-        call.started = tried.sent_at.timestamp() if tried else recorder.time()
+        call.started = recorder.time()
 
     def _slow(self, call: Call, run: Run, pause: float) -> Waits:
-        enforced, is_spinning = self.mode() == "enforce", run.latest.is_refused
-        url = call.url if call.url == run.latest.url else route(call.url)
-        if not is_spinning:
+        if run.job and run.job.paused:
+            call.id, call.refusal = run.job.id, guard.paused(self.recorder.now(), self.policy)
+        elif not run.latest.refusal:  # one that spins on refusals is reported for those
             is_same = call.identify() is not None and call.id == run.latest.id
             call.is_jobless |= not is_same  # or a loop would leave a job for each of its tries
-            run.job_id = call.id if is_same else digest("loop", call.kind, call.site or "", url)
-        job = self.recorder.loop_job(run.job_id) if run.job_id else None
-        if job and job.paused:
-            call.id, call.refusal = job.id, commands.paused(self.recorder.now(), self.policy)
-        elif run.job_id and not is_spinning:
-            if commands.is_lifted(job):
+            if guard.is_lifted(run.job):
                 return
-            stop = Stop(call.kind, url, call.site, "slowed", enforced)
-            self._warn(stop, run.job_id, "it keeps coming straight back after each failure")
-            if enforced:
-                self._count(stop)
-            else:
-                call.would_stop = stop
-        if enforced:
+            if run.name is None:
+                url = call.url if call.url == run.latest.url else route(call.url)
+                of_loop = digest("loop", call.kind, call.site or "", url)
+                run.name = _job_id(call) if is_same else of_loop, url
+            id, url = run.name
+            stop = Stop(call.kind, url, call.site, "slowed", self.mode == "enforce")
+            self._report(call, stop, id, "it keeps coming straight back after each failure")
+        if self.mode == "enforce":
             try:
                 yield Wait(pause)
             finally:
                 run.ended_at = self.recorder.time()
 
-    def _ask(self, call: Call) -> Waits:
+    def _ask(self, call: Call) -> Generator[Wait, None, Refusal | None]:
         deadline = time.monotonic() + _LONGEST_WAIT
-        while refusal := (yield from self._decide(call)):
-            left = (refusal.run_at - self.recorder.now()).total_seconds()
-            is_brief = refusal.reason in ("rate", "retry_after") and not call.gave_up
+        while isinstance(answer := (yield from self._answer(call)), Refusal):
+            left = (answer.run_at - self.recorder.now()).total_seconds()
+            is_brief = answer.reason in ("rate", "retry_after") and not call.gave_up
             if not is_brief or time.monotonic() + left > deadline:
-                call.refusal = refusal
-            if call.refusal or self.mode() != "enforce":
+                return answer
+            if self.mode != "enforce":
                 break
             yield Wait(max(left, 0.001))
+        return None
 
-    def _decide(self, call: Call) -> Generator[Wait, None, Refusal | None]:
+    def _answer(self, call: Call) -> Generator[Wait, None, Refusal | Try]:
         recorder, limit = self.recorder, self.policy.store_timeout
+        call.answer = None
         if not recorder.is_down:
-            answer = recorder.ask(call)
             try:
-                yield Wait(limit, answer)
+                yield Wait(limit, recorder.do((Batch.ask, call)))
             except GeneratorExit:
-                recorder.withdraw(call)
+                self._withdraw(call)
                 raise
-            if answer.done() and (decided := answer.result()):
-                return decided if isinstance(decided, Refusal) else None
+            if call.answer:
+                return call.answer
             call.gave_up = True
             recorder.mark_down(f"it did not answer within {spoken(limit)}")
-        return recorder.stand_in.enter(call)
+        return recorder.stand_in.ask(call)
+
+    def _withdraw(self, call: Call) -> None:
+        """Give back whatever the store may still grant to a call that will not be made."""
+        call.gave_up, call.reply = True, NOT_SENT
+        self.recorder.do((Batch.end, call))
 
     def _note_failure(self, call: Call, reply: Reply) -> bool:
         """Whether it has to be stored at once."""
-        policy, now = self.policy, call.started + call.elapsed
+        policy, now, known = self.policy, call.started + call.elapsed, self.recorder.known
         if not call.is_routine or policy.budget:
             call.identify()
-        if call.id is None or call.is_jobless or not commands.counts_against(reply, policy):
+        if call.id is None or call.is_jobless or not guard.counts_against(reply, policy):
             return call.is_limited
-        self.recorder.known.add(call.id)
-        failing = self.failing.get(call.id)
-        if failing is None or now - failing.stored_at > policy.abandon_after:
-            if len(self.failing) >= _MOST_KEPT:
-                self.failing = dict(list(self.failing.copy().items())[_MOST_KEPT // 2 :])
-            failing = self.failing[call.id] = Failing(now, now)
+        if call.id not in known.jobs:
+            known.hear([(call.id, "")])
+            self.failing.pop(call.id, None)
+        if call.id not in self.failing and len(self.failing) >= _MOST_KEPT:
+            self.failing = dict(list(self.failing.copy().items())[_MOST_KEPT // 2 :])
+        failing = self.failing.setdefault(call.id, Failing(now))
         is_old = now - failing.since >= policy.hold_after
-        failing.may_be_held = bool(is_old or call.stored or commands.named_wait(reply, policy))
-        is_due = abs(now - min(failing.stored_at, self._stored_at)) >= _STORED_EVERY
-        if is_due:
-            failing.stored_at = self._stored_at = now
+        failing.may_be_held = bool(is_old or call.answer or guard.named_wait(reply, policy))
+        if is_due := abs(now - self._stored_at) >= _STORED_EVERY:
+            self._stored_at = now
         return is_due or failing.may_be_held or call.is_limited or bool(policy.budget)
 
-    def _stop(self, call: Call, refusal: Refusal) -> Stop:
+    def _report_refusal(self, call: Call, refusal: Refusal) -> None:
         # A URL that changes at each try must not get a count, and so an event, each time.
         url = route(call.url) if refusal.reason in ("circuit", "rate") or call.key else call.url
-        stop = Stop(call.kind, url, call.site, refusal.reason, self.mode() == "enforce")
-        self._warn(stop, _job_id(call), refusal.why)
-        return stop
+        stop = Stop(call.kind, url, call.site, refusal.reason, self.mode == "enforce")
+        call.is_jobless |= not stop.enforced
+        self._report(call, stop, _job_id(call), refusal.why)
 
-    def _count(self, stop: Stop, *, succeeded: bool = False) -> None:
-        self.recorder.backlog.stopped.append((stop, self.recorder.now(), succeeded))
-
-    def _warn(self, stop: Stop, id: str, why: str) -> None:
-        """Once a minute for each line, route and reason."""
+    def _report(self, call: Call, stop: Stop, id: str, why: str) -> None:
+        """Count the call, and warn once a minute for each line, route and reason."""
+        if stop.enforced:
+            self.recorder.counts.add_stop(stop, self.recorder.now())
+        else:  # it is counted once its outcome is known
+            call.would_stop = stop
         like, now = stop._replace(url=route(stop.url)), time.monotonic()
         if now < self._warned_at.get(like, -_WARN_EVERY) + _WARN_EVERY:
             return
         if len(self._warned_at) >= _MOST_KEPT:
             self._warned_at = {}
         self._warned_at[like] = now
-        self.recorder.backlog.warned.append(Warned(id, stop, self.policy))
-        self.recorder.rouse()
+        named = replace(call, id=id, url=stop.url, exchange=None, is_limited=False)
+        self.recorder.do((Batch.slow if stop.reason == "slowed" else Batch.name, named))
         verb = _VERBS.get(stop.reason, "refuse")
         log(
             "warning",

@@ -13,19 +13,19 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from retryledger.adapters.clients.exchange import Checkpoint
+    from retryledger.adapters.clients.exchange import Exchange
     from retryledger.adapters.config.settings import Config
+    from retryledger.guarding.client_guard import ClientGuard
 
 _SETTINGS = "RETRYLEDGER_RUN"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-# Each library, with its hook's module and function.
 _HOOKS = {
-    "httpx": ("httpx_hook", "install_everywhere"),
-    "httpx2": ("httpx_hook", "install_everywhere"),
-    "aiohttp": ("aiohttp_hook", "install_everywhere"),
-    "urllib3": ("urllib3_hook", "install_everywhere"),
-    "requests": ("urllib3_hook", "install_in_requests"),
-    "urllib.request": ("urllib_hook", "install_everywhere"),
+    "httpx": "httpx_hook",
+    "httpx2": "httpx_hook",
+    "aiohttp": "aiohttp_hook",
+    "urllib3": "urllib3_hook",
+    "requests": "requests_hook",
+    "urllib.request": "urllib_hook",
 }
 # Loading the guard at a task's first call would use up that call's time limit.
 _ASYNC = ("httpx", "httpx2", "aiohttp")
@@ -45,10 +45,10 @@ def guard_all(
     from retryledger.adapters.store.store import backend_for
 
     backend_for(db := _located(db))  # an address that can never work is a mistake, and no outage
-    checkpoint = _new_checkpoint(db, config, mode)
+    guard = _new_guard(db, config, mode)
     file = config if isinstance(config, str | os.PathLike) else None
     os.environ.update(environment(db, file, mode))
-    _process.begin(lambda: checkpoint)
+    _process.begin(lambda: guard)
     _process.loaded()
 
 
@@ -64,7 +64,7 @@ def environment(
 
 def guard_as_told() -> None:
     if told := os.environ.get(_SETTINGS):
-        _process.begin(lambda: _new_checkpoint(*json.loads(told)))
+        _process.begin(lambda: _new_guard(*json.loads(told)))
 
 
 def _located(db: "str | os.PathLike[str] | None") -> str:
@@ -73,7 +73,7 @@ def _located(db: "str | os.PathLike[str] | None") -> str:
     return name if "://" in name or name == ":memory:" else os.path.abspath(name)
 
 
-def _new_checkpoint(db: str, config: Any, mode: Any) -> "Checkpoint":
+def _new_guard(db: str, config: Any, mode: Any) -> "ClientGuard":
     from functools import cache
 
     from retryledger.adapters.config.settings import Config, load_config
@@ -85,33 +85,48 @@ def _new_checkpoint(db: str, config: Any, mode: Any) -> "Checkpoint":
         config = Config() if config is None else load_config(config)
     context = cache(lambda: Context(Store(db), config))
     guards = Guards(lambda: config, context, None)
-    guards.recorder().after_close = lambda: context().store.close()  # which leaves SQLite one file
+    guards.recorder().owns_store = True
     return guards.checkpoint(None, GUARD_KIND, mode)
 
 
 class _Process:
-    """As a finder on `sys.meta_path`, it hooks each library as that is imported."""
+    """It hooks each library as that is imported, and loads the guard when a hook first needs it."""
 
     def __init__(self) -> None:
-        self._load: Callable[[], Checkpoint] | None = None
-        self._checkpoint: Checkpoint | None = None
+        self._load: Callable[[], ClientGuard] | None = None
+        self._guard: ClientGuard | None = None
         self._hooked: set[str] = set()
         self._finding: set[str] = set()
         self._unlock()
         if hasattr(os, "register_at_fork"):  # the thread that was loading is not in the child
             os.register_at_fork(after_in_child=self._unlock)
 
-    def _unlock(self) -> None:
-        self._lock = threading.RLock()
-        self._is_loading = False
-
-    def begin(self, load: Callable[[], "Checkpoint"]) -> None:
-        self._load, self._checkpoint = load, None
+    def begin(self, load: Callable[[], "ClientGuard"]) -> None:
+        self._load, self._guard = load, None
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         for name in _HOOKS:
             if module := sys.modules.get(name):
                 self._hook(name, module)
+
+    def send(self, exchange: "Exchange") -> Any:
+        guard = self._guard or self.loaded()
+        return guard.send(exchange) if guard and not guard.is_sending() else exchange.send()
+
+    def send_async(self, exchange: "Exchange") -> Any:
+        guard = self._guard or self.loaded()
+        return guard.send_async(exchange) if guard and not guard.is_sending() else exchange.send()
+
+    def loaded(self) -> "ClientGuard | None":
+        with self._lock:
+            load, self._load = self._load, None  # loading may itself import a hooked library
+            try:
+                if load:
+                    self._guard = load()
+                    import_module("retryledger.guarding.process_hooks").close_at_os_exit()
+            except Exception as error:  # whatever it is, the program has to go on
+                _report("not guarding this process", error)
+            return self._guard
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in _HOOKS or name in self._finding:
@@ -131,32 +146,17 @@ class _Process:
         if name in self._hooked:
             return
         self._hooked.add(name)
-        file, function = _HOOKS[name]
         try:
-            hook = import_module(f"retryledger.adapters.clients.{file}")
-            outer = import_module("retryledger.adapters.clients.exchange").Outer
-
-            def find() -> "Checkpoint | None":
-                return None if outer.is_sending() else self._checkpoint or self.loaded()
-
-            getattr(hook, function)(library, find)
+            hook = import_module(f"retryledger.adapters.clients.{_HOOKS[name]}")
+            hook.install_everywhere(library, self)
         except Exception as error:  # a library of the program's own may have the same name
             _report(f"not guarding {name}", error)
         # A program that imports retryledger itself may be in the middle of doing so.
         if name in _ASYNC and "retryledger.domain" not in sys.modules:
             self.loaded()
 
-    def loaded(self) -> "Checkpoint | None":
-        with self._lock:
-            if self._load and not self._is_loading:
-                self._is_loading = True
-                try:
-                    self._checkpoint = self._load()
-                    import_module("retryledger.guarding.process_hooks").close_at_os_exit()
-                except Exception as error:  # whatever it is, the program has to go on
-                    _report("not guarding this process", error)
-                self._load, self._is_loading = None, False
-            return self._checkpoint
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
 
 
 class _Loader:

@@ -18,6 +18,7 @@ from retryledger.guarding.attempts import Attempt
 from retryledger.guarding.checker import Checker
 from retryledger.guarding.client_guard import ClientGuard, Key
 from retryledger.guarding.recorder import Recorder
+from retryledger.guarding.runs import Runs
 from retryledger.services.context import Context
 
 C = TypeVar("C")
@@ -44,12 +45,12 @@ class Guards:
         return client
 
     def checkpoint(self, key: Key, kind: str, mode: Mode) -> ClientGuard:
-        return ClientGuard(self._checker(kind, mode), kind, key, self)
+        return ClientGuard(self._checker(kind, mode), key, self)
 
     def attempt(self, name: str, key: Key, mode: Mode) -> Attempt:
         if not isinstance(name, str):
             raise InvalidInput('give the attempt a name, as in @ledger.attempt("send-mail")')
-        return Attempt(self._checker(name, mode), name, key, self)
+        return Attempt(self._checker(name, mode), key, self)
 
     def flush(self) -> None:
         if self._recorder:
@@ -63,11 +64,11 @@ class Guards:
         if (kind, mode) not in self._checkers:
             if mode not in get_args(Mode):
                 raise InvalidInput(f"no mode is called {mode!r}; choose enforce or observe")
-            recorder = self.recorder()
-            policy = recorder.policies[kind] = guard_policy(recorder.config, kind_name(kind))
-            fixed = overriding_mode()
+            recorder, fixed = self.recorder(), overriding_mode()
+            policy = guard_policy(recorder.config, kind_name(kind))
+            recorder.kinds.setdefault(kind, (policy, Runs()))
             self._checkers[kind, mode] = Checker(
-                recorder, policy, fixed or mode, is_fixed=fixed is not None
+                recorder, kind, fixed or mode, is_fixed=bool(fixed)
             )
         return self._checkers[kind, mode]
 

@@ -1,18 +1,17 @@
 """What one process knows without asking the store, and what it does while the store is down."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.store import Store
-from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import guard
-from retryledger.domain.commands.guard import Refusal
+from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.guard import mark_of
 from retryledger.domain.job import Job
-from retryledger.guarding.batch import Batch
+from retryledger.guarding.batch import Batch, Errand
 from retryledger.guarding.call import Call
 
 # A request that is forgotten here gets one try without asking, and is then known again.
@@ -24,14 +23,11 @@ class Known:
     """The guarded jobs that are not finished. Readers take no lock."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.jobs: dict[str, str] = {}
         """What holds each, or "" if its tries need not ask the store."""
-        self.marks: Counter[str] = Counter()
-
-    def add(self, id: str) -> None:
-        if id not in self.jobs:
-            self.hear([(id, "")])
+        self.marks: set[str] = set()
+        """Those of their URLs, and a few more that are out of date."""
 
     def learn(self, jobs: Mapping[str, Job | None]) -> None:
         self.hear((id, _hold(job)) for id, job in jobs.items())
@@ -41,20 +37,16 @@ class Known:
         with self.lock:
             for id, hold in holds:
                 if hold is None:
-                    self._forget(id)
-                    continue
-                self.marks[mark_of(id)] += id not in self.jobs
-                self.jobs[id] = hold
+                    self.jobs.pop(id, None)
+                else:
+                    self.marks.add(mark_of(id))
+                    self.jobs[id] = hold
             if len(self.jobs) > MOST_KNOWN:
                 # The oldest go first, and those that nothing holds before the others.
                 for id in sorted(self.jobs, key=lambda id: self.jobs[id] != "")[: MOST_KNOWN // 4]:
-                    self._forget(id)
-
-    def _forget(self, id: str) -> None:
-        if self.jobs.pop(id, None) is not None:
-            self.marks[mark := mark_of(id)] -= 1
-            if not self.marks[mark]:
-                del self.marks[mark]
+                    del self.jobs[id]
+            if len(self.marks) > 2 * len(self.jobs):
+                self.marks = set(map(mark_of, self.jobs))
 
 
 def _hold(job: Job | None) -> str | None:
@@ -74,41 +66,30 @@ class StandIn:
         self._store: Store | None = None
         self._writes = 0
 
-    def enter(self, call: Call) -> Refusal | None:
+    def ask(self, call: Call) -> Refusal | Try:
         if self._known.jobs.get(call.id or "") == "paused":
             return guard.paused(self._now(), call.policy)
-        answer = self._write(call, lambda batch: batch.answer(call)).answers[call]
-        if isinstance(answer, Refusal):
-            return answer
-        call.remembered = answer
-        return None
+        [answer] = self._run((Batch.ask, replace(call, gave_up=False))).answers.values()
+        call.remembered = answer if isinstance(answer, Try) else None
+        return answer
 
-    def leave(self, call: Call) -> None:
+    def end(self, call: Call) -> None:
         if call.id in self._known.jobs or call.remembered:
-            self._write(call, lambda batch: batch.leave(call, call.remembered))
+            self._run((Batch.end, replace(call, answer=call.remembered)))
 
-    def close(self) -> None:
+    def forget(self) -> None:
         with self._lock:
-            self._forget()
+            if self._store:
+                self._store.close()
+            self._store, self._writes = None, 0
 
-    def _write(self, call: Call, work: Callable[[Batch], object]) -> Batch:
-        def write(transaction: Transaction) -> Batch:
-            batch = Batch(transaction, self._config, [call])
-            work(batch)
-            batch.save()
-            return batch
-
+    def _run(self, errand: Errand) -> Batch:
+        if self._writes >= _MOST_STAND_IN_WRITES:
+            self.forget()
         with self._lock:
-            if self._writes >= _MOST_STAND_IN_WRITES:
-                self._forget()
             self._store = self._store or Store(":memory:", clock=self._now)
             self._writes += 1
-            batch = self._store.write(write)
+            batch = self._store.write(lambda t: Batch(t, self._config, [errand]))
         # The store may still have a job open that has ended here, and has to hear of its success.
         self._known.hear((id, _hold(job) or "") for id, job in batch.jobs.items() if job)
         return batch
-
-    def _forget(self) -> None:
-        if self._store:
-            self._store.close()
-        self._store, self._writes = None, 0

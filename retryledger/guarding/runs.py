@@ -1,18 +1,19 @@
 """Following each caller's run of failures, to slow the ones that are loops. It needs no store."""
 
-import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from retryledger.adapters.clients import replies, stacks
+from retryledger.adapters.clients import replies, stacks, tasks
 from retryledger.domain.guard import RUN_ENDS_AFTER, asks_for_a_credential, is_long_poll, next_turn
+from retryledger.domain.job import Job
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.guarding.call import Call
 
 # Stacks keep their variables alive, so one is kept from this try on, for only this many seconds.
 _COMPARED_FROM, _STACK_LASTS = 3, 1.0
 _LONGEST_CYCLE = 4
+# A pause leaves at least this many seconds of a try's own time limit.
 _SPARE = 0.1
 
 
@@ -25,117 +26,111 @@ class Run:
     latest: Call
     ended_at: float
     reply: Reply = replies.NOT_SENT
+    """The latest that counted as a failure."""
     tries: int = 0
     has_retried: bool = False
     failed: deque[Hashable] = field(default_factory=lambda: deque(maxlen=_LONGEST_CYCLE))
+    """What its latest failures were after."""
     renews_at: str | None = None
     """Where it fetches a credential between its 401s."""
     stack: stacks.Stack | None = None
     loop: stacks.Loop | None = None
-    deadlines: dict[float, float] = field(default_factory=dict)
-    touched: float = 0.0
-    unplaced: list[Call] = field(default_factory=list)
-    """Its first calls, made before the line that loops was known."""
-    job_id: str | None = None
-    """The job by which an operator can lift its slowing, or pause it."""
+    time_limits: dict[float, float] = field(default_factory=dict)
+    name: tuple[str, str] | None = None
+    """The id and URL of the job by which an operator can lift its slowing, or pause it."""
+    job: Job | None = None
+    """That job, as of the last look at the store."""
 
     def restart(self, now: float) -> None:
-        self.turn, self.tries, self.has_retried, self.unplaced = now, 0, False, []
-        self.stack = self.loop = self.job_id = None
+        self.turn, self.tries, self.has_retried = now, 0, False
+        self.stack = self.loop = self.name = self.job = None
 
-
-class Runs:
-    """A caller makes one call at a time, so no run needs a lock."""
-
-    def __init__(self) -> None:
-        self._runs: dict[Hashable, Run] = {}
-
-    def current(self, now: float) -> Run | None:
-        run = self._runs.get(stacks.caller()) if self._runs else None
-        return run if run and now - run.ended_at < RUN_ENDS_AFTER else None
-
-    def enter(self, run: Run, call: Call) -> float | None:
+    def pause_for(self, call: Call) -> float | None:
         """How many seconds the call has to wait, if it is one of a loop that is too fast."""
-        call.is_retry = any(aim in run.failed for aim in call.aims())
+        call.is_retry = any(aim in self.failed for aim in call.aims())
         if not call.is_retry:
             return None
-        took = run.latest.elapsed
-        call.is_jobless = is_long_poll(run.reply, took, call.started - run.ended_at)
-        if run.tries + 1 < _COMPARED_FROM:
+        took = self.latest.elapsed
+        call.is_jobless = is_long_poll(self.reply, took, call.started - self.ended_at)
+        if self.tries + 1 < _COMPARED_FROM or not (loop := self._find_loop(call)):
             return None
-        before, now = run.stack, stacks.stack()
-        run.stack, run.touched = now, time.monotonic()
+        call.site, policy = loop.site, call.policy
+        if self.tries + 1 < policy.slow_after:
+            return None
+        known, self.time_limits = self.time_limits, tasks.time_limits()
+        pause = min(self.turn - call.started, 2 * policy.slow_gap)  # the clock may be put back
+        if pause <= 0 or self.tries < policy.slow_after:
+            return None
+        if self.reply is replies.CANCELLED:  # a try that left just before its end would be useless
+            return max(pause, took * 1.2)
+        pause = policy.refusal_pause if self.latest.refusal else pause
+        # A time limit that is new at each try covers the pause too, and must not end because of it.
+        own = [left for end, left in self.time_limits.items() if end not in known]
+        return max(0, min([pause, *(left - max(_SPARE, 3 * took) for left in own)]))
+
+    def count(self, call: Call, aim: Hashable) -> None:
+        # The first round of a cycle counts. But to give up one thing and try another is progress.
+        if not call.is_retry and (self.has_retried or self.tries >= _LONGEST_CYCLE):
+            self.restart(call.started)
+        self.has_retried |= call.is_retry
+        self.tries += 1
+        self.turn = next_turn(self.turn, call.started, self.tries, call.policy)
+        if aim not in self.failed:
+            self.failed.append(aim)
+
+    def renews_a_credential(self, call: Call) -> bool:
+        if not asks_for_a_credential(self.reply):
+            return False
+        return (
+            call.url == self.renews_at if self.renews_at else call.aims().route not in self.failed
+        )
+
+    def _find_loop(self, call: Call) -> stacks.Loop | None:
+        before, now = self.stack, stacks.stack()
+        self.stack = now
         if before is None:
             return None
-        loop = stacks.loop_between(before, now)
-        if loop is None:
-            run.restart(call.started)
-            return None
+        if (loop := stacks.loop_between(before, now)) is None:
+            self.restart(call.started)
         # An inner loop that ends is harmless, so the outermost is named, and keeps its name.
-        if run.loop is None or (loop.height < run.loop.height and not run.job_id):
-            run.loop = loop
-        for each in (call, *run.unplaced):
-            each.site = run.loop.site
-        run.unplaced.clear()
-        return _pause(run, call) if run.tries + 1 >= call.policy.slow_after else None
+        elif self.loop is None or (loop.height < self.loop.height and not self.name):
+            self.loop = loop
+        return self.loop
 
-    def leave(self, call: Call) -> None:
-        reply, run = call.reply, self.current(call.started)
-        assert reply
+
+class Runs(dict[Hashable, Run]):
+    """Each caller's. A caller makes one call at a time, so no run needs a lock."""
+
+    def current(self, call: Call) -> Run | None:
+        run = self.get(stacks.caller()) if self else None
+        return run if run and call.started - run.ended_at < RUN_ENDS_AFTER else None
+
+    def leave(self, call: Call, reply: Reply) -> None:
+        run = self.current(call)
         if reply.outcome in FAILURES or call.redirect:
             if run is None:
-                run = self._runs[stacks.caller()] = Run(call.started, call, call.started)
+                run = self[stacks.caller()] = Run(call.started, call, call.started)
             # One redirect is routine. It is a try like any other once it leads to more.
             is_led_here = run.latest is not call and run.latest.redirect == (call.method, call.url)
             if not call.redirect or run.failed or is_led_here:
-                _count(run, call, call.aims().failed(reply.status))
+                aims, is_hop = call.aims(), call.redirect and is_led_here
+                run.count(call, aims.route if is_hop else aims.failed(reply.status))
                 run.reply = reply
             run.latest = call
         elif run is None or reply.outcome is not Outcome.OK:
             return
-        elif _renews_a_credential(run, call):
+        elif run.renews_a_credential(call):
             run.renews_at, call.is_retry = call.url, True
-            _count(run, call, call.aims().path)
+            run.count(call, call.aims().path)
         else:  # any other success is progress
-            self._runs.pop(stacks.caller(), None)
-        run.ended_at, run.touched = call.started + call.elapsed, time.monotonic()
+            self.pop(stacks.caller(), None)
+        run.ended_at = call.started + call.elapsed
 
-    def sweep(self) -> None:
-        now = time.monotonic()
-        for caller, run in self._runs.copy().items():
-            if now - run.touched > _STACK_LASTS:
+    def sweep(self, now: float) -> list[Run]:
+        """Let go of what is old, and return the rest."""
+        for caller, run in self.copy().items():
+            if abs(now - run.ended_at) > _STACK_LASTS:
                 run.stack = None
-            if now - run.touched > 2 * RUN_ENDS_AFTER:
-                self._runs.pop(caller, None)
-
-
-def _pause(run: Run, call: Call) -> float | None:
-    known, run.deadlines = run.deadlines, stacks.deadlines(RUN_ENDS_AFTER)
-    pause, took = run.turn - call.started, run.latest.elapsed
-    if pause <= 0 or run.tries < call.policy.slow_after:
-        return None
-    if run.reply is replies.CANCELLED:  # a try that left just before its end would be of no use
-        return max(pause, took * 1.2)
-    pause = call.policy.refusal_pause if run.latest.is_refused else pause
-    # A time limit that is new at each try covers the pause too, and must not end because of it.
-    own = [left for end, left in run.deadlines.items() if end not in known]
-    return max(0, min([pause, *(left - max(_SPARE, 3 * took) for left in own)]))
-
-
-def _renews_a_credential(run: Run, call: Call) -> bool:
-    if not asks_for_a_credential(run.reply):
-        return False
-    return call.url == run.renews_at if run.renews_at else call.aims().route not in run.failed
-
-
-def _count(run: Run, call: Call, aim: Hashable) -> None:
-    # The first round of a cycle counts. But to give up on one thing and try another is progress.
-    if not call.is_retry and (run.has_retried or run.tries >= _LONGEST_CYCLE):
-        run.restart(call.started)
-    run.has_retried |= call.is_retry
-    run.tries += 1
-    run.turn = next_turn(run.turn, call.started, run.tries, call.policy)
-    if run.loop is None and run.tries <= _LONGEST_CYCLE + _COMPARED_FROM:
-        run.unplaced.append(call)
-    if aim not in run.failed:
-        run.failed.append(aim)
+            if abs(now - run.ended_at) > 2 * RUN_ENDS_AFTER:
+                self.pop(caller, None)
+        return list(self.values())

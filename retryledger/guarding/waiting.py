@@ -10,7 +10,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from retryledger.adapters.clients.stacks import current_task
+from retryledger.adapters.clients import tasks
 
 
 class Wait(NamedTuple):
@@ -41,7 +41,7 @@ async def run_async(waits: Waits | None) -> None:
         for wait in waits:
             if wait.is_optional:
                 wait = wait._replace(seconds=min(wait.seconds, _OPTIONAL_IN_A_TASK))
-            if current_task() is None:
+            if tasks.current() is None:
                 import anyio.to_thread  # httpx runs on trio too, and brings anyio with it
 
                 await anyio.to_thread.run_sync(_block, wait, abandon_on_cancel=True)

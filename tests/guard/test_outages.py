@@ -12,7 +12,7 @@ from processes import until
 from servers import free_port
 
 from retryledger import AsyncLedger, HostLimits, Select
-from retryledger.guarding import backlog, memory
+from retryledger.guarding import memory, recorder
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def test_memory_is_bounded_and_what_could_not_be_kept_is_owned_up_to(
     open_ledger, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(memory, "MOST_KNOWN", 40)
-    monkeypatch.setattr(backlog, "MOST_WAITING", 100)
+    monkeypatch.setattr(recorder, "MOST_WAITING", 100)
     ledger = open_ledger(store_timeout=0.2)
     with locked(tmp_path / "ledger.db"):
         for key in range(300):

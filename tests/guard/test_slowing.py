@@ -97,7 +97,7 @@ def test_a_loop_that_leaves_time_between_its_tries_is_not_slowed(open_ledger, cl
     assert ledger.audit().slowed == 0
 
 
-def test_the_variables_of_a_loop_that_has_ended_are_let_go(ledger):
+def test_the_variables_of_a_loop_that_has_ended_are_let_go(ledger, clock):
     class Kept:
         pass
 
@@ -107,6 +107,7 @@ def test_the_variables_of_a_loop_that_has_ended_are_let_go(ledger):
         return weakref.ref(kept)
 
     variable = run()
+    clock.wait(2)
     until(lambda: variable() is None)
 
 
