@@ -78,13 +78,13 @@ def caller() -> Hashable:
 
 def site() -> str | None:
     """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and _roles.get(frame.f_code.co_filename) in _BETWEEN:
+    frame: FrameType | None = sys._getframe(4)  # those below are the guard's own
+    while frame and (role := _roles.get(frame.f_code.co_filename)) in _BETWEEN:
         frame = frame.f_back
-    if frame and _roles.get(frame.f_code.co_filename) is _Role.PROGRAM:
+    if frame and role is _Role.PROGRAM:
         return _line(frame)
     frames = stack()
-    if next((role for role in map(_role, frames) if role not in _BETWEEN), None) is _Role.WORKER:
+    if next((it for it in map(_role, frames) if it not in _BETWEEN), None) is _Role.WORKER:
         return OUR_WORKER
     return _site(frames)
 

@@ -31,6 +31,7 @@ _LONGEST_WAIT = 1.05
 _STORED_EVERY = 5.0
 _WARN_EVERY = 60.0
 _MOST_KEPT = 1_000
+_OK = Outcome.OK
 _VERBS = {"slowed": "slow", "backoff": "hold", "retry_after": "hold"}
 
 
@@ -61,6 +62,7 @@ class Checker:
         self._warned_at: dict[Stop, float] = {}
         applies = partial(Limiter.applies, recorder.config, kind, policy=self.policy)
         self._is_limited = lru_cache(_MOST_KEPT)(applies)
+        self._has_limits = bool(recorder.config.hosts) or applies("")
 
     @property
     def mode(self) -> Mode:
@@ -69,15 +71,16 @@ class Checker:
 
     def begin(self, method: str | None, url: str) -> Call | None:
         """None while guards are off."""
+        recorder = self.recorder
         # A forked child has no thread yet, and would never hear that guards are on again.
-        if self.mode == "off" and (self._is_fixed or self.recorder.is_ready):
+        if self._mode == "off" if self._is_fixed else recorder.mode == "off" and recorder.is_ready:
             return None
-        is_limited, now = self._is_limited(origin(url)), self.recorder.time()
-        return Call(self.kind, method, url, stacks.site(), self.policy, is_limited, now)
+        is_limited = self._has_limits and self._is_limited(origin(url))
+        return Call(self.kind, method, url, stacks.site(), self.policy, is_limited, recorder.time())
 
     def before(self, call: Call) -> Waits | None:
         """Afterwards, a call that has a `refusal` should not be sent."""
-        run = self._runs.current(call)
+        run = self._runs.current(call) if self._runs else None
         pause = run.pause_for(call) if run else None
         if pause is not None or not self.recorder.is_ready or self._must_ask(call):
             return self._wait(call, run, pause)
@@ -85,13 +88,18 @@ class Checker:
 
     def after(self, call: Call, reply: Reply) -> Waits | None:
         if call.is_ignored:
+            call.exchange = None
             return None
         recorder = self.recorder
         call.reply, call.elapsed = reply, recorder.time() - call.started
+        if reply.outcome is _OK and not (self._runs or call.id or call.redirect or call.is_limited):
+            recorder.counts.add(call)  # nothing else has to hear of most calls
+            call.exchange = None
+            return None
         self._runs.leave(call, reply)
         if call.would_stop:
             succeeded = reply.outcome is Outcome.OK
-            recorder.counts.add_stop(call.would_stop, recorder.now(), succeeded=succeeded)
+            recorder.counts.add_stop(call.would_stop, call.started, succeeded=succeeded)
         is_urgent = call.answer is not None and call.tried.is_counted
         if reply.outcome in FAILURES:
             is_urgent |= self._note_failure(call, reply)
@@ -240,7 +248,7 @@ class Checker:
     def _report(self, call: Call, stop: Stop, id: str, why: str) -> None:
         """Count the call, and warn once a minute for each line, route and reason."""
         if stop.enforced:
-            self.recorder.counts.add_stop(stop, self.recorder.now())
+            self.recorder.counts.add_stop(stop, call.started)
         else:  # it is counted once its outcome is known
             call.would_stop = stop
         like, now = stop._replace(url=route(stop.url)), time.monotonic()

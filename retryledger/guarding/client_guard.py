@@ -19,11 +19,15 @@ from retryledger.guarding.checker import Checker, Failing
 Key = str | int | Callable[..., Any] | None
 
 _LARGEST_COPY = 32_768
-_sending: ContextVar[Call | None] = ContextVar("retryledger_call", default=None)
+_latest: ContextVar[Call | None] = ContextVar("retryledger_call", default=None)
+"""That of a client's own guard. While it is out, the guard beneath must not count it again."""
 
 
 class ClientGuard:
     """owner: whatever has to stay alive for as long as the client is used."""
+
+    everywhere: "ClientGuard | None" = None
+    """The guard of the whole process, which lies beneath those of single clients."""
 
     def __init__(self, checker: Checker, key: Key, owner: object) -> None:
         self._checker = checker
@@ -35,20 +39,14 @@ class ClientGuard:
         self._ignores_body = settings.coalesce
         self._plain_reply = cache(lambda code: Reply(outcome=meaning(code, policy), status=code))
 
-    @staticmethod
-    def is_sending() -> bool:
-        """Whether a guard further up has counted the request that is being made."""
-        call = _sending.get()  # a task that is born during a call inherits it for good
-        return call is not None and call.reply is None and not call.is_ignored
-
     def send(self, exchange: Exchange) -> Any:
         checker, call = self._checker, self._call(exchange)
         if call is None:
             return exchange.send()
-        waiting.run(checker.before(call))
-        if call.refusal and (answer := self._unsent(call, exchange)) is not None:
-            return answer
-        _sending.set(call)
+        if waits := checker.before(call):
+            waiting.run(waits)
+            if call.refusal and (answer := self._unsent(call, exchange)) is not None:
+                return answer
         try:
             response = exchange.send()
         except BaseException as error:
@@ -67,9 +65,8 @@ class ClientGuard:
             return await exchange.send()
         if waits := checker.before(call):
             await waiting.run_async(waits)
-        if call.refusal and (answer := self._unsent(call, exchange)) is not None:
-            return answer
-        _sending.set(call)
+            if call.refusal and (answer := self._unsent(call, exchange)) is not None:
+                return answer
         try:
             response = await exchange.send()
         except BaseException as error:
@@ -96,6 +93,11 @@ class ClientGuard:
         call.exchange, call.ignores_body = exchange, self._ignores_body
         if (given := key(exchange.request) if callable(key) else key) is not None:
             call.id = call.key = keyed_id(call.kind, str(given))
+        if self is self.everywhere:
+            above = _latest.get()  # a task that is born during a call inherits it for good
+            return None if above and above.exchange else call
+        if self.everywhere:
+            _latest.set(call)
         return call
 
     def _reply(self, call: Call, status: int, headers: Mapping[str, str]) -> Reply:

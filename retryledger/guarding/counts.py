@@ -4,9 +4,8 @@ A URL keeps its own count while its route has few, and whenever it fails or repe
 are counted under their route, or under their host once that has too many routes.
 """
 
-import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -19,9 +18,10 @@ from retryledger.domain.time import DAY
 from retryledger.domain.urls import digest, route
 from retryledger.guarding.call import Call, Stop
 
+MOST_WAITING = 50_000
 _URLS_OF_A_ROUTE, _NAMES_OF_A_HOST = 10, 60
-# A URL repeats if it is called this many times in one minute.
-_FREQUENT = 10
+# A URL repeats if it is called this many times in this many seconds.
+_FREQUENT, _WINDOW = 10, 60.0
 _MOST_URLS, _MOST_STOPS = 10_000, 1_000
 # Counts wait up to this many seconds to have this many calls each, so that a call costs few bytes.
 _LONGEST_WAIT, _CALLS_A_COUNT = 10.0, 25
@@ -67,14 +67,14 @@ class Sent:
 @dataclass(slots=True)
 class Stopped:
     stop: Stop
-    at: datetime
+    at: float
     calls: int = 0
     succeeded: int = 0
 
     def stored(self, secret: bytes) -> tuple[str, Refusals]:
         kind, url, site, reason, enforced = self.stop
         return kind, Refusals(
-            at=self.at,
+            at=datetime.fromtimestamp(self.at, UTC),
             url=stored_url(secret, url),
             site=site,
             reason=reason,
@@ -85,84 +85,89 @@ class Stopped:
 
 
 class Counts:
-    """Those that are not yet stored. Any thread adds to them, and the recorder's stores them."""
+    """Those that are not yet stored.
+
+    Any thread may `add`, which does as little as it can. The rest is for the recorder's thread.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a signal's handler may make a call
-        self._names = _Names()
+        self.dropped = 0
+        """The calls for which there was no room."""
+        self._calls: deque[tuple[Call, bool, str | None]] = deque()
+        self._stops: deque[tuple[Stop, float, bool]] = deque(maxlen=MOST_WAITING)
+        self._seen: dict[str, tuple[int, str | None]] = {}
         self._sent: dict[Hashable, Sent] = {}
         self._stopped: dict[Stop, Stopped] = {}
-        self._closed: list[Sent | Stopped] = []
-        """They take no more calls, since a commit has begun to store them."""
-        self._is_quiet = True
-        self._stored_at = time.monotonic()
-
-    def __len__(self) -> int:
-        return len(self._sent) + len(self._closed)
+        self._routes: dict[str, set[str]] = {}
+        self._names: Counter[str] = Counter()
+        self._day = self._lately = 0
+        self._seen_since = self._stored_at = time.monotonic()
 
     def add(self, call: Call) -> None:
-        assert call.reply
-        at, minute = call.started, call.started // 60
-        with self._lock:
-            url = self._names.of(call.url, minute)
-            like = call.kind, url, call.method, call.site, call.reply.status, minute
-            if (sent := self._sent.get(like)) is None:
-                sent = self._sent[like] = Sent(call, url, None, at, at)
-            sent.calls = calls = sent.calls + 1
-            sent.seconds += call.elapsed
-            sent.first, sent.last = min(sent.first, at), max(sent.last, at)
-            self._is_quiet = False
-        # An id takes time to work out, so only the 1st, 2nd, 4th, 8th... call gives its own.
-        if calls.bit_count() == 1 and url == call.url and (call.method or call.key):
-            sent.work = call.identify() if calls == 1 or sent.work == call.identify() else None
+        """An id takes time to work out, so a URL's calls give theirs ever more rarely."""
+        seen = self._seen
+        count, work = seen.get(call.url) or (0, "")
+        is_sampled = count.bit_count() == 1 if count else len(seen) < _NAMES_OF_A_HOST
+        if is_sampled and work is not None:
+            latest = call.identify() if call.method or call.key else None
+            work = latest if work in ("", latest) else None
+        seen[call.url] = count + 1, work
+        if len(self._calls) < MOST_WAITING:
+            self._calls.append((call, count >= _FREQUENT, work or None))
+        else:
+            self.dropped += 1
 
-    def add_stop(self, stop: Stop, at: datetime, *, succeeded: bool = False) -> None:
-        with self._lock:
+    def add_stop(self, stop: Stop, at: float, *, succeeded: bool = False) -> None:
+        self._stops.append((stop, at, succeeded))
+
+    def size(self) -> int:
+        return len(self._calls) + sum(each.calls for each in list(self._sent.values()))
+
+    def add_up(self) -> None:
+        self._lately += len(self._calls) + len(self._stops)
+        for _ in range(len(self._calls) if len(self._sent) < MOST_WAITING else 0):
+            self._add_up(*self._calls.popleft())
+        for _ in range(len(self._stops)):
+            stop, at, succeeded = self._stops.popleft()
             if stop not in self._stopped and len(self._stopped) >= _MOST_STOPS:
                 stop = stop._replace(url=f"{origin(stop.url)}/*")
             stopped = self._stopped.setdefault(stop, Stopped(stop, at))
             stopped.calls += 1
             stopped.succeeded += succeeded
-            self._is_quiet = False
-
-    def calls(self) -> int:
-        with self._lock:
-            counts = [*self._sent.values(), *self._closed]
-        return sum(each.calls for each in counts if isinstance(each, Sent))
+        if len(self._seen) >= _MOST_URLS or time.monotonic() - self._seen_since > _WINDOW:
+            self._seen, self._seen_since = {}, time.monotonic()
 
     def are_due(self) -> bool:
         """Asked at each tick."""
-        is_quiet, self._is_quiet = self._is_quiet, True
-        is_dense = self.calls() >= _CALLS_A_COUNT * len(self) > 0
+        is_quiet, self._lately = not self._lately, 0
+        is_dense = self.size() >= _CALLS_A_COUNT * len(self._sent) > 0
         return is_quiet or is_dense or time.monotonic() - self._stored_at >= _LONGEST_WAIT
 
     def store(self, write: Callable[[Callable[[Transaction], None]], object]) -> None:
-        with self._lock:
-            self._closed += [*self._sent.values(), *self._stopped.values()]
-            self._sent, self._stopped = {}, {}
-        if self._closed:
-            write(lambda transaction: store(transaction, self._closed))
-        self._closed, self._stored_at = [], time.monotonic()
+        if self._sent or self._stopped:
+            write(lambda t: store(t, [*self._sent.values(), *self._stopped.values()]))
+        self._sent, self._stopped, self._stored_at = {}, {}, time.monotonic()
 
+    def _add_up(self, call: Call, is_frequent: bool, work: str | None) -> None:
+        assert call.reply
+        url, at = call.url, call.started
+        if not is_frequent and (url := self._name(url, at)) is not call.url:
+            work = None
+        like = call.kind, url, call.method, call.site, call.reply.status, at // 60
+        if (sent := self._sent.get(like)) is None:
+            sent = self._sent[like] = Sent(call, url, work, at, at)
+        sent.calls += 1
+        sent.seconds += call.elapsed
+        if at > sent.last:
+            sent.last = at
+        elif at < sent.first:
+            sent.first = at
+        if work != sent.work:
+            sent.work = None
 
-class _Names:
-    """Chooses the URL under which a healthy call is counted."""
-
-    def __init__(self) -> None:
-        self._minute = self._day = 0.0
-        self._calls: dict[str, int] = {}
-        self._routes: dict[str, set[str]] = {}
-        self._hosts: Counter[str] = Counter()
-
-    def of(self, url: str, minute: float) -> str:
-        if minute > self._minute or len(self._calls) >= _MOST_URLS:
-            self._calls, self._minute = {}, minute
-            if (day := minute * 60 // DAY) != self._day or len(self._routes) > _MOST_URLS:
-                self._routes, self._hosts, self._day = {}, Counter(), day
-        calls = self._calls[url] = self._calls.get(url, 0) + 1
-        return url if calls > _FREQUENT else self._within_quotas(url)
-
-    def _within_quotas(self, url: str) -> str:
+    def _name(self, url: str, at: float) -> str:
+        if at // DAY > self._day or len(self._routes) > _MOST_URLS:
+            self._routes, self._names, self._day = {}, Counter(), int(at // DAY)
         folded = route(url)
         if "?" in url and "{id}" not in folded:
             folded += "?*"
@@ -170,9 +175,9 @@ class _Names:
         if urls is not None and (url in urls or len(urls) >= _URLS_OF_A_ROUTE):
             return url if url in urls else folded
         host = origin(folded)
-        if self._hosts[host] >= _NAMES_OF_A_HOST:
+        if self._names[host] >= _NAMES_OF_A_HOST:
             return f"{host}/*" if urls is None else folded
-        self._hosts[host] += 1
+        self._names[host] += 1
         self._routes.setdefault(folded, set()).add(url)
         return url
 

@@ -111,18 +111,19 @@ class _Process:
 
     def send(self, exchange: "Exchange") -> Any:
         guard = self._guard or self.loaded()
-        return guard.send(exchange) if guard and not guard.is_sending() else exchange.send()
+        return guard.send(exchange) if guard else exchange.send()
 
     def send_async(self, exchange: "Exchange") -> Any:
         guard = self._guard or self.loaded()
-        return guard.send_async(exchange) if guard and not guard.is_sending() else exchange.send()
+        return guard.send_async(exchange) if guard else exchange.send()
 
     def loaded(self) -> "ClientGuard | None":
         with self._lock:
             load, self._load = self._load, None  # loading may itself import a hooked library
             try:
                 if load:
-                    self._guard = load()
+                    self._guard = guard = load()
+                    type(guard).everywhere = guard
                     import_module("retryledger.guarding.process_hooks").close_at_os_exit()
             except Exception as error:  # whatever it is, the program has to go on
                 _report("not guarding this process", error)

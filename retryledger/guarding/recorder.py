@@ -33,7 +33,6 @@ from retryledger.guarding.runs import Run, Runs
 
 T = TypeVar("T")
 
-MOST_WAITING = 50_000
 _PER_COMMIT = 200
 # Seconds between looks at the store, between tries at one that is down, and between clearings.
 _TICK, _TRY_AGAIN, _CLEAR_EVERY = 0.5, 2.0, 60.0
@@ -74,7 +73,7 @@ class Recorder:
         self.counts = counts.Counts()
         self.stand_in = StandIn(self.config, self.known, self.now)
         self._errands: list[Errand] = []
-        self._dropped = self._unstored_at_close = 0
+        self._unstored_at_close = 0
         self._waiters: SimpleQueue[tuple[Future[None], bool]] = SimpleQueue()
         self._lock = threading.RLock()  # a signal's handler may make a call, or end the process
         self._thread: threading.Thread | None = None
@@ -93,12 +92,12 @@ class Recorder:
     def add(self, call: Call) -> None:
         """Have a call that has ended stored before long."""
         is_news = call.answer or call.gave_up or call.id in self.known.jobs
-        if call.is_routine and not is_news and len(self.counts) < MOST_WAITING:
+        if call.is_routine and not is_news:
             self.counts.add(call)
-        elif call.answer or len(self._errands) < MOST_WAITING:
+        elif call.answer or len(self._errands) < counts.MOST_WAITING:
             self._errands.append((Batch.end, call))
         else:
-            self._dropped += 1
+            self.counts.dropped += 1
         if self._thread is None:
             self.wake()
 
@@ -152,7 +151,7 @@ class Recorder:
         self._waiters.put((Future(), True))
 
     def _unstored(self) -> int:
-        return sum(errand is Batch.end for errand, _ in self._errands[:]) + self.counts.calls()
+        return sum(errand is Batch.end for errand, _ in self._errands[:]) + self.counts.size()
 
     def _start_thread(self) -> None:
         self._stopping = False
@@ -186,6 +185,7 @@ class Recorder:
         is_tick = self._has_come(_TICK) or is_flush
         kinds = list(self.kinds.values()) if is_tick else []
         runs = [run for _, each in kinds for run in each.sweep(self.time())]
+        self.counts.add_up()
         if self.is_down and not (is_flush or self._has_come(_TRY_AGAIN)):
             return
         try:
@@ -199,8 +199,9 @@ class Recorder:
         except Exception as error:  # whatever it is, the program's calls have to go on
             self.mark_down(str(error) if isinstance(error, RetryLedgerError) else repr(error))
             if not isinstance(error, StoreError):  # the same calls would only fail again
-                self._dropped += self._unstored()
+                dropped = self.counts.dropped + self._unstored()
                 self._errands, self.counts = [], counts.Counts()
+                self.counts.dropped = dropped
 
     def _run_errands(self) -> None:
         started, was_down = time.monotonic(), self.is_down
@@ -227,9 +228,10 @@ class Recorder:
         return batch
 
     def _store_counts(self) -> None:
+        self.counts.add_up()
         self.counts.store(self._write)
-        if dropped := self._dropped:
-            self._dropped, why = 0, "the store could not take them"
+        if dropped := self.counts.dropped:
+            self.counts.dropped, why = 0, "the store could not take them"
             log("warning", "guard", "store", decision="not stored", reason=why, calls=dropped)
 
     def _hear(self, runs: list[Run], transaction: Transaction) -> None:

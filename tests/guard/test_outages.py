@@ -12,7 +12,7 @@ from processes import until
 from servers import free_port
 
 from retryledger import AsyncLedger, HostLimits, Select
-from retryledger.guarding import memory, recorder
+from retryledger.guarding import counts, memory
 
 
 @contextmanager
@@ -96,15 +96,15 @@ def test_a_forked_child_stores_its_own_calls_and_not_its_parents(open_ledger, sh
             fail(ledger, "child")  # a first failure is stored before its caller sees it
         os._exit(0)
     os.waitpid(child, 0)
-    counts = {group.kind: group.submissions for group in ledger.audit(by="kind").top}
-    assert counts == {"parent": 5, "child": 1}
+    sent = {group.kind: group.submissions for group in ledger.audit(by="kind").top}
+    assert sent == {"parent": 5, "child": 1}
 
 
 def test_memory_is_bounded_and_what_could_not_be_kept_is_owned_up_to(
     open_ledger, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(memory, "MOST_KNOWN", 40)
-    monkeypatch.setattr(recorder, "MOST_WAITING", 100)
+    monkeypatch.setattr(counts, "MOST_WAITING", 100)
     ledger = open_ledger(store_timeout=0.2)
     with locked(tmp_path / "ledger.db"):
         for key in range(300):
