@@ -20,7 +20,7 @@ import requests
 import urllib3
 from measuring import CLI, in_turns, nginx, run, show
 
-ROUNDS = 9
+ROUNDS = 5
 BODY = b'{"model": "m", "messages": []}' * 30
 SHAPES = {"one URL": "/v1/items", "each URL new": "/v1/items/{}"}
 

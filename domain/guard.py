@@ -12,7 +12,7 @@ from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 from retryledger.domain.identity import changes_each_try
-from retryledger.domain.outcomes import Outcome, Reply
+from retryledger.domain.outcomes import TRANSIENT, Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.urls import ID, digest, route
 
@@ -24,7 +24,6 @@ MODES: tuple[Mode, ...] = ("off", "observe", "enforce")
 RUN_ENDS_AFTER = 5.0
 """A caller that stays away for this many seconds has not come straight back."""
 
-_OUTAGES = {Outcome.HTTP_5XX, Outcome.HTTP_429, Outcome.TIMEOUT, Outcome.CONNECTION}
 _SIGNED_PART = re.compile(
     r'(?i)\b\w*(signature|nonce|nc|response|opaque|timestamp|ts|mac)=("[^"]*"|[^,\s]*)|/\d{8}/'
 )
@@ -78,7 +77,7 @@ def keyed_id(kind: str, key: str) -> str:
 
 def is_outage(reply: Reply) -> bool:
     """Whether the failure gives no answer. Any other 4xx does, and could be false if repeated."""
-    return reply.outcome in _OUTAGES or reply.outcome is Outcome.UNEXPECTED
+    return reply.outcome in TRANSIENT or reply.outcome is Outcome.UNEXPECTED
 
 
 def is_routine(reply: Reply, *, is_retry: bool) -> bool:

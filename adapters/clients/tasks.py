@@ -5,12 +5,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache, wraps
+from itertools import count
 from typing import Any
 
 Task = asyncio.Task[Any]
 
-_timers: deque[tuple[int, weakref.ref[asyncio.TimerHandle]]] = deque(maxlen=1_000)
-"""The latest timers, each with the id of the task that set it."""
+_timers: deque[tuple[int, int, weakref.ref[asyncio.TimerHandle]]] = deque(maxlen=1_000)
+"""The latest timers, each with a number and the id of the task that set it."""
+_numbers = count()
 
 
 def current() -> Task | None:
@@ -34,8 +36,8 @@ def is_main(task: Task) -> bool:
     return any(getattr(it, "__name__", "") == "_run_until_complete_cb" for it in _callbacks(task))
 
 
-def time_limits() -> dict[float, float]:
-    """The timers of the chain's tasks: when each ends, and in how many seconds.
+def time_limits() -> dict[int, float]:
+    """The timers of the chain's tasks: the number of each, and the seconds that it has left.
 
     An event loop has no public list of its timers, so they are noted from the first such call on.
     """
@@ -43,9 +45,9 @@ def time_limits() -> dict[float, float]:
         return {}
     loop, ours = tasks[0].get_loop(), set(map(id, tasks))
     _note_timers(type(loop))  # type: ignore[arg-type]
-    timers = (timer() for owner, timer in list(_timers) if owner in ours)
-    ends, now = (it.when() for it in timers if it and not it.cancelled()), loop.time()
-    return {end: end - now for end in ends if end > now}
+    timers = ((number, timer()) for number, owner, timer in list(_timers) if owner in ours)
+    left = {number: it.when() - loop.time() for number, it in timers if it and not it.cancelled()}
+    return {number: seconds for number, seconds in left.items() if seconds > 0}
 
 
 @cache
@@ -55,7 +57,7 @@ def _note_timers(loop: Any) -> None:
         def noted(*args: Any, **options: Any) -> Any:
             timer = set_timer(*args, **options)
             if hasattr(timer, "when"):  # uvloop makes no timer of what is already due
-                _timers.append((id(current()), weakref.ref(timer)))
+                _timers.append((next(_numbers), id(current()), weakref.ref(timer)))
             return timer
 
         return noted

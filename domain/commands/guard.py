@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from retryledger.domain import events as ev
-from retryledger.domain.commands import send
+from retryledger.domain.commands import schedule, send
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.guard import is_outage
 from retryledger.domain.job import Job
@@ -21,7 +21,7 @@ from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import Decision, budget_frees_at, jittered
 from retryledger.domain.states import FINISHED
 from retryledger.domain.text import plural
-from retryledger.domain.time import after, spoken, to_micros
+from retryledger.domain.time import after, spoken
 
 # Slowing covers a named wait of up to this many seconds, and needs to invent no answer.
 _TOO_SHORT_TO_HOLD = 2.0
@@ -120,20 +120,12 @@ def admit(job: Job, tried: Try, policy: Policy) -> tuple[Step, Try]:
     """Count a try for which there is no `refusal`. Store the events before it leaves."""
     draft = Draft(job, tried.sent_at)
     _catch_up(draft, policy)
-    shared = {"method": tried.method, "site": tried.site, "budget": policy.budget}
-    if draft.offer(ev.Joined, **shared):
+    if draft.offer(ev.Joined, method=tried.method, site=tried.site, budget=policy.budget):
         return draft.done("claimed"), tried._replace(joined=draft.job.version)
     _reopen(draft)
-    token = f"{draft.job.version + 1}-{to_micros(draft.now):x}"
-    draft.add(
-        ev.Claimed,
-        token=token,
-        expires_at=after(draft.now, policy.claim_timeout),
-        forced=draft.job.forced,
-        max_attempts=policy.max_attempts,
-        **shared,
-    )
-    return draft.done("claimed"), tried._replace(token=token)
+    send.add_claim(draft, policy, tried.method, site=tried.site)
+    assert draft.job.claim
+    return draft.done("claimed"), tried._replace(token=draft.job.claim.token)
 
 
 def concerns(job: Job | None, tried: Try, reply: Reply, policy: Policy) -> bool:
@@ -267,8 +259,7 @@ def _hold(draft: Draft, reply: Reply, ended_at: datetime, policy: Policy) -> Non
     named = 0 if reply.outcome is Outcome.HTTP_5XX else named_wait(reply, policy)
     wait = jittered(_wait(job, reply, ended_at, policy), job, policy)
     if (frees_at := budget_frees_at(job, policy)) and frees_at > draft.now:
-        why = f"the budget of {policy.budget} submissions in 24 h is used up"
-        draft.add(ev.Deferred, hold="budget", reason=why, due_at=frees_at, budget=policy.budget)
+        schedule.hold_for_budget(draft, policy, frees_at)
     elif named and named >= wait:
         why = "its server asked it to wait"
         draft.add(ev.Deferred, hold="retry_after", reason=why, due_at=after(ended_at, named))

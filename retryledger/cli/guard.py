@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,9 @@ from typing import Annotated
 import typer
 
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
+from retryledger.cli.output import report, warn
+from retryledger.domain.errors import StoreError
+from retryledger.guarding.everywhere import environment
 
 _MEANINGS = {
     "off": "Guards let every call go, and count nothing.",
@@ -37,8 +41,6 @@ def run(
     config: ConfigFile = None,
 ) -> None:
     """Run a command with a guard beneath the HTTP clients of all its Python processes."""
-    from retryledger.guarding.everywhere import environment
-
     # The store is left alone, since it may be down. A mistake in the file is reported here, once.
     if file := config or next(Path().glob("retryledger.toml"), None):
         from retryledger.adapters.config.settings import load_config
@@ -55,8 +57,6 @@ def run(
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvpe(command[0], command, variables)
     except OSError as error:
-        from retryledger.cli.output import warn
-
         warn(f"cannot run {command[0]}: {error.strerror}", "error")
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
 
@@ -70,12 +70,9 @@ def guard(
 
     Running processes follow within a second. RETRYLEDGER_GUARD overrides it for one process.
     """
-    from contextlib import closing
-
+    # `run` is spared the store's imports, since the command that it starts has to wait for them.
     from retryledger.adapters.store import guard_state
     from retryledger.adapters.store.store import Store
-    from retryledger.cli.output import report, warn
-    from retryledger.domain.errors import StoreError
 
     try:
         store = Store(db, create=False)

@@ -45,6 +45,7 @@ class Call:
     key: str | None = None
     """A digest of the user's key."""
 
+    follows_a_failure: bool = False
     is_retry: bool = False
     """Its caller has come straight back to what has just failed."""
     is_jobless: bool = False

@@ -31,7 +31,6 @@ _LONGEST_WAIT = 1.05
 _STORED_EVERY = 5.0
 _WARN_EVERY = 60.0
 _MOST_KEPT = 1_000
-_OK = Outcome.OK
 _VERBS = {"slowed": "slow", "backoff": "hold", "retry_after": "hold"}
 
 
@@ -92,7 +91,8 @@ class Checker:
             return None
         recorder = self.recorder
         call.reply, call.elapsed = reply, recorder.time() - call.started
-        if reply.outcome is _OK and not (self._runs or call.id or call.redirect or call.is_limited):
+        is_special = call.id or call.is_limited or call.follows_a_failure or call.redirect
+        if reply.outcome is Outcome.OK and not is_special:
             recorder.counts.add(call)  # nothing else has to hear of most calls
             call.exchange = None
             return None

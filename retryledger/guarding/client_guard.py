@@ -47,6 +47,8 @@ class ClientGuard:
             waiting.run(waits)
             if call.refusal and (answer := self._unsent(call, exchange)) is not None:
                 return answer
+        if self.everywhere not in (None, self):
+            _latest.set(call)
         try:
             response = exchange.send()
         except BaseException as error:
@@ -67,6 +69,8 @@ class ClientGuard:
             await waiting.run_async(waits)
             if call.refusal and (answer := self._unsent(call, exchange)) is not None:
                 return answer
+        if self.everywhere not in (None, self):
+            _latest.set(call)
         try:
             response = await exchange.send()
         except BaseException as error:
@@ -86,6 +90,9 @@ class ClientGuard:
 
     def _call(self, exchange: Exchange) -> Call | None:
         """None for a call that is none of this guard's business."""
+        # A task that is born during a call inherits that call for good.
+        if self is self.everywhere and (above := _latest.get()) and above.exchange:
+            return None
         url = self._subject(exchange.url) if self._subject else exchange.url
         call, key = self._checker.begin(exchange.method, url), self._key
         if call is None or call.site is stacks.OUR_WORKER:
@@ -93,11 +100,6 @@ class ClientGuard:
         call.exchange, call.ignores_body = exchange, self._ignores_body
         if (given := key(exchange.request) if callable(key) else key) is not None:
             call.id = call.key = keyed_id(call.kind, str(given))
-        if self is self.everywhere:
-            above = _latest.get()  # a task that is born during a call inherits it for good
-            return None if above and above.exchange else call
-        if self.everywhere:
-            _latest.set(call)
         return call
 
     def _reply(self, call: Call, status: int, headers: Mapping[str, str]) -> Reply:

@@ -82,7 +82,7 @@ def _new_guard(db: str, config: Any, mode: Any) -> "ClientGuard":
     from retryledger.services.context import Context
 
     if not isinstance(config, Config):
-        config = Config() if config is None else load_config(config)
+        config = Config.defaults() if config is None else load_config(config)
     context = cache(lambda: Context(Store(db), config))
     guards = Guards(lambda: config, context, None)
     guards.recorder().owns_store = True

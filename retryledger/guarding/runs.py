@@ -35,7 +35,7 @@ class Run:
     """Where it fetches a credential between its 401s."""
     stack: stacks.Stack | None = None
     loop: stacks.Loop | None = None
-    time_limits: dict[float, float] = field(default_factory=dict)
+    time_limits: dict[int, float] = field(default_factory=dict)
     name: tuple[str, str] | None = None
     """The id and URL of the job by which an operator can lift its slowing, or pause it."""
     job: Job | None = None
@@ -47,6 +47,7 @@ class Run:
 
     def pause_for(self, call: Call) -> float | None:
         """How many seconds the call has to wait, if it is one of a loop that is too fast."""
+        call.follows_a_failure = True
         call.is_retry = any(aim in self.failed for aim in call.aims())
         if not call.is_retry:
             return None
@@ -65,7 +66,7 @@ class Run:
             return max(pause, took * 1.2)
         pause = policy.refusal_pause if self.latest.refusal else pause
         # A time limit that is new at each try covers the pause too, and must not end because of it.
-        own = [left for end, left in self.time_limits.items() if end not in known]
+        own = [left for timer, left in self.time_limits.items() if timer not in known]
         return max(0, min([pause, *(left - max(_SPARE, 3 * took) for left in own)]))
 
     def count(self, call: Call, aim: Hashable) -> None:

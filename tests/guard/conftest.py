@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from guard_loops import Clock, settings
 
@@ -7,6 +9,14 @@ from retryledger import Ledger
 @pytest.fixture
 def clock():
     return Clock()
+
+
+@pytest.fixture
+def shut_port():
+    """It refuses connections, and no other test can take it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import pytest
 import requests
 from aiohttp import web
 from guard_loops import CLIENTS, Caller, until_held
-from servers import free_port
 from urllib3 import Retry
 
 from retryledger import NotDue
@@ -49,14 +48,16 @@ def test_a_held_call_gets_the_servers_last_reply(caller, ledger, server, clock):
 
 
 @pytest.mark.parametrize("trouble", ["refused", "dropped", "late"])
-def test_a_held_call_raises_the_clients_own_error(caller, ledger, server, clock, trouble):
+def test_a_held_call_raises_the_clients_own_error(
+    caller, ledger, server, clock, shut_port, trouble
+):
     async def drop(request):
         request.transport.close()
         return web.Response()
 
     server.hold("late")
     server.routes["dropped"] = drop
-    url = f"http://127.0.0.1:{free_port()}/" if trouble == "refused" else server.url(f"/{trouble}")
+    url = f"http://127.0.0.1:{shut_port}/" if trouble == "refused" else server.url(f"/{trouble}")
     call = partial(caller.post, url, **({"timeout": 0.02} if trouble == "late" else {}))
     with pytest.raises(Exception) as real:  # noqa: PT011
         call()
@@ -123,12 +124,14 @@ def test_an_upload_that_cannot_be_compared_is_never_held(ledger, server, clock):
 
 
 @pytest.mark.parametrize("name", ["httpx", "httpx2", "requests"])
-def test_a_proxy_from_the_environment_is_still_used(name, ledger, server, clock, monkeypatch):
+def test_a_proxy_from_the_environment_is_still_used(
+    name, ledger, server, clock, shut_port, monkeypatch
+):
     for variable in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(variable, "")
     monkeypatch.setenv("http_proxy", server.url(""))
     server.routes["a"] = 500
-    caller, url = Caller(name, ledger), f"http://127.0.0.1:{free_port()}/a"
+    caller, url = Caller(name, ledger), f"http://127.0.0.1:{shut_port}/a"
     until_held(lambda: caller.post(url), clock)
     caller.post(url)
     caller.close()

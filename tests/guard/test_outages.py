@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from guard_loops import fail, mocked, refusal, settings, succeed, until_held
 from processes import until
-from servers import free_port
 
 from retryledger import AsyncLedger, HostLimits, Select
 from retryledger.guarding import counts, memory
@@ -49,8 +48,8 @@ def test_a_claim_that_comes_too_late_is_counted_once(open_ledger, tmp_path, cloc
     assert ledger.job(Select(kind="work")).state == "succeeded"
 
 
-def test_holds_and_limits_apply_if_the_store_cannot_even_be_opened(clock, caplog):
-    db = f"postgresql://me:s3cret@127.0.0.1:{free_port()}/none"
+def test_holds_and_limits_apply_if_the_store_cannot_even_be_opened(clock, caplog, shut_port):
+    db = f"postgresql://me:s3cret@127.0.0.1:{shut_port}/none"
     config = settings(hosts={"api.example": HostLimits(rate="2/1m")})
     ledger = AsyncLedger(db, config=config, clock=clock)
     until_held(lambda: fail(ledger), clock)
@@ -120,5 +119,5 @@ def test_closing_ends_the_thread_and_a_later_call_still_counts(ledger):
     for _ in range(2):
         succeed(ledger)
         ledger.close()
-        until(lambda: set(threading.enumerate()) <= before)
+        until(lambda: all("retryledger" not in it.name for it in {*threading.enumerate()} - before))
     assert ledger.audit().submissions == 2

@@ -80,7 +80,9 @@ def test_a_tight_loop_sends_at_most_30_requests_in_5_s(tmp_path, names):
     assert {name: count for name, count in sent.items() if not 10 < count <= 30} == {}
     with Ledger(tmp_path / "ledger.db") as ledger:
         assert ledger.audit().slowed > 0
-        assert all(group.site.startswith("loops.py:") for group in ledger.audit(by="site").top)
+        # A loop's first three tries are counted under the line that sends them.
+        named = [group.site for group in ledger.audit(by="site").top if group.submissions > 10]
+        assert {site.partition(":")[0] for site in named} == {"loops.py"}
         assert ledger.verify() == {}
 
 

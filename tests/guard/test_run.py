@@ -8,7 +8,6 @@ import sysconfig
 
 import pytest
 from processes import COMMAND, finish, until
-from servers import free_port
 
 from retryledger import Ledger
 
@@ -132,8 +131,8 @@ def test_our_own_worker_is_not_counted_twice(cli, server):
     assert audit(cli).submissions == len(server.seen) == 1
 
 
-def test_a_program_runs_while_the_store_is_down(cli, server):
-    db = f"postgresql://me:s3cret@127.0.0.1:{free_port()}/none"
+def test_a_program_runs_while_the_store_is_down(cli, server, shut_port):
+    db = f"postgresql://me:s3cret@127.0.0.1:{shut_port}/none"
     code = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).status)"
     done = cli("run", "--db", db, sys.executable, "-c", code, server.url())
     assert (done.stdout, "s3cret" in done.stderr) == ("200\n", False)

@@ -11,9 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import aiohttp
 import httpx
 import pytest
 import tenacity
+import uvloop
+from aiohttp import web
 from guard_loops import mocked, refusal, until_held
 from processes import until
 from prometheus_client import CollectorRegistry, generate_latest
@@ -31,7 +34,8 @@ def next_line():
 
 
 def warnings(caplog):
-    return [each.retryledger for each in caplog.records if "site" in each.retryledger]
+    fields = (each.retryledger for each in caplog.records if each.name.startswith("retryledger"))
+    return [each for each in fields if "site" in each]
 
 
 def loop(client, tries=30):
@@ -95,6 +99,31 @@ def test_a_loop_that_leaves_time_between_its_tries_is_not_slowed(open_ledger, cl
         client.get(URL)
         clock.wait(0.35)
     assert ledger.audit().slowed == 0
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("limit", ["its own", "wait_for", "timeout"])
+def test_a_pause_leaves_a_try_three_times_what_the_last_one_took(
+    open_ledger, server, clock, run, limit
+):
+    ledger, seconds = open_ledger(slow_gap=60), 2.75
+
+    async def answer(_):
+        clock.wait(0.9)
+        return web.Response(status=400)
+
+    async def post(session):
+        timeout = aiohttp.ClientTimeout(seconds if limit == "its own" else None)
+        async with asyncio.timeout(seconds if limit == "timeout" else None):
+            sending = session.post(server.url("/a"), timeout=timeout)
+            return await asyncio.wait_for(sending, seconds if limit == "wait_for" else None)
+
+    async def main():
+        async with ledger.guard(aiohttp.ClientSession()) as session:
+            return [(await post(session)).status for _ in range(20)]
+
+    server.routes["a"] = answer
+    assert (run(main()), ledger.audit().slowed) == ([400] * 20, 2)
 
 
 def test_the_variables_of_a_loop_that_has_ended_are_let_go(ledger, clock):

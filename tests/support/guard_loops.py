@@ -95,8 +95,11 @@ class Caller:
 
     def post(self, url, body=b"x", **options):
         options["content" if "httpx" in self.name else "data"] = body
-        if self.name == "aiohttp" and "timeout" in options:
-            options["timeout"] = aiohttp.ClientTimeout(sock_read=options["timeout"])
+        if seconds := options.get("timeout"):  # only for the reply, so that the error is certain
+            options["timeout"] = {
+                "aiohttp": aiohttp.ClientTimeout(sock_read=seconds),
+                "requests": (None, seconds),
+            }.get(self.name, (None, seconds, None, None))
         if self.name == "aiohttp" or "async" in self.name:
             return self._runner.run(self._post(url, options))
         return self._read(self.client.post(url, **options))

@@ -13,7 +13,7 @@ import aiohttp
 import httpx
 import requests
 import tenacity
-from stage import Api, blip, chat, completion, main, s3, together, unused_port
+from stage import Api, blip, chat, completion, main, s3, together
 from urllib3 import Retry
 
 
@@ -289,25 +289,81 @@ def tasks_retry_through_a_blip_with_their_own_time_limit():
     return asyncio.run(run())
 
 
-def each_try_has_a_short_time_limit():
-    api = Api(lambda _: 400)
+def posts_orders_five_at_a_time_during_an_outage():
+    api = Api(lambda _: 503)
 
-    async def with_its_own(session, row):
-        return await session.post(api.url, json=row, timeout=aiohttp.ClientTimeout(0.45))
+    async def post(session, order):
+        async with session.post(f"{api.url}/orders", json=order) as response:
+            return response.status
 
-    async def with_wait_for(session, row):
-        return await asyncio.wait_for(session.post(api.url, json=row), 0.45)
-
-    async def with_timeout(session, row):
-        async with asyncio.timeout(0.45):
-            return await session.post(api.url, json=row)
-
-    async def post_rows(post):
+    async def run():
         async with aiohttp.ClientSession() as session:
-            return [(await post(session, row)).status for row in range(21)]
+            groups = (range(first, first + 5) for first in range(0, 200, 5))
+            return [await asyncio.gather(*(post(session, n) for n in it)) for it in groups]
 
-    posts = (with_its_own, with_wait_for, with_timeout)
-    return together(lambda post: asyncio.run(post_rows(post)), posts)
+    return asyncio.run(run())
+
+
+def tasks_take_turns_under_a_semaphore():
+    api = Api(lambda _: 500)
+
+    async def get(session, turn):
+        async with turn, session.get(api.url) as response:
+            return response.status
+
+    async def run():
+        async with aiohttp.ClientSession() as session:
+            turn = asyncio.Semaphore(1)
+            done, _ = await asyncio.wait(
+                [asyncio.create_task(get(session, turn)) for _ in range(60)]
+            )
+            return [each.result() for each in done]
+
+    return asyncio.run(run())
+
+
+def a_bare_asyncio_server_has_one_failing_command():
+    api = Api(lambda _: 503)
+
+    async def serve(_, writer):
+        async with aiohttp.request("GET", api.url) as response:
+            writer.write(b"%d" % response.status)
+        writer.close()
+
+    async def visit(address):
+        reader, writer = await asyncio.open_connection(*address)
+        answer = await reader.read()
+        writer.close()
+        return int(answer)
+
+    async def run():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as site:
+            return [await visit(site.sockets[0].getsockname()) for _ in range(60)]
+
+    return asyncio.run(run())
+
+
+def polls_ten_reports_until_all_exist():
+    api, waiting = blip(3.2, 404), range(10)
+    while waiting := [n for n in waiting if not requests.get(f"{api.url}/reports/{n}").ok]:
+        time.sleep(0.5)
+    return "done"
+
+
+def checks_short_links_that_lead_to_missing_pages():
+    def answer(request):
+        _, step, number = request.path.split("/")
+        onward = {"short": "track", "track": "page"}.get(step)
+        return (302, {}, {"Location": f"/{onward}/{number}"}) if onward else 404
+
+    api, http = Api(answer), client(follow_redirects=True)
+    return [http.get(f"{api.url}/short/{number}").status_code for number in range(40)]
+
+
+def imports_stamped_rows_that_exist_already():
+    api, http = Api(lambda _: 409), client()
+    rows = ({"timestamp": time.time(), "user": number} for number in range(60))
+    return [http.post(f"{api.url}/users", json=row).status_code for row in rows]
 
 
 def _until(condition):
@@ -388,11 +444,10 @@ def every_backend_fails_at_once():
 
 def waits_for_a_backend_to_start():
     """turnstonelabs/turnstone#152"""
-    port = unused_port()
-    threading.Timer(2, Api, (lambda _: 200, port)).start()
+    api = Api(lambda _: 200, starts_in=2)
     while True:
         try:
-            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status
+            return urllib.request.urlopen(f"{api.url}/health").status
         except urllib.error.URLError as error:
             if not isinstance(error.reason, ConnectionRefusedError):
                 raise
@@ -421,9 +476,9 @@ def one_node_of_three_is_down():
 
 def users_give_urls_that_lead_nowhere():
     """ruhex/BGPLite#425"""
-    api, http, dead, results = Api(lambda _: 200), client(), unused_port(), []
+    api, http, dead, results = Api(lambda _: 200), client(), Api(None, starts_in=600), []
     paths = [f"/{a}{b}/list.txt" for a in "ghjklm" for b in "aeiouy"]
-    for url in [*(f"http://127.0.0.1:{dead}{path}" for path in paths), api.url]:
+    for url in [*(dead.url + path for path in paths), api.url]:
         try:
             results.append(http.get(url).status_code)
         except httpx.ConnectError:

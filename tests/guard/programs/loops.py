@@ -61,6 +61,16 @@ def a_new_nonce_in_each_body():
     return _spin(api, lambda: http.post(f"{api.url}/token", json={"nonce": uuid.uuid4().hex}))
 
 
+def a_new_nonce_in_each_body_meets_a_conflict():
+    api, http = Api(lambda _: 409), _client()
+    return _spin(api, lambda: http.post(api.url, json={"user": 7, "nonce": uuid.uuid4().hex}))
+
+
+def a_new_timestamp_in_each_form_is_not_found():
+    api = Api(lambda _: 404)
+    return _spin(api, lambda: requests.post(api.url, data={"ts": time.time(), "user": 7}))
+
+
 def a_new_id_in_each_path():
     api = Api(lambda _: 500)
     return _spin(api, lambda: requests.put(f"{api.url}/orders/{uuid.uuid4()}"))
@@ -84,6 +94,11 @@ def a_page_that_redirects_to_itself():
 def two_pages_that_redirect_to_each_other():
     api = Api(lambda request: (302, {}, {"Location": "/a" if request.path == "/b" else "/b"}))
     return _spin(api, lambda: requests.get(f"{api.url}/a"))
+
+
+def each_redirect_leads_to_a_new_session():
+    api = Api(lambda _: (302, {}, {"Location": f"/sessions/{uuid.uuid4()}"}))
+    return _spin(api, lambda: urllib.request.urlopen(f"{api.url}/sessions/1"))
 
 
 def a_redirect_to_a_failing_page():
@@ -141,6 +156,20 @@ def time_limits_on_each_try_and_on_the_whole():
     with suppress(TimeoutError):
         asyncio.run(spin())
     return _count(api)
+
+
+def a_gather_for_each_try():
+    api = Api(lambda _: 503)
+    return _spin_async(api, aiohttp.ClientSession, lambda http: asyncio.gather(http.get(api.url)))
+
+
+def a_shielded_task_for_each_try():
+    api = Api(lambda _: 503)
+
+    async def call(http):
+        await asyncio.wait([asyncio.shield(http.get(api.url))], timeout=2)
+
+    return _spin_async(api, lambda: httpx.AsyncClient(verify=False), call)
 
 
 def aiohttp_with_a_429():

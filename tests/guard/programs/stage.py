@@ -5,7 +5,6 @@ The programs name nothing of retryledger's. `python FILE NAME...` prints what ea
 
 import json
 import os
-import socket
 import sys
 import threading
 import time
@@ -21,11 +20,20 @@ class Api(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, answer, port=0):
-        super().__init__(("127.0.0.1", port), _Handler)
+    def __init__(self, answer, starts_in=0):
+        """Until it starts, it keeps its port and refuses connections."""
+        super().__init__(("127.0.0.1", 0), _Handler, bind_and_activate=False)
+        self.server_bind()
         self.answer, self.arrivals = answer, []
         self.url = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(60,), daemon=True).start()
+        if not starts_in:
+            self.server_activate()
+        threading.Thread(target=self._serve, args=(starts_in,), daemon=True).start()
+
+    def _serve(self, starts_in):
+        time.sleep(starts_in)
+        self.server_activate()
+        self.serve_forever(60)
 
     def handle_error(self, *_):
         pass  # a client that has timed out has closed its connection
@@ -65,12 +73,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 def blip(seconds, status=503):
     return Api(lambda request: status if request.age < seconds else 200)
-
-
-def unused_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def together(function, items):
