@@ -8,29 +8,27 @@ import lzma
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
-from typing import IO, Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 
 StrPath = str | os.PathLike[str]
 
-UTF_8 = "utf-8"
 CHUNK_BYTES = 8 << 20
 EXPANDED_BYTES = 64 << 30
 EXPANSION = 600
 """Times its compressed size, once past `EXPANSION_GRACE`. Identical lines gzip about 300-fold."""
 EXPANSION_GRACE = 32 << 20
 
-_SAMPLE_BYTES = 4 << 20
 # Single-byte encodings cannot be told apart on mostly ASCII text, so only the commonest is listed.
-_CANDIDATES = [
+_ENCODINGS = [
     *("utf_8", "cp1252"),
     *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
 ]
+_SMALLEST_READ = 4096
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -44,53 +42,70 @@ _NOT_TEXT = {
 }
 
 
-def encoding_of(start: bytes, named: str | None = None) -> str:
-    """Python's name for the encoding that the user `named`, or else for that of a file's start."""
-    if named is None:
-        from charset_normalizer import from_bytes  # many commands read no file
+def decoded(
+    chunks: Iterable[bytes],
+    encoding: str | None,
+    errors: str = "replace",
+    detected: Callable[[str], None] = lambda _: None,
+) -> Iterator[str]:
+    """The text of each chunk in turn. With no `encoding`, that of the first is `detected`."""
+    decoder = None
+    for chunk in chunks:
+        if chunk and not decoder:
+            if encoding is None:
+                detected(encoding := _encoding_of(chunk))
+            decoder = codecs.getincrementaldecoder(encoding_named(encoding))(errors)
+            yield decoder.decode(chunk).removeprefix("\ufeff")
+        else:
+            yield decoder.decode(chunk) if decoder else ""
+    if decoder and (rest := decoder.decode(b"", final=True)):
+        yield rest
 
-        # A sample that ends inside a character would rule its encoding out.
-        ends = range(_SAMPLE_BYTES, 0, -4) if len(start) > _SAMPLE_BYTES else ()
-        sample = start[: next((end for end in ends if start[end - 2 : end].isascii()), None)]
-        found = from_bytes(sample, cp_isolation=_CANDIDATES, preemptive_behaviour=False).best()
-        named = found.encoding if found and found.encoding != "ascii" else UTF_8
+
+def _encoding_of(chunk: bytes) -> str:
+    from charset_normalizer import from_bytes  # many commands read no file
+
+    # A read may end inside a character, and such a sample would rule the true encoding out.
+    ends = range(len(chunk) // 4 * 4, _SMALLEST_READ // 2, -4)
+    end = next((end for end in ends if chunk[end - 2 : end].isascii()), None)
+    # With more steps, each encoding would be judged on other stretches of the text.
+    fitting = from_bytes(chunk[:end], steps=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    names = [each.encoding for each in fitting]
+    return encoding_named("utf_8" if "utf_8" in names or not names else names[0])
+
+
+def encoding_named(name: str) -> str:
+    """Python's own name for an encoding."""
     try:
-        b"\n\0\0\0".decode(named, "replace")  # base64 is a codec too, but not of text
-        return codecs.lookup(named).name
+        b"\n\0\0\0".decode(name, "replace")  # base64 is a codec too, but not of text
+        return codecs.lookup(name).name
     except (LookupError, ValueError):
-        raise InvalidInput(f"--encoding {named!r} is not an encoding, such as cp1251") from None
+        raise InvalidInput(f"--encoding {name!r} is not an encoding, such as cp1251") from None
 
 
-def text_of(data: bytes, encoding: str | None = None) -> str:
+def text_of(data: bytes) -> str:
     """The text of a whole file. A byte that its encoding lacks becomes U+FFFD."""
-    return data.decode(encoding_of(data, encoding), "replace").removeprefix("\ufeff")
-
-
-def decoder(encoding: str) -> codecs.IncrementalDecoder:
-    """For a stream in which one bad byte must cost no more than itself, such as a log."""
-    return codecs.getincrementaldecoder(encoding)("replace")
+    return "".join(decoded([data], None))
 
 
 @contextmanager
 def open_text(path: StrPath, encoding: str | None = None) -> Iterator[Iterator[str]]:
     """A file's lines with their endings, as `csv` wants them. No byte is replaced or dropped."""
-    with open_bytes(path) as chunks:
-        first = next(chunks, b"")
-        yield _lines(name_of(path), chain([first], chunks), encoding_of(first, encoding))
+    with closing(chunks_of(path)) as chunks:
+        yield _lines(name_of(path), chunks, encoding)
 
 
-@contextmanager
-def open_bytes(
-    path: StrPath, advance: Callable[[int], None] | None = None
-) -> Iterator[Iterator[bytes]]:
-    """A file, or standard input for `-`, decompressed. `advance` is told of each read's size."""
-    with ExitStack() as stack:
-        try:
-            piped = os.fspath(path) == "-"
-            stream = sys.stdin.buffer if piped else stack.enter_context(open(path, "rb"))
-        except OSError as error:
-            raise InvalidInput(f"cannot read {name_of(path)}: {error.strerror}") from None
-        yield _expanded(name_of(path), _Counted(stream, advance))
+def _lines(name: str, chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
+    last = ""
+    try:
+        for text in decoded(chunks, encoding, "strict"):
+            *whole, last = io.StringIO(last + text, newline="").readlines() or [""]
+            yield from whole
+    except UnicodeError:
+        expected = encoding or "all UTF-8, UTF-16 or Windows-1252"
+        raise InvalidInput(f"{name} is not {expected} text; name its --encoding") from None
+    if last:
+        yield last
 
 
 def name_of(path: StrPath) -> str:
@@ -102,62 +117,54 @@ def is_plain(start: bytes) -> bool:
     return not start.startswith((*_COMPRESSED, *_NOT_TEXT))
 
 
-def _lines(name: str, chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    last = ""
+def chunks_of(
+    path: StrPath, advance: Callable[[int], None] | None = None
+) -> Generator[bytes, None, None]:
+    """A file, or standard input for `-`, decompressed. `advance` is told of each read's size."""
+    name, piped = name_of(path), os.fspath(path) == "-"
     try:
-        for text in codecs.iterdecode(chunks, encoding):
-            text = last + text if last else text.removeprefix("\ufeff")
-            *whole, last = io.StringIO(text, newline="").readlines() or [""]
-            yield from whole
-    except UnicodeError:
-        raise InvalidInput(f"{name} is not {encoding} text; name its --encoding") from None
-    if last:
-        yield last
+        with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
+            counted = _Counted(file, advance)
+            stream = io.BufferedReader(counted)
+            start = stream.peek()
+            if what := next((it for key, it in _NOT_TEXT.items() if start.startswith(key)), None):
+                raise InvalidInput(f"{name} is {what}")
+            if opener := next((it for k, it in _COMPRESSED.items() if start.startswith(k)), None):
+                yield from _expanded(name, opener(stream), counted)
+            else:
+                yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+    except OSError as error:
+        raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
 
 
 class _Counted(io.RawIOBase):
     """Counts what is read from disk, which is what progress and expansion are measured by."""
 
-    def __init__(self, stream: IO[bytes], advance: Callable[[int], None] | None) -> None:
-        self._stream, self._advance = stream, advance
-        self._ahead = stream.read(16)  # a pipe cannot be rewound
-        self.magic = self._ahead
+    def __init__(self, file: Any, advance: Callable[[int], None] | None) -> None:
+        self._file, self._advance = file, advance
         self.count = 0
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1, /) -> bytes:
-        if self._ahead:
-            wanted = len(self._ahead) if size < 0 else size
-            data, self._ahead = self._ahead[:wanted], self._ahead[wanted:]
-            data += self._stream.read(size if size < 0 else size - len(data))
-        else:
-            data = self._stream.read(size)
-        self.count += len(data)
+    def readinto(self, buffer: Any, /) -> int:
+        size: int = self._file.readinto(buffer)
+        self.count += size
         if self._advance:
-            self._advance(len(data))
-        return data
+            self._advance(size)
+        return size
 
 
-def _expanded(name: str, raw: _Counted) -> Iterator[bytes]:
-    for magic, what in _NOT_TEXT.items():
-        if raw.magic.startswith(magic):
-            raise InvalidInput(f"{name} is {what}")
-    opener = next((found for key, found in _COMPRESSED.items() if raw.magic.startswith(key)), None)
-    if opener is None:
-        yield from iter(lambda: raw.read(CHUNK_BYTES), b"")
-        return
+def _expanded(name: str, stream: io.BufferedIOBase, counted: _Counted) -> Iterator[bytes]:
     size = 0
     try:
-        with opener(raw) as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                size += len(chunk)
-                if size > min(max(EXPANSION_GRACE, raw.count * EXPANSION), EXPANDED_BYTES):
-                    raise InvalidInput(
-                        f"{name} decompresses past the limit ({EXPANSION} times its size, "
-                        f"or {EXPANDED_BYTES >> 30} GiB); decompress it yourself"
-                    )
-                yield chunk
+        while chunk := stream.read(CHUNK_BYTES):
+            size += len(chunk)
+            if size > min(max(EXPANSION_GRACE, counted.count * EXPANSION), EXPANDED_BYTES):
+                raise InvalidInput(
+                    f"{name} decompresses past the limit ({EXPANSION} times its size, "
+                    f"or {EXPANDED_BYTES >> 30} GiB); decompress it yourself"
+                )
+            yield chunk
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InvalidInput(f"{name} is compressed, but damaged or cut short: {error}") from None

@@ -4,7 +4,7 @@ A format's rules give any of these fields as text, exactly as logged.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 
 # Best first. Names are compared in lower case, without punctuation.
@@ -106,7 +106,7 @@ def guess_fields(names: Iterable[str], chosen: Mapping[str, str]) -> dict[str, s
     return fields
 
 
-def has_url(fields: Mapping[str, str]) -> bool:
+def has_url(fields: Container[str]) -> bool:
     return "url" in fields or "request" in fields
 
 

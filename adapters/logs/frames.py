@@ -1,7 +1,8 @@
 """What the steps of reading share about their frames.
 
 Every row carries `line`, its line in the file, and `seq`, which also orders the rows that came from
-one line. Text that was unwrapped from a record carries that record's time as `stamp`.
+one line. Text that was unwrapped from a record carries that record's time as `stamp`, and what it
+said beside the text as `level`, `stack` and `details`.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ import polars as pl
 from retryledger.adapters.logs.formats.schema import Role
 
 TEXT = pl.col("text")
-PLACE = ("line", "seq", "stamp")
+PLACE = ("line", "seq", "stamp", "level", "stack", "details")
 ROLE = pl.Enum(get_args(Role))
 MARKS = ("retry", "fallback", "final", "counts_alone", "fails_alone")
 """Columns that are true for the entries of a rule with that option, and otherwise null."""
@@ -48,6 +49,10 @@ def in_order(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return rows if rows["seq"].is_sorted() else rows.sort("seq", maintain_order=True)
 
 
+def among(column: str, values: pl.Series) -> pl.Expr:
+    return pl.col(column).is_in(values.implode())
+
+
 def split(rows: pl.DataFrame, by: pl.Expr | pl.Series) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows for which `by` is true, and the others. Nothing is copied if all are alike."""
     mask = (by if isinstance(by, pl.Series) else rows.with_columns(_by=by)["_by"]).fill_null(False)
@@ -56,8 +61,17 @@ def split(rows: pl.DataFrame, by: pl.Expr | pl.Series) -> tuple[pl.DataFrame, pl
     return (rows.filter(mask), rows.filter(~mask)) if mask.any() else (rows.clear(), rows)
 
 
-def per_value(values: pl.Series, read: Callable[[Any], object], dtype: pl.DataType) -> pl.Series:
-    """Apply a Python function once to each distinct value, not to each row."""
+def nulls(count: int, dtype: Any) -> pl.Series:
+    return pl.repeat(None, count, dtype=dtype, eager=True)
+
+
+def once_each(values: pl.Series, read: Callable[[pl.Series], pl.Series | pl.Expr]) -> pl.Series:
+    """Apply a function of a column to the distinct values alone, and spread its results."""
     distinct = values.drop_nulls().unique()
-    results = pl.Series([read(value) for value in distinct], dtype=dtype)
-    return values.replace_strict(distinct, results, default=None, return_dtype=dtype)
+    results = pl.select(read(distinct)).to_series()
+    return values.replace_strict(distinct, results, default=None, return_dtype=results.dtype)
+
+
+def per_value(values: pl.Series, read: Callable[[Any], object], dtype: pl.DataType) -> pl.Series:
+    """The same for a function of one value."""
+    return once_each(values, lambda distinct: pl.Series([*map(read, distinct)], dtype=dtype))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from retryledger.adapters.logs.fields import FIELDS
-from retryledger.adapters.text import encoding_of
+from retryledger.adapters.text import encoding_named
 from retryledger.domain.errors import InvalidInput
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -46,7 +46,7 @@ class ReadOptions:
         if self.year is not None and not 1970 <= self.year <= 2068:
             raise InvalidInput("--year must be from 1970 to 2068")
         if self.encoding is not None:
-            encoding_of(b"", self.encoding)
+            encoding_named(self.encoding)
         if self.date is not None and not 1973 <= self.first_day.year <= 2068:
             raise InvalidInput("--date must be from 1973 to 2068")
         for text in (self.pattern, self.method, self.timezone, *self.key):
@@ -58,6 +58,10 @@ class ReadOptions:
     @property
     def names_a_format(self) -> bool:
         return self.format is not None or self.pattern is not None
+
+    @property
+    def record_keys(self) -> list[str]:
+        return [name for name in self.key if name not in OWN_KEYS]
 
     @property
     def first_day(self) -> datetime.date:

@@ -3,23 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import TypeVar
 
 import polars as pl
 
-from retryledger.adapters.logs.files.blocks import (
-    Block,
-    Lines,
-    document_blocks,
-    holds_document,
-    unrecognised,
-)
-from retryledger.adapters.logs.files.json_values import BROKEN
-from retryledger.adapters.logs.files.source import Source
+from retryledger.adapters.logs.files.blocks import Splitter
 from retryledger.adapters.logs.formats.catalogue import built_in, chosen_formats, differences
 from retryledger.adapters.logs.formats.schema import Format
-from retryledger.adapters.logs.frames import stacked
+from retryledger.adapters.logs.frames import in_order, stacked
 from retryledger.adapters.logs.joining.identity import identify
 from retryledger.adapters.logs.joining.submissions import LogFile, submissions_of
 from retryledger.adapters.logs.matching.matcher import Found, Matcher
@@ -27,11 +21,12 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.tally import Tally, notes_of
 from retryledger.adapters.logs.values.entries import EntryReader
 from retryledger.adapters.logs.values.times import TimeReader
-from retryledger.adapters.text import StrPath, name_of, open_bytes
+from retryledger.adapters.text import StrPath, chunks_of, name_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.projections.loops.frames import SCHEMA
-from retryledger.projections.loops.messages import LINES
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -58,36 +53,53 @@ class FileReader:
     """Takes the blocks of one file through the stages that need no later block."""
 
     def __init__(
-        self, index: int, tally: Tally, formats: Sequence[Format], options: ReadOptions
+        self, index: int, name: str, formats: Sequence[Format], options: ReadOptions
     ) -> None:
-        self.matcher = Matcher(formats, options, tally)
-        self._entries = EntryReader(options, tally)
-        self.file = LogFile(index, tally, self._entries.times, self._entries.zoneless)
+        self.index, self.tally = index, Tally(name)
+        self.splitter = Splitter(formats, options, self.tally)
+        self.matcher = Matcher(formats, options, self.tally)
+        self.times = TimeReader(options, self.tally)
         # Only requests are stored, and what is assumed of messages is said only if they are all.
-        self.assumed = Tally(tally.name)
+        self.assumed = Tally(name)
         self.message_times = TimeReader(replace(options, true_times=False), self.assumed)
+        self._typist = EntryReader(options, self.times, self.tally)
+        self._entries: dict[Format, list[pl.DataFrame]] = {}
+        self._unfit: list[pl.DataFrame] = []
+        self._messages: list[pl.DataFrame] = []
+
+    def read_all(self, chunks: Iterable[bytes]) -> None:
+        """Splitting, matching and typing each have a thread, and are one block apart."""
+        blocks = chain(chain.from_iterable(self.splitter.blocks(chunks)), [None])
+        count = len(list(_overlapped(self.add, _overlapped(self.matcher.read, blocks)))) - 1
+        if not self.splitter.head.strip() and not count:
+            # Rotation leaves empty files, which must not spoil `access.log*`.
+            self.tally.warn("the file is empty")
+        elif not count:
+            self.tally.warn("no line in the file is a submission")
+        elif not (self._entries or self._messages or self.tally.unreadable):
+            raise InvalidInput(f"{self.tally.name}: {self.splitter.unrecognised()}")
 
     def add(self, found: Found) -> None:
-        file = self.file
-        for format, raw in found.entries:
-            file.formats[format.name] = format
-            file.entries.setdefault(format.name, []).append(self._entries.read(format, raw))
-        for name, lines in found.unfit:
-            file.unfit.setdefault(name, []).append(lines)
-        file.tally.reject((line, BROKEN) for lines in found.broken for line in lines)
+        for format, parts in found.entries.items():
+            self._entries.setdefault(format, []).append(self._typist.read(format, in_order(parts)))
+        self._unfit += found.unfit
         if (rows := found.messages) is not None and rows.height:
             at = self.message_times.read(rows["time"], rows["line"])
-            file.messages.append(rows.drop("time").with_columns(at=at))
+            self._messages.append(rows.drop("time").with_columns(at=at))
 
-    def messages(self) -> pl.DataFrame:
-        """The file's messages, among them some with no text that only show how far it got."""
-        if not self.file.messages:
-            return pl.DataFrame(schema=LINES)
-        # A message whose traceback went on in the next block was given again.
-        latest = pl.struct("seq", pl.col("message").is_null()).is_last_distinct()
-        rows = self.message_times.with_days(stacked(self.file.messages).filter(latest))
-        source = pl.lit(self.file.tally.name, pl.Categorical)
-        return rows.with_columns(pl.col("at").fill_null(0), source=source).select(LINES.names())
+    def take(self) -> LogFile:
+        """What has been added since the last call. Times that had only a clock are dated."""
+        entries = {format: in_order(parts) for format, parts in self._entries.items()}
+        if entries and self.times.has_clocks:
+            times = (rows.select("seq", "at", name=pl.lit(it.name)) for it, rows in entries.items())
+            dated = self.times.with_days(in_order(times))
+            for format, rows in entries.items():
+                entries[format] = rows.with_columns(dated.filter(name=format.name)["at"])
+        file = LogFile(self.index, self.tally, self._typist.zoneless, entries)
+        file.unfit = stacked([file.unfit, *self._unfit])
+        file.messages = self.message_times.with_days(stacked([file.messages, *self._messages]))
+        self._entries, self._unfit, self._messages = {}, [], []
+        return file
 
 
 def read_logs(
@@ -97,18 +109,16 @@ def read_logs(
     if not paths:
         raise InvalidInput("name at least one log file")
     formats = checked_formats(options)
-    readers: list[FileReader] = []
+    readers = [FileReader(n, name_of(path), formats, options) for n, path in enumerate(paths)]
     seen: set[str] = set()
-    for path in paths:
-        reader = FileReader(len(readers), Tally(name_of(path)), formats, options)
-        readers.append(reader)
+    for path, reader in zip(paths, readers, strict=True):
         if (real := os.path.realpath(path)) in seen:
-            reader.file.tally.warn("the file was named twice and read once")
+            reader.tally.warn("the file was named twice and read once")
             continue
         seen.add(real)
-        with open_bytes(path, advance) as chunks:
-            _read(chunks, reader, formats, options)
-    return _finished(readers, options)
+        with closing(chunks_of(path, advance)) as chunks:
+            reader.read_all(chunks)
+    return _log_of(readers, options)
 
 
 def checked_formats(options: ReadOptions) -> list[Format]:
@@ -116,67 +126,33 @@ def checked_formats(options: ReadOptions) -> list[Format]:
     formats = chosen_formats(options)
     plain = ReadOptions(format=options.format, date_order=options.date_order)
     for number, sample in enumerate(() if formats[0] in built_in() else formats[0].sample, 1):
-        tally = Tally(printable(f"--format {options.format}: sample {number}"))
-        reader = FileReader(0, tally, formats, plain)
-        _read(iter([sample.text.encode()]), reader, formats, plain)
-        if difference := next(differences(sample, _finished([reader], plain).frame), None):
-            raise InvalidInput(printable(f"{tally.name}: {difference}"))
+        name = printable(f"--format {options.format}: sample {number}")
+        reader = FileReader(0, name, formats, plain)
+        reader.read_all([sample.text.encode()])
+        if difference := next(differences(sample, _log_of([reader], plain).frame), None):
+            raise InvalidInput(printable(f"{name}: {difference}"))
     return formats
 
 
-def _read(
-    chunks: Iterator[bytes], reader: FileReader, formats: Sequence[Format], options: ReadOptions
-) -> None:
-    file, source = reader.file, Source(reader.file.tally, options.encoding)
-    first, head = b"", ""
-    while not head.strip() and (chunk := next(chunks, None)):
-        first += source.feed(chunk)
-        head = source.head(first)
-    if not head.strip():
-        # Rotation leaves empty files, which must not spoil `access.log*`.
-        file.tally.warn("the file is empty")
-        return
-    if holds_document(head, options):
-        text = (first + source.whole(chunks)).decode()
-        blocks = document_blocks(text, formats, options, file.tally)
-    else:
-        lines = Lines(head, formats, options, file.tally)
-        blocks = _blocks(lines, chain([first], source.blocks(chunks)))
-    if not _match(blocks, reader):
-        file.tally.warn("no line in the file is a submission")
-    elif not (file.formats or file.messages or file.tally.unreadable):
-        raise InvalidInput(f"{file.tally.name}: {unrecognised(head, options)}")
+def _overlapped(step: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """Like `map`, but `step` runs on another thread while the next item is being made."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        running: list[Future[_Result]] = []
+        for item in items:
+            running.append(thread.submit(step, item))
+            if len(running) > 1:  # or text would pile up in memory
+                yield running.pop(0).result()
+        yield from (each.result() for each in running)
 
 
-def _blocks(lines: Lines, texts: Iterable[bytes]) -> Iterator[Block]:
-    for text in texts:
-        yield from lines.blocks(text)
-    yield from lines.blocks(b"", last=True)
-
-
-def _match(blocks: Iterable[Block], reader: FileReader) -> int:
-    """Type each block's entries while the next block is being matched. Returns how many."""
-    count = 0
-    with ThreadPoolExecutor(max_workers=1) as typist:
-        typing: Future[None] = typist.submit(lambda: None)
-        for batch, data in blocks:
-            count += 1
-            found = reader.matcher.read(batch, data)
-            typing.result()  # or text would pile up in memory
-            typing = typist.submit(reader.add, found)
-        typing.result()
-    reader.add(reader.matcher.finish())
-    return count
-
-
-def _finished(readers: Sequence[FileReader], options: ReadOptions) -> Log:
-    files = [reader.file for reader in readers]
-    tallies = [file.tally for file in files]
+def _log_of(readers: Sequence[FileReader], options: ReadOptions) -> Log:
+    files = [reader.take() for reader in readers]
     rows = submissions_of(files)
-    messages = pl.concat(reader.messages() for reader in readers)
+    messages = pl.concat(file.message_lines() for file in files)
+    tallies = [reader.tally for reader in readers]
     if rows is not None:
-        frame, unmasked = identify(rows.with_columns(pl.col("at").fill_null(0)), options)
-        clocks = [file.times for file in files]
+        frame, unmasked = identify(rows, options)
+        clocks = [reader.times for reader in readers]
     elif messages.height:
         frame, unmasked = pl.DataFrame(schema=SCHEMA), {}
         clocks = [reader.message_times for reader in readers]

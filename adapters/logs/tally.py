@@ -19,7 +19,11 @@ class Tally:
     problems: list[tuple[int, str]] = field(default_factory=list)
     """The first unreadable lines and why. Never the lines themselves, which may hold secrets."""
     remarks: dict[str, bool] = field(default_factory=dict)
-    _lock: Lock = field(default_factory=Lock)  # blocks are split and typed on two threads
+    _lock: Lock = field(default_factory=Lock)  # each stage of reading has its own thread
+
+    def count(self, lines: int) -> None:
+        with self._lock:
+            self.lines += lines
 
     def reject(self, problems: Iterable[tuple[int, str]]) -> None:
         """Record lines that look like submissions but cannot be read."""

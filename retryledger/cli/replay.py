@@ -6,14 +6,28 @@ from typing import Annotated
 
 import typer
 
+from retryledger.adapters.config.settings import load_config, load_policy
 from retryledger.cli import findings
-from retryledger.cli import replay_options as reading
-from retryledger.cli.options import ConfigFile, Json, PolicyName, Top
-from retryledger.cli.replay_options import value
+from retryledger.cli import replay_steps as steps
+from retryledger.cli.options import ConfigFile, Json, PolicyName, Top, flag, value
+from retryledger.cli.output import warn
+from retryledger.cli.replay_options import Logs, Period, Reading
+from retryledger.domain.errors import InvalidInput
+from retryledger.services.logs.log_replay import investigate
+
+_NEEDS = {
+    "--loop": "--scenario",
+    "--storm": "--scenario",
+    "--source": "--db",
+    "--replace": "--db",
+    "--metrics-port": "--follow",
+    "--metrics-host": "--metrics-port",
+}
+_OF_A_WHOLE_LOG = {"--until", "--all", "--html", "--scenario", "--replace", "--show-secrets"}
 
 
 def replay(
-    logs: reading.Logs,
+    logs: Logs,
     follow: Annotated[
         bool,
         typer.Option(
@@ -21,10 +35,7 @@ def replay(
         ),
     ] = False,
     metrics_port: Annotated[
-        int | None,
-        typer.Option(
-            min=0, max=65_535, metavar="N", help="With --follow: serve Prometheus metrics here."
-        ),
+        int | None, value("N", "With --follow: serve Prometheus metrics here.", min=0, max=65_535)
     ] = None,
     metrics_host: Annotated[
         str | None, value("ADDRESS", "Where to serve metrics. Default: 127.0.0.1.")
@@ -33,9 +44,7 @@ def replay(
     config: ConfigFile = None,
     top: Top = 10,
     json: Json = False,
-    every_job: Annotated[
-        bool, typer.Option("--all", help="Simulate every job, not only the loops.")
-    ] = False,
+    every_job: Annotated[bool, flag("--all", "Simulate every job, not only the loops.")] = False,
     fail_on_loop: findings.FailOnLoop = False,
     html: Annotated[Path | None, value("FILE", "Also write an incident report.")] = None,
     scenario: Annotated[
@@ -48,17 +57,14 @@ def replay(
         str, value("NAME", "With --db: name the server, to keep its lines apart from others'.")
     ] = "",
     replace: Annotated[
-        bool,
-        typer.Option(
-            "--replace", help="With --db: first take back earlier imports of these files."
-        ),
+        bool, flag("--replace", "With --db: first take back earlier imports of these files.")
     ] = False,
     show_secrets: Annotated[
-        bool, typer.Option("--show-secrets", help="Print URLs unmasked. Stored ones stay masked.")
+        bool, flag("--show-secrets", "Print URLs unmasked. Stored ones stay masked.")
     ] = False,
     *,
-    period: reading.Period,
-    options: reading.Reading,
+    period: Period,
+    options: Reading,
     loop_failures: findings.LoopFailures = None,
     loop_gap: findings.LoopGap = None,
     loop_daily_failures: findings.LoopDailyFailures = None,
@@ -66,63 +72,39 @@ def replay(
     merge_clients: findings.MergeClients = False,
 ) -> None:
     """Find the loops and retry storms in logs, and what a policy would have sent instead."""
-    from retryledger.adapters.config.settings import load_config, load_policy
-    from retryledger.cli import replay_steps as steps
-    from retryledger.cli.output import warn
-    from retryledger.domain.errors import InvalidInput
-    from retryledger.services.logs.log_replay import investigate
-
     since, until = period
-    if (loop, storm) != (None, None) and scenario is None:
-        raise InvalidInput("--loop and --storm pick what --scenario FILE writes, which is missing")
-    if loop is not None and storm is not None:
-        raise InvalidInput("a scenario holds one loop or one storm; drop --loop or --storm")
-    if source and db is None:
-        raise InvalidInput("--source labels an import, so it needs --db")
-    if replace and db is None:
-        raise InvalidInput("--replace corrects an import, so it needs --db")
-    if metrics_port is not None and not follow:
-        raise InvalidInput("--metrics-port needs --follow")
-    if metrics_host is not None and metrics_port is None:
-        raise InvalidInput("--metrics-host needs --metrics-port")
-    of_a_whole_log = {
+    _check_combination({
+        "--follow": follow, "--metrics-port": metrics_port, "--metrics-host": metrics_host,
         "--until": until, "--all": every_job, "--html": html, "--scenario": scenario,
+        "--loop": loop, "--storm": storm, "--db": db, "--source": source or None,
         "--replace": replace, "--show-secrets": show_secrets,
-    }  # fmt: skip
-    if follow and (given := [name for name, chosen in of_a_whole_log.items() if chosen]):
-        raise InvalidInput(f"{given[0]} is for a whole log, and does not go with --follow")
-    if html:
-        from retryledger.services.logs.html_report import check_destination, write_replay
-
-        check_destination(html, [*logs, db, config, policy])
+    })  # fmt: skip
     options = dataclasses.replace(options, true_times=(db, since, until) != (None, None, None))
     thresholds = findings.thresholds_from(
         loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
     )
     chosen = load_config(config).policy_for() if policy is None else load_policy(policy)
+    # The store, the templates and the metrics are slow to import, and most replays need none.
     if follow:
-        from retryledger.cli.replay_follow import keep_watch
+        from retryledger.cli.replay_follow import keep_watch, note
         from retryledger.services.logs.log_watch import watching
 
-        with watching(logs, options, chosen, thresholds, db, source, since) as watch:
-            seen = keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
-        raise typer.Exit(int(seen and fail_on_loop))
+        with watching(logs, options, chosen, thresholds, note, db, source, since) as watch:
+            keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
+        raise typer.Exit(int(fail_on_loop and bool(watch.reported)))
+    if html:
+        from retryledger.services.logs.html_report import check_destination, write_replay
+
+        check_destination(html, [*logs, db, config, policy])
     with steps.progress("Reading", steps.size_of(logs)) as advance:
         found = investigate(
-            logs,
-            options,
-            chosen,
-            thresholds,
-            top=top,
-            every_job=every_job,
-            since=since,
-            until=until,
-            advance=advance,
-        )
+            logs, options, chosen, thresholds,
+            top=top, every_job=every_job, since=since, until=until, advance=advance,
+        )  # fmt: skip
     if db is not None:
-        from retryledger.services.logs import log_import
+        from retryledger.services.logs.log_import import check_storable, import_log
 
-        log_import.check_storable(found.log)
+        check_storable(found.log)
     what_if = policy is not None or every_job
     if html:
         write_replay(html, found, logs, what_if)
@@ -134,10 +116,20 @@ def replay(
     imported = None
     if db is not None:
         with steps.progress("Storing", found.frame.height) as advance:
-            imported = log_import.import_log(
+            imported = import_log(
                 db, found.log, found.analysis, logs, label=source, replace=replace, advance=advance
             )
-    shown = found.with_secrets() if show_secrets else found
-    steps.report(shown, imported, top, json, what_if)
+    steps.report(found.with_secrets() if show_secrets else found, imported, top, json, what_if)
     if fail_on_loop and looped:
         raise typer.Exit(1)
+
+
+def _check_combination(values: dict[str, object]) -> None:
+    given = {name for name, chosen in values.items() if chosen is not None and chosen is not False}
+    for name, needed in _NEEDS.items():
+        if name in given and needed not in given:
+            raise InvalidInput(f"{name} needs {needed}")
+    if given >= {"--loop", "--storm"}:
+        raise InvalidInput("a scenario holds one loop or one storm; drop --loop or --storm")
+    if "--follow" in given and (whole := given & _OF_A_WHOLE_LOG):
+        raise InvalidInput(f"{min(whole)} is for a whole log, and does not go with --follow")

@@ -23,23 +23,24 @@ _PAUSE = 1.0
 
 def keep_watch(
     watch: Watch, json: bool, stop_on_loop: bool, host: str | None, port: int | None
-) -> bool:
-    """Report until a signal, or until the input ends. Returns whether anything was found."""
+) -> None:
+    """Report until a signal, or until the input ends."""
     metrics = nullcontext("") if port is None else serving_metrics(_Metrics(watch), host, port)
     with _stop_signal() as stop, metrics as address:
         if address:
-            warn(f"metrics are at {address}", "note")
-        last = False
-        while not (last or watch.logs.finished):
-            last = stop.is_set() or (stop_on_loop and bool(watch.reporter.reported))
-            reports = watch.step(time.monotonic(), last=last)
-            for remark in watch.take_remarks():
-                warn(remark, "note")
-            for report in reports:
+            note(f"metrics are at {address}")
+        while True:
+            last = stop.is_set() or (stop_on_loop and bool(watch.reported))
+            for report in watch.step(time.monotonic(), last=last):
                 _print(report, json)
-            if not (last or watch.logs.behind or watch.logs.finished):
+            if last or watch.logs.finished:
+                return
+            if not watch.logs.behind:
                 stop.wait(_PAUSE)
-    return bool(watch.reporter.reported)
+
+
+def note(text: str) -> None:
+    warn(text, "note")
 
 
 def _print(report: Report, json: bool) -> None:
@@ -82,8 +83,8 @@ class _Metrics(Collector):
         self._watch = watch
 
     def collect(self) -> Iterable[Metric]:
-        reporter, logs = self._watch.reporter, self._watch.logs
-        going = ["loop" if isinstance(it, Loop) else "storm" for it in reporter.ongoing]
+        watch, logs = self._watch, self._watch.logs
+        going = ["loop" if isinstance(it, Loop) else "storm" for it in watch.ongoing]
         ongoing = GaugeMetricFamily(
             "retryledger_log_ongoing", "Loops and storms that have not ended.", labels=["finding"]
         )
@@ -92,7 +93,7 @@ class _Metrics(Collector):
         )
         for finding in ("loop", "storm"):
             ongoing.add_metric([finding], going.count(finding))
-            found.add_metric([finding], reporter.reported[finding])
+            found.add_metric([finding], watch.reported[finding])
         yield from (ongoing, found)
         for name, help, counts in (
             ("lines", "Lines read.", logs.lines),

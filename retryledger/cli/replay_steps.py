@@ -1,9 +1,8 @@
-"""The parts of `retryledger replay`, apart from it so that `--help` does not load them."""
+"""What `retryledger replay` shows and writes: its progress, a scenario and its report."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,6 @@ from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural
-from retryledger.domain.time import read_moment
 from retryledger.projections.loops.summary import period
 from retryledger.services.logs.log_replay import Investigation
 
@@ -22,12 +20,6 @@ if TYPE_CHECKING:
 _MORE_ADVICE = (
     "For settings to paste: retryledger recommend LOG --for toml|tenacity|urllib3|celery|sidekiq"
 )
-
-
-def moments(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
-    now = datetime.now(UTC)
-    start, end = (None if text is None else read_moment(text, now) for text in (since, until))
-    return start, end
 
 
 def size_of(logs: Sequence[str]) -> int | None:

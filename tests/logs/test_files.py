@@ -53,6 +53,14 @@ def test_a_guessed_encoding_is_named_and_can_be_corrected(tmp_path):
     assert (told.frame["url"][0], told.notes) == (quote("/поиск"), [])
 
 
+def test_text_that_is_valid_utf_8_is_read_as_that_wherever_a_read_ends(tmp_path, monkeypatch):
+    said = "ERROR Connexion refusée après 4µs ✗"
+    text = f"{ISO} {said}\n" * 200
+    for size in range(4096, 4096 + len(said) + len(ISO) + 8, 3):
+        monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+        assert set(read(tmp_path, text).messages["message"]) == {said}
+
+
 @pytest.mark.parametrize("name", ["klingon", "base64", ""])
 def test_an_unknown_encoding_is_refused(tmp_path, name):
     with pytest.raises(InvalidInput, match="--encoding"):

@@ -29,8 +29,8 @@ HOW_TO = ROOT / "docs" / "how-to" / "watching.md"
 
 
 class Watcher:
-    def __init__(self, watch, path):
-        self.watch, self.path = watch, path
+    def __init__(self, watch, path, said):
+        self.watch, self.path, self.said = watch, path, said
         self.now = 0.0
         self.reports = []
 
@@ -59,8 +59,9 @@ def follow(tmp_path):
         def start(*others, db=None):
             path = tmp_path / "app.log"
             path.touch()
-            arguments = ReadOptions(), Policy.of("default"), Thresholds(), db
-            return Watcher(stack.enter_context(watching([path, *others], *arguments)), path)
+            said = []
+            arguments = ReadOptions(), Policy.of("default"), Thresholds(), said.append, db
+            return Watcher(stack.enter_context(watching([path, *others], *arguments)), path, said)
 
         yield start
 
@@ -91,6 +92,17 @@ def test_a_loop_is_reported_once_and_again_when_the_log_goes_quiet(follow):
     it.wait(60)
     assert it.events == [("loop", 20), ("ended", 40)]
     assert it.reports[1].finding.first == START
+
+
+def test_a_restart_reports_the_loop_that_goes_on_and_not_the_one_that_is_over(follow):
+    it = follow()
+    it.log(*(access_line(n, "/earlier") for n in range(20)), *failing(4000, 12))
+    it.wait(10, steps=10)
+    assert [(each.event, each.finding.url) for each in it.reports] == [("loop", "/jobs")]
+    assert it.watch.reported == {"loop": 1}
+    assert "1 finding had ended before the watch began" in it.said[-1]
+    it.wait(60)
+    assert it.events[1:] == [("ended", 12)]
 
 
 def test_a_straggler_is_not_the_loop_come_back_but_a_new_run_is(follow):
@@ -163,7 +175,7 @@ def test_rows_wait_while_the_store_is_out_and_are_stored_after(follow, tmp_path,
         it.log(*failing(0, 20))
         it.wait(9, steps=1)
         assert it.events == [("loop", 20)]
-        assert "will be stored later" in it.watch.take_remarks()[-1]
+        assert "will be stored later" in it.said[-1]
     it.wait(9, steps=1)
     assert stored(db) == 20
 
@@ -270,7 +282,7 @@ SPLIT = ["rails", "openai", "rq", "sidekiq", "botocore", "retryledger", "w3c", "
 def test_a_log_that_comes_a_line_at_a_time_gives_the_rows_of_the_whole(tmp_path, name):
     (format,) = (each for each in growing.checked_formats(ReadOptions()) if each.name == name)
     text, path = format.sample[0].text, write(tmp_path, "")
-    logs, parts = growing.GrowingLogs([path], ReadOptions()), []
+    logs, parts = growing.GrowingLogs([path], ReadOptions(), print), []
     for number, line in enumerate(text.splitlines(keepends=True)):
         with path.open("a") as file:
             file.write(line)

@@ -4,17 +4,19 @@ A sample shows which names the records have. Polars then decodes only those that
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Collection, Sequence
+from functools import partial, reduce
+from types import NoneType
 from typing import Any
 
 import polars as pl
 from pydantic_core import from_json
 
 from retryledger.adapters.logs.fields import plain
-from retryledger.adapters.logs.files.json_values import as_text, batched_items, inside, json_line
+from retryledger.adapters.logs.files.documents import batched_items
+from retryledger.adapters.logs.files.json_values import Path, json_line, text_inside, walk
 from retryledger.adapters.logs.formats.schema import Format, Shape
-from retryledger.adapters.logs.frames import TEXT, exploded, per_value, split
+from retryledger.adapters.logs.frames import TEXT, exploded, nulls, per_value, split
 from retryledger.adapters.logs.tally import Tally
 
 Layout = dict[str, bool]
@@ -29,24 +31,20 @@ _PAIR = r'(?:^|\s)[A-Za-z_][A-Za-z0-9_.-]*=(?:"(?:[^"\\]|\\.)*"?|[^\s"]*)'
 class Records(ABC):
     shape: Shape
 
-    def __init__(self, rows: pl.DataFrame) -> None:
+    def __init__(self, rows: pl.DataFrame, layouts: list[Layout]) -> None:
         self.rows = rows
         """One for each record, with the columns that say where in the file it is."""
-
-    @property
-    @abstractmethod
-    def layouts(self) -> list[Layout]:
+        self.layouts = layouts
         """Each set of names that a record was seen to have."""
+        self.leaves = {name for each in layouts for name, nests in each.items() if not nests}
+        self.names = {name: None for layout in layouts for name in layout}
+        self._loosely = {plain(name): name for name in reversed(self.names)}
 
     @abstractmethod
     def _decode(self, names: Collection[str]) -> dict[str, pl.Series]: ...
 
-    @cached_property
-    def names(self) -> dict[str, None]:
-        return {name: None for layout in self.layouts for name in layout}
-
     def find(self, name: str) -> str | None:
-        """The records' own spelling of a name that a format uses."""
+        """The records' own spelling of a name. That of a table's column or a header may differ."""
         if name in self.names:
             return name
         return self._loosely.get(plain(name)) if self.shape == "table" or "eaders" in name else None
@@ -55,25 +53,14 @@ class Records(ABC):
         """The values under each name that the records have, or that leads into one they have."""
         sources = {name: source for name in names if (source := self._source(name))}
         decoded = self._decode({stored for stored, _ in sources.values()})
-        return {
-            name: per_value(decoded[stored], partial(_text_inside, path), pl.String())
-            if path
-            else decoded[stored]
-            for name, (stored, path) in sources.items()
-        }
+        return {name: _within(decoded[stored], rest) for name, (stored, rest) in sources.items()}
 
-    @cached_property
-    def _loosely(self) -> dict[str, str]:
-        return {plain(name): name for name in reversed(self.names)}
-
-    def _source(self, name: str) -> tuple[str, str] | None:
-        if found := self.find(name):
-            return found, ""
+    def _source(self, name: str) -> tuple[str, Sequence[str]] | None:
         steps = name.split(".")
-        for cut in range(len(steps) - 1, 0, -1):
-            outer = self.find(".".join(steps[:cut]))
-            if outer and any(layout.get(outer) is False for layout in self.layouts):
-                return outer, ".".join(steps[cut:])
+        for cut in range(len(steps), 0, -1):
+            found = self.find(".".join(steps[:cut]))
+            if found and (cut == len(steps) or found in self.leaves):
+                return found, steps[cut:]
         return None
 
 
@@ -81,12 +68,8 @@ class TableRecords(Records):
     shape = "table"
 
     def __init__(self, rows: pl.DataFrame, cells: dict[str, pl.Series]) -> None:
-        super().__init__(rows)
+        super().__init__(rows, [dict.fromkeys(cells, False)])
         self._cells = cells
-
-    @property
-    def layouts(self) -> list[Layout]:
-        return [dict.fromkeys(self._cells, False)]
 
     def _decode(self, names: Collection[str]) -> dict[str, pl.Series]:
         return {name: self._cells[name].fill_null("") for name in names}
@@ -97,29 +80,20 @@ class LogfmtRecords(Records):
 
     shape = "logfmt"
 
-    @cached_property
-    def _pairs(self) -> dict[str, pl.DataFrame]:
-        found = self.rows.select(pair=TEXT.str.extract_all(_PAIR)).with_row_index("row")
+    def __init__(self, rows: pl.DataFrame) -> None:
+        found = rows.select(pair=TEXT.str.extract_all(_PAIR)).with_row_index("row")
         parts = pl.col("pair").str.strip_chars_start().str.splitn("=", 2).struct
-        pairs = found.explode("pair").select("row", name=parts[0], value=parts[1])
-        return {
-            str(name): part
-            for (name,), part in pairs.drop_nulls().partition_by("name", as_dict=True).items()
-        }
-
-    @property
-    def layouts(self) -> list[Layout]:
-        return [dict.fromkeys(self._pairs, False)]
+        pairs = found.explode("pair").select("row", name=parts[0], value=parts[1]).drop_nulls()
+        self._pairs = {part["name"][0]: part for part in pairs.partition_by("name")}
+        super().__init__(rows, [dict.fromkeys(self._pairs, False)])
 
     def _decode(self, names: Collection[str]) -> dict[str, pl.Series]:
         columns = {}
         for name in names:
             pairs = self._pairs[name].filter(pl.col("row").diff().ne_missing(0))
             values = pairs["value"].str.strip_prefix('"').str.strip_suffix('"')
-            if values.str.contains("\\", literal=True).any():
-                values = values.str.replace_many(['\\"', "\\\\"], ['"', "\\"])
-            empty = pl.repeat(None, self.rows.height, dtype=pl.String, eager=True)
-            columns[name] = empty.scatter(pairs["row"], values)
+            values = values.str.replace_many(['\\"', "\\\\"], ['"', "\\"])
+            columns[name] = nulls(self.rows.height, pl.String).scatter(pairs["row"], values)
         return columns
 
 
@@ -133,46 +107,20 @@ class JsonRecords(Records):
     shape = "json"
 
     def __init__(self, rows: pl.DataFrame, data: bytes | None = None) -> None:
-        super().__init__(rows)
         self._data = data
-        self._paths: dict[str, dict[tuple[str, ...], None]] = {}
-        self._layouts: dict[tuple[tuple[str, bool], ...], Layout] = {}
-        walks = [list(_walk(record, ())) for record in self._distinct_records()]
-        objects = {".".join(path) for walk in walks for path, value in walk if type(value) is dict}
-        for walk in walks:
-            layout: Layout = {}
-            for path, value in walk:
-                name = ".".join(path)
-                # A null among objects is a missing object, and not a value of another sort.
-                layout[name] = type(value) is dict or (value is None and name in objects)
-                self._paths.setdefault(name, {})[path] = None
-            self._layouts.setdefault(tuple(layout.items()), layout)
-
-    @property
-    def layouts(self) -> list[Layout]:
-        return list(self._layouts.values())
-
-    def _distinct_records(self) -> Iterator[Any]:
-        flat: set[tuple[str, ...]] = set()
-        for text in self._sample():
-            record = _parsed(text)
-            if type(record) is dict and dict not in map(type, record.values()):
-                if tuple(record) in flat:
-                    continue
-                flat.add(tuple(record))
-            yield record
-
-    def _sample(self) -> list[str]:
-        texts = self.rows["text"]
-        if len(texts) <= _SPREAD:
-            return texts.to_list()
-        # A rare name, such as that of an error, changes how many names its record has.
-        sizes = texts.str.count_matches('":', literal=True).to_frame("size").with_row_index("row")
-        row = pl.col("row")
-        ends = row.head(_OF_EACH_SIZE).append(row.tail(_OF_EACH_SIZE))
-        unusual = sizes.group_by("size").agg(ends).explode("row")["row"].unique().sort()
-        spread = texts.gather_every(len(texts) // _SPREAD)
-        return [*texts.gather(unusual.head(_SAMPLE)), *spread]
+        sample = map(_parsed, _sample(rows["text"]))
+        walks = dict.fromkeys(tuple((p, type(it)) for p, it in walk(record)) for record in sample)
+        objects = {path for each in walks for path, sort in each if sort is dict}
+        # One name may be spelled both as `{"a.b": 1}` and as `{"a": {"b": 1}}`.
+        self._paths: dict[str, list[Path]] = {}
+        for path in dict.fromkeys(path for each in walks for path, _ in each):
+            self._paths.setdefault(".".join(path), []).append(path)
+        # A null among objects is a missing object, and not a value of another sort.
+        layouts = (
+            tuple((".".join(p), p in objects and sort in (dict, NoneType)) for p, sort in each)
+            for each in walks
+        )
+        super().__init__(rows, [dict(layout) for layout in dict.fromkeys(layouts)])
 
     def _decode(self, names: Collection[str]) -> dict[str, pl.Series]:
         paths = {path for name in names for path in self._paths[name]}
@@ -186,20 +134,14 @@ class JsonRecords(Records):
         if frame.height != self.rows.height:
             raise Malformed
 
-        def column(path: tuple[str, ...]) -> pl.Series:
+        def column(path: Path) -> pl.Series:
             cut = next(cut for cut in range(1, len(path) + 1) if path[:cut] in outer)
             values = frame.get_column(path[0])
             for step in path[1:cut]:
                 values = values.struct.unnest().get_column(step)
-            if cut == len(path):
-                return values
-            return per_value(values, partial(_text_inside, ".".join(path[cut:])), pl.String())
+            return _within(values.rechunk(), path[cut:])
 
-        columns: dict[str, pl.Series] = {}
-        for name in names:
-            for values in map(column, self._paths[name]):
-                columns[name] = columns[name].fill_null(values) if name in columns else values
-        return columns
+        return {name: reduce(pl.Series.fill_null, map(column, self._paths[name])) for name in names}
 
 
 def whole_objects(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -212,17 +154,27 @@ def whole_objects(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 def unbatched(records: JsonRecords, formats: Sequence[Format], tally: Tally) -> JsonRecords:
     """A record for each item of those that are batches, such as OTLP's."""
-    paths = [path for each in formats for path in each.each]
-    starts = (".".join(path.split(".")[:cut]) for path in paths for cut in (1, 2))
-    if not any(layout.get(name) is False for name in starts for layout in records.layouts):
+    paths = [path.split(".") for each in formats for path in each.each]
+    if records.leaves.isdisjoint(".".join(path[:cut]) for path in paths for cut in (1, 2)):
         return records
     texts = [
         [json_line(item) for item in batched_items(_parsed(text), formats)] or [text]
         for text in records.rows["text"]
     ]
     rows = exploded(records.rows, pl.Series(texts, dtype=pl.List(pl.String)))
-    tally.lines += rows.height - records.rows.height
+    tally.count(rows.height - records.rows.height)
     return JsonRecords(rows)
+
+
+def _sample(texts: pl.Series) -> list[str]:
+    if len(texts) <= _SPREAD:
+        return texts.to_list()
+    # A rare name, such as that of an error, changes how many names its record has.
+    sizes = texts.str.count_matches('":', literal=True).to_frame("size").with_row_index("row")
+    row = pl.col("row")
+    ends = row.head(_OF_EACH_SIZE).append(row.tail(_OF_EACH_SIZE))
+    unusual = sizes.group_by("size").agg(ends).explode("row")["row"].unique().sort()
+    return [*texts.gather(unusual.head(_SAMPLE)), *texts.gather_every(len(texts) // _SPREAD)]
 
 
 def _parsed(text: str) -> Any:
@@ -232,20 +184,12 @@ def _parsed(text: str) -> Any:
         raise Malformed from None
 
 
-def _text_inside(path: str, text: str) -> str | None:
-    found = inside(text, path)
-    return "{}" if found == {} else as_text(found)  # as Polars gives an empty object
+def _within(values: pl.Series, path: Sequence[str]) -> pl.Series:
+    return per_value(values, partial(text_inside, ".".join(path)), pl.String()) if path else values
 
 
-def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, item in value.items() if type(value) is dict else ():
-        yield (*path, key), item
-        if type(item) is dict:
-            yield from _walk(item, (*path, key))
-
-
-def _schema(paths: Collection[tuple[str, ...]]) -> dict[str, pl.DataType]:
-    inner: dict[str, list[tuple[str, ...]]] = {}
+def _schema(paths: Collection[Path]) -> dict[str, pl.DataType]:
+    inner: dict[str, list[Path]] = {}
     for first, *rest in sorted(paths):
         inner.setdefault(first, []).append(tuple(rest))
     return {

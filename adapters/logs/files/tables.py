@@ -1,8 +1,8 @@
 """Tables as records: CSV in its usual forms, and W3C logs with their `#Fields:` line."""
 
 import csv
-import re
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import polars as pl
@@ -17,8 +17,7 @@ W3C_FIELDS = "#Fields:"
 _DELIMITERS = "\t,;|"
 _TITLE_LINES = 50
 _LONGEST_HEADER = 100_000
-_LONGEST_CELL = limits.MIB
-_QUOTED = '"(?:[^"]|"")*"'
+_LONGEST_ROW = limits.MIB
 
 
 class Header(NamedTuple):
@@ -43,98 +42,90 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 
 class CsvTable:
-    """Is given the blocks of one file in turn."""
+    """The rows under a header. Polars reads a block whose every line is one sound row."""
 
     def __init__(self, header: Header, tally: Tally) -> None:
         self._header, self._tally = header, tally
+        self._schema = {str(index): pl.String for index in range(len(header.names))}
         self._line = 1
         self._held = b""
+        """A row that the last block ended in the middle of."""
 
-    def records(self, block: bytes, *, last: bool) -> Iterator[TableRecords]:
-        while self._line <= self._header.line and block:
-            block = block.partition(b"\n")[2]
-            self._line += 1
-            self._tally.lines += 1
+    def records(self, blocks: Iterable[bytes]) -> Iterator[list[TableRecords]]:
+        for block in blocks:
+            while self._line <= self._header.line and block:
+                block = block.partition(b"\n")[2]
+                self._line += 1
+                self._tally.count(1)
+            yield [self._read(block, last=False)] if block else []
+        if self._held:
+            yield [self._read(b"", last=True)]
+
+    def _read(self, block: bytes, *, last: bool) -> TableRecords:
         block, self._held = self._held + block, b""
-        if not block:
-            return
-        count = block.count(b"\n") + (not block.endswith(b"\n"))
-        table = self._parsed(block)
-        if (
-            table is not None
-            and table.height == count
-            and not (b' "' in block and _has_padded_quotes(table))
-        ):
-            table = table.with_row_index("line", self._line)
-            self._tally.lines += count
-            self._line += count
-        else:
-            table = self._sound_rows(block, last=last)
-        yield self._records(table)
-
-    def _parsed(self, rows: bytes, *, checked: bool = False) -> pl.DataFrame | None:
-        names = [str(index) for index in range(len(self._header.names))]
-        delimiter = self._header.delimiter
-        try:
-            # The first row sets the width, and keeps "x^" from being taken for a zlib stream.
-            return pl.read_csv(
-                delimiter.join(names).encode() + b"\n" + rows,
-                separator=delimiter,
-                schema=dict.fromkeys(names, pl.String),
-                truncate_ragged_lines=checked,
-            )
-        except pl.exceptions.PolarsError:
-            return None
-
-    def _sound_rows(self, block: bytes, *, last: bool) -> pl.DataFrame:
-        """The rows of a block in which some span lines or are malformed. Those are reported."""
-        gap, width = re.escape(self._header.delimiter), len(self._header.names)
-        bare = rf'[^"{gap}\n]'
-        cell = rf'(?: *{_QUOTED} *| *(?:[^ "{gap}\n]{bare}*(?:"{bare}*"{bare}*)*)?)'
-        row = rf"{cell}(?:{gap}{cell})*"
-        text = block.decode().replace("\r\n", "\n").removesuffix("\n") + "\n"
-        texts = pl.Series("text", [text]).str.extract_all(rf"{row}\n|[^\n]*\n").explode()
-        spans = TEXT.str.count_matches("\n", literal=True)
-        rows = texts.to_frame().with_columns(line=spans.cum_sum() - spans + self._line)
-        # The block may end inside a quoted cell.
-        unclosed = rows.filter(TEXT.str.contains(rf'^(?:{cell}{gap})* *"(?:[^"]|"")*\z'))["line"]
-        if len(unclosed) and not last:
-            before, rest = split(rows, pl.col("line") < unclosed[-1])
-            held = "".join(rest["text"]).encode()
-            inside = held.partition(b"\n")[2].replace(b'""', b"")
-            if b'"' not in inside and len(held) < _LONGEST_CELL:
-                rows, self._held = before, held
-        self._line += rows.select(spans.sum()).item()
-        self._tally.lines += rows.height
-        rows, unquoted = split(rows, TEXT.str.contains(rf"^{row}\n\z"))
-        self._tally.reject((line, "a quote is out of place") for line in unquoted["line"])
-        cells = TEXT.str.strip_chars_end(f"{self._header.delimiter} \n") + self._header.delimiter
-        rows = rows.with_columns(cells=cells.str.count_matches(rf"{cell}{gap}"))
-        rows, long = split(rows, pl.col("cells") <= width)
-        self._tally.reject(
-            (line, f"it has {count} cells, but the header has {width}")
-            for line, count in long.select("line", "cells").iter_rows()
-        )
-        # Polars takes no space around a cell's quotes.
-        tight = TEXT.str.replace_all(rf" *({_QUOTED}) *([{gap}\n])|({cell}[{gap}\n])", "$1$2$3")
-        table = self._parsed("".join(rows.select(tight).to_series()).encode(), checked=True)
-        assert table is not None
-        return table.with_columns(rows["line"].cast(pl.UInt32))
-
-    def _records(self, table: pl.DataFrame) -> TableRecords:
+        table = self._regular(block)
+        if table is None:
+            table = self._irregular(block, last=last)
         names = self._header.names
-        cells = [pl.col(str(index)).fill_null("").str.strip_chars() for index in range(len(names))]
-        blank = pl.all_horizontal(cell == "" for cell in cells)
-        repeated = pl.all_horizontal(cell == name for cell, name in zip(cells, names, strict=True))
+        cells = [pl.col(name).fill_null("").str.strip_chars() for name in self._schema]
         if table.select(cells[0].is_in(["", names[0]]).any()).item():
+            blank = pl.all_horizontal(cell == "" for cell in cells)
+            repeated = pl.all_horizontal(it == name for it, name in zip(cells, names, strict=True))
             table = table.filter(~blank & ~repeated)
         # Of two columns with one name, the first wins.
         columns = {name: table[str(names.index(name))] for name in names}
         return TableRecords(with_seq(table.select("line")), columns)
 
+    def _regular(self, block: bytes) -> pl.DataFrame | None:
+        # The first row sets the width, and keeps "x^" from being taken for a zlib stream.
+        data = self._header.delimiter.join(self._schema).encode() + b"\n" + block
+        try:
+            table = pl.read_csv(data, separator=self._header.delimiter, schema=self._schema)
+        except pl.exceptions.PolarsError:
+            return None
+        lines = pl.scan_lines(data).select(pl.len()).collect().item() - 1
+        padded = table.select(pl.any_horizontal(pl.all().str.starts_with(' "').any())).item()
+        if padded or table.height != lines:
+            return None
+        self._tally.count(lines)
+        self._line += lines
+        return table.with_row_index("line", self._line - lines)
 
-def _has_padded_quotes(table: pl.DataFrame) -> bool:
-    return bool(table.select(pl.any_horizontal(pl.all().str.starts_with(' "').any())).item())
+    def _irregular(self, block: bytes, *, last: bool) -> pl.DataFrame:
+        """A block in which some rows span lines, or are malformed. Those are reported."""
+        lines = io.StringIO(block.decode().replace("\r\n", "\n"), newline="\n").readlines()
+        width, rows, problems = len(self._schema), [], []
+        for at, cells, ran_out in _rows(lines, self._header.delimiter):
+            if ran_out and not last and sum(map(len, lines[at:])) < _LONGEST_ROW:
+                self._held, lines = "".join(lines[at:]).encode(), lines[:at]
+                break
+            if cells is None:
+                problems.append((self._line + at, "a quote is out of place"))
+            elif any(map(str.strip, cells[width:])):
+                why = f"it has {len(cells)} cells, but the header has {width}"
+                problems.append((self._line + at, why))
+            else:
+                rows.append((self._line + at, *cells[:width], *[""] * (width - len(cells))))
+        self._line += len(lines)
+        self._tally.count(len(rows) + len(problems))
+        self._tally.reject(problems)
+        return pl.DataFrame(rows, {"line": pl.UInt32, **self._schema}, orient="row")
+
+
+def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str] | None, bool]]:
+    """Where each row starts, its cells if it is sound, and whether the lines ran out within it."""
+    at = swallowed = 0
+    while at < len(lines):
+        # The lines that a stray quote swallowed are each read alone, so that the time is linear.
+        ahead = map(lines.__getitem__, range(at, at + 1 if at < swallowed else len(lines)))
+        reader = csv.reader(ahead, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            yield at, next(reader), False
+            at += reader.line_num
+        except csv.Error:
+            yield at, None, at + reader.line_num == len(lines)
+            swallowed = max(swallowed, at + reader.line_num - 1)
+            at += 1
 
 
 class W3cTable:

@@ -1,25 +1,19 @@
 """Which formats a run reads with: all the built-in ones, or those that the user named."""
 
+import tomllib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
 import polars as pl
+from pydantic import ValidationError
 
 from retryledger.adapters.logs.fields import guess_fields
 from retryledger.adapters.logs.formats import FOLDER, NAMES
-from retryledger.adapters.logs.formats.schema import (
-    PLACEHOLDER,
-    Format,
-    Rule,
-    Sample,
-    alternatives,
-    flaw_in,
-    groups_of,
-    load_format,
-)
+from retryledger.adapters.logs.formats.schema import Format, Rule, Sample, groups_of
 from retryledger.adapters.logs.options import ReadOptions
+from retryledger.adapters.text import text_of
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
@@ -28,7 +22,7 @@ from retryledger.domain.time import to_micros
 @cache
 def built_in() -> tuple[Format, ...]:
     """In the order in which they are offered a line."""
-    formats = (load_format(FOLDER / f"{name}.toml") for name in NAMES)
+    formats = (_parsed(path, path.read_text("utf-8")) for path in sorted(FOLDER.glob("*.toml")))
     return tuple(sorted(formats, key=lambda each: each.rank))
 
 
@@ -60,44 +54,63 @@ def _only_wraps(format: Format) -> bool:
 
 
 def _from_file(path: Path) -> Format:
-    format = load_format(path)
-
-    def refuse(cause: str) -> InvalidInput:
-        return InvalidInput(printable(f"--format {path}: {cause}"))
-
-    if not format.rules:
-        raise refuse("it has no [[rule]]")
-    keys = ("hint", "resembles", "owns", "worker", "file_name")
-    patterns = {key: getattr(format, key) for key in keys}
-    for number, rule in enumerate(format.rules, 1):
-        patterns[f"the pattern of rule {number}"] = rule.pattern
-        patterns |= {f"where.{name} of rule {number}": text for name, text in rule.where.items()}
-        used = {
-            name
-            for templates in format.rule[number - 1].fields.values()
-            for template in alternatives(templates)
-            for name, _ in PLACEHOLDER.findall(template)
-        }
-        if rule.pattern and (unknown := used - set(groups_of(rule.pattern))):
-            raise refuse(f"the pattern of rule {number} has no group named {min(unknown)}")
-    for what, pattern in patterns.items():
-        if pattern and (flaw := flaw_in(pattern)):
-            raise refuse(f"{what} is not a regular expression that can be used: {flaw}")
-    if not any(rule.fields.keys() & {"url", "id", "request", "text"} for rule in format.rules):
-        raise refuse("no rule gives a url or an id; name a group so, as in (?P<url>\\S+)")
+    try:
+        format = _parsed(path, text_of(path.read_bytes()))
+        cause = next(_flaws(format), None)
+    except OSError as error:
+        cause = str(error.strerror)
+    except tomllib.TOMLDecodeError as error:
+        cause = f"it is not valid TOML: {error}"
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = " ".join(str(step + 1 if isinstance(step, int) else step) for step in first["loc"])
+        said = "no such key" if first["type"] == "extra_forbidden" else first["msg"]
+        cause = f"{where}: {said}" if where else said.removeprefix("Value error, ")
+    if cause:
+        raise InvalidInput(printable(f"--format {path}: {cause}"))
     return format
 
 
+def _parsed(path: Path, text: str) -> Format:
+    return Format.model_validate({"name": printable(path.stem), **tomllib.loads(text)})
+
+
+def _flaws(format: Format) -> Iterator[str]:
+    if not format.rules:
+        yield "it has no [[rule]]"
+    keys = ("hint", "resembles", "owns", "worker", "file_name")
+    patterns = {key: getattr(format, key) for key in keys}
+    for number, (written, rule) in enumerate(zip(format.rule, format.rules, strict=True), 1):
+        patterns[f"the pattern of rule {number}"] = rule.pattern
+        patterns |= {f"where.{name} of rule {number}": text for name, text in rule.where.items()}
+        if rule.pattern and (unknown := written.names - {*groups_of(rule.pattern), *written.where}):
+            yield f"the pattern of rule {number} has no group named {min(unknown)}"
+    for what, pattern in patterns.items():
+        if pattern and (flaw := _flaw_in(pattern)):
+            yield f"{what} {flaw}"
+    if not any(rule.fields.keys() & {"url", "id", "request", "text"} for rule in format.rules):
+        yield "no rule gives a url or an id; name a group so, as in (?P<url>\\S+)"
+
+
+def _flaw_in(pattern: str) -> str | None:
+    try:
+        pl.Series([""]).str.contains(pattern)
+    except pl.exceptions.PolarsError as error:
+        why = next((line for line in str(error).splitlines() if line.startswith("error")), error)
+        return f"is not a regular expression that can be used: {why}"
+    return None
+
+
 def _from_pattern(pattern: str) -> Format:
-    if flaw := flaw_in(pattern):
-        raise InvalidInput(f"--pattern is not a regular expression that can be used: {flaw}")
+    if flaw := _flaw_in(pattern):
+        raise InvalidInput(f"--pattern {flaw}")
     groups = groups_of(pattern)
     fields = guess_fields(groups, {})
     if not fields.keys() & {"url", "id", "request"} or "line" in groups:
         raise InvalidInput(
             "--pattern needs a group named url or id, such as (?P<url>\\S+), and none named line"
         )
-    rule = Rule(pattern=pattern, fields={field: f"{{{name}}}" for field, name in fields.items()})
+    rule = Rule(pattern=pattern, fields={field: [f"{{{name}}}"] for field, name in fields.items()})
     return Format(name="pattern", rule=[rule], time_anywhere=True)
 
 

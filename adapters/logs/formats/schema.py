@@ -1,23 +1,19 @@
 """What a format file may say. docs/how-to/log-formats.md explains the usual keys."""
 
 import re
-import tomllib
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import polars as pl
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from retryledger.adapters.logs.fields import FIELDS, RULE_FIELDS
-from retryledger.adapters.logs.formats import FOLDER
-from retryledger.adapters.text import text_of
-from retryledger.domain.errors import InvalidInput
-from retryledger.domain.text import printable
 
 Role = Literal["request", "start", "end", "detail", "preface", "context", "wrapper", "skip"]
 Shape = Literal["json", "table", "logfmt"]
-Templates = dict[str, str | list[str]]
+Templates = dict[
+    str, Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
+]
+"""The texts that may fill each field, of which the first that can is used."""
 
 PLACEHOLDER = re.compile(r"\{([^{}?]+)(\??)\}")
 _PART = re.compile(r"%\{(\w+)\}")
@@ -44,6 +40,12 @@ class Rule(_Table):
     """A detail's outcome stands, whatever the end says after it."""
     logger: str = ""
     """Names lines that repeat another rule's. One request that both report counts once."""
+
+    @property
+    def names(self) -> set[str]:
+        """The groups, or the values of a record, that it uses."""
+        texts = (text for choices in self.fields.values() for text in choices)
+        return {*self.where, *(name for text in texts for name, _ in PLACEHOLDER.findall(text))}
 
     @property
     def stands_alone(self) -> bool:
@@ -106,6 +108,9 @@ class Format(_Table):
     rule: list[Rule] = []
     sample: list[Sample] = []
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         for rule in self.rules:
@@ -133,7 +138,7 @@ class Format(_Table):
         pattern = rule.pattern and self._expanded(rule.pattern)
         where = {} if pattern else {**self.where, **rule.where}
         groups = [name for text in (pattern or "", *where.values()) for name in groups_of(text)]
-        named = {name: f"{{{name}}}" for name in groups if name in FIELDS or name in RULE_FIELDS}
+        named = {name: [f"{{{name}}}"] for name in groups if name in FIELDS or name in RULE_FIELDS}
         shared = {} if pattern and self.where else self.fields  # those are then for records
         fields = {**shared, **named, **rule.fields}
         return rule.model_copy(update={"pattern": pattern, "where": where, "fields": fields})
@@ -146,35 +151,3 @@ class Format(_Table):
 
 def groups_of(pattern: str) -> list[str]:
     return _GROUP.findall(pattern)
-
-
-def alternatives(templates: str | list[str]) -> list[str]:
-    return [templates] if isinstance(templates, str) else templates
-
-
-def load_format(path: Path) -> Format:
-    """Read a format file, or raise `InvalidInput` with what is wrong in it."""
-    try:
-        data = path.read_bytes()
-        text = data.decode() if path.parent == FOLDER else text_of(data)
-        return Format.model_validate({"name": printable(path.stem), **tomllib.loads(text)})
-    except OSError as error:
-        cause = error.strerror
-    except tomllib.TOMLDecodeError as error:
-        cause = f"it is not valid TOML: {error}"
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = " ".join(str(step + 1 if isinstance(step, int) else step) for step in first["loc"])
-        said = "no such key" if first["type"] == "extra_forbidden" else first["msg"]
-        cause = f"{where}: {said}" if where else said.removeprefix("Value error, ")
-    raise InvalidInput(printable(f"--format {path}: {cause}"))
-
-
-def flaw_in(pattern: str) -> str | None:
-    """Why Polars cannot use a regular expression, if it cannot."""
-    try:
-        pl.Series([""]).str.contains(pattern)
-    except pl.exceptions.PolarsError as error:
-        lines = str(error).splitlines()
-        return next((line for line in lines if line.startswith("error")), str(error))
-    return None

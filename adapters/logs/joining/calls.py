@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from retryledger.adapters.logs.frames import column_or_null
+from retryledger.adapters.logs.joining.pairs import logged_at
 from retryledger.domain.outcomes import FAILURES
 from retryledger.projections.submission import CALL, SECOND, is_url
 
@@ -49,6 +50,10 @@ class _Try:
     line: int
     is_echo: bool = False
 
+    @property
+    def format(self) -> str:
+        return self.logger.partition(" ")[0]
+
 
 class _Due(NamedTuple):
     at: int
@@ -58,17 +63,14 @@ class _Due(NamedTuple):
     first_wait: float
 
 
-def with_calls(rows: pl.DataFrame, first_waits: Mapping[str, float]) -> pl.DataFrame:
+def with_calls(rows: pl.DataFrame, first_waits: Mapping[str, float | None]) -> pl.DataFrame:
     """Give one file's client rows their call as `work`, and merge retry lines into their failures.
 
     `first_waits` gives, for formats whose waits double, the wait after a first try.
     """
     rows = rows.with_columns(column_or_null(rows, name, dtype) for name, dtype in _TYPES.items())
-    at = column_or_null(rows, "ended", pl.Int64).fill_null(pl.col("at"))
-    tries = [
-        _Try(*row)
-        for row in rows.select(*_TYPES, at, "outcome", "retry", "logger", "line").iter_rows()
-    ]
+    parts = rows.select(*_TYPES, logged_at(rows), "outcome", "retry", "logger", "line")
+    tries = [_Try(*row) for row in parts.iter_rows()]
     _attach(tries, first_waits)
     _chain([each for each in tries if not each.is_echo], f"{rows['file'][0]}.")
     outcomes = pl.Series("outcome", [each.outcome for each in tries], rows.schema["outcome"])
@@ -76,39 +78,40 @@ def with_calls(rows: pl.DataFrame, first_waits: Mapping[str, float]) -> pl.DataF
     return rows.with_columns(*columns, outcomes).filter(pl.Series([not t.is_echo for t in tries]))
 
 
-def _attach(tries: list[_Try], first_waits: Mapping[str, float]) -> None:
+def _attach(tries: list[_Try], first_waits: Mapping[str, float | None]) -> None:
     # A retry line gives only the end of its URL, or none of it.
-    replies = [each for each in tries if not each.retry and each.url]
-    latest = {_bare(each.url): each for each in reversed(replies)}
+    latest = {_bare(each.url): each for each in reversed(tries) if not each.retry and each.url}
     for index, line in enumerate(tries):
         if not line.retry:
             latest.pop(_bare(line.url), None)  # so that the newest comes last
             latest[_bare(line.url)] = line
             continue
-        first_wait = first_waits.get(line.logger.partition(" ")[0])
-        if line.attempt is None and line.wait and first_wait:
+        if line.attempt is None and line.wait and (first_wait := first_waits.get(line.format)):
             line.attempt = _attempt_by_wait(line.wait, first_wait)
         earlier = tries[max(0, index - _LOOK_BACK) : index]
-        failure = next((each for each in reversed(earlier) if _is_about(line, each)), None)
-        if failure:
-            line.is_echo = True
-            failure.wait, failure.attempt = line.wait, failure.attempt or line.attempt
-            failure.cause, failure.status = (
-                failure.cause or line.cause,
-                failure.status or line.status,
-            )
-            if failure.outcome == "unexpected":
-                failure.outcome = line.outcome
+        if failure := next((each for each in reversed(earlier) if _is_about(line, each)), None):
+            _merge(line, failure)
         elif line.url is None or line.url.startswith("/"):
-            ending = _bare(line.url)
-            like = next((latest[url] for url in reversed(latest) if url.endswith(ending)), None)
-            if like:
-                line.url, line.method = like.url, like.method
-            if replies:
-                line.outcome, line.cause = "timeout", "no reply: a timeout or a connection error"
-            line.url = line.url or line.logger.partition(" ")[0]
+            _name_unanswered(line, latest)
         else:
-            line.kind = line.logger.partition(" ")[0]
+            line.kind = line.format
+
+
+def _merge(line: _Try, failure: _Try) -> None:
+    line.is_echo = True
+    failure.wait, failure.attempt = line.wait, failure.attempt or line.attempt
+    failure.cause, failure.status = failure.cause or line.cause, failure.status or line.status
+    if failure.outcome == "unexpected":
+        failure.outcome = line.outcome
+
+
+def _name_unanswered(line: _Try, latest: dict[str, _Try]) -> None:
+    ending = _bare(line.url)
+    if like := next((latest[url] for url in reversed(latest) if url.endswith(ending)), None):
+        line.url, line.method = like.url, like.method
+    if latest:  # the log shows replies, and this try has none
+        line.outcome, line.cause = "timeout", "no reply: a timeout or a connection error"
+    line.url = line.url or line.format
 
 
 def _bare(url: str | None) -> str:

@@ -5,45 +5,52 @@ Identical lines of one logger stay separate: they are what a loop looks like.
 """
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import polars as pl
 
-from retryledger.adapters.logs.frames import KNOWN, column_or_null, in_order, split, stacked
-from retryledger.adapters.logs.joining.pairs import filled_from
+from retryledger.adapters.logs.formats.schema import Format
+from retryledger.adapters.logs.frames import (
+    KNOWN,
+    among,
+    column_or_null,
+    in_order,
+    once_each,
+    split,
+    stacked,
+)
+from retryledger.adapters.logs.joining.pairs import filled_from, logged_at
 from retryledger.projections.loops.frames import FAILED
+from retryledger.projections.submission import SECOND
 
-_SECOND = 1_000_000
-_MOMENT = _SECOND // 4
-_ZONE_STEP = 900 * _SECOND
+FORMAT_NAME = pl.col("logger").cast(pl.String).str.extract(r"^(\S+)")
+
+_MOMENT = SECOND // 4
+_ZONE_STEP = 900 * SECOND
 _OWN = ("line", "seq", "logger", "source", "file", "sort", "row", "path", "moment", "loose")
+_UNTIMED = " with no time"
 _REPLY = ("outcome", "status", "duration", "retry_after")
 
 
-def on_one_clock(entries: dict[str, pl.DataFrame], zoneless: set[str]) -> dict[str, pl.DataFrame]:
+def on_one_clock(
+    entries: dict[Format, pl.DataFrame], zoneless: set[Format]
+) -> dict[Format, pl.DataFrame]:
     """Give times that have no zone the one that their neighbours in the file show them to be in."""
-    zoned = [
-        rows.select("seq", true="at") for name, rows in entries.items() if name not in zoneless
-    ]
-    if not zoned or not zoneless & entries.keys():
-        return entries
-    clock = in_order(zoned).drop_nulls()
     moved = dict(entries)
-    for name in zoneless & entries.keys():
-        near = entries[name].select("seq", "at").join_asof(clock, on="seq", strategy="nearest")
+    zoned = [rows.select("seq", true="at") for it, rows in entries.items() if it not in zoneless]
+    for format in zoneless & entries.keys() if zoned else ():
+        rows, clock = entries[format], in_order(zoned).drop_nulls()
+        near = rows.select("seq", "at").join_asof(clock, on="seq", strategy="nearest")
         ahead = near.select((pl.col("at") - pl.col("true")).median()).item() or 0
         zone = round(ahead / _ZONE_STEP) * _ZONE_STEP
-        if 0 < abs(zone) <= 56 * _ZONE_STEP and abs(ahead - zone) < 30 * _SECOND:
-            moved[name] = entries[name].with_columns(pl.col("at") - zone)
+        if 0 < abs(zone) <= 56 * _ZONE_STEP and abs(ahead - zone) < 30 * SECOND:
+            moved[format] = rows.with_columns(pl.col("at") - zone)
     return moved
 
 
 def one_for_each_id(rows: pl.DataFrame) -> pl.DataFrame:
     """For a format in which every record of a request has its id. The last reply counts."""
-    if "request_id" not in rows.columns:
-        return rows
-    shared, single = split(
-        rows, pl.col("request_id").is_duplicated() & pl.col("request_id").is_not_null()
-    )
+    shared, single = _sharing_an_id(rows)
     if shared.is_empty():
         return rows
     shared = shared.sort("at", FAILED, maintain_order=True)
@@ -67,10 +74,7 @@ def without_asides(rows: pl.DataFrame) -> pl.DataFrame:
 
     Rows of one `facet`, such as one message, all stay: a client may send one id with each retry.
     """
-    if "request_id" not in rows.columns:
-        return rows
-    request = pl.col("request_id")
-    shared, single = split(rows, request.is_duplicated() & request.is_not_null())
+    shared, single = _sharing_an_id(rows)
     if shared.is_empty():
         return rows
     key = ("request_id", "path")
@@ -81,30 +85,18 @@ def without_asides(rows: pl.DataFrame) -> pl.DataFrame:
     return in_order([single, shared.filter(~mere_mention).filter(~repeated).select(rows.columns)])
 
 
-def without_echoes(
-    rows: pl.DataFrame, loggers: Sequence[str], by: Sequence[str] = ()
-) -> pl.DataFrame:
-    """Merge the rows that different `loggers`, of which the first is trusted most, gave for one
-    request. The columns in `by` have to agree as well."""
-    columns = rows.columns
-    logged = column_or_null(rows, "ended", pl.Int64).fill_null(pl.col("at"))
-    # A line with no time was written at about that of the next one.
-    moment = logged.backward_fill().forward_fill().fill_null(0)
-    rows = _with_path(rows).with_columns(moment=moment).with_row_index("row")
-    parts = {str(name): part for (name,), part in rows.partition_by("logger", as_dict=True).items()}
-    kept, *others = (parts[name] for name in loggers)
-    for other in others:
-        kept = _merged(kept, other, ["path", *by])
-    return kept.sort("row").select(columns)
+def _sharing_an_id(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    if "request_id" not in rows.columns:
+        return rows.clear(), rows
+    return split(rows, pl.col("request_id").is_duplicated() & pl.col("request_id").is_not_null())
 
 
-def without_runs_around(runs: pl.DataFrame, sent: pl.DataFrame) -> tuple[pl.DataFrame, int]:
-    """Drop the runs of tasks whose own requests tell the same story, and say how many those were.
+def without_runs_around(runs: pl.DataFrame, sent: pl.DataFrame) -> pl.DataFrame:
+    """Drop the runs of tasks whose own requests tell the same story.
 
     Most of such a task's runs sent a request, and its requests failed at least as often as it did.
     """
-    at = column_or_null(runs, "ended", pl.Int64).fill_null(pl.col("at"))
-    ends = runs.select("url", "worker", end=at, run="seq", failed=FAILED)
+    ends = runs.select("url", "worker", end=logged_at(runs), run="seq", failed=FAILED)
     inside = (
         sent.select("at", "worker", failed=FAILED)
         .drop_nulls()
@@ -122,44 +114,77 @@ def without_runs_around(runs: pl.DataFrame, sent: pl.DataFrame) -> tuple[pl.Data
     )
     tasks = ends.group_by("url").agg(pl.len(), pl.sum("failed")).join(inside, "url")
     told = tasks.filter(2 * pl.col("sending") > pl.col("len"), pl.col("shown") >= pl.col("failed"))
-    kept = runs.join(told, "url", "anti", maintain_order="left")
-    return kept, runs.height - kept.height
+    return runs.join(told, "url", "anti", maintain_order="left")
 
 
-def _merged(kept: pl.DataFrame, other: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+def one_for_each_request(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """The rows of several formats, in the order of trust, without those that repeat another."""
+    if any(0 < part["at"].null_count() < part.height for part in parts):
+        logger = pl.col("logger").cast(pl.String)
+        logger = pl.when(pl.col("at").is_null()).then(logger + _UNTIMED).otherwise(logger)
+        parts = [part.with_columns(logger.cast(pl.Categorical)) for part in parts]
+    loggers = list(dict.fromkeys(it for part in parts for it in sorted(part["logger"].unique())))
+    rows = in_order(parts)
+    same_work = ["work"] if len(parts) == 1 and "work" in rows.columns else []
+    retries, rows = split(rows, column_or_null(rows, "retry", pl.Boolean))
+    rows = _without_echoes(rows, loggers, same_work)
+    # Handlers may repeat one rule's retry lines. Those of different rules are left to `calls`.
+    if len({it.removesuffix(_UNTIMED).rstrip("0[") for it in retries["logger"].unique()}) == 1:
+        retries = _without_echoes(retries, loggers, same_work)
+    return in_order([rows, retries]) if retries.height else rows
+
+
+def across_servers(rows: pl.DataFrame, servers: Sequence[Format]) -> pl.DataFrame:
+    """A server's access log and its error log report the same requests of the same clients."""
+    if len(servers) < 2 or "client" not in rows.columns:
+        return rows
+    names = [each.name for each in sorted(servers, key=lambda each: (each.rank, each.name))]
+    rows = rows.with_columns(logger=FORMAT_NAME, seq=pl.int_range(pl.len(), dtype=pl.Int64))
+    comparable = pl.all_horizontal(pl.col("at", "client").is_not_null())
+    served, others = split(rows, pl.col("logger").is_in(names) & comparable)
+    return in_order([_without_echoes(served, names, ["client"]), others])
+
+
+def _without_echoes(rows: pl.DataFrame, loggers: Sequence[str], same: list[str]) -> pl.DataFrame:
+    """Merge the rows that different `loggers`, of which the first is trusted most, gave for one
+    request. The columns in `same` have to agree as well."""
+    if len(loggers) < 2 or rows["logger"].n_unique() < 2:
+        return rows
+    # A line with no time was written at about that of the next one.
+    moment = logged_at(rows).backward_fill().forward_fill().fill_null(0)
+    marked = _with_path(rows).with_columns(moment=moment).with_row_index("row")
+    parts = sorted(marked.partition_by("logger"), key=lambda it: loggers.index(it["logger"][0]))
+    return reduce(partial(_merged, same=same), parts).sort("row").select(rows.columns)
+
+
+def _merged(kept: pl.DataFrame, other: pl.DataFrame, same: list[str]) -> pl.DataFrame:
     has_status = pl.col("status").is_not_null()
-    coarse = any((part["at"] % _SECOND).max() in (0, None) for part in (kept, other))
-    window = _SECOND + _MOMENT if coarse else _MOMENT
+    coarse = any((part["at"] % SECOND).max() in (0, None) for part in (kept, other))
+    window = SECOND + _MOMENT if coarse else _MOMENT
     links = pl.DataFrame(schema={"row": pl.UInt32, "echo": pl.UInt32})
-    for ours, theirs, columns in (
-        (has_status, has_status, [*key, "status"]),
-        (pl.lit(True), ~has_status, key),
-        (~has_status, has_status, key),
+    for ours, theirs, key in (
+        (has_status, has_status, ["path", "status"]),
+        (pl.lit(True), ~has_status, ["path"]),
+        (~has_status, has_status, ["path"]),
+        (has_status, has_status, ["status"]),
     ):
-        free = kept.filter(ours, ~pl.col("row").is_in(links["row"].implode()))
-        echoes = other.filter(theirs, ~pl.col("row").is_in(links["echo"].implode()))
+        free = kept.filter(ours, ~among("row", links["row"]))
+        echoes = other.filter(theirs, ~among("row", links["echo"]))
         if free.height and echoes.height:
-            links = pl.concat([links, _links(free, echoes, columns, window)])
-    links = pl.concat([links, _links_in_routers(kept, other, links, key[1:], window)])
+            found = _links(free, echoes, [*key, *same], window)
+            links = pl.concat([links, found if "path" in key else _in_routers(found, free, echoes)])
     fields = [name for name in kept.columns if name not in _OWN]
     first_echoes = links.sort("echo").unique("row", keep="first")
     said = first_echoes.join(other, left_on="echo", right_on="row").select(
         "row", pl.col(fields).name.prefix("echo ")
     )
     joined = filled_from(kept.join(said, "row", "left"), fields, "echo ").select(kept.columns)
-    return pl.concat([joined, other.filter(~pl.col("row").is_in(links["echo"].implode()))])
+    return pl.concat([joined, other.filter(~among("row", links["echo"]))])
 
 
-def _links_in_routers(
-    kept: pl.DataFrame, other: pl.DataFrame, links: pl.DataFrame, key: list[str], window: int
-) -> pl.DataFrame:
+def _in_routers(links: pl.DataFrame, ours: pl.DataFrame, theirs: pl.DataFrame) -> pl.DataFrame:
     """What logs from inside a router, as in Express, sees only the end of the path."""
-    ours = kept.filter(~pl.col("row").is_in(links["row"].implode())).drop_nulls("status")
-    theirs = other.filter(~pl.col("row").is_in(links["echo"].implode())).drop_nulls("status")
-    if ours.is_empty() or theirs.is_empty():
-        return links.clear()
-    found = _links(ours, theirs, ["status", *key], window)
-    found = found.join(ours.select("row", whole=_bare(pl.col("url"))), "row")
+    found = links.join(ours.select("row", whole=_bare(pl.col("url"))), "row")
     found = found.join(theirs.select(echo="row", end=_bare(pl.col("url"))), "echo")
     inside = pl.col("whole").str.ends_with(pl.col("end")) & (pl.col("end") != "")
     return found.filter(inside).select(links.columns)
@@ -188,9 +213,7 @@ def _links(ours: pl.DataFrame, theirs: pl.DataFrame, key: list[str], window: int
 
 
 def _with_path(rows: pl.DataFrame) -> pl.DataFrame:
-    urls = rows["url"].drop_nulls().unique()
-    paths = urls.to_frame().select(_bare(pl.col("url"))).to_series()
-    return rows.with_columns(path=pl.col("url").replace_strict(urls, paths.hash(), default=None))
+    return rows.with_columns(path=once_each(rows["url"], lambda urls: _bare(pl.lit(urls)).hash()))
 
 
 def _bare(url: pl.Expr) -> pl.Expr:

@@ -62,6 +62,7 @@ def identify(
 ) -> tuple[pl.DataFrame, dict[str, str]]:
     """The finished frame, and the full URL behind each one that was masked."""
     masks = Masks(key)
+    rows = rows.with_columns(pl.col("at").fill_null(0))
 
     def safe_url(logged: str) -> str:
         if re.match(_TASK_NAME, logged):

@@ -5,6 +5,7 @@ import polars as pl
 from retryledger.adapters.logs.fields import plain
 from retryledger.adapters.logs.files.records import Records
 from retryledger.adapters.logs.frames import TEXT, column_or_null, in_order, split, stacked
+from retryledger.adapters.logs.matching.rules import VALUE
 from retryledger.adapters.logs.values.spellings import ANY_TIME, TIMED_LINE, without_lead
 from retryledger.projections.loops.messages import may_be_trouble
 
@@ -32,29 +33,29 @@ _LINE, _TIMED = pl.col("line"), pl.col("timed")
 
 def remark_names(records: Records) -> dict[str, list[str]]:
     """The records' names for their level, their stack trace and the details of a failure."""
-    values = {name for layout in records.layouts for name, nests in layout.items() if not nests}
-    spelled = {plain(name): name for name in reversed(records.names) if name in values}
+    spelled = {plain(name): name for name in reversed(records.names) if name in records.leaves}
     return {
         role: [spelled[name] for name in names.split() if name in spelled]
         for role, names in {"level": _LEVELS, "stack": _STACKS, "details": _DETAILS}.items()
     }
 
 
-def remarks_of(rows: pl.DataFrame, names: dict[str, list[str]], prefix: str) -> pl.DataFrame:
-    """What each record says beside its message. Its values' columns start with `prefix`."""
-    nothing = pl.lit(None, pl.String)
+def remarks_of(rows: pl.DataFrame, names: dict[str, list[str]]) -> pl.DataFrame:
+    """What each record says beside its message."""
 
-    def values(role: str) -> list[pl.Expr]:
-        columns = (pl.col(prefix + name) for name in names[role])
-        return [pl.when(~each.is_in(["", "{}", "false", "0"])).then(each) for each in columns]
+    def said(name: str) -> pl.Expr:
+        return pl.when(~pl.col(VALUE + name).is_in(["", "{}", "false", "0"])).then(VALUE + name)
 
-    details = (f"{n}=" + v for n, v in zip(names["details"], values("details"), strict=True))
-    return rows.select(
-        "line",
-        level=pl.coalesce(*values("level"), nothing).replace(_PINO_LEVELS),
-        stack=_ends(pl.coalesce(*values("stack"), nothing).str.extract_all(r"(?m)^\S.*")),
-        details=pl.concat_str(nothing, *details, separator=" ", ignore_nulls=True),
-    )
+    remarks = {}
+    if names["level"]:
+        remarks["level"] = pl.coalesce(map(said, names["level"])).replace(_PINO_LEVELS)
+    if names["stack"]:
+        remarks["stack"] = _ends(
+            pl.coalesce(map(said, names["stack"])).str.extract_all(r"(?m)^\S.*")
+        )
+    if details := [f"{name}=" + said(name) for name in names["details"]]:
+        remarks["details"] = pl.concat_str(details, separator=" ", ignore_nulls=True)
+    return rows.select(**remarks)
 
 
 class MessageReader:
@@ -63,7 +64,7 @@ class MessageReader:
     def __init__(self) -> None:
         self._unfinished: list[pl.DataFrame] = []
 
-    def read(self, lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
+    def read(self, lines: pl.DataFrame) -> pl.DataFrame:
         """The messages that may tell of trouble, with their `time` as text and their continuation.
 
         The last line with a time is among them, with no `message`, to show how far the log got.
@@ -73,7 +74,7 @@ class MessageReader:
         tail = lines.tail(_LONGEST_TRACE).filter(column_or_null(lines, "stamp").is_null())
         heads = tail.select(TEXT.str.contains(TIMED_LINE) | (TEXT == "{")).to_series().arg_true()
         self._unfinished = [tail.slice(heads[-1])] if len(heads) else []
-        return _messages(_with_dumps_joined(lines), remarks)
+        return _messages(_with_dumps_joined(lines))
 
 
 def _with_dumps_joined(lines: pl.DataFrame) -> pl.DataFrame:
@@ -89,11 +90,16 @@ def _with_dumps_joined(lines: pl.DataFrame) -> pl.DataFrame:
     return in_order([joined, others]).drop("dump")
 
 
-def _messages(lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
-    rows = lines.with_columns(
-        column_or_null(lines, "stamp"), own=TEXT.str.contains(TIMED_LINE), bad=may_be_trouble(TEXT)
+def _messages(lines: pl.DataFrame) -> pl.DataFrame:
+    rows = lines.with_columns(column_or_null(lines, name) for name in ("stamp", "level"))
+    words = (
+        pl.col(name) for name in ("text", "level", "details", "stack") if name in lines.columns
     )
-    rows = _with_remarks(rows, remarks)
+    rows = rows.with_columns(
+        bad=pl.any_horizontal(map(may_be_trouble, words)).fill_null(False),
+        # A record with a time and a level of its own may well quote another time.
+        own=TEXT.str.contains(TIMED_LINE) & (pl.col("stamp").is_null() | pl.col("level").is_null()),
+    )
     # Docker gives a time to each line of a traceback, and a record to each line of its message.
     again = (_LINE.shift() == _LINE) & pl.col("stamp").eq_missing(pl.col("stamp").shift())
     stamped = pl.col("stamp").is_not_null() & ~again.fill_null(False)
@@ -113,7 +119,7 @@ def _messages(lines: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
     return found.select(
         "line",
         "seq",
-        column_or_null(found, "level"),
+        "level",
         time=pl.when(_TIMED).then(pl.coalesce("stamp", own_time)),
         message=pl.when("bad").then(said.str.head(_CHARS)),
         continuation=pl.coalesce(column_or_null(found, n) for n in ("continuation", "stack")),
@@ -126,17 +132,6 @@ def _ends(lines: pl.Expr) -> pl.Expr:
         lines.list.slice(_KEPT_LINES).list.tail(_KEPT_LINES)
     )
     return ends.list.eval(pl.element().str.head(_CHARS // 3)).list.join("\n")
-
-
-def _with_remarks(rows: pl.DataFrame, remarks: list[pl.DataFrame]) -> pl.DataFrame:
-    if not remarks:
-        return rows
-    said = stacked(remarks).unique("line", keep="last")
-    rows = rows.join(said, "line", "left", maintain_order="left")
-    more = (may_be_trouble(pl.col(name)).fill_null(False) for name in ("level", "details", "stack"))
-    # A record with a time of its own may well quote another.
-    own = pl.col("own") & (pl.col("stamp").is_null() | pl.col("level").is_null())
-    return rows.with_columns(own=own, bad=pl.col("bad") | pl.any_horizontal(more))
 
 
 def _with_continuations(rows: pl.DataFrame) -> pl.DataFrame:

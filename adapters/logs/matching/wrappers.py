@@ -41,6 +41,6 @@ def _joined(pieces: pl.DataFrame, *, last: bool) -> tuple[pl.DataFrame, pl.DataF
     pieces = pieces.with_columns(whole=(~partial).shift(fill_value=False).cum_sum().over("pair"))
     waiting, pieces = split(pieces, partial.all().over("pair", "whole") & pl.lit(not last))
     lines = pieces.group_by("pair", "whole", maintain_order=True).agg(
-        pl.col("line", "seq", "stamp").first(), TEXT.str.join("")
+        pl.col(place_of(pieces).columns).first(), TEXT.str.join("")
     )
     return lines, waiting.drop("whole")

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from retryledger.adapters.logs.frames import once_each
 from retryledger.domain.time import DAY
 
 UNITS = {
@@ -29,10 +30,7 @@ def seconds(texts: pl.Series, unit: float | None) -> pl.Series:
     found = texts.cast(pl.Float64, strict=False) * pl.Series([unit], dtype=pl.Float64)
     rows = (found.is_null() & texts.is_not_null()).arg_true()
     if len(rows):
-        spelled = texts.gather(rows)
-        distinct = spelled.unique()
-        read = _spelled(distinct, unit)
-        found = found.scatter(rows, spelled.replace_strict(distinct, read))
+        found = found.scatter(rows, once_each(texts[rows], lambda each: _spelled(each, unit)))
     value = pl.first()
     plausible = pl.when(value.is_between(0, LONGEST)).then(value.round(6))
     return found.to_frame().select(plausible).to_series()

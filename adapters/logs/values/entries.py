@@ -1,14 +1,15 @@
 """From a format's fields of text to typed entries. Lines that make no sense are reported."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import polars as pl
 
 from retryledger.adapters.logs.fields import KEY_PREFIX, guess_fields
-from retryledger.adapters.logs.files.json_values import inside
+from retryledger.adapters.logs.files.json_values import text_inside
 from retryledger.adapters.logs.formats.schema import Format
-from retryledger.adapters.logs.frames import MARKS, column_or_null, per_value, split
+from retryledger.adapters.logs.frames import MARKS, column_or_null, nulls, per_value, split
 from retryledger.adapters.logs.limits import NAME_BYTES
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.tally import Tally
@@ -24,17 +25,20 @@ from retryledger.projections.loops.frames import FAILED
 _NAMES = ("url", "id", "job", "kind", "method", "client", "user", "work")
 _REMARKS = ("payload", "agent", "referer", "cause")
 _REMARK_CHARS = 2000
-_KEPT = ("line", "seq", "role", "logger", "worker", "at", "outcome", "status", *MARKS)
+_IDS = ("pair", "request_id", "facet")
+_KEPT = (
+    *("line", "seq", "role", "logger", "worker", *MARKS),
+    *("at", "outcome", "status", "retry_after", "duration", "wait", "attempt"),
+)
 _FIRST_ADDRESS = r"^\s*([0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)(?:[,:\s]|$)"
 
 
 class EntryReader:
     """Types the entries of one file. Names are left as logged, for `identity` to settle."""
 
-    def __init__(self, options: ReadOptions, tally: Tally) -> None:
-        self._options, self._tally = options, tally
-        self.times = TimeReader(options, tally)
-        self.zoneless: set[str] = set()
+    def __init__(self, options: ReadOptions, times: TimeReader, tally: Tally) -> None:
+        self._options, self._times, self._tally = options, times, tally
+        self.zoneless: set[Format] = set()
         """The formats whose times are in no known zone."""
         self._carried: dict[tuple[str, str], str | None] = {}
 
@@ -44,45 +48,27 @@ class EntryReader:
         raw = _with_whole_url(self._with_carried(format, raw))
         if self._options.url_in:
             raw = self._with_inner_url(raw, self._options.url_in)
-        raw = raw.with_columns(time=_time(raw))
-        zoneless = self.times.zoneless
-        raw = raw.with_columns(at=self.times.read(raw["time"], raw["line"]))
-        if self.times.zoneless > zoneless:
-            self.zoneless.add(format.name)
-        rows = self._readable(format, with_reply(raw, format.outcomes))
-        has = set(rows.columns)
-        columns: list[pl.Expr | pl.Series] = [pl.col(name) for name in _KEPT if name in has]
-        if "payload" in has:
-            rows = rows.with_columns(per_value(rows["payload"], digest, pl.String()))
-        if "forwarded" in has:
-            # Each proxy appends to X-Forwarded-For, so the client comes first.
-            first = pl.col("forwarded").str.extract(_FIRST_ADDRESS)
-            rows = rows.with_columns(client=pl.coalesce(first, column_or_null(rows, "client")))
-        if has & {"cause", "error", "message"}:
-            rows = rows.with_columns(cause=_cause(rows))
-        if has >= {"request_id", "message"}:
-            rows = rows.with_columns(
-                facet=pl.col("message").str.head(16).str.replace("[0-9].*", ".")
-            )
-        if "retry_after" in has:
-            columns.append(_retry_after(rows))
-        if has & {*UNITS, "end_time"}:
-            columns.append(self._durations(rows))
-        if "wait" in has:
-            columns.append(seconds(rows["wait"], 1.0))
-        if has & {"attempt", "retries"}:
-            attempt, retries = (
-                column_or_null(rows, name).cast(pl.Int16, strict=False).cast(pl.Int32)
-                for name in ("attempt", "retries")
-            )
-            columns.append(pl.coalesce(attempt, retries + 1))
-        columns += [
-            pl.when(pl.col(name) != "").then(pl.col(name).hash())
-            for name in ("pair", "request_id", "facet")
-            if name in rows.columns
-        ]
-        texts = [*_names(rows), *(name for name in _REMARKS if name in rows.columns)]
-        return rows.select(*columns, pl.col(texts).cast(pl.Categorical))
+        rows = self._readable(format, with_reply(self._with_times(format, raw), format.outcomes))
+        rows = rows.with_columns(_derived(rows))
+        if not {*UNITS, "end_time"}.isdisjoint(rows.columns):
+            rows = rows.with_columns(self._durations(rows))
+        ids, texts = (pl.col(it) for it in _IDS if it in rows.columns), [*_names(rows), *_REMARKS]
+        return rows.select(
+            pl.selectors.by_name(_KEPT, require_all=False),
+            *(pl.when(each != "").then(each.hash()) for each in ids),
+            pl.selectors.by_name(texts, require_all=False).cast(pl.Categorical),
+        )
+
+    def _with_times(self, format: Format, raw: pl.DataFrame) -> pl.DataFrame:
+        time = column_or_null(raw, "time")
+        if "date" in raw.columns:
+            clock_only = time.str.contains(r"^[0-9]{1,2}:[0-9]{2}")
+            time = pl.when(clock_only).then(pl.col("date") + " " + time).otherwise(time)
+        raw, zoneless = raw.with_columns(time=time), self._times.zoneless
+        at = self._times.read(raw["time"], raw["line"])
+        if self._times.zoneless > zoneless:
+            self.zoneless.add(format)
+        return raw.with_columns(at=at)
 
     def _with_chosen_columns(self, format: Format, raw: pl.DataFrame) -> pl.DataFrame:
         """In a log of text, `--column` names another of the format's fields."""
@@ -105,21 +91,21 @@ class EntryReader:
         return raw.filter(pl.col("role") != "context") if format.carry else raw
 
     def _with_inner_url(self, raw: pl.DataFrame, name: str) -> pl.DataFrame:
-        def from_payload(payload: str) -> str | None:
-            found = inside(payload, name)
-            return found if isinstance(found, str) and found else None
-
-        inner = per_value(raw["url"], lambda url: from_payload(url.partition("?")[2]), pl.String())
+        inner = per_value(
+            raw["url"], lambda it: text_inside(name, it.partition("?")[2]), pl.String()
+        )
         if "payload" in raw.columns:
-            inner = per_value(raw["payload"], from_payload, pl.String()).fill_null(inner)
+            inner = per_value(raw["payload"], partial(text_inside, name), pl.String()).fill_null(
+                inner
+            )
         if inner.has_nulls():
             self._tally.warn(f"some requests have no '{name}' for --url-in and keep their own URL")
         return raw.with_columns(url=inner.fill_null(raw["url"]))
 
     def _durations(self, rows: pl.DataFrame) -> pl.Series:
-        found = pl.repeat(None, rows.height, dtype=pl.Float64, eager=True)
+        found = nulls(rows.height, pl.Float64)
         if "end_time" in rows.columns:
-            taken = (self.times.read(rows["end_time"], rows["line"]) - rows["at"]) / 1e6
+            taken = (self._times.read(rows["end_time"], rows["line"]) - rows["at"]) / 1e6
             found = taken.set((taken < 0).fill_null(False), None)
         if names := [name for name in UNITS if name in rows.columns]:
             for name in names:
@@ -160,15 +146,29 @@ def _why(row: dict[str, Any]) -> str:
     return f"its URL, or another name, is longer than the limit of {NAME_BYTES // 1024} KiB"
 
 
-def _time(raw: pl.DataFrame) -> pl.Series:
-    if "time" not in raw.columns:
-        return pl.repeat(None, raw.height, dtype=pl.String, eager=True)
-    if "date" not in raw.columns:
-        return raw["time"]
-    time = pl.col("time")
-    clock_only = time.str.contains(r"^[0-9]{1,2}:[0-9]{2}")
-    joined = pl.when(clock_only).then(pl.col("date") + " " + time).otherwise(time)
-    return raw.select(joined).to_series()
+def _derived(rows: pl.DataFrame) -> Iterator[pl.Expr | pl.Series]:
+    """The columns that are worked out from whichever fields the log has."""
+    has, field = set(rows.columns), partial(column_or_null, rows)
+    if "payload" in has:
+        yield per_value(rows["payload"], digest, pl.String())
+    if "forwarded" in has and rows["forwarded"].count():
+        # Each proxy appends to X-Forwarded-For, so the client comes first.
+        first = pl.col("forwarded").str.extract(_FIRST_ADDRESS)
+        yield pl.coalesce(first, field("client")).alias("client")
+    if has & {"cause", "error", "message"}:
+        # A record's message is the cause only if it has no status. The first line is enough.
+        message = pl.when(FAILED & pl.col("status").is_null()).then(field("message"))
+        said = pl.coalesce(field("cause"), field("error"), message).str.head(_REMARK_CHARS)
+        yield said.str.replace(r"(?s)[\r\n].*", "")
+    if has >= {"request_id", "message"}:
+        yield pl.col("message").str.head(16).str.replace("[0-9].*", ".").alias("facet")
+    if "retry_after" in has:
+        yield _retry_after(rows)
+    if "wait" in has:
+        yield seconds(rows["wait"], 1.0)
+    if has & {"attempt", "retries"}:
+        attempt, retries = (field(it).cast(pl.Int16, strict=False) for it in ("attempt", "retries"))
+        yield pl.coalesce(attempt, retries.cast(pl.Int32) + 1)
 
 
 def _with_whole_url(raw: pl.DataFrame) -> pl.DataFrame:
@@ -200,15 +200,8 @@ def _with_whole_url(raw: pl.DataFrame) -> pl.DataFrame:
     return raw.with_columns(url=url)
 
 
-def _cause(rows: pl.DataFrame) -> pl.Expr:
-    """The first line of what was said. A record's message counts only if it has no status."""
-    message = pl.when(FAILED & pl.col("status").is_null()).then(column_or_null(rows, "message"))
-    said = pl.coalesce(column_or_null(rows, "cause"), column_or_null(rows, "error"), message)
-    return said.str.head(_REMARK_CHARS).str.replace(r"(?s)[\r\n].*", "")
-
-
 def _retry_after(rows: pl.DataFrame) -> pl.Series:
-    waits = pl.repeat(None, rows.height, dtype=pl.Float64, eager=True).alias("retry_after")
+    waits = nulls(rows.height, pl.Float64).alias("retry_after")
     given = rows.with_row_index("row").drop_nulls("retry_after")
     read = [
         parse_retry_after(text, from_micros(max(at or 0, 0)))

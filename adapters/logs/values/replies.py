@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 import polars as pl
 
+from retryledger.adapters.logs.frames import column_or_null, once_each
 from retryledger.domain.outcomes import FAILURES, Outcome, logged_outcome_of
 from retryledger.projections.loops.frames import OUTCOME
 
+_REPLY = pl.Schema({"status": pl.Int16(), "outcome": OUTCOME, "reply": pl.String()})
 _STATUS = re.compile(r"(?:HTTP(?:/[0-9.]+)? )?(0{1,3}|-1|[1-9][0-9]{2})(?:[.,]0+)?(?:[ :,].*)?")
 _WORDS = {
     word: outcome
@@ -37,48 +39,43 @@ def with_reply(raw: pl.DataFrame, outcomes: Mapping[str, str]) -> pl.DataFrame:
 
     `outcomes` gives the statuses and words to which a format gives a meaning of its own.
     """
-    present: list[str] = [name for name in ("status", "outcome") if name in raw.columns]
+    said = raw.with_columns(column_or_null(raw, "status"))
+    said = said.select(name for name in ("status", "outcome") if name in said.columns)
     if "error" in raw.columns:
-        raw = raw.with_columns(sign=_signs(raw["error"]))
-        present.append("sign")
-    if not present:
-        raw, present = raw.with_columns(status=pl.lit(None, pl.String)), ["status"]
-    if present == ["status"] and raw["status"].str.len_bytes().eq(3).all(ignore_nulls=False):
-        codes = raw["status"].cast(pl.UInt16, strict=False)
-        if codes.is_between(100, 999).all(ignore_nulls=False):  # most logs: no text to compare
-            raw = raw.with_columns(codes)
-    distinct = raw.select(present).unique()
-    replies = []
-    for row in distinct.cast(pl.String).iter_rows(named=True):
-        status, outcome, error = row.get("status"), row.get("outcome"), row.get("sign")
-        word = outcomes.get(outcome or status or "", outcome)
-        if word and word != outcome and word.isdigit():
-            status, word = word, None
-        if error and error.isdigit():
-            status, error = status or error, "error"
-        replies.append((*read_reply(status, word, error), outcome or status))
-    schema = pl.Schema({"code": pl.Int16(), "meaning": OUTCOME, "reply": pl.String()})
-    meanings = distinct.hstack(pl.DataFrame(replies, schema=schema, orient="row"))
-    joined = raw.join(meanings, present, "left", nulls_equal=True, maintain_order="left")
-    return joined.drop(present).rename({"code": "status", "meaning": "outcome"})
+        said = said.with_columns(error=once_each(raw["error"], _signs))
+    # A log words its replies in few ways, and each is read once.
+    ways = said.hash_rows()
+    firsts = ways.arg_unique()
+    replies = [_reply(outcomes, **words) for words in said[firsts].iter_rows(named=True)]
+    meanings = pl.DataFrame(replies, _REPLY, orient="row")
+    return raw.with_columns(meanings[ways.replace_strict(ways[firsts], range(len(firsts)))])
 
 
-def _signs(errors: pl.Series) -> pl.Series:
+def _signs(errors: pl.Series) -> pl.Expr:
     """Each error cut down to what decides an outcome, since a log may hold millions of them."""
-    distinct = errors.drop_nulls().unique()
-    error = pl.first()
-    status = error.str.extract_groups(_STATUS_IN_ERROR).struct
-    sign = pl.coalesce(
-        status[0],
-        status[1],
+    error, status = pl.lit(errors), errors.str.extract_groups(_STATUS_IN_ERROR).struct.unnest()
+    return pl.coalesce(
+        *status,
         *(pl.when(error.str.contains(sign)).then(pl.lit(it.value)) for sign, it in _NETWORK_ERRORS),
         pl.when(~error.str.contains(r"^(?i:false|0|\{\}|\[\]|<nil>)$")).then(pl.lit("error")),
     )
-    signs = distinct.to_frame().select(sign).to_series()
-    return errors.replace_strict(distinct, signs, default=None, return_dtype=pl.String)
 
 
-def read_reply(
+def _reply(
+    own: Mapping[str, str],
+    status: str | None = None,
+    outcome: str | None = None,
+    error: str | None = None,
+) -> tuple[int | None, Outcome | None, str | None]:
+    meant = own.get(outcome or status or "", outcome)
+    if meant and meant != outcome and meant.isdigit():
+        status, meant = meant, None
+    if error and error.isdigit():
+        status, error = status or error, "error"
+    return *_read(status, meant, error), outcome or status
+
+
+def _read(
     status: str | None, outcome: str | None, error: str | None
 ) -> tuple[int | None, Outcome | None]:
     """The HTTP status, and the outcome: None if the words mean nothing to us."""

@@ -5,6 +5,7 @@ from datetime import date
 
 import polars as pl
 
+from retryledger.adapters.logs.frames import nulls
 from retryledger.adapters.logs.options import DATE_ORDERS, ReadOptions
 from retryledger.adapters.logs.tally import Tally
 from retryledger.adapters.logs.values.spellings import MONTHS, SPELLINGS, ZONE_HOURS, compiled
@@ -55,7 +56,7 @@ class TimeReader:
         # Neighbouring lines mostly share a time, so each stretch is read once.
         stretch = rows.select(pl.col("text").rle_id()).to_series()
         left = rows.with_columns(stretch=stretch).filter(pl.col("stretch").diff().ne_missing(0))
-        found = pl.repeat(None, left.height, dtype=pl.Int64, eager=True)
+        found = nulls(left.height, pl.Int64)
         left = self._read_usual(left.drop_nulls("text"), found)
         left = left.with_columns(pl.col("text").str.strip_chars(" \t[]\"'"))
         for spelling in list(self._spellings):
@@ -193,11 +194,7 @@ class TimeReader:
             problem = f"is ambiguous in day and month; pass --date-order {choices}"
             assumed = f"dates could be in several orders, and were read as {order}"
             assumed += " (see --date-order)"
-            self._doubt(
-                parts,
-                problem,
-                assumed,
-            )
+            self._doubt(parts, problem, assumed)
             self._guessed_order = order
             return named(order)
         if len(fitting) == 1:
@@ -221,7 +218,7 @@ class TimeReader:
         if numbers.select(value.is_between(36_526, 62_000).all()).item():
             problem = "looks like a spreadsheet's day number; export it as a date"
             self._doubt(numbers, problem, "times like a spreadsheet's day numbers were not read")
-            return numbers.select(pl.repeat(None, numbers.height, dtype=pl.Int64)).to_series()
+            return nulls(numbers.height, pl.Int64)
         # No two units overlap between 1973 and 5138.
         micros = (
             pl.when(value < 1e11).then(value * 1e6).when(value < 1e14).then(value * 1e3)

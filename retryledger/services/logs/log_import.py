@@ -105,13 +105,13 @@ def import_submissions(db: str, rows: Iterable[Submission], *, label: str = "") 
 class RunningImport:
     """Stores a followed log's rows every few seconds, and keeps them while the store is out."""
 
-    def __init__(self, db: str, label: str) -> None:
-        self._store, self._label = Store(db), printable(label)
+    def __init__(self, db: str, label: str, say: Callable[[str], None]) -> None:
+        self._store, self._label, self._say = Store(db), printable(label), say
         self._unstored: list[pl.DataFrame] = []
         self._unmasked: dict[str, str] = {}
         self._latest = plain_copy(pl.DataFrame(schema=SCHEMA))
         self._due = float("-inf")
-        self.trouble: str | None = None
+        self._is_out = False
 
     def add(self, rows: pl.DataFrame, unmasked: Mapping[str, str], *, dateless: bool) -> None:
         if dateless:
@@ -125,16 +125,18 @@ class RunningImport:
 
     def store(self, now: float, *, last: bool) -> None:
         waiting = sum(rows.height for rows in self._unstored)
-        if not (last or now >= self._due or (waiting >= _ROWS_PER_COMMIT and not self.trouble)):
+        if not (last or now >= self._due or (waiting >= _ROWS_PER_COMMIT and not self._is_out)):
             return
         self._due = now + _STORE_EVERY
         try:
             self._store_all()
-            self.trouble = None
+            self._is_out = False
         except StoreUnavailable as error:
             if last or waiting > _MOST_UNSTORED:
                 raise
-            self.trouble = f"{error}; what is read is kept, and will be stored later"
+            if not self._is_out:
+                self._say(f"{error}; what is read is kept, and will be stored later")
+            self._is_out = True
 
     def close(self) -> None:
         self._store.close()

@@ -1,20 +1,23 @@
 """Keeping watch on logs: `replay --follow`."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from time import process_time
 
 import polars as pl
 
-from retryledger.adapters.logs.growing import GrowingLogs, Growth
+from retryledger.adapters.logs.growing import SETTLE_SECONDS, GrowingLogs, Growth
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.text import StrPath
 from retryledger.domain.policy import Policy
+from retryledger.domain.text import plural
 from retryledger.domain.time import to_micros
 from retryledger.projections.loops.analysis import analyse
 from retryledger.projections.loops.reports import Report, Reporter
 from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.verdicts import Loop, Storm
 from retryledger.projections.loops.window import Window
 from retryledger.projections.submission import SECOND
 from retryledger.services.logs.log_import import RunningImport
@@ -29,67 +32,65 @@ def watching(
     options: ReadOptions,
     policy: Policy,
     thresholds: Thresholds,
+    say: Callable[[str], None] = lambda _: None,
     db: str | None = None,
     label: str = "",
     since: datetime | None = None,
 ) -> Iterator["Watch"]:
-    with ExitStack() as stack:
-        logs = stack.enter_context(closing(GrowingLogs(paths, options)))
-        importing = None if db is None else stack.enter_context(closing(RunningImport(db, label)))
-        yield Watch(logs, policy, thresholds, importing, to_micros(since) if since else 0)
+    """`say` is given each thing that the user should be told, once."""
+    with closing(GrowingLogs(paths, options, say)) as logs, ExitStack() as stack:
+        store = None if db is None else stack.enter_context(closing(RunningImport(db, label, say)))
+        yield Watch(logs, policy, thresholds, say, store, since)
 
 
 class Watch:
-    """Call `step` about once a second. Times are in seconds, on any steady clock."""
+    """Call `step` about once a second. Times are in seconds, on any steady clock.
+
+    What had both begun and ended in the files before the watch began is not reported, so that a
+    restart raises no alarm. `say` is told how much that was.
+    """
 
     def __init__(
         self,
         logs: GrowingLogs,
         policy: Policy,
         thresholds: Thresholds,
+        say: Callable[[str], None],
         importing: RunningImport | None,
-        since: int,
+        since: datetime | None,
     ) -> None:
-        self.logs = logs
-        self.reporter = Reporter(fewest_failures(thresholds), policy)
-        self.window = Window(thresholds)
-        self._thresholds = thresholds
-        self._importing, self._since = importing, max(since, 1)
+        self.logs, self.window = logs, Window(thresholds)
+        self._reporter = Reporter(fewest_failures(thresholds), policy)
+        self.reported: Counter[str] = Counter()
+        """How many loops, and how many storms."""
+        self._thresholds, self._say, self._importing = thresholds, say, importing
+        self._since = max(to_micros(since), 1) if since else 1
         self._reached: dict[str, tuple[int, float]] = {}
         """For each source, the time of its latest line, and when that was read."""
         self._unjudged = False
         self._due = float("-inf")
+        self._backlog: list[Report] | None = None if logs.has_pipe else []
+        """What the lines that were already there show, until they have all been judged."""
+        self._caught_up_at: float | None = None
+
+    @property
+    def ongoing(self) -> list[Loop | Storm]:
+        return self._reporter.ongoing if self._backlog is None else []
 
     def step(self, now: float, *, last: bool = False) -> list[Report]:
         if growth := self.logs.read(now, last=last):
             self._add(growth, now)
+        last |= self.logs.finished
         reports: list[Report] = []
-        full = self.window.fullness >= 0.5
-        if self._unjudged and (full or last or self.logs.finished or now >= self._due):
-            began = process_time()
-            reports += self._judged()
-            self._unjudged = False
-            self._due = now + min(_LATEST, max(_SOONEST, _REST * (process_time() - began)))
-        if not self._unjudged and self.window.fullness >= 0.05:
-            self.window.trim()
+        if self._unjudged and (last or now >= self._due or self.window.fullness >= 0.5):
+            reports += self._judged(now)
         if not self._unjudged:
-            # A log's own clock may be in any zone, and stands still when nothing is logged.
-            clocks = {
-                source: at + round((now - then) * SECOND)
-                for source, (at, then) in self._reached.items()
-            }
-            reports += self.reporter.ended(clocks)
+            reports += self._ended(now)
         if self._importing:
-            trouble = self._importing.trouble
-            self._importing.store(now, last=last or self.logs.finished)
-            if self._importing.trouble and not trouble:
-                self.logs.remarks.append(self._importing.trouble)
+            self._importing.store(now, last=last)
+        reports = self._without_history(reports, now, last=last)
+        self.reported.update(report.event for report in reports if report.event != "ended")
         return reports
-
-    def take_remarks(self) -> list[str]:
-        """What the user should be told, each thing once."""
-        remarks, self.logs.remarks = self.logs.remarks, []
-        return remarks
 
     def _add(self, growth: Growth, now: float) -> None:
         timed = pl.col("at") >= self._since
@@ -99,15 +100,41 @@ class Watch:
         both = pl.concat(part.select("source", "line", "at") for part in (rows, messages))
         for source, at in both.sort("line").group_by("source").agg(pl.last("at")).iter_rows():
             self._reached[source] = at, now
-        messages = messages.drop_nulls("message")
-        self._unjudged |= self.window.add(rows, messages)
+        self._unjudged |= self.window.add(rows, messages.drop_nulls("message"))
 
-    def _judged(self) -> list[Report]:
+    def _judged(self, now: float) -> list[Report]:
+        began = process_time()
         rows, messages = self.window.frames()
         end = max(at for at, _ in self._reached.values())
         found = analyse(rows, None, self._thresholds, messages=messages, end=end)
-        reports = list(self.reporter.started(found))
+        reports = list(self._reporter.started(found))
         if self._importing:
-            self._importing.add_messages(self.reporter.message_rows)
-        self.reporter.message_rows = []
+            self._importing.add_messages(self._reporter.message_rows)
+        self._reporter.message_rows = []
+        self._unjudged = False
+        self._due = now + min(_LATEST, max(_SOONEST, _REST * (process_time() - began)))
         return reports
+
+    def _ended(self, now: float) -> list[Report]:
+        if self.window.fullness >= 0.05:
+            self.window.trim()
+        # A log's own clock may be in any zone, and stands still when nothing is logged.
+        clocks = {it: at + round((now - then) * SECOND) for it, (at, then) in self._reached.items()}
+        return list(self._reporter.ended(clocks))
+
+    def _without_history(self, reports: list[Report], now: float, *, last: bool) -> list[Report]:
+        if self._backlog is None:
+            return reports
+        self._backlog += reports
+        if self._caught_up_at is None and not self.logs.behind:
+            self._caught_up_at = now + SETTLE_SECONDS
+        if not last and (self._unjudged or self._caught_up_at is None or now < self._caught_up_at):
+            return []
+        reports, self._backlog = self._backlog, None
+        over = {(type(it.finding), it.number) for it in reports if it.event == "ended"}
+        if over:
+            self._say(
+                f"{plural(len(over), 'finding')} had ended before the watch began; "
+                "replay without --follow shows them"
+            )
+        return [it for it in reports if (type(it.finding), it.number) not in over]
