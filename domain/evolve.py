@@ -35,8 +35,11 @@ E = TypeVar("E", bound=ev.Event)
 
 # Claims remembered when no budget asks for more, so that adding the usual budget later works.
 _RECENT = 24
+# Altering one of these takes half the time of making a frozen dataclass.
 _TIMES: dict[str, Any] = dict.fromkeys(("updated_at", "requeued_at", "due_at"), EPOCH)
 _NEW = Job(id="", kind="", url="", state=State.QUEUED, version=1, **_TIMES)
+_CLAIM = Claim(version=0, at=EPOCH, url="", token=None, due_at=EPOCH)
+_EPISODE = Episode(number=1, started_at=EPOCH, submissions=1)
 _REQUEUED_BY = {
     "explicit": "an explicit request",
     "change": "a change",
@@ -175,7 +178,8 @@ def _claimed(job: Job, event: ev.Claimed) -> Job:
     episode = _with_submission(job.episode, event.at)
     # A first attempt carries the pending change, however it ends.
     follow_up_at = job.follow_up_at if episode.submissions > 1 else None
-    claim = Claim(
+    claim = altered(
+        _CLAIM,
         version=event.version,
         at=event.at,
         url=job.url,
@@ -349,7 +353,7 @@ def _with_submission(episode: Episode | None, at: datetime) -> Episode:
     """The open episode with one more submission, or else the next episode with its first."""
     if episode and not episode.ending:
         return altered(episode, submissions=episode.submissions + 1)
-    return Episode(number=episode.number + 1 if episode else 1, started_at=at, submissions=1)
+    return altered(_EPISODE, number=episode.number + 1 if episode else 1, started_at=at)
 
 
 def _ended(episode: Episode | None, at: datetime, ending: EpisodeEnding) -> Episode | None:

@@ -61,7 +61,8 @@ class Draft:
         self.events: list[Event] = []
 
     def add(self, event_type: type[Event], **fields: Any) -> None:
-        event = event_type(version=self.job.version + 1, at=self.now, **fields)
+        fields["version"], fields["at"] = self.job.version + 1, self.now
+        event = event_type.model_validate(fields)
         self.job = evolve(self.job, event)
         self.events.append(event)
 
