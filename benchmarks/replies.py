@@ -5,10 +5,11 @@ import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psutil
 from measuring import CLI, run, show
 from servers import Postgres
 
@@ -43,6 +44,24 @@ def _serving(body: bytes, encoding: str) -> Iterator[str]:
         server.shutdown()
 
 
+@contextmanager
+def _sampling() -> Iterator[list[float]]:
+    """The MiB of this process's descendants together, since a worker is two processes."""
+    samples, done = [0.0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            with suppress(psutil.Error):
+                ours = psutil.Process().children(recursive=True)
+                samples.append(sum(process.memory_info().rss for process in ours) / 2**20)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
 def _measure(what: str, folder: Path, db: str, *, zipped: bool = False, kind: str = "") -> None:
     body = json.dumps(os.urandom(MEBIBYTES * 2**19 - 1).hex()).encode()
     config, urls = folder / "replies.toml", folder / "replies.txt"
@@ -52,16 +71,18 @@ def _measure(what: str, folder: Path, db: str, *, zipped: bool = False, kind: st
     with _serving(sent, "gzip" if zipped else "identity") as site:
         urls.write_text("".join(f"{site}/{n}\n" for n in range(REPLIES)))
         run([*CLI, "enqueue", "--from", urls, *options])
-        # A few slots are kept for other hosts, so one host needs more than 64 to fill 64.
-        work = ["work", "--once", "--concurrency", 2 * REPLIES, "--log-level", "error", "--json"]
-        usage = run([*CLI, *work, *options])
+        # A host that has not answered yet gets only a third of the slots.
+        work = ["work", "--once", "--concurrency", 4 * REPLIES, "--log-level", "error", "--json"]
+        with _sampling() as samples:
+            usage = run([*CLI, *work, *options])
     if json.loads(usage.output)["succeeded"] != REPLIES:
         raise SystemExit(f"not every job succeeded: {usage.output}")
     for file in folder.glob("replies.db*"):
         file.unlink()
-    ratio = usage.megabytes / (REPLIES * MEBIBYTES)
+    peak = max(usage.megabytes, *samples)
+    ratio = peak / (REPLIES * MEBIBYTES)
     title = f"{REPLIES} replies of {MEBIBYTES} MiB in flight, {what}"
-    detail = f"of their bytes; the whole process peaks at {usage.megabytes:,.0f} MiB"
+    detail = f"of their bytes; the worker peaks at {peak:,.0f} MiB"
     show(title, f"{ratio:.2f}x", detail, ratio <= 2)
 
 

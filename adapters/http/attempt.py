@@ -11,7 +11,7 @@ import httpx
 from retryledger.adapters import tracing
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.config.kinds import LOCATION
-from retryledger.adapters.http import classifier, kept_reply, redaction, redirects, request_builder
+from retryledger.adapters.http import classifier, kept_reply, redaction, request_builder
 from retryledger.adapters.http.classifier import Verdict
 from retryledger.adapters.http.client import Client, Received
 from retryledger.adapters.http.credentials import signature_headers
@@ -22,8 +22,9 @@ from retryledger.adapters.http.request_builder import Outgoing
 from retryledger.domain import replies
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
-from retryledger.domain.rate_limits import signals
 from retryledger.domain.time import after
+
+_MOST_REDIRECTS = 20  # as in browsers
 
 
 def _keep_in_step() -> Awaitable[None]:
@@ -130,9 +131,11 @@ class Attempt:
             elif replies.drops_request(outgoing.method, response.status_code):
                 break
             try:
-                if self._hops == redirects.MOST_REDIRECTS:
+                if self._hops == _MOST_REDIRECTS:
                     raise InvalidInput("too many redirects")
-                outgoing = redirects.following(kind, received)
+                outgoing = request_builder.redirected(
+                    kind, received.sent, response, received.headers["location"]
+                )
             except Exception as error:
                 return self._unreached(acceptance, self._of_error(error), received)
             outgoing.fresh |= acceptance is not None  # this request will get no second try
@@ -179,9 +182,8 @@ class Attempt:
         unsent: Literal["local", "stale"] | None = None,
     ) -> Answer:
         outcome, status = Outcome(verdict.outcome), received.status if received else None
-        refused = outcome == Outcome.HTTP_429 and self._policy.server_hints
-        body = received.body if received and refused else b""
-        said = signals(status or 0, received.headers if received else {}, self._now(), body)
+        headers, body = (received.headers, received.body) if received else ({}, b"")
+        said = replies.hints(outcome, status or 0, headers, self._now(), self._policy, body)
         result, blob = self._kept(outcome, verdict, received) if received else (None, None)
         reply = Reply(
             outcome=outcome,

@@ -10,21 +10,23 @@ import httpx
 
 from retryledger.adapters.config.addresses import Refused
 from retryledger.adapters.config.hooks import call, described
-from retryledger.adapters.http import redirects
+from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.http.client import Received
 from retryledger.adapters.http.content import block_page
 from retryledger.adapters.http.prepared_kind import PreparedKind
 from retryledger.adapters.http.redaction import scrubbed
+from retryledger.adapters.http.request_builder import Outgoing, located
 from retryledger.adapters.http.response_body import Unreadable
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import without_quotes
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.policy import Policy
-from retryledger.domain.replies import Asked, meaning, needs_its_body
+from retryledger.domain.replies import Asked, drops_request, has_content, meaning, needs_its_body
+from retryledger.domain.text import storable
 from retryledger.domain.time import spoken
+from retryledger.domain.urls import route
 
 _NOT_A_REPLY = (Outcome.UNKNOWN, Outcome.CLAIM_EXPIRED)
-_NO_BODY = (204, 205)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ async def of_reply(
     reads_body = bool(classify or prepared.parse or kind.check_blocked)
     asked = prepared.asked(received.sent.method, polling=polling)
     verdict = _by_status(prepared, received, asked)
-    if received.error and 200 <= status < 300 and status not in _NO_BODY:
+    if received.error and has_content(status):
         flaw = of_error(received.error, prepared.policy)
         if reads_body or needs_its_body(status, asked, flaw.outcome):
             return flaw
@@ -83,22 +85,38 @@ def _by_status(prepared: PreparedKind, received: Received, asked: Asked) -> Verd
     if outcome == Outcome.PENDING and not asked.polling:
         with suppress(InvalidInput):
             if location is not None:
-                return Verdict(outcome, ticket=str(redirects.target(sent.url, location)))
+                return Verdict(outcome, ticket=str(located(sent.url, location)))
         return Verdict(Outcome.DEGRADED, "accepted, but with no Location to poll")
     if outcome == Outcome.HTTP_429 and status == 200:
         return Verdict(outcome, "the GraphQL API has throttled it")
     if outcome == Outcome.UNEXPECTED and status == 304:
         return Verdict(outcome, "only a 2xx status is a success")
     if outcome == Outcome.UNEXPECTED and 300 <= status < 400 and location:
-        return Verdict(outcome, redirects.not_followed(prepared.kind, sent, status, location))
+        return Verdict(outcome, _not_followed(prepared.kind, sent, status, location))
     return Verdict(outcome)
+
+
+def _not_followed(kind: Kind, sent: Outgoing, status: int, location: str) -> str:
+    """It goes into an event, so it gives the target without its query and ids."""
+    try:
+        where = storable(route(str(located(sent.url, location))), 140)
+    except InvalidInput as error:
+        return f"a redirect that cannot be followed: {error}"
+    if drops_request(sent.method, status):
+        return (
+            f"redirected to {where}, which follow_redirects would reach only with a GET; "
+            "send the job there, or set redirect_is_success"
+        )
+    if kind.follow_redirects:
+        return f"redirected to {where}, in a reply that could not be read"
+    return f"redirected to {where}; send the job there, or set follow_redirects"
 
 
 async def _by_content(
     prepared: PreparedKind, received: Received, by_status: Verdict, polling: bool
 ) -> Verdict:
     response = _decoded(received)
-    has_body = response.is_success and response.status_code not in _NO_BODY
+    has_body = has_content(response.status_code)
     if classify := prepared.classify_poll if polling else prepared.classify:
         try:
             if (said := await call(classify, response)) is not None:
@@ -110,8 +128,7 @@ async def _by_content(
             if has_body:
                 why = _own_words(described(error), response)
                 return Verdict(Outcome.UNEXPECTED, f"the classifier failed: {why}")
-    walled = prepared.kind.check_blocked and response.status_code in (200, 202, 403, 503)
-    if walled and (wall := await asyncio.to_thread(block_page, response)):
+    if prepared.kind.check_blocked and (wall := await asyncio.to_thread(block_page, response)):
         return Verdict(Outcome.BLOCKED, wall)
     if prepared.parse and has_body and by_status.outcome == Outcome.OK:
         try:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Check = Callable[["Response"], Awaitable[None]]
 
+_STATUSES_OF_WALLS = (200, 202, 403, 503)
 _HEAD = 100_000
 # A block page has little text. An article that happens to carry a captcha or a login box has more.
 _MOST_WALL_TEXT = 1200
@@ -60,6 +61,8 @@ def _xml(document: bytes) -> None:
 
 def block_page(response: "Response") -> str | None:
     """What sort of wall the reply is, if it is one."""
+    if response.status_code not in _STATUSES_OF_WALLS:
+        return None
     if response.headers.get("cf-mitigated") == "challenge":
         return "a challenge page"
     page = response.content[:_HEAD].decode("latin-1").lower()

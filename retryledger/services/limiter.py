@@ -87,7 +87,9 @@ class Limiter:
         if config.kind(kind).url_budget or (policy or config.policy_for(kind)).endpoint_failures:
             return True
         rules = config.host_table.limit(_address(url)).rules if config.hosts else NO_LIMITS
-        return bool(rules.rate or rules.min_interval or rules.circuit_failures)
+        return any(
+            (rules.rate, rules.min_interval, rules.circuit_failures, rules.hold_on_retry_after)
+        )
 
     def address(self, subject: Subject) -> str:
         """The `host:port` that the request goes to."""
@@ -117,10 +119,7 @@ class Limiter:
 
     def try_lock(self, limits: Iterable[Limit]) -> set[str]:
         """Lock those that no other writer has in hand, and return the ids of the rest."""
-        wanted = {limit.id: limit for limit in limits if limit.id not in self._locked}
-        got = self._transaction.try_lock("limit", list(wanted)) if wanted else set()
-        self._read_afresh([wanted[id] for id in got])
-        return wanted.keys() - got
+        return self._lock(limits, wait=False)
 
     def try_lock_hosts(self, addresses: Iterable[str]) -> set[str]:
         """Likewise for those hosts that have limits. It returns the addresses of the rest."""
@@ -160,18 +159,14 @@ class Limiter:
         out = self._out()[host.id] if host.rules.max_in_flight else 0
         return standing.room(host, out, self._transaction.now)
 
-    def wait(self, subject: Subject) -> Wait | None:
-        """The longest that any of its limits makes the request wait."""
-        limits = [self.of_host(self.address(subject)), *self.counting(subject)]
-        self.load(limits)
-        waits = (self.standing(limit).wait(limit, self._transaction.now) for limit in limits)
-        return max(filter(None, waits), default=None)
-
     def admit(self, subject: Subject) -> Wait | None:
-        """Count the request, or say how long it has to wait."""
-        self.lock([subject])
-        if (wait := self.wait(subject)) is None:
-            self.count(subject, self.counting(subject))
+        """Count the request, or give the longest that any of its limits makes it wait."""
+        counting = self.counting(subject)
+        self._lock(counting)
+        limits = [self.of_host(self.address(subject)), *counting]
+        waits = (self.standing(limit).wait(limit, self._transaction.now) for limit in limits)
+        if (wait := max(filter(None, waits), default=None)) is None:
+            self.count(subject, counting)
         return wait
 
     def count(self, subject: Subject, limits: Sequence[Limit]) -> None:
@@ -228,17 +223,20 @@ class Limiter:
     def _policy(self, subject: Subject) -> Policy:
         return subject.policy or self.config.policy_for(subject.kind)
 
-    def _lock(self, limits: Iterable[Limit]) -> None:
-        if wanted := {limit.id: limit for limit in limits if limit.id not in self._locked}:
+    def _lock(self, limits: Iterable[Limit], *, wait: bool = True) -> set[str]:
+        """What was read of them before the lock may be out of date, so they are read again."""
+        wanted = {limit.id: limit for limit in limits if limit.id not in self._locked}
+        if not wanted:
+            return set()
+        if wait:
             self._transaction.lock("limit", list(wanted))
-            self._read_afresh(list(wanted.values()))
-
-    def _read_afresh(self, locked: Sequence[Limit]) -> None:
-        for limit in locked:
-            self._locked.add(limit.id)
-            self._standings.pop(limit.id, None)
+        got = set(wanted) if wait else self._transaction.try_lock("limit", list(wanted))
+        self._locked |= got
+        for id in got:
+            self._standings.pop(id, None)
             self._in_flight = None
-        self.load(locked)
+        self.load(wanted[id] for id in got)
+        return wanted.keys() - got
 
     def _recount(self, missing: Sequence[Limit]) -> dict[str, Standing]:
         """A URL's budget may be newer than the day's first submissions, or the ledger restored."""

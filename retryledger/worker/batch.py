@@ -56,6 +56,9 @@ class InHand(NamedTuple):
     own: Collection[str]
     """The jobs and handler runs that it has started and not yet stored the end of."""
 
+    def has_results(self) -> bool:
+        return bool(self.sent or self.handled)
+
 
 @dataclass
 class Batch:

@@ -28,6 +28,9 @@ from retryledger.adapters.logger import log
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.worker import event_loop
 
+_READY = "ready"
+_LARGE_REPLY = 2**16
+
 
 def best_sender(config: Config) -> Sender:
     """The user's own code and tracer expect one process, and a fork is safe only on Linux."""
@@ -70,8 +73,8 @@ class _ByCourier(Sender):
     async def load(self) -> None:
         if self._listening is None:
             link = await _Link.over(self._socket)
-            await anext(link.messages(), None)  # it has loaded what it needs
-            self._link, self._listening = link, asyncio.create_task(self._listen(link))
+            self._link = link if await anext(link.messages(), None) == _READY else None
+            self._listening = asyncio.create_task(self._listen(link))
         if self._link is None:
             await super().load()
 
@@ -131,10 +134,12 @@ async def _carry(sender: Sender, connection: socket.socket) -> None:
         if not answers:  # those that come in one turn of the event loop travel together
             loop.call_soon(hand_back)
         answers[number] = answer.result()
+        if len(answers[number].blob or b"") > _LARGE_REPLY:  # or all would be copied at once
+            hand_back()
 
     await sender.load()
     gc.freeze()
-    link.put(None)
+    link.put(_READY)
     async for orders in link.messages():
         for number, answer in zip(orders, sender.send(list(orders.values())), strict=True):
             answer.add_done_callback(partial(answered, number))
@@ -154,7 +159,7 @@ class _Link:
     def put(self, message: object) -> None:
         data = pickle.dumps(message)
         if not self._writer.is_closing():
-            self._writer.write(len(data).to_bytes(8) + data)
+            self._writer.writelines((len(data).to_bytes(8), data))
 
     async def messages(self) -> AsyncIterator[Any]:
         with suppress(asyncio.IncompleteReadError, ConnectionError):

@@ -32,7 +32,7 @@ class Flight:
         self._handlers: dict[asyncio.Future[Handled], str] = {}
         self._sent: list[Sent] = []
         self._handled: list[Handled] = []
-        self._in_hand = InHand([], [], ())
+        self.in_hand = InHand([], [], ())
         """The results that were taken to the store. A commit removes those that it has stored."""
         self._fault: BaseException | None = None
 
@@ -47,13 +47,10 @@ class Flight:
         return len(self._sent)
 
     def has_results(self) -> bool:
-        return bool(self._sent or self._handled or self._in_hand.sent or self._in_hand.handled)
+        return bool(self._sent or self._handled or self.in_hand.has_results())
 
     def is_empty(self) -> bool:
         return not (self._requests or self._handlers or self.has_results())
-
-    def unstored(self) -> int:
-        return len(self._own())
 
     def check(self) -> None:
         """Sending and handling contain their own errors, so one that escapes is a bug to show."""
@@ -87,10 +84,10 @@ class Flight:
             answered = answer.reply.outcome != Outcome.TIMEOUT
             self._hosts.ended(claimed.host, answered=answered)
             self._tags.ended(claimed.job.tag or "", answered=answered)
-        sent, handled, _ = self._in_hand
-        self._in_hand = InHand(sent + self._sent, handled + self._handled, self._own())
+        sent, handled, _ = self.in_hand
+        self.in_hand = InHand(sent + self._sent, handled + self._handled, self.own())
         self._sent, self._handled = [], []
-        return self._in_hand
+        return self.in_hand
 
     async def abandon(self) -> None:
         """Drop what is still out. Its claims will expire, and count as failures."""
@@ -99,11 +96,11 @@ class Flight:
             future.cancel()
         await asyncio.gather(*under_way, return_exceptions=True)
 
-    def _own(self) -> set[str]:
+    def own(self) -> set[str]:
         return {
             *(claimed.job.id for claimed in self._requests.values()),
-            *(claimed.job.id for claimed, _ in self._in_hand.sent + self._sent),
-            *(handled.run.id for handled in self._in_hand.handled + self._handled),
+            *(claimed.job.id for claimed, _ in self.in_hand.sent + self._sent),
+            *(handled.run.id for handled in self.in_hand.handled + self._handled),
             *self._handlers.values(),
         }
 

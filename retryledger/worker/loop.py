@@ -65,6 +65,7 @@ class Loop:
         self._pid, self._events = os.getpid(), asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "retryledger-store")
         self._woken = asyncio.Event()
+        self._listener = self._wake  # one object, by which the store knows whom not to wake
         self.flight = Flight(setup, concurrency, self._woken.set)
         self.contact = Contact()
         self.lease = Lease() if exclusive else None
@@ -118,7 +119,6 @@ class Loop:
         log("info", "worker", "run", decision="started", reason=reason)
 
     async def _work(self) -> None:
-        self._listener = self._wake
         self._store.listeners.append(self._listener)
         stop_listening = self._store.backend.listen(self._listener)
         try:
@@ -132,17 +132,18 @@ class Loop:
                 await self._wind_up()
 
     async def _step_or_give_up(self) -> None:
-        storing = self.flight.has_results()
         try:
             await self._step()
         except StoreUnavailable as error:
             if not self._stopping:
                 raise
-            if storing:
-                lost = plural(self.flight.unstored(), "result")
+            if self.flight.in_hand.has_results():
+                lost = plural(len(self.flight.own()), "result")
                 raise StoreUnavailable(
                     f"stopped without storing {lost}, whose claims will expire: {error}"
                 ) from None
+            if not self.flight.is_empty():
+                await self._sleep(1)
 
     async def _step(self) -> None:
         flight, lease = self.flight, self.lease
@@ -227,7 +228,7 @@ class Loop:
         batch = self._store.write(
             partial(self._make_batch, in_hand, capacity, began >= self._tidy_at),
             patience,
-            give_up=partial(self._gives_up, began if in_hand.sent or in_hand.handled else None),
+            give_up=partial(self._gives_up, began if in_hand.has_results() else None),
             quiet=self._listener,
         )
         in_hand.sent[:], in_hand.handled[:] = batch.kept_sent, batch.kept_handled
@@ -327,8 +328,8 @@ class Loop:
             with suppress(StoreError):
                 if self.flight.has_results():
                     await self._write()
-                if (lease := self.lease) and not self.contact.is_troubled():
-                    await self._call(lambda: self._store.write(lease.release, patience=2))
+                if (lease := self.lease) and lease.held:
+                    await self._call(lambda: self._store.write(lease.release, timeout=2))
         finally:
             self._thread.shutdown(wait=False)
             await self._setup.sender.close()

@@ -27,20 +27,18 @@ class Contact:
     def __init__(self) -> None:
         self._began: float | None = None
         self._has_failed = self._was_slow = False
-        self._truce_ends = self._watching_since = 0.0
-        self._ended = -math.inf
+        self._truce_ends, self._ended = 0.0, -math.inf
 
     @contextmanager
     def call(self) -> Iterator[None]:
         self._began, self._has_failed = time.monotonic(), False
         if self._began - self._ended > _SLOW_CALL:  # an idle worker looks more often than that
-            self._watching_since = self._began
+            self._keep_truce(_SHORTEST_TRUCE)
         try:
             yield
         finally:
             if self._is_outage():
-                truce = min(max(self.waited(), _SHORTEST_TRUCE), _LONGEST_TRUCE)
-                self._truce_ends = max(self._truce_ends, time.monotonic() + truce)
+                self._keep_truce(min(max(self.waited(), _SHORTEST_TRUCE), _LONGEST_TRUCE))
             self._was_slow, self._began = self.waited() > _SLOW_CALL, None
             self._ended = time.monotonic()
 
@@ -52,14 +50,12 @@ class Contact:
         began = self._began
         return 0 if began is None else time.monotonic() - began
 
-    def is_troubled(self) -> bool:
-        """Whether there is an outage, or the truce after one."""
-        return self._is_outage() or time.monotonic() < self._truce_ends
-
     def may_expire(self) -> bool:
         """Whether a claim's worker has had every chance to store its reply."""
-        watched = time.monotonic() - self._watching_since
-        return watched >= _SHORTEST_TRUCE and not self.is_troubled()
+        return not self._is_outage() and time.monotonic() >= self._truce_ends
+
+    def _keep_truce(self, seconds: float) -> None:
+        self._truce_ends = max(self._truce_ends, time.monotonic() + seconds)
 
     def _is_outage(self) -> bool:
         """A race that is quickly lost is none, and nor is a store that is always slow."""

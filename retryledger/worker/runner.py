@@ -83,8 +83,9 @@ class Worker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if not (self._loop and self._loop.is_inherited()):
-            self.stop()
+        if loop := self._loop:
+            loop.stop()
+        if not (loop and loop.is_inherited()):
             await self._background
 
     def stop(self) -> None:
@@ -120,7 +121,7 @@ class Worker:
             )
         if self._loop:
             raise InvalidInput("this worker is already running")
-        self._loop, self._ending = loop, WorkerHealth("stopped", "it was cancelled")
+        self._loop = loop
         if self._stop_asked:
             loop.stop()
         return loop
@@ -128,18 +129,20 @@ class Worker:
     async def _run(self, loop: Loop) -> WorkReport:
         try:
             report = await loop.run()
-            self._ending = WorkerHealth("stopped", "it has finished")
-            return report
-        except Exception as error:
+        except BaseException as error:
             if not loop.is_inherited():
-                self._ending, self._loop = WorkerHealth("dead", described(error), error), None
-                await self._tell(error)
+                await self._end_by(error)
             raise
-        finally:
-            if not loop.is_inherited():
-                self._loop, self._stop_asked = None, False
+        self._end(WorkerHealth("stopped", "it has finished"))
+        return report
 
-    async def _tell(self, error: Exception) -> None:
+    def _end(self, ending: WorkerHealth) -> None:
+        self._ending, self._loop, self._stop_asked = ending, None, False
+
+    async def _end_by(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            return self._end(WorkerHealth("stopped", "it was cancelled"))
+        self._end(WorkerHealth("dead", described(error), error))
         try:
             if self._on_error and inspect.isawaitable(result := self._on_error(error)):
                 await result

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -89,8 +90,9 @@ def test_a_job_whose_worker_dies_after_every_send_fails_after_three(any_cli, ser
         await asyncio.sleep(30)
 
     server.routes["poison"], workers = kill_the_worker, []
-    any_cli.configure(f"{QUICK}request_timeout = 1\nclaim_timeout = 1\n")
-    any_cli("enqueue", server.url("/poison"))
+    brief = "base_delay = 0.02\nrequest_timeout = 1\nclaim_timeout = 1\n"
+    any_cli.configure(f"[kinds.brief.policy]\n{brief}")
+    any_cli("enqueue", server.url("/poison"), "--kind", "brief")
     any_cli("enqueue", server.url("/fine"))
     while not workers or workers[-1].wait(60):
         workers.append(any_cli.start("work", "--drain", "--concurrency", 1))
@@ -149,13 +151,13 @@ def test_three_worker_processes_together_keep_to_one_hosts_interval(any_cli, ser
     any_cli.configure('[hosts."127.0.0.1"]\nmin_interval = 0.2\n')
     workers = [any_cli.start("work") for _ in range(3)]
     until(lambda: all("decision=started" in worker.log.read_text() for worker in workers))
+    began = time.monotonic()
     any_cli("enqueue", *(server.url(f"/{n}") for n in range(15)))
     until(lambda: len(server.seen) == 15)
     with Ledger(any_cli.db) as ledger:
         claims = sorted(ledger.history(job).events[1].at for job in ledger.jobs())
     assert min((b - a).total_seconds() for a, b in pairwise(claims)) >= 0.2
-    # The server hears of each claim a little later, and by how much depends on the machine.
-    assert server.seen[-1].at - server.seen[0].at >= 12 * 0.2
+    assert all(seen.at >= began + 0.2 * n for n, seen in enumerate(server.seen))
 
 
 def test_replay_reads_the_workers_own_log_and_agrees_with_the_audit(cli, server):

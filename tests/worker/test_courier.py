@@ -10,6 +10,8 @@ from processes import COMMAND, finish, until
 
 from retryledger import Ledger
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 [policy]
 base_delay = 0.05

@@ -6,6 +6,7 @@ import logging
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from aiohttp import web
@@ -59,6 +60,27 @@ def test_a_worker_is_healthy_on_standby_and_not_once_it_has_stopped():
             assert (second.health().state, second.health().healthy) == ("stopped", False)
 
     asyncio.run(scenario())
+
+
+def test_a_worker_that_died_can_be_started_again(tmp_path, server):
+    def rename(old, new):
+        with closing(sqlite3.connect(tmp_path / "ledger.db")) as connection:
+            connection.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    async def die(worker):
+        async with worker:
+            rename("rl_kinds", "gone")
+            await soon(lambda: worker.health().state == "dead")
+
+    async def scenario():
+        async with AsyncLedger(tmp_path / "ledger.db") as ledger:
+            with pytest.raises(StoreError):
+                await die(worker := Worker(ledger))
+            rename("gone", "rl_kinds")
+            await ledger.enqueue(server.url())
+            return await worker.run(drain=True)
+
+    assert asyncio.run(scenario()).succeeded == 1
 
 
 def test_a_traceback_is_logged_without_secrets_and_cannot_forge_a_record(caplog):

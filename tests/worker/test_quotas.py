@@ -12,7 +12,7 @@ from driving import DAY, HOUR, START
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, Request
+from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, NotDue, Request
 from retryledger.cli import url_check
 from retryledger.domain.hosts import HostTable
 from retryledger.domain.quotas import Rate, Window
@@ -84,7 +84,8 @@ def test_a_star_stands_only_for_leading_labels(name):
 def test_the_most_specific_entry_covers_a_host(host, entry, counted_as):
     names = ["*", "*.example", "*.eu.example", "api.example", "api.example:8443", "bücher.example"]
     entries = {name: HostLimits(max_in_flight=n) for n, name in enumerate(names, 1)}
-    assert HostTable(entries).find(host) == (counted_as, entries[entry])
+    limit = HostTable(entries).limit(host)
+    assert (limit.name, limit.rules) == (counted_as, entries[entry])
 
 
 @given(st.sampled_from([1, 7, 100, 101, 900]), st.lists(st.floats(0, 3), max_size=300))
@@ -185,6 +186,17 @@ def test_a_request_that_no_worker_sends_shares_the_rate(harness):
     )
     h.run("1h")
     assert times(h) == [0, 60]
+
+
+def test_a_guard_holds_a_whole_host_on_a_retry_after_if_asked():
+    refuse = httpx.MockTransport(lambda _: httpx.Response(429, headers={"retry-after": "500"}))
+    config = Config(hosts={"api.example": {"hold_on_retry_after": True}})
+    with Ledger(":memory:", config=config) as ledger:
+        client = ledger.guard(httpx.Client(transport=refuse))
+        assert client.get("https://api.example/a").status_code == 429
+        ledger.audit()  # which waits until the call is stored
+        with pytest.raises(NotDue, match="has asked for no more requests"):
+            client.get("https://api.example/b")
 
 
 def test_a_host_that_has_gone_quiet_is_forgotten(harness):
