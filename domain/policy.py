@@ -130,19 +130,22 @@ class Policy(Settings):
     @classmethod
     def of(cls, preset: "str | Policy" = "default", /, **settings: Any) -> "Policy":
         """A preset, or another policy, with some settings changed."""
+        if preset == "default" and not settings:
+            return cls.defaults()
         if isinstance(preset, Policy):
             base = preset.changed()
         elif (name := str(preset).strip().lower()) in PRESETS:
             base = {"name": name, **PRESETS[name]}
         else:
             raise InvalidInput(f"no preset is called {preset!r}; choose from {', '.join(PRESETS)}")
-        if preset == "default" and not settings:
-            return cls.defaults()
         return cls(**_laid_over(base, settings))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self._check_use()
+        # A setting that nothing would read is refused, so that nobody relies on it.
+        changed = self.changed()
+        self._check_use(changed)
+        self._check_companions(changed)
         # A guarded client keeps its own timeout.
         timeouts = () if self.guarded else (("request_timeout", "claim_timeout"),)
         for low, high in (*timeouts, *_RANGES):
@@ -154,9 +157,8 @@ class Policy(Settings):
         self._check_schedule()
         return self
 
-    def _check_use(self) -> None:
-        """A setting that nothing would read is refused, so that nobody relies on it."""
-        changed = self.changed()
+    def _check_use(self, changed: Mapping[str, Any]) -> None:
+        """Some settings are only for guards, and others only for workers."""
         for name in sorted(changed.keys() - _FOR_BOTH):
             if name in FOR_GUARDS and not self.guarded:
                 raise ValueError(
@@ -167,6 +169,9 @@ class Policy(Settings):
                 raise ValueError(
                     f"`{name}` applies only to a worker's jobs, and this policy is for guards"
                 )
+
+    def _check_companions(self, changed: Mapping[str, Any]) -> None:
+        """Some settings need another, or rule it out."""
         for one, others in _RIVALS.items():
             if one in changed and (rivals := [name for name in others if name in changed]):
                 raise ValueError(f"give `{one}` or `{rivals[0]}`, not both")
@@ -248,10 +253,10 @@ def spelled_out(policy: Policy) -> str:
 
 
 def _waits_in_words(policy: Policy) -> str:
-    count = policy.max_attempts - 1 if policy.max_attempts else 10**6
     if policy.guarded:
         held = f"held for up to {spoken(policy.max_delay)} at a time"
         return f"slowed after {policy.slow_after:,} and {held} once they have long been failing"
+    count = policy.max_attempts - 1 if policy.max_attempts else 10**6
     first, last = policy.backoff(policy.free_tries), policy.backoff(count)
     if not last:
         return "with no wait"
