@@ -1,58 +1,31 @@
-"""From submissions to verdicts. Logs, the audit and the dashboard all come through `analyse`.
+"""From submissions to verdicts. Logs, the audit and the dashboard all come through `analyse`."""
 
-The steps are in the modules beside this one: `messages` turns other lines into rows, `sameness`
-joins requests that are one job, `stretches` finds what passes the `thresholds`, `judgement` calls
-each a loop or sets it aside, `patterns` and `causes` say why it loops, `scenarios` runs a policy
-against it, and `storms` looks across jobs.
-"""
-
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
 
 from retryledger.domain.policy import Policy
-from retryledger.domain.simulation.scenario import Scenario
-from retryledger.domain.simulation.simulator import Simulation, simulate
-from retryledger.domain.time import after, from_micros
-from retryledger.domain.urls import host_of, route
-from retryledger.projections.loops import excuses, sameness
+from retryledger.projections.loops import sameness
+from retryledger.projections.loops.cases import Case as Case
+from retryledger.projections.loops.cases import case_of, entry_of, merged, ranked
 from retryledger.projections.loops.clock_checks import clock_faults
-from retryledger.projections.loops.estimates import estimate
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
-from retryledger.projections.loops.judgement import Excused, Judge, Looping
+from retryledger.projections.loops.judgement import Judge, Looping
 from retryledger.projections.loops.messages import Messages, stored
-from retryledger.projections.loops.patterns import change_for, diagnose, longest_run, retry_patterns
-from retryledger.projections.loops.rhythm import Rhythm
-from retryledger.projections.loops.scenarios import over_every_job, scenario_of, summed
+from retryledger.projections.loops.patterns import retry_patterns
+from retryledger.projections.loops.scenarios import over_every_job, summed
 from retryledger.projections.loops.storms import StormCase, find_storms
 from retryledger.projections.loops.stretches import Stretch, find_stretches
-from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import (
     Finding,
     Loop,
-    Pattern,
     SetAside,
     Storm,
     Unexplained,
     WhatIf,
 )
-from retryledger.projections.submission import Submission, is_url
-
-_MOST_ESTIMATES = 10  # fitting a client's settings takes longer than all else about a loop
-
-
-@dataclass(frozen=True)
-class Case:
-    """A loop with all that lies behind it. Simulated times count from its first row."""
-
-    loop: Loop
-    rows: pl.DataFrame
-    """The loop's own stretch, in time order."""
-    scenario: Scenario
-    simulation: Simulation | None = None
-    """None if the loop is not `identified`, or no policy was given."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +54,6 @@ class Analysis:
         """With only the loops that retrying makes, since retry settings cure no others."""
         return replace(self, cases=tuple(case for case in self.cases if case.loop.retries))
 
-    def under(self, policy: Policy) -> "Analysis":
-        """With each loop simulated under another policy. `what_if` stays as it was."""
-        return replace(self, cases=tuple(_simulated(case, policy) for case in self.cases))
-
     def summary(self) -> dict[str, object]:
         """The fields that a command adds to its JSON."""
         names = ("loops", "storms", "set_aside", "what_if", "warnings")
@@ -108,49 +77,39 @@ def analyse(
     last time, if that may be later than the last submission's.
     """
     thresholds, own = thresholds or Thresholds(), by_kind or {}
-    fewest = fewest_failures(thresholds)
     end = max(end or 0, frame.select(pl.max("at")).item() or 0)
     frame, told = stored(frame)
+    said = None
+    if messages is not None and messages.height:
+        said = Messages(messages, frame, thresholds.fewest)
+        frame, told = said.requests, said.rows
     faults = clock_faults(frame)
-    warnings = [f"{fault.source}: {fault.words}" for fault in faults]
     broken = {fault.source for fault in faults if fault.hides_rhythm}
+    frame = sameness.without_cache_busters(sameness.as_guarded(frame), thresholds.fewest)
 
-    def verdicts(rows: pl.DataFrame) -> list[Looping | Excused]:
-        judge = Judge(rows, thresholds, end, broken)
-        return list(map(judge.judge, find_stretches(rows, thresholds)))
-
-    said = None if messages is None or messages.is_empty() else Messages(messages, frame, fewest)
-    of_messages = verdicts(said.rows if said else told)
-    frame = sameness.without_cache_busters(
-        sameness.as_guarded(said.requests if said else frame), fewest
-    )
-    joined = sameness.by_route(sameness.with_redirect_loops(frame, fewest), fewest)
     cases, excused = [], []
-    for verdict in (*verdicts(joined), *of_messages):
-        if isinstance(verdict, Looping):
-            chosen = policy and own.get(verdict.rows.first.kind, policy)
-            cases.append(_simulated(_case(verdict, thresholds, end), chosen))
-        else:
-            excused.append(excuses.entry_of(verdict, thresholds))
-    cases = _ranked(cases)
-    storms = find_storms(_outside_chains(frame, cases, broken), thresholds)
+    for rows in (sameness.joined(frame, thresholds.fewest), told):
+        judge = Judge(rows, thresholds, end, broken)
+        for stretch in find_stretches(rows, thresholds):
+            if isinstance(verdict := judge.judge(stretch), Looping):
+                cases.append(case_of(verdict, thresholds))
+            else:
+                excused.append(entry_of(stretch, verdict, thresholds))
+    cases = [case.under(policy and own.get(case.loop.kind, policy)) for case in ranked(cases)]
+    storms = find_storms(_for_storms(frame, cases, broken), thresholds)
 
-    if policy and every_job:
-        what_if = over_every_job(frame, policy, thresholds)
-    else:
-        runs = [(case.loop.submissions, case.simulation) for case in cases if case.simulation]
-        left_out = sum(
-            case.loop.submissions
-            for case in cases
-            if not (case.loop.identified or case.loop.message)
-        )
-        what_if = summed(policy.name if policy else "", "loops", runs, left_out)
+    warnings = [f"{fault.source}: {fault.words}" for fault in faults]
     if apart := sorted({c.loop.kind for c in cases if own.get(c.loop.kind, policy) != policy}):
         warnings.append(f"these kinds were simulated under their own policies: {', '.join(apart)}")
-    excused += excuses.repeated_reads(joined, thresholds)
-    aside = excuses.merged(excused, storms)
-    rest = said.unexplained(it.stretch.rows.first.job for it in of_messages) if said else (0, ())
-    return Analysis(tuple(cases), tuple(storms), aside, what_if, tuple(warnings), *rest)
+    judged = [*(case.loop.job for case in cases), *(entry.job for entry in excused)]
+    return Analysis(
+        tuple(cases),
+        tuple(storms),
+        merged(excused, storms),
+        over_every_job(frame, policy, thresholds) if policy and every_job else _sum(cases, policy),
+        tuple(warnings),
+        *(said.unexplained(judged) if said else (0, ())),
+    )
 
 
 def patterns_of(frame: pl.DataFrame) -> tuple[Finding, ...]:
@@ -160,102 +119,18 @@ def patterns_of(frame: pl.DataFrame) -> tuple[Finding, ...]:
     if not repeats and rows["failed"].sum() < 3:
         return ()
     stretch = Stretch(rows, 0, rows.height, repeats, identified=True)
-    return retry_patterns(
-        Looping(stretch, stretch.rows, Rhythm("", False), "stopped", True, False), Thresholds()
+    return retry_patterns(Looping(stretch, identified=True, end=2**63), Thresholds())
+
+
+def _sum(cases: Sequence[Case], policy: Policy | None) -> WhatIf:
+    runs = [(case.loop.submissions, case.simulation) for case in cases if case.simulation]
+    unknown = [case.loop for case in cases if not (case.loop.identified or case.loop.message)]
+    return summed(
+        policy.name if policy else "", "loops", runs, sum(it.submissions for it in unknown)
     )
 
 
-def _case(looping: Looping, thresholds: Thresholds, end: int) -> Case:
-    rows, stretch = looping.rows, looping.stretch
-    # Nothing is known of the server after a loop's last failure, so its scenario ends there.
-    known_until = end if looping.ending == "recovered" or stretch.repeats else rows.end
-    scenario = scenario_of(rows.frame, known_until)
-    findings = diagnose(looping, thresholds)
-    first = rows.first
-    loop = Loop(
-        url=first.url,
-        job=first.job,
-        kind=first.kind,
-        client=first.client if thresholds.per_client else None,
-        pattern=findings[0].pattern,
-        suspected=looping.suspected,
-        submissions=len(rows),
-        failures=len(stretch.failures),
-        consecutive_failures=len(longest_run(stretch.rows)),
-        first=from_micros(rows.start),
-        last=from_micros(rows.end),
-        findings=findings,
-        identified=looping.identified,
-        method=first.method,
-        agent=rows.commonest("agent"),
-        work=None if stretch.work == first.job else stretch.work,
-        cause=stretch.failures.cause(),
-        rhythm=looping.rhythm.words,
-        ending=looping.ending,
-        change=change_for(looping, findings),
-        message=rows.commonest("message"),
-        # A guard names the calling line at first, and the looping line once it has seen the loop.
-        site=rows.frame["site"][-1],
-        over_at=after(from_micros(rows.end), looping.patience),
-    )
-    return Case(loop, rows.frame[Submission._fields], scenario)
-
-
-def _simulated(case: Case, policy: Policy | None) -> Case:
-    # What fails on a schedule may yet be a retry, but no policy is like a redirect or a probe.
-    like_a_job = case.loop.retries or case.loop.pattern == Pattern.FAILING_SCHEDULE
-    if policy is None or not (case.loop.identified and like_a_job):
-        return case
-    run = simulate(case.scenario, policy)
-    loop = replace(
-        case.loop,
-        simulated=run.submissions,
-        pending=run.pending,
-        given_up=run.given_up,
-        delayed=run.delayed,
-        delay=run.delay,
-    )
-    return replace(case, loop=loop, simulation=run)
-
-
-def _ranked(cases: list[Case]) -> list[Case]:
-    """Largest first, and each with the number of the largest loop that is much like it."""
-
-    def order(case: Case) -> tuple[object, ...]:
-        it = case.loop
-        return -it.submissions, it.kind, it.job, it.client or "", it.first, it.work or ""
-
-    leaders: dict[tuple[object, ...], int] = {}
-    ranked, groups = [], 0
-    for number, case in enumerate(sorted(cases, key=order), 1):
-        likenesses = _likenesses(case.loop)
-        group = next((leaders[key] for key in likenesses if key in leaders), number)
-        if group == number:
-            leaders.update(dict.fromkeys(likenesses, number))
-            groups += 1
-        loop = replace(case.loop, group=group)
-        if (
-            loop.identified
-            and loop.retries
-            and (groups if group == number else number) <= _MOST_ESTIMATES
-        ):
-            loop = replace(loop, estimate=estimate(case.rows, loop.ending == "stopped"))
-        ranked.append(replace(case, loop=loop))
-    return ranked
-
-
-def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
-    """Loops are alike if they fail the same way, at one route or from one client at one host."""
-    if loop.message:
-        return [(loop.job,), (loop.change, *re.findall(r"[^\W\d]+", loop.message)[:4])]
-    cause = re.sub(r"\d{4,}", "", loop.cause or "")
-    how = (loop.kind, loop.method, loop.pattern, loop.suspected, cause)
-    if not is_url(loop.url):
-        return [(*how, loop.url)]
-    return [(*how, route(loop.url)), (*how, host_of(loop.url), loop.client, loop.agent)]
-
-
-def _outside_chains(frame: pl.DataFrame, cases: list[Case], broken: set[str]) -> pl.DataFrame:
+def _for_storms(frame: pl.DataFrame, cases: list[Case], broken: set[str]) -> pl.DataFrame:
     """The rows that can make a storm. Calls that one loop made in turn are not many jobs."""
     if broken:
         frame = frame.filter(~pl.col("source").is_in(sorted(broken)).fill_null(False))

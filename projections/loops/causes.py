@@ -1,115 +1,98 @@
 """What went wrong by the log's own account, and what would mend that."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
-from retryledger.projections.loops.stretches import Rows
+from retryledger.domain.replies import REDIRECTS
+from retryledger.projections.loops.rows import Rows
 from retryledger.projections.loops.verdicts import Pattern
 
 
 class Cause(NamedTuple):
-    pattern: Pattern
-    """What the loop is called if its failures do not cause the next try."""
-    statuses: tuple[int, ...]
     words: str
     mend: str
+    statuses: Collection[int] = ()
+    pattern: Pattern = Pattern.FAILING_SCHEDULE
+    """What the loop is called if its failures do not cause the next try."""
     lasts: bool = False
     """No wait cures it."""
 
 
 _POLLERS = Cause(
-    Pattern.COMPETING_POLLERS,
-    (),
     r"other (getUpdates|long poll)|conflict.{0,30}replaced"
     r"|(another|other|second) (bot )?(poller|instance)|only one (bot )?instance",
     "stop the second poller: run one process for each token",
+    pattern=Pattern.COMPETING_POLLERS,
+)
+_RATE_LIMIT = Cause(
+    r"too many requests|rate.?limit(?!er)|flood",
+    "send less often than the server's rate limit allows",
+    (429,),
+)
+_NO_VALUE = Cause(
+    r"[/=](undefined|null|None|NaN)([/?&]|$)",
+    "mend the caller, which builds this URL from a value that is missing",
+    pattern=Pattern.MISSING_ROUTE,
+    lasts=True,
 )
 _CAUSES = (
     Cause(
-        Pattern.COMPETING_POLLERS,
-        (),
         r"webhook is active",
         "delete the webhook or stop polling: one token cannot have both",
+        pattern=Pattern.COMPETING_POLLERS,
     ),
     _POLLERS,
     Cause(
-        Pattern.REDIRECT_LOOP,
-        (301, 302, 303, 307, 308),
         r"too.?many.?redirects|redirect loop|exceeded \d+ redirects",
         "mend the redirect, which leads back to where it came from",
+        REDIRECTS,
+        Pattern.REDIRECT_LOOP,
     ),
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (402,),
         r"insufficient.(quota|credit|balance|funds)|exceeded your current quota|credit balance",
         "raise the quota or add credit",
+        (402,),
         lasts=True,
     ),
+    _RATE_LIMIT,
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (429,),
-        r"too many requests|rate.?limit(?!er)|flood",
-        "send less often than the server's rate limit allows",
-    ),
-    Cause(
-        Pattern.BAD_CREDENTIALS,
-        (401, 403, 407),
         r"unauthori[sz]ed|unauthenticated|forbidden|access.(denied|refused)|NOAUTH|WRONGPASS"
         r"|(invalid|expired|incorrect|bad|wrong|missing|improper).{0,12}"
         r"(token|key|credential|password|grant|session|otp)"
         r"|(token|key|session|jwt).{0,12}(expired|invalid|revoked)|(auth\w*|login).(fail|error)",
         "mend the credentials, or give them the rights that they lack",
+        (401, 403, 407),
+        Pattern.BAD_CREDENTIALS,
         lasts=True,
     ),
     Cause(
-        Pattern.MISSING_ROUTE,
-        (404, 405, 410, 501),
         r"\b404 (page )?not found",
         "add the route, or point the caller at one that exists",
+        (404, 405, 410, 501),
+        Pattern.MISSING_ROUTE,
         lasts=True,
     ),
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (400, 413, 415, 422),
         r"bad request",
         "mend the request, which the server refuses as it is",
+        (400, 413, 415, 422),
         lasts=True,
     ),
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (),
         r"ENOTFOUND|EAI_AGAIN|getaddrinfo|name resolution|NameResolution|name or service not known"
-        r"|no such host|lookup \S+ on"
-        r"|unknown.?host|nodename nor|(not|to) resolve|NAME_NOT_RESOLVED",
+        r"|no such host|lookup \S+ on|unknown.?host|nodename nor|(not|to).resolve",
         "correct the host's name, or restore DNS: the name does not resolve",
     ),
+    Cause(r"certificate|x509", "mend the server's certificate, or the client's trust in it"),
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (),
-        r"certificate|x509",
-        "mend the server's certificate, or the client's trust in it",
-    ),
-    Cause(
-        Pattern.FAILING_SCHEDULE,
-        (),
         r"refused|connect call failed|拒绝|отверг|recusad|refusée|verweigert|rechazad",
         "start the service or correct its address: nothing is listening there",
     ),
     Cause(
-        Pattern.FAILING_SCHEDULE,
-        (),
         r"(network|host) (is )?(unreachable|down)|no route to host|E(NET|HOST)UNREACH",
         "restore the network path to the host",
     ),
-)
-
-
-_NO_VALUE = Cause(
-    Pattern.MISSING_ROUTE,
-    (),
-    r"[/=](undefined|null|None|NaN)([/?&]|$)",
-    "mend the caller, which builds this URL from a value that is missing",
-    lasts=True,
 )
 
 
@@ -133,6 +116,10 @@ def named_in(sentence: str) -> re.Match[str] | None:
 def mend(rows: Rows) -> str | None:
     cause = cause_of(rows)
     return cause.mend if cause else None
+
+
+def rate_limited(rows: Rows) -> bool:
+    return cause_of(rows) is _RATE_LIMIT
 
 
 def pollers_compete(rows: Rows) -> bool:

@@ -1,54 +1,25 @@
 """What a client's retry settings seem to be, judged from the timing of its requests."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations
 from statistics import fmean, median
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.projections.loops.frames import FAILED
-from retryledger.projections.loops.rhythm import LONGER, Gaps, bursts
-from retryledger.projections.submission import SECOND
+from retryledger.projections.loops.rhythm import LARGEST_BURST, LATENCY, LONGER, Gaps, Rhythm
+from retryledger.projections.loops.rows import Rows
+from retryledger.projections.loops.verdicts import Confidence
+from retryledger.projections.loops.verdicts import Estimate as Estimate
 
 _SAMPLE = 120  # requests; a client has shown its settings long before this many
 _MOST_GROWING = 14  # waits, over which a doubling one goes from a second to hours
-_LARGEST_BURST = 12
-_LATENCY = 0.05  # seconds by which a precise clock's gap may differ from the client's wait
 _CLOSE, _FAR = 0.08, 0.2  # shares by which the gaps are off a fitted curve
-
-Confidence = Literal["high", "medium", "low"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Estimate:
-    """With nesting, `first_wait`, `growth` and `longest_wait` are the outer layer's."""
-
-    attempts: int
-    gave_up: bool
-    """It stopped by itself, so `attempts` is its cap. Otherwise the cap is at least that."""
-    first_wait: float
-    """Seconds."""
-    growth: float
-    """How many times longer each wait is than the one before. 1 is a steady wait."""
-    longest_wait: float | None
-    """Where a growing wait was seen to level off."""
-    nesting: int
-    """The tries that an inner layer makes for each outer one. 1 if no second layer shows."""
-    inner_wait: float | None
-    """The inner layer's first wait."""
-    confidence: Confidence
-    basis: str
-    """The reason for the confidence."""
-    summary: str
-
-    def __str__(self) -> str:
-        return f"{self.summary} ({self.confidence} confidence: {self.basis})"
 
 
 class _Curve(NamedTuple):
@@ -84,17 +55,14 @@ def estimate(rows: pl.DataFrame, gave_up: bool) -> Estimate | None:
     failures = rows.select(FAILED.sum()).item()
     if rows.height < 2 or failures < 0.8 * (rows.height - 1):
         return None
-    head = rows.head(_SAMPLE)
-    times = head["at"].to_list()
-    blur = 0.0 if any(at % SECOND for at in times) else 1.0
-    slack = blur or _LATENCY
-    gaps = [(later - earlier) / SECOND for earlier, later in pairwise(times)]
-    took = head["duration"].drop_nulls().to_list()
-    if took and median(took) <= median(gaps) + slack:
-        gaps = [max(0.0, gap - median(took)) for gap in gaps]
+    head = Rows(rows.head(_SAMPLE))
+    gaps, blur, slack = head.gaps, head.blur, head.blur or LATENCY
+    took = head.frame["duration"].drop_nulls().to_list()
+    if took and (usual := median(took)) <= median(gaps) + slack:
+        gaps = [max(0.0, gap - usual) for gap in gaps]
 
-    fit = _counted(head, gaps, slack) or _best(gaps, blur, slack)
-    timed_out = not took and 2 * (head["outcome"] == "timeout").sum() > head.height
+    fit = _best(Rhythm(gaps, blur, head.restarts), slack)
+    timed_out = not took and head.commonest("outcome") == "timeout"
     confidence, basis = _confidence(fit, gaps, blur, timed_out)
     curve = fit.curve
     return Estimate(
@@ -111,36 +79,18 @@ def estimate(rows: pl.DataFrame, gave_up: bool) -> Estimate | None:
     )
 
 
-def _counted(rows: pl.DataFrame, gaps: Gaps, slack: float) -> _Fit | None:
-    """Two layers, where the client numbers its tries and the count starts again."""
-    attempts = rows["attempt"].to_list()
-    ends = Counter(a for a, b in pairwise(attempts) if a and a > 1 and b == 1)
-    if not ends:
-        return None
-    size = ends.most_common(1)[0][0]
-    pauses = [index for index, attempt in enumerate(attempts[1:]) if attempt == 1]
-    return _nested(_whole_bursts(gaps, pauses, size), size, slack)
-
-
-def _whole_bursts(gaps: Gaps, pauses: Sequence[int], size: int) -> Gaps:
-    """Each with the pause after it. The log's start, or a success, may cut a burst short."""
-    whole = [gaps[a + 1 : b + 1] for a, b in pairwise([-1, *pauses]) if b - a == size]
-    return [gap for burst in whole for gap in burst] or gaps
-
-
-def _best(gaps: Gaps, blur: float, slack: float) -> _Fit:
+def _best(rhythm: Rhythm, slack: float) -> _Fit:
     """One layer, unless two explain the gaps far better."""
-    if found := bursts(gaps, blur):
+    gaps = rhythm.gaps
+    if found := rhythm.bursts:
         # An outer layer that does not wait makes the shortest gap, so count from the start.
         counted = _nested(gaps, found.size, slack)
-        if (len(gaps) + 1) % found.size == 0 and counted.error <= _CLOSE:
+        if not found.logged and (len(gaps) + 1) % found.size == 0 and counted.error <= _CLOSE:
             return counted
-        around = zip([0.0, *gaps], gaps, [*gaps[1:], math.inf], strict=False)
-        pauses = [n for n, (a, gap, b) in enumerate(around) if gap > LONGER * max(a, b) + blur]
-        return _nested(_whole_bursts(gaps, pauses, found.size), found.size, slack)
+        return _nested([gap for burst in found.whole for gap in burst], found.size, slack)
     flat = _one_layer(gaps, slack)
     if flat.error > _CLOSE:
-        for size in range(2, min(_LARGEST_BURST, (len(gaps) + 1) // 2) + 1):
+        for size in range(2, min(LARGEST_BURST, (len(gaps) + 1) // 2) + 1):
             # With few bursts, jitter alone could pass for a second layer.
             allowed = 0.3 if len(gaps) >= max(11, 3 * size - 1) else 0.02
             fit = _nested(gaps, size, slack)
@@ -220,7 +170,7 @@ def _confidence(fit: _Fit, gaps: Gaps, blur: float, timed_out: bool) -> tuple[Co
     fits = f"{count} fit to within {max(fit.error, 0.01):.0%} on average"
     if timed_out:
         return "medium", f"{fits}, but each includes the client's timeout"
-    if _LATENCY < median(gaps) < 5 * (blur or _LATENCY):
+    if LATENCY < median(gaps) < 5 * (blur or LATENCY):
         return "medium", f"{fits}, but waits this short are blurred by the clock and the network"
     if fit.nesting > 1 and fit.error > 0.02 and len(gaps) + 1 < 5 * fit.nesting:
         return "medium", f"{fits}, but jitter could make so few bursts by chance"
@@ -235,7 +185,7 @@ def _words(fit: _Fit, attempts: int, gave_up: bool) -> str:
         waits = f"waiting {spoken(_round(curve.first))}, then {factor} as long each time"
         if not math.isinf(curve.ceiling):
             waits += f", up to {spoken(_round(curve.ceiling))}"
-    elif curve.first <= _LATENCY:
+    elif curve.first <= LATENCY:
         waits = "with no wait"
     elif fit.irregular or fit.error > _FAR:
         waits = f"with irregular waits of about {spoken(_round(curve.first))}"
@@ -246,7 +196,7 @@ def _words(fit: _Fit, attempts: int, gave_up: bool) -> str:
     if fit.inner_wait is None:
         return f"{least}{plural(attempts, 'attempt')}, {waits}"
     inner = (
-        "retries at once" if fit.inner_wait <= _LATENCY else f"first waits {spoken(fit.inner_wait)}"
+        "retries at once" if fit.inner_wait <= LATENCY else f"first waits {spoken(fit.inner_wait)}"
     )
     outer = math.ceil(attempts / fit.nesting)
     return f"{least}{outer:,} outer tries of {fit.nesting}, {waits}; the inner layer {inner}"

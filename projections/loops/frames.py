@@ -6,6 +6,8 @@ from itertools import islice
 import polars as pl
 
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
+from retryledger.domain.replies import REDIRECTS
+from retryledger.projections.loops.thresholds import READS
 from retryledger.projections.submission import CALL, Submission
 
 OUTCOME = pl.Enum([outcome.value for outcome in Outcome])
@@ -38,7 +40,7 @@ SCHEMA = pl.Schema(
 )
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
 SUCCEEDED = pl.col("outcome").is_in(sorted(outcome.value for outcome in SUCCESSES))
-REDIRECTED = pl.col("status").is_in([301, 302, 303, 307, 308]).fill_null(False)
+REDIRECTED = pl.col("status").is_in(sorted(REDIRECTS)).fill_null(False)
 _WAIT = pl.col("wait")
 TOLD_WAIT = pl.coalesce(
     "retry_after",
@@ -56,6 +58,8 @@ TIMED = (pl.col("at") != 0) | pl.col("source").is_null()
 """A log with no times gives its rows the time 0."""
 CALLS = pl.col("calls").fill_null(1)
 GUARDED = pl.col("site").is_not_null()
+WRITES = ~pl.col("method").is_in(READS).fill_null(False)
+IDENTITY = pl.coalesce("work", "payload")
 
 _SLICE = 50_000
 
@@ -84,3 +88,20 @@ def rows_by_job(frame: pl.DataFrame) -> Iterator[Submission]:
     order = frame.select(pl.arg_sort_by(keys, maintain_order=True)).to_series()
     for start in range(0, frame.height, _SLICE):
         yield from rows_of(frame[order.slice(start, _SLICE)])
+
+
+def numbered(frame: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    """Sort by the keys and then by time, and number each `group`."""
+    codes = [pl.col(key).to_physical() for key in keys if frame[key].n_unique() > 1]
+    if codes or not frame["at"].is_sorted():
+        frame = frame.sort(*codes, "at", maintain_order=True)
+    return frame.with_columns(group=pl.struct(codes).rle_id() if codes else pl.lit(0, pl.UInt32))
+
+
+def rows_matching(frame: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
+    """The rows whose job, and other keys, are among `wanted`."""
+    # The job alone is a quicker test, and the rows are not copied again if it was enough.
+    found = frame.filter(pl.col("job").is_in(wanted["job"].unique().implode()))
+    keys = found.select(wanted.columns).with_row_index()
+    kept = keys.join(wanted, wanted.columns, "semi", nulls_equal=True, maintain_order="left")
+    return found if kept.height == found.height else found[kept["index"]]

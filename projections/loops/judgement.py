@@ -1,318 +1,315 @@
-"""The verdict on a stretch that passed the thresholds: a loop, or set aside with the reason.
+"""The verdict on a stretch that passed the thresholds.
 
-Three things are asked of failures. Did the client behave? Did a machine make them? Were they one
-piece of work?
+Failures are a loop unless one of these excuses them: the client waited as it was told, they were
+different work, it backed off, a page asks for a missing file, no machine made them, or they may be
+a batch of work that met an outage. Successes are a loop only if they are shown to be the same work.
 """
 
-from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 import polars as pl
 
-from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY, spoken
 from retryledger.domain.urls import ID, route
 from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.rhythm import (
+    LATENCY,
     LONGER,
-    Rhythm,
-    bursts,
-    densest,
     growth,
-    machine_rhythm,
+    machine_part,
+    quantile,
     rises,
-    starts_with_backoff,
 )
-from retryledger.projections.loops.stretches import Rows, Stretch
-from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
-from retryledger.projections.loops.verdicts import Ending, Excuse
+from retryledger.projections.loops.rows import Rows
+from retryledger.projections.loops.stretches import Stretch
+from retryledger.projections.loops.thresholds import READS, Thresholds
+from retryledger.projections.loops.verdicts import LIMIT_SUCCESSES, Ending, Excuse
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
-_MOSTLY = 0.8
-_BATCH_OF_A_PAGE, _BATCH_OF_A_PROGRAM = 100, 1000  # more failures than one batch of work explains
-_SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
-_QUICKEST_WAIT = 0.25  # seconds; a quicker beat may be only the time that each call takes
-_PAGE_LOAD = 5 * SECOND
+_LARGEST_BATCH = 100  # failures; a program at an endpoint that serves many jobs gets ten times it
+# The seconds that one call may take. Only a slower beat shows that something waits on purpose.
+_CALL_OF_A_MESSAGE, _CALL_OF_A_REQUEST, _CALL_OF_A_JOB = 0.25, 0.9, 3.0
 
 
-@dataclass(frozen=True)
-class Looping:
-    stretch: Stretch
-    rows: Rows
-    """The stretch, and the success that ended it."""
-    rhythm: Rhythm
-    ending: Ending
-    identified: bool
-    suspected: bool
-    patience: float = 0.0
-    """The seconds of quiet after which it is over."""
-
-
-@dataclass(frozen=True)
-class Excused:
-    stretch: Stretch
+class Excused(NamedTuple):
     code: Excuse
     reason: str
     change: str | None = None
 
 
-class Judge:
-    """Judges the stretches of one frame. `end` is when the record ends."""
+@dataclass(frozen=True)
+class Looping:
+    stretch: Stretch
+    identified: bool
+    """Its requests can be taken as one piece of work."""
+    end: int
+    """When the record ends."""
 
-    def __init__(
-        self, frame: pl.DataFrame, thresholds: Thresholds, end: int, broken_clocks: Collection[str]
-    ) -> None:
-        self._frame, self._thresholds = frame, thresholds
-        self._end, self._broken_clocks = end, broken_clocks
+    @cached_property
+    def _in_step(self) -> float:
+        rows = self.stretch.rows
+        return 3 * quantile(rows.gaps[-200:], 0.9) + rows.blur + 1
+
+    @cached_property
+    def patience(self) -> float:
+        """The seconds of quiet after which it is over. A loop that has paused may pause again."""
+        return max(self._in_step, 1.5 * max(self.stretch.rows.gaps))
+
+    @cached_property
+    def ending(self) -> Ending:
+        stretch, last = self.stretch, self.stretch.rows.end
+        following = stretch.job.slice(stretch.stop, 1)
+        if not stretch.repeats and following["succeeded"].any():
+            soon = following["at"][0] - last <= self._in_step * SECOND
+            return "recovered" if soon or stretch.work else "stopped"
+        return "ongoing" if self.end - last <= self.patience * SECOND else "stopped"
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The stretch, and the success that ended it."""
+        own = self.stretch
+        recovered = self.ending == "recovered"
+        return Rows(own.job.slice(own.start, len(own.rows) + 1)) if recovered else own.rows
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges the stretches of one frame."""
+
+    frame: pl.DataFrame
+    thresholds: Thresholds
+    end: int
+    broken_clocks: Collection[str]
 
     def judge(self, stretch: Stretch) -> Looping | Excused:
-        first = stretch.rows.first
-        if first.source is not None and (
-            stretch.rows.end == 0 or first.source in self._broken_clocks
-        ):
+        source = stretch.rows.first.source
+        if source is not None and (stretch.rows.end == 0 or source in self.broken_clocks):
             why = "has no times" if stretch.rows.end == 0 else "has a broken clock"
-            return Excused(stretch, Excuse.NO_CLOCK, f"the log {why}, so it shows no rhythm")
-        return self._successes(stretch) if stretch.repeats else self._failures(stretch)
+            return Excused(Excuse.NO_CLOCK, f"the log {why}, so it shows no rhythm")
+        if stretch.repeats:
+            return self._unproven(stretch) or Looping(stretch, True, self.end)
+        part = self._machine_part(stretch)
+        many = stretch.failures.more_than(self.thresholds.daily_failures, DAY)
+        stretch = stretch.narrowed(*part) if part else stretch
+        # However well each of two pollers behaves, they go on until one of them is stopped.
+        if causes.pollers_compete(stretch.failures):
+            return Looping(stretch, not stretch.rows.of_messages, self.end)
+        return (
+            _waited_as_told(stretch.failures)
+            or self._different_work(stretch, bool(part))
+            or (None if many else self._backed_off(stretch.failures))
+            or self._missing_asset(stretch.failures, bool(part))
+            or self._by_chance(stretch, bool(part))
+            or self._batch(stretch)
+            or Looping(stretch, _is_one_work(stretch), self.end)
+        )
 
-    def _successes(self, stretch: Stretch) -> Looping | Excused:
-        rows = stretch.successes
-        first = rows.first
-        if _differ(stretch, self._thresholds.daily_successes):
-            return Excused(stretch, Excuse.DIFFERENT_WORK, "each success was different work")
+    def _unproven(self, stretch: Stretch) -> Excused | None:
+        """Why repeated successes are not known to be one piece of work sent again."""
+        rows, first = stretch.successes, stretch.successes.first
+        if _successes_differ(stretch, self.thresholds.daily_successes):
+            return Excused(Excuse.DIFFERENT_WORK, "each success was different work")
+        if first.method in READS:
+            return Excused(
+                Excuse.REPEATED_SUCCESS,
+                f"the same read succeeded each time, a median {spoken(median(rows.gaps))} apart",
+                f"if that is too often, {LIMIT_SUCCESSES.remedy} ({LIMIT_SUCCESSES.setting})",
+            )
         if first.method is None and (is_url(first.url) or first.kind == DEFAULT_KIND):
             return Excused(
-                stretch,
                 Excuse.UNKNOWN_WORK,
                 "they succeeded by a method that is not logged, which may be polling; "
                 "if one job was sent again, pass --method POST --key url",
             )
-        if stretch.identified:
-            return self._loop(stretch, _any_rhythm(rows), suspected=not rows.has("payload"))
-        if traffic.names_a_page(first.url) and (rhythm := _rhythm(rows)):
-            return self._loop(stretch, rhythm, suspected=True)
-        return Excused(
-            stretch,
-            Excuse.UNKNOWN_WORK,
-            "they succeeded, and nothing shows that they were the same work",
+        if stretch.identified or (traffic.names_a_page(first.url) and self._rhythmic_part(rows)):
+            return None
+        reason = "they succeeded, and nothing shows that they were the same work"
+        return Excused(Excuse.UNKNOWN_WORK, reason)
+
+    def _machine_part(self, stretch: Stretch) -> tuple[int, int] | None:
+        """The first and last failure that a machine made. Some need no rhythm to show it."""
+        rows = stretch.failures
+        whole = 0, len(rows) - 1
+        if stretch.identified and rows.first.work:
+            return whole
+        # A message comes more often in minutes than a day allows.
+        minutes = self.thresholds.gap if rows.retried else 60
+        return self._rhythmic_part(rows) or (
+            whole
+            if self._counts_up(rows)
+            or (rows.of_messages and rows.more_than(self.thresholds.daily_failures, minutes))
+            else None
         )
 
-    def _failures(self, stretch: Stretch) -> Looping | Excused:
-        rows = stretch.failures
-        named = stretch.identified and rows.first.work is not None
-        fewest = fewest_failures(self._thresholds)
-        found = None if named else densest(rows.gaps, rows.blur, rows.program, fewest)
-        rhythm = found[2] if found else None
-        if found:
-            stretch = stretch.narrowed(found[0], found[1])
-            rows = stretch.failures
-        # However well each of two pollers behaves, they go on until one of them is stopped.
-        if causes.pollers_compete(rows):
-            return self._loop(stretch, rhythm or _any_rhythm(rows))
-        if excused := _waited(stretch):
-            return excused
-        counts_up = _counts_up(rows, fewest)
-        works = None if stretch.identified or (counts_up and rows.has("message")) else _works(rows)
-        if works is not None:
-            return self._several_works(stretch, works, rhythm)
-        if excused := self._backed_off(stretch):
-            return excused
-        if named or (rhythm is None and (counts_up or self._is_a_flood(rows))):
-            return self._loop(stretch, _any_rhythm(rows))
-        # A page that names a file several times asks for it in bursts.
-        asset = traffic.is_asset(rows.first) and not rows.program
-        if asset and (not rhythm or rhythm.burst > 1 or self._follows_pages(rows)):
-            reason = "a browser asks for this missing file on each page view"
-            change = "add the file, or take it out of the page"
-            return Excused(stretch, Excuse.MISSING_ASSET, reason, change)
-        if rhythm is None:
-            return _irregular(stretch)
-        return (self._by_words if rows.has("message") else self._by_identity)(stretch, rhythm)
+    def _rhythmic_part(self, rows: Rows) -> tuple[int, int] | None:
+        return machine_part(rows.gaps, rows.rhythm, rows.program, self.thresholds.fewest)
 
-    def _by_words(self, stretch: Stretch, rhythm: Rhythm) -> Looping | Excused:
-        """A machine wrote these messages. A few quick ones may still be no more than a blip."""
-        rows = stretch.failures
-        waits = rhythm.timed or (rhythm.period or 0) >= _QUICKEST_WAIT
-        if not (waits or rows.retried) and len(rows) < _BATCH_OF_A_PAGE:
-            reason = "they came all at once, as when a batch of different work fails"
-            return Excused(stretch, Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
-        found = bursts(rows.gaps, rows.blur)
-        few = len(rows) <= self._thresholds.daily_failures
-        if few and found and max(found.pauses) > 5 * min(found.pauses):
-            return _irregular(stretch)
-        return self._loop(stretch, rhythm)
+    def _counts_up(self, rows: Rows) -> bool:
+        """Whether the client's own count of its tries shows a long run of them."""
+        tries = rows.frame["attempt"].drop_nulls()
+        long = tries.n_unique() >= self.thresholds.fewest
+        return long and (tries.diff() == 1).sum() >= len(tries) / 2
 
-    def _is_a_flood(self, rows: Rows) -> bool:
-        """Whether a message comes more often in minutes than a day allows, whatever its rhythm."""
-        seconds = self._thresholds.gap if rows.retried else 60
-        return rows.has("message") and rows.more_than(self._thresholds.daily_failures, seconds)
-
-    def _backed_off(self, stretch: Stretch) -> Excused | None:
-        rows, allowed = stretch.failures, self._thresholds.daily_failures
-        gaps = rows.gaps
-        if rows.more_than(allowed, DAY) or len(gaps) < 3 or bursts(gaps, rows.blur):
-            return None
-        # A backoff grows from its first waits. Many tries at one pace are none, whatever follows.
-        if (
-            max(gaps[: self._thresholds.failures - 1]) <= LONGER * gaps[0] + rows.blur
-            and len(gaps) >= 7
-        ):
-            return None
-        # Jitter can shorten one wait a lot. With an id, nobody else can have made the gaps.
-        if not (growth(gaps, rows.blur)[2] if rows.first.work else rises(gaps, rows.blur)):
-            return None
-        return Excused(
-            stretch,
-            Excuse.BACKED_OFF,
-            f"the waits grow, from {spoken(gaps[0])} to {spoken(max(gaps))}, "
-            f"and stay within {allowed} tries a day",
-        )
-
-    def _several_works(
-        self, stretch: Stretch, works: pl.Series, rhythm: Rhythm | None
-    ) -> Looping | Excused:
+    def _different_work(self, stretch: Stretch, machine: bool) -> Excused | None:
         """Failures that the log shows to be several tasks, calls, payloads or ids in a path.
 
         A new task, or a message's new subject, is new work. The others may be one loop, which
         makes a new call each time round, or puts a new nonce in each request.
         """
-        rows, count = stretch.failures, works.n_unique()
-        sample = works.head(3000).to_list()
-        if not rows.has("message") and (works.name == "payload" or sample[0].startswith(CALL)):
-            turns = [len(list(same)) for _, same in groupby(sample)]
-            size, regular = Counter(turns).most_common(1)[0]
-            one_at_a_time = len(turns) <= 1.1 * len(set(sample))
-            if one_at_a_time and size > 1 and regular * size >= 0.7 * len(sample):
-                words = f"in calls of {size} tries, one after another"
-                return self._loop(stretch, Rhythm(words, True), identified=False)
-            if rhythm and (
-                _one_caller_in_bursts(rows, rhythm, count)
-                if rows.has("wait") and works.name == "work"
-                else self._outlasts_a_batch(stretch)
-            ):
-                return self._loop(stretch, rhythm, identified=False)
+        rows = stretch.failures
+        if rows.works is None or (rows.of_messages and self._counts_up(rows)):
+            return None
+        calls = rows.has("work") and rows.works.drop_nulls()[0].startswith(CALL)
+        if calls or not (rows.has("work") or rows.of_messages):
+            if rows.has("wait"):  # callers that run side by side are each in several bursts
+                endless = bool(rows.rhythm.bursts) and rows.works.n_unique() >= 0.6 * len(rows)
+            else:
+                endless = self._outlasts_a_batch(rows) and not _at_the_usual_pace(stretch)
+            if rows.rhythm.retries_in_bursts or (machine and endless):
+                return None
+        counts = rows.works.drop_nulls().unique_counts()
+        most = int(counts.sort()[-1])
         return Excused(
-            stretch,
             Excuse.DIFFERENT_WORK,
-            f"the failures belong to {count:,} different pieces of work, "
-            f"none tried more than {_times(int(works.unique_counts().sort()[-1]))}",
+            f"the failures belong to {len(counts):,} different pieces of work, "
+            f"none tried more than {'once' if most == 1 else f'{most:,} times'}",
         )
 
-    def _outlasts_a_batch(self, stretch: Stretch) -> bool:
-        """Whether ever new requests fail for longer than a list of work that meets an outage."""
-        rows = stretch.failures
-        if rows.has("site") and median(rows.gaps) <= 1:  # one line of a program comes straight back
-            return len(rows) >= 2 * self._thresholds.failures
-        long = len(rows) > self._thresholds.daily_failures and rows.seconds >= 60
-        return (long or len(rows) >= _BATCH_OF_A_PAGE) and not _at_the_usual_pace(stretch)
+    def _backed_off(self, rows: Rows) -> Excused | None:
+        gaps, allowed = rows.gaps, self.thresholds.daily_failures
+        if len(gaps) < 3 or rows.rhythm.bursts:
+            return None
+        # A backoff grows from its first waits. Many tries at one pace are none, whatever follows.
+        if len(gaps) >= 7 and max(gaps[:7]) <= LONGER * gaps[0] + rows.blur:
+            return None
+        # Jitter can shorten one wait a lot. With an id, nobody else can have made the gaps.
+        if not (growth(gaps, rows.blur)[2] if rows.first.work else rises(gaps, rows.blur)):
+            return None
+        return Excused(
+            Excuse.BACKED_OFF,
+            f"the waits grow, from {spoken(gaps[0])} to {spoken(max(gaps))}, "
+            f"and stay within {allowed} tries a day",
+        )
 
-    def _by_identity(self, stretch: Stretch, rhythm: Rhythm) -> Looping | Excused:
-        """A machine sent these. What is left to ask is whether they were one piece of work."""
+    def _missing_asset(self, rows: Rows, machine: bool) -> Excused | None:
+        """A page that reloads itself, or names a file several times, has a rhythm too."""
+        if rows.program or not traffic.is_asset(rows.first):
+            return None
+        if machine and not rows.rhythm.bursts and self._outlasts_a_batch(rows):
+            others = self.frame.select("at", "client", "url").filter(
+                pl.col("at").is_between(rows.start - 5 * SECOND, rows.end),
+                pl.col("client").eq_missing(rows.first.client) | (not self.thresholds.per_client),
+            )
+            pages = ~others["url"].cast(pl.String).str.contains(traffic.ASSET)
+            if pages.sum() < len(rows) / 8:
+                return None
+        reason = "a browser asks for this missing file on each page view"
+        return Excused(Excuse.MISSING_ASSET, reason, "add the file, or take it out of the page")
+
+    def _by_chance(self, stretch: Stretch, machine: bool) -> Excused | None:
+        """No rhythm, or only that of a few calls at odd times that each use up their retries."""
         rows = stretch.failures
-        first = rows.first
-        if stretch.identified or traffic.names_a_page(first.url):
-            return self._loop(stretch, rhythm)
-        reads, record = first.method in READS, traffic.names_a_record(first.url)
-        shared = not reads and (not is_url(first.url) or traffic.is_shared_endpoint(first.url))
-        busy = shared or (not reads and stretch.job["succeeded"].sum() >= 3)
-        if (busy or not rhythm.timed) and _at_the_usual_pace(stretch):
+        bursts = rows.rhythm.bursts
+        few = len(rows) <= self.thresholds.daily_failures and not rows.has("work")
+        if machine and not (few and bursts and max(bursts.pauses) > 5 * min(bursts.pauses)):
+            return None
+        mend = causes.mend(rows)
+        if bursts and rows.first.method == "GET":
+            return Excused(
+                Excuse.PAGE_VIEWS,
+                f"they come {bursts.size} at a time and at odd times, as when a page fetches this "
+                "on each view",
+                f"there is no loop, so {mend or 'mend that fetch, or the route it calls'}",
+            )
+        so = (
+            "so nothing shows that one is the retry of another"
+            if rows.program or rows.of_messages
+            else "as when a person reloads a page or tries again"
+        )
+        spread = f"{spoken(min(rows.gaps))} to {spoken(max(rows.gaps))}"
+        return Excused(Excuse.NO_RHYTHM, f"the gaps are irregular ({spread}), {so}", mend)
+
+    def _batch(self, stretch: Stretch) -> Excused | None:
+        """Where nothing names the work, a list of it that meets an outage looks like a loop."""
+        rows, first = stretch.failures, stretch.failures.first
+        rhythm, waits = rows.rhythm, rows.rhythm.pace >= _CALL_OF_A_REQUEST
+        if rows.of_messages:
+            if len(rows) >= _LARGEST_BATCH:
+                return None
+            if rhythm.bursts and rhythm.bursts.logged and causes.rate_limited(rows):
+                reason = "each call met a rate limit and gave up, and they may be different work"
+                return Excused(Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
+            if rows.retried or waits or (rhythm.beat or 0) >= _CALL_OF_A_MESSAGE:
+                return None
+            reason = "they came all at once, as when a batch of different work fails"
+            return Excused(Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
+        if _is_named(stretch) or rows.works is not None:
+            return None
+        shared = traffic.serves_many_jobs(first)
+        busy = shared or (first.method not in READS and stretch.job["succeeded"].sum() >= 3)
+        if (busy or not waits) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
-            return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        if reads or (rhythm.timed and not (shared and _like_a_batch(rows, rhythm))):
-            one = not shared
-        # With no timer, a run of writes looks the same as a batch of different work.
-        elif busy and len(rows) < (_BATCH_OF_A_PROGRAM if rows.program else _BATCH_OF_A_PAGE):
-            doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
-            reason = f"{doubt}, and nothing shows that these failures were the same work"
-            return Excused(stretch, Excuse.UNKNOWN_WORK, reason)
-        else:
-            one = (record or not rows.program) and not busy
-        # A rate limit refuses every call of a client alike, whoever each is for.
-        limited = (
-            not (reads or route(first.url).endswith(ID))
-            and rows.commonest("outcome") == Outcome.HTTP_429
-        )
-        return self._loop(stretch, rhythm, identified=one and not limited)
+            return Excused(Excuse.UNKNOWN_WORK, reason)
+        if shared and rhythm.bursts:
+            waits = rhythm.retries_in_bursts and rhythm.bursts.size > 2
+        elif shared:
+            waits = rhythm.pace >= _CALL_OF_A_JOB
+        if not busy or waits or self._outlasts_a_batch(rows, 10 if rows.program else 1):
+            return None
+        doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
+        reason = f"{doubt}, and nothing shows that these failures were the same work"
+        return Excused(Excuse.UNKNOWN_WORK, reason)
 
-    def _loop(
-        self, stretch: Stretch, rhythm: Rhythm, *, identified: bool = True, suspected: bool = False
-    ) -> Looping:
-        rows = stretch.rows
-        identified = identified and not rows.has("message")
-        gaps = sorted(rows.gaps[-200:]) or [0.0]
-        in_step = 3 * gaps[len(gaps) * 9 // 10] + rows.blur + 1
-        # A loop that has paused before may only be pausing again when the log ends.
-        patience = max(in_step, 1.5 * max(rows.gaps, default=0))
-        following = stretch.job.slice(stretch.stop, 1)
-        ending: Ending = "stopped"
-        if not stretch.repeats and following["succeeded"].any():
-            if stretch.work or following["at"][0] - rows.end <= in_step * SECOND:
-                ending = "recovered"
-                rows = Rows(stretch.job.slice(stretch.start, len(rows) + 1))
-        elif self._end - rows.end <= patience * SECOND:
-            ending = "ongoing"
-        if rhythm.period and stretch.rows.seconds > 60 + 10 * rhythm.period * len(stretch.rows):
-            rhythm = replace(rhythm, words=f"{rhythm.words}, with pauses")
-        suspected = suspected or not identified or stretch.among > 0
-        return Looping(stretch, rows, rhythm, ending, identified, suspected, patience)
-
-    def _follows_pages(self, rows: Rows) -> bool:
-        """Whether most of these requests came each with a page view of its own."""
-        pages = self._frame.select("client", "url", "at")
-        if self._thresholds.per_client:
-            pages = pages.filter(pl.col("client").eq_missing(rows.first.client))
-        pages = pages.filter(~pl.col("url").cast(pl.String).str.contains(traffic.ASSET))
-        views = (
-            rows.frame.select("at")
-            .join_asof(
-                pages.select(view="at").sort("view"),
-                left_on="at",
-                right_on="view",
-                tolerance=_PAGE_LOAD,
-            )["view"]
-            .drop_nulls()
-        )
-        # Times in whole seconds, and a page that names a file twice, put several on one view.
-        return len(views) >= len(rows) / 2 and views.n_unique() >= len(rows) / 8
+    def _outlasts_a_batch(self, rows: Rows, batches: int = 1) -> bool:
+        if rows.has("site") and rows.rhythm.usual <= 1:  # one line of a program comes straight back
+            return len(rows) >= 2 * self.thresholds.failures
+        long = len(rows) > self.thresholds.daily_failures and rows.seconds >= 60
+        return long or len(rows) >= batches * _LARGEST_BATCH
 
 
-def _waited(stretch: Stretch) -> Excused | None:
-    rows = stretch.failures
+def _waited_as_told(rows: Rows) -> Excused | None:
     if not any(rows.told_waits):
         return None
     # Among concurrent callers, a failure's retry is the next row of the same call.
     due: dict[str | None, int] = {}
     told, early = [], 0
     for at, work, wait in zip(rows.frame["at"], rows.frame["work"], rows.told_waits, strict=True):
-        if (until := due.pop(work, None)) is not None:
-            early += at + max(rows.blur, 0.05) * SECOND < until
+        early += at + max(rows.blur, LATENCY) * SECOND < due.pop(work, 0)
         if wait:
             due[work] = at + round(wait * SECOND)
             told.append(wait)
     # An SDK's last try is followed by no wait, so it says nothing either way.
-    tries = len(rows) - (rows.frame["wait"].null_count() if rows.has("wait") else 0)
-    if len(told) - early < _MOSTLY * max(tries, len(rows) / 2):
+    tries = rows.frame["wait"].count() or len(rows)
+    if len(told) - early < 0.8 * max(tries, len(rows) / 2):
         return None
     reason = f"the client waited as it was told, a median {spoken(median(told))}"
-    return Excused(stretch, Excuse.WAITED_AS_TOLD, reason)
+    return Excused(Excuse.WAITED_AS_TOLD, reason)
 
 
-def _works(rows: Rows) -> pl.Series | None:
-    """The ids or payloads of the rows, if most have one and they are not all the same."""
-    works = rows.frame["work" if rows.has("work") else "payload"].drop_nulls()
-    return works if works.n_unique() > 1 and len(works) >= len(rows) / 2 else None
+def _is_named(stretch: Stretch) -> bool:
+    return stretch.identified or traffic.names_a_page(stretch.rows.first.url)
 
 
-def _counts_up(rows: Rows, fewest: int) -> bool:
-    """Whether the client's own count of its tries shows a long run of them."""
-    attempts = rows.frame["attempt"].drop_nulls()
-    return attempts.n_unique() >= fewest and (attempts.diff() == 1).sum() >= len(attempts) / 2
+def _is_one_work(stretch: Stretch) -> bool:
+    """Whether a loop's requests are surely enough the same for a policy to be run against them."""
+    rows, first = stretch.failures, stretch.failures.first
+    if rows.of_messages or rows.works is not None:
+        return False
+    if _is_named(stretch) or first.method in READS:
+        return True
+    # A rate limit refuses every call of a client alike, whoever each is for.
+    limited = causes.rate_limited(rows) and not route(first.url).endswith(ID)
+    if limited or traffic.serves_many_jobs(first):
+        return False
+    waits = rows.rhythm.pace >= _CALL_OF_A_REQUEST
+    return waits or traffic.names_a_record(first.url) or not rows.program
 
 
-def _differ(stretch: Stretch, allowed: int) -> bool:
-    """Whether the log shows that repeated successes were different work."""
+def _successes_differ(stretch: Stretch, allowed: int) -> bool:
     rows = stretch.successes
     if not stretch.identified:
         return any(map(rows.has, ("work", "payload", "site")))
@@ -320,59 +317,10 @@ def _differ(stretch: Stretch, allowed: int) -> bool:
     return not payloads.has_nulls() and int(payloads.unique_counts().sort()[-1]) <= allowed
 
 
-def _one_caller_in_bursts(rows: Rows, rhythm: Rhythm, calls: int) -> bool:
-    """Pairing up calls is a guess, which two layers of retries upset. The gaps may still tell."""
-    found = bursts(rows.gaps, rows.blur)
-    if found is None:
-        return False
-    # Callers that fail together come back together, so each of them is in several bursts.
-    side_by_side = found.inner < 0.05 * median(found.pauses) and calls < 0.6 * len(rows)
-    return rhythm.timed and not side_by_side
-
-
-def _rhythm(rows: Rows) -> Rhythm | None:
-    return machine_rhythm(rows.gaps, rows.blur, rows.program)
-
-
-def _any_rhythm(rows: Rows) -> Rhythm:
-    """For work that is known to be the same, and so needs no rhythm to show it."""
-    return _rhythm(rows) or Rhythm(f"a median {spoken(median(rows.gaps))} apart", False)
-
-
-def _like_a_batch(rows: Rows, rhythm: Rhythm) -> bool:
-    """A worker that takes one failing job after another, or several at once, has a rhythm too."""
-    if rhythm.burst > 1:
-        return rhythm.together or rhythm.burst == 2
-    return len(rows) < _BATCH_OF_A_PAGE and median(rows.gaps) < _SLOWEST_REFUSAL
-
-
 def _at_the_usual_pace(stretch: Stretch) -> bool:
     """Whether the job was sent about as often while it was succeeding, just before."""
-    before = Rows(stretch.job.slice(0, stretch.start).tail(20)).where("succeeded")
-    rows = stretch.failures
-    if len(before) < 5 or starts_with_backoff(rows.gaps, rows.blur):
+    before, rows = stretch.successes_before(20), stretch.failures
+    if len(before) < 5 or rows.rhythm.backs_off:
         return False
     usual = (rows.start - before.start) / SECOND / len(before)
     return (rows.seconds + rows.blur) / len(rows.gaps) >= usual / 2
-
-
-def _irregular(stretch: Stretch) -> Excused:
-    rows = stretch.failures
-    gaps = f"the gaps are irregular ({spoken(min(rows.gaps))} to {spoken(max(rows.gaps))})"
-    if rows.first.method == "GET" and (found := bursts(rows.gaps, rows.blur)):
-        return Excused(
-            stretch,
-            Excuse.PAGE_VIEWS,
-            f"they come {found.size} at a time and at odd times, as when a page fetches this on "
-            "each view",
-            f"nothing retries, so {causes.mend(rows) or 'mend that fetch, or the route it calls'}",
-        )
-    if rows.program or rows.has("message"):
-        reason = f"{gaps}, so nothing shows that one is the retry of another"
-    else:
-        reason = f"{gaps}, as when a person reloads a page or tries again"
-    return Excused(stretch, Excuse.NO_RHYTHM, reason, causes.mend(rows))
-
-
-def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"

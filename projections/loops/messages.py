@@ -13,16 +13,7 @@ from retryledger.domain.text import storable
 from retryledger.domain.urls import digest, normalise
 from retryledger.projections.loops import causes, phrases
 from retryledger.projections.loops.frames import CALLS, FAILED, SCHEMA, TIMED
-from retryledger.projections.loops.templates import (
-    READ,
-    Template,
-    coincide,
-    events_of,
-    for_each_value,
-    near,
-    sentence_of,
-    troubles_of,
-)
+from retryledger.projections.loops.templates import Template, coincide, events_of, near, troubles_of
 from retryledger.projections.loops.verdicts import Unexplained
 from retryledger.projections.submission import DEFAULT_KIND, SECOND
 
@@ -41,9 +32,9 @@ LINES = pl.Schema(
 _QUOTED = 240  # characters
 _MOST_SUBJECTS, _MOST_SHOWN = 50, 5
 _SHORTEST_CLAUSE = 15  # characters; a shorter one, such as "Error", says nothing of the call
-_MOST_COUNTED = 20_000  # lines; a client has shown how it counts and waits long before
+_MOST_COUNTED = 5000  # lines; a client has shown how it counts and waits long before
 _AT_ONCE = SECOND // 20
-_ECHOED = ("source", "url", "status")
+_TOLD = ("line", "fails", "message", "continuation")
 _DESCRIBED = {
     "message": pl.Categorical(),
     **{name: SCHEMA[name] for name in ("url", "method", "status", "outcome", "cause")},
@@ -95,10 +86,10 @@ class Messages:
         )
         commonest = (
             rest.group_by("template")
-            .agg(pl.first("message", "reason", "source", "line"), lines=pl.len())
+            .agg(pl.first("message", "continuation", "source", "line"), lines=pl.len())
             .sort("lines", "line", descending=[True, False])
             .head(_MOST_SHOWN)
-            .select(sentence_of(), "lines", "source", "line")
+            .select(phrases.SENTENCE, "lines", "source", "line")
         )
         return rest.height, tuple(
             Unexplained(_quoted(text), *place) for text, *place in commonest.iter_rows()
@@ -107,10 +98,10 @@ class Messages:
     def _echoes_requests(self, tries: pl.DataFrame) -> bool:
         """Whether these lines are about failed requests, which are judged in their place."""
         meanwhile = _AT.is_between(tries["at"][0] - SECOND, tries["at"][-1] + SECOND)
-        # In another file, more than the time must be the same: one outage makes many loops.
-        same = (pl.col(name).is_in(tries[name].unique().implode()) for name in _ECHOED)
+        # In another file, the URL must be the same too, since one outage makes many loops.
+        same = (pl.col(name).is_in(tries[name].unique().implode()) for name in ("source", "url"))
         related = FAILED & TIMED & pl.any_horizontal(same).fill_null(False)
-        failed = self.requests.select("at", "outcome", *_ECHOED).filter(related, meanwhile)
+        failed = self.requests.select("at", "outcome", "source", "url").filter(related, meanwhile)
         if failed.height > 10 * tries.height or not coincide(tries["at"], failed["at"].sort()):
             return False
         beside = related & pl.col("wait").is_null() & near(self.requests["at"], tries["at"])
@@ -127,33 +118,30 @@ class Messages:
 
 def _rows_of(event: Template, fewest: int) -> pl.DataFrame:
     """Its tries. What each line is about, such as a URL or an order, stands as the payload."""
-    subject = for_each_value(event.lines["message"], _subject(pl.first())).cast(pl.Categorical)
-    rows = _once_each(event.lines.with_columns(payload=subject))
+    subjects = event.lines.lazy().select(payload=_subject()).collect(engine="streaming")
+    rows = _once_each(event.lines.hstack(subjects))
     for member in event.members:
         if member.retries:
             rows = _with_counts(rows, member)
     if re.search(phrases.RETRY_AFTER, rows["message"][0]):
         asked = pl.col("message").str.extract(phrases.RETRY_AFTER).cast(pl.Float64)
         rows = rows.with_columns(retry_after=asked)
-    if event.is_retried and "attempt" not in rows.columns:
+    if "attempt" not in rows.columns and any(member.retries for member in event.members):
         rows = rows.with_columns(attempt=pl.lit(0, pl.Int32))
     # Each subject that repeats is a loop of its own, so it is quoted in its own words.
-    subjects = (
-        rows.with_row_index()
-        .group_by("payload")
-        .agg(pl.len(), pl.col("index").get(pl.len() // 2))
-        .filter(pl.col("len") >= fewest)
-        .top_k(_MOST_SUBJECTS, by="len")
-    )
-    examples = [*subjects["index"], rows.height // 2]
-    described = pl.DataFrame([_described(event, rows[index]) for index in examples], _DESCRIBED)
-    own = rows.select("payload").join(
-        subjects.with_row_index("nth"), "payload", "left", nulls_equal=True, maintain_order="left"
-    )
+    common = rows["payload"].value_counts().filter(pl.col("count") >= fewest)
+    own = common.top_k(_MOST_SUBJECTS, by="count")["payload"]
+    nth = pl.col("payload").replace_strict(own, range(len(own)), default=len(own))
+    rows = rows.with_columns(nth=nth)
+    examples = rows.group_by("nth").agg(pl.col("at", *_TOLD).get(pl.len() // 2)).sort("nth")
+    described = pl.DataFrame(list(map(_described, _with_partners(examples, event))), _DESCRIBED)
     return (
         rows.select(name for name in rows.columns if name in SCHEMA)
-        .hstack(described[own["nth"].fill_null(subjects.height)])
-        .with_columns(kind=pl.lit(DEFAULT_KIND, pl.Categorical))
+        .hstack(described[rows["nth"]])
+        .with_columns(
+            pl.col("payload").cast(pl.String).cast(pl.Categorical),
+            kind=pl.lit(DEFAULT_KIND, pl.Categorical),
+        )
     )
 
 
@@ -174,10 +162,10 @@ def _continued(tries: pl.DataFrame, others: list[pl.DataFrame]) -> str | None:
     return None
 
 
-def _subject(message: pl.Expr) -> pl.Expr:
+def _subject() -> pl.Expr:
     """A digest, since the words are unmasked and only have to differ from others."""
-    found = message.str.extract_all(phrases.SUBJECT).list.first().str.strip_chars(" :,.'\")")
-    return pl.when(~found.str.contains(phrases.EACH_TRY)).then(found.hash()).cast(pl.String)
+    found = phrases.MESSAGE.str.extract(phrases.SUBJECT, 0).str.strip_chars(" :,.'\")")
+    return pl.when(~found.str.contains(phrases.EACH_TRY)).then(found.hash())
 
 
 def _once_each(lines: pl.DataFrame) -> pl.DataFrame:
@@ -190,7 +178,7 @@ def _once_each(lines: pl.DataFrame) -> pl.DataFrame:
 
 def _with_counts(rows: pl.DataFrame, member: Template) -> pl.DataFrame:
     """Add the try's number and the wait, if this template gives them and none has yet."""
-    text = pl.concat_str("message", "reason", separator=" ", ignore_nulls=True)
+    text = pl.concat_str(phrases.MESSAGE, "continuation", separator=" ", ignore_nulls=True)
     told = member.lines.head(_MOST_COUNTED).select("at", **phrases.counts(text))
     told = told.select(it for it in told if it.count() and it.name not in rows.drop("at").columns)
     if told.height == rows.height:  # one to one, which times in whole seconds could not show
@@ -198,13 +186,19 @@ def _with_counts(rows: pl.DataFrame, member: Template) -> pl.DataFrame:
     return rows.join_asof(told, on="at", strategy="nearest", tolerance=SECOND)
 
 
-def _described(event: Template, example: pl.DataFrame) -> dict[str, object]:
-    """The call, the quotation and the cause, from one line and those that came with it."""
-    lines = [example.select("line", "fails", "message", "reason").head(1)]
-    for partner in event.members[1:]:
-        nearest = (partner.lines["at"] - example["at"][0]).abs().arg_min() or 0
-        lines.append(partner.lines.select(lines[0].columns)[nearest])
-    told = pl.concat(lines).sort("line").select("fails", sentence=sentence_of())
+def _with_partners(examples: pl.DataFrame, event: Template) -> list[pl.DataFrame]:
+    """For each of these lines, its sentence and those that came with it, in the log's order."""
+    times = examples.select("nth", "at").sort("at")
+    partners = (
+        times.join_asof(partner.lines.select("at", *_TOLD), on="at", strategy="nearest")
+        for partner in event.members[1:]
+    )
+    lines = pl.concat([examples, *partners]).sort("nth", "line")
+    return lines.select("nth", "fails", sentence=phrases.SENTENCE).partition_by("nth")
+
+
+def _described(told: pl.DataFrame) -> dict[str, object]:
+    """The call, the quotation and the cause, from the sentences of one event."""
     failures: list[str] = told.filter("fails")["sentence"].to_list()
     message = failures[0] if failures else told["sentence"][0]
     # The words that name a known cause say more than "request failed".
@@ -222,7 +216,7 @@ def _described(event: Template, example: pl.DataFrame) -> dict[str, object]:
 
 def _quoted(sentence: str) -> str:
     """Masked and short. A long sentence keeps its start, and the words that name its cause."""
-    text = storable(mask_private(sentence), 2 * READ)
+    text = storable(mask_private(sentence), 2 * phrases.READ)
     if len(text) <= _QUOTED:
         return text
     named = causes.named_in(text)

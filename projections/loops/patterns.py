@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from statistics import fmean, median
+from statistics import median
+
+import polars as pl
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import spoken
 from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.judgement import Looping
-from retryledger.projections.loops.rhythm import are_retries, bursts, climbs, growth, rises
-from retryledger.projections.loops.stretches import Rows
-from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures
+from retryledger.projections.loops.rhythm import LATENCY, growth, quantile, rises
+from retryledger.projections.loops.rows import Rows
+from retryledger.projections.loops.thresholds import READS, Thresholds
 from retryledger.projections.loops.verdicts import (
     LIMIT_SUCCESSES,
     STOP_AT_THE_HOST,
@@ -22,7 +23,8 @@ from retryledger.projections.loops.verdicts import (
 _SHORTEST_RETRY_AFTER = 0.95  # the header counts whole seconds; logged times are a little off
 _BEYOND_ANY_CAP = 100
 _LINES_SHOWN = 10
-_QUICKEST_SCHEDULE = 4.5  # seconds; a quicker beat is more likely a retry's wait
+_QUICKEST_TIMER = 0.9  # seconds; a quicker beat may be only the time that each reply takes
+_QUICKEST_SCHEDULE = 4.5  # a quicker one is more likely a retry's wait
 
 _REMEDIES = {
     Pattern.NESTED_RETRIES: (
@@ -41,14 +43,22 @@ _REMEDIES = {
         "merge repeated requests for finished work into one follow-up",
     ),
 }
+_UNTIL = {
+    "ongoing": "with no sign of giving up",
+    "recovered": "and only a success ended them",
+    "stopped": "before they stopped",
+}
 
 
 def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
     """Every pattern that the loop shows, most specific first."""
-    stretch = loop.stretch
-    if not stretch.repeats and (other := _no_retry(loop)):
+    run = loop.stretch.failures
+    if not loop.stretch.repeats and (other := _no_retry(loop)):
         return (other,)
-    return retry_patterns(loop, thresholds) or (_slow_backoff(stretch.failures),)
+    if found := retry_patterns(loop, thresholds):
+        return found
+    evidence = f"the wait grows only to about {spoken(quantile(run.gaps, 0.9))}: {_failures(run)}"
+    return (_finding(Pattern.NO_BACKOFF, evidence, run),)
 
 
 def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
@@ -61,26 +71,25 @@ def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
             return f"{cause.mend}; do not send it again until then, since no wait will cure this"
         if cause:
             remedies = {cause.mend: None} | remedies
-        if not (loop.identified or failures.has("message")):
+        if not (loop.identified or failures.of_messages):
             remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
     return "; ".join(f"{words} ({name})" if name else words for words, name in remedies.items())
 
 
 def retry_patterns(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
-    found: list[Finding] = []
+    """The patterns in which one try causes the next."""
+    stretch = loop.stretch
+    found = list(_ignored_rate_limit(loop.rows))
     # Where requests may be different work, one that follows another is not known to be a resend.
     if loop.identified:
         found += _overlapping(loop.rows)
-    found += _ignored_rate_limit(loop.rows)
-    run = loop.stretch.failures
-    if loop.stretch.repeats:
-        found.append(_resubmission(loop.stretch.successes))
-        run = longest_run(loop.stretch.rows)
-    if not loop.stretch.repeats or len(run) >= fewest_failures(thresholds):
+    if stretch.repeats:
+        found.append(_resubmission(stretch.successes))
+    run = longest_run(stretch.rows) if stretch.repeats else stretch.failures
+    if not stretch.repeats or len(run) >= thresholds.fewest:
         nested = list(_nested(run))
         found += nested or _no_backoff(run)
-        if _went_on(loop, run, thresholds, bool(nested)):
-            found.append(_no_cap(loop, run))
+        found += _no_cap(loop, run, thresholds, bool(nested))
     return tuple(sorted(found, key=lambda finding: list(Pattern).index(finding.pattern)))
 
 
@@ -117,13 +126,13 @@ def _no_retry(loop: Looping) -> Finding | None:
 
 def _schedule(loop: Looping) -> str | None:
     """What shows that the requests would have been sent even if none had failed."""
-    stretch, period = loop.stretch, loop.rhythm.period
-    rows = stretch.failures
-    if period is None or not loop.rhythm.timed or stretch.work or stretch.among:
+    stretch, rows = loop.stretch, loop.stretch.failures
+    period = rows.rhythm.period or rows.rhythm.beat or 0
+    if period < _QUICKEST_TIMER or stretch.work or stretch.among:
         return None
     if traffic.is_probe(rows.first.url, rows.commonest("agent"), rows.commonest("message")):
         return "of a check or task that keeps its schedule"
-    before = Rows(stretch.job.slice(0, stretch.start).tail(6)).where("succeeded")
+    before = stretch.successes_before(6)
     if len(before) >= 4 and abs(before.seconds / (len(before) - 1) - period) <= 0.15 * period:
         return "at the same pace as the successes before them"
     return None
@@ -132,147 +141,89 @@ def _schedule(loop: Looping) -> str | None:
 def _may_be_a_schedule(loop: Looping) -> bool:
     """A read or a message on a slow, even beat is far more often a poll than a retry."""
     rows = loop.stretch.failures
-    if rows.retried or loop.stretch.among or (loop.rhythm.period or 0) < _QUICKEST_SCHEDULE:
+    if rows.retried or loop.stretch.among or (rows.rhythm.period or 0) < _QUICKEST_SCHEDULE:
         return False
-    return rows.has("message") or (rows.first.method in READS and not loop.stretch.identified)
+    return rows.of_messages or (rows.first.method in READS and not loop.stretch.identified)
 
 
 def _nested(run: Rows) -> Iterator[Finding]:
-    if run.has("message") and not run.retried:
-        return  # several threads that each log the failure make bursts too
-    if (found := bursts(run.gaps, run.blur)) and are_retries(found, run.blur, run.program):
-        size, inner, pause = found.size, found.inner, median(found.pauses)
-    elif calls := _calls(run):
-        size, inner, pause = calls
-    else:
-        return
-    yield _finding(
-        Pattern.NESTED_RETRIES,
-        f"{_failures(run)}, as {round(len(run) / size):,} bursts of {size}: "
-        f"{spoken(inner)} apart within a burst, {spoken(pause)} between bursts",
-        run,
-    )
-
-
-def _calls(run: Rows) -> tuple[int, float, float] | None:
-    """Bursts that the gaps hide but the log names: a new call, or a count that starts again."""
-    if not (run.has("work") or run.has("attempt")):
-        return None
-    head = run.frame.head(3000)
-    works, attempts = head["work"].to_list(), head["attempt"].to_list()
-    starts = [
-        works[index] != works[index + 1]
-        or (attempts[index + 1] == 1 and (attempts[index] or 0) > 1)
-        for index in range(len(works) - 1)
-    ]
-    sizes = Counter(len(list(same)) + 1 for new, same in groupby(starts) if not new)
-    if not any(starts) or not sizes:
-        return None
-    inner = median(gap for gap, new in zip(run.gaps, starts, strict=False) if not new)
-    pause = median(gap for gap, new in zip(run.gaps, starts, strict=False) if new)
-    return sizes.most_common(1)[0][0], inner, pause
+    # Several threads that each log the failure make bursts too.
+    if (found := run.rhythm.bursts) and (run.retried or not run.of_messages):
+        evidence = (
+            f"{_failures(run)}, as {round(len(run) / found.size):,} bursts of {found.size}: "
+            f"{spoken(found.inner)} apart within a burst, "
+            f"{spoken(median(found.pauses))} between bursts"
+        )
+        yield _finding(Pattern.NESTED_RETRIES, evidence, run)
 
 
 def _ignored_rate_limit(rows: Rows) -> Iterator[Finding]:
-    frame = rows.frame
     if not (rows.has("retry_after") or Outcome.HTTP_429 in rows.sample("outcome")):
         return
-    told = rows.told_waits
-    throttled = (
-        (frame["outcome"] == Outcome.HTTP_429.value)
-        | (frame["status"] == 503) & frame["retry_after"].is_not_null()
-    ).fill_null(False)
-    limited = throttled.head(-1).arg_true().to_list()
+    busy = (pl.col("status") == 503) & pl.col("retry_after").is_not_null()
+    throttled = (pl.col("outcome") == Outcome.HTTP_429.value) | busy
+    limited = rows.frame.head(-1).select(throttled.arg_true()).to_series().to_list()
+    gaps, told, slack = rows.gaps, rows.told_waits, max(rows.blur, LATENCY)
     # Where the header is not logged, any wait of a second or more may be the one that it asked for.
     # A client that backs off has not ignored such a limit either.
-    backs_off = rises(rows.gaps[:8], rows.blur) and not bursts(rows.gaps, rows.blur)
-    early = [
-        index
-        for index in limited
-        if (
-            rows.gaps[index] < _SHORTEST_RETRY_AFTER and not backs_off
-            if (wait := told[index]) is None
-            else rows.gaps[index] + max(rows.blur, 0.05) < wait
-        )
-    ]
+    backs_off = rises(gaps[:8], rows.blur) and not rows.rhythm.bursts
+    least = 0 if backs_off else _SHORTEST_RETRY_AFTER
+    early = [n for n in limited if gaps[n] < (least if told[n] is None else told[n] - slack)]
     if len(early) < max(3, len(limited) / 2):
         return
     asked = [wait for index in early if (wait := told[index]) is not None]
-    yield _finding(
-        Pattern.IGNORED_RATE_LIMIT,
+    evidence = (
         f"{len(early):,} of {len(limited):,} rate-limited requests were followed by another after "
-        f"a median {spoken(median(rows.gaps[index] for index in early))}; "
-        + (
-            f"Retry-After asked for {spoken(median(asked))}"
-            if asked
-            else "no Retry-After is logged, but none can ask for so short a wait"
-        ),
-        rows,
-        [index + 1 for index in early[:_LINES_SHOWN]],
+        f"a median {spoken(median(gaps[index] for index in early))}; "
+    ) + (
+        f"Retry-After asked for {spoken(median(asked))}"
+        if asked
+        else "no Retry-After is logged, but none can ask for so short a wait"
     )
+    yield _finding(Pattern.IGNORED_RATE_LIMIT, evidence, rows, [index + 1 for index in early])
 
 
 def _overlapping(rows: Rows) -> Iterator[Finding]:
     if not rows.has("duration"):
         return
-    took = rows.frame["duration"].fill_null(0).to_list()
+    took, slack = rows.frame["duration"].fill_null(0).to_list(), max(rows.blur, 0.01)
     # Some logs stamp a request's start and some its end. This holds either way.
-    overlaps = [
-        index + 1
-        for index, gap in enumerate(rows.gaps)
-        if gap + max(rows.blur, 0.01) < min(took[index], took[index + 1])
-    ]
-    if len(overlaps) >= 2:
-        yield _finding(
-            Pattern.OVERLAPPING_SENDS,
-            f"{len(overlaps):,} requests left while the one before was still out; they took a "
-            f"median {spoken(median(took[index] for index in overlaps))}",
-            rows,
-            overlaps[:_LINES_SHOWN],
+    early = [n for n, gap in enumerate(rows.gaps, 1) if gap + slack < min(took[n - 1], took[n])]
+    if len(early) >= 2:
+        evidence = (
+            f"{len(early):,} requests left while the one before was still out; they took a "
+            f"median {spoken(median(took[index] for index in early))}"
         )
+        yield _finding(Pattern.OVERLAPPING_SENDS, evidence, rows, early)
 
 
 def _no_backoff(run: Rows) -> Iterator[Finding]:
     waits, blur = run.gaps, run.blur
-    if run.has("message") and run.frame["wait"].count() >= 8:  # gaps include the time to fail
+    if run.of_messages and run.frame["wait"].count() >= 8:  # gaps include the time to fail
         waits, blur = run.frame["wait"].drop_nulls().to_list(), 0.0
     first, later, grew = growth(waits, blur)
-    if not (grew or climbs(waits, blur)):
-        if blur and later <= blur:  # only their mean shows through a clock in whole seconds
-            first = later = fmean(min(wait, 2 * blur) for wait in waits)
-        evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
-        unexplained = first >= _SHORTEST_RETRY_AFTER and not any(run.told_waits)
-        if unexplained and run.commonest("outcome") == Outcome.HTTP_429:
-            evidence += "; the log does not show whether a Retry-After asked for this wait"
-        yield _finding(Pattern.NO_BACKOFF, evidence, run)
+    if grew or (waits is run.gaps and run.rhythm.climbs):
+        return
+    if blur and later <= blur:
+        first = later = run.rhythm.usual
+    evidence = f"the wait does not grow: {spoken(first)} at first, {spoken(later)} later"
+    unexplained = first >= _SHORTEST_RETRY_AFTER and not any(run.told_waits)
+    if unexplained and run.commonest("outcome") == Outcome.HTTP_429:
+        evidence += "; the log does not show whether a Retry-After asked for this wait"
+    yield _finding(Pattern.NO_BACKOFF, evidence, run)
 
 
-def _slow_backoff(run: Rows) -> Finding:
-    """What is wrong with a loop that shows no other pattern."""
-    later = sorted(run.gaps)[len(run.gaps) * 9 // 10]
-    evidence = f"the wait grows only to about {spoken(later)}: {_failures(run)}"
-    return _finding(Pattern.NO_BACKOFF, evidence, run)
-
-
-def _went_on(loop: Looping, run: Rows, thresholds: Thresholds, nested: bool) -> bool:
-    """A run that stopped by itself had a cap, unless it was longer than anyone would set one."""
+def _no_cap(loop: Looping, run: Rows, thresholds: Thresholds, nested: bool) -> Iterator[Finding]:
+    stretch = loop.stretch
     if nested and not loop.identified:
-        return False  # each burst may have been a new piece of work that reached its cap
-    if loop.ending == "stopped":
-        return len(run) > _BEYOND_ANY_CAP
+        return  # each burst may have been a new piece of work that reached its cap
+    # A run that stopped by itself had a cap, unless it was longer than anyone would set one.
     # Two capped layers explain a short run, and so does a cap that a success came before.
-    return len(run) > thresholds.daily_failures or (loop.ending == "ongoing" and not nested)
-
-
-def _no_cap(loop: Looping, run: Rows) -> Finding:
-    until = {
-        "ongoing": "with no sign of giving up",
-        "recovered": "and only a success ended them",
-        "stopped": "before they stopped",
-    }[loop.ending]
-    healthy = loop.stretch.among or (0 if loop.stretch.repeats else len(loop.stretch.successes))
-    among = f" and among {healthy:,} that succeeded" if healthy else ""
-    return _finding(Pattern.NO_CAP, f"{_failures(run)}{among}, {until}", run)
+    longest = _BEYOND_ANY_CAP if loop.ending == "stopped" else thresholds.daily_failures
+    if len(run) > longest or (loop.ending == "ongoing" and not nested):
+        healthy = stretch.among or (0 if stretch.repeats else len(stretch.successes))
+        among = f" and among {healthy:,} that succeeded" if healthy else ""
+        yield _finding(Pattern.NO_CAP, f"{_failures(run)}{among}, {_UNTIL[loop.ending]}", run)
 
 
 def _resubmission(repeats: Rows) -> Finding:
@@ -310,7 +261,7 @@ def _finding(
     remedy: tuple[str | None, str] | None = None,
 ) -> Finding:
     sources, lines = rows.frame["source"], rows.frame["line"]
-    places = [(sources[index], lines[index]) for index in shown_by if index < len(rows)]
+    places = [(sources[n], lines[n]) for n in shown_by[:_LINES_SHOWN] if n < len(rows)]
     source = places[0][0]
     shown = tuple(line for name, line in places if name == source and line)
     return Finding(pattern, evidence, *(remedy or _REMEDIES[pattern]), source, shown)

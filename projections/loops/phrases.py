@@ -10,6 +10,8 @@ import polars as pl
 
 from retryledger.domain.outcomes import Outcome, logged_outcome_of
 
+READ = 700
+"""The characters of a line that are looked at."""
 _B = r"(?-u:\b)"
 
 
@@ -70,7 +72,7 @@ _CALLS = (
     r"conn?ec?t|conn?ex|conness|verbind|koneksi|bağlan|kết nối|połącz"
     r"|expecting value: line 1|socket|<https?>|http[a-z]*(error|exception)|://|request"
     r"|<(fetch|send|poll|download|upload|dial|publish|subscrib|deliver|handshake)|api>|<api|rpc"
-    r"|<(url|dns|ssl|tls|tcp|smtp|imap|ldap|mqtt|amqp)|network|proxy|gateway|upstream|endpoint"
+    r"|<(url|dns|ssl|tls|tcp|smtp|imap|ldap|mqtt|amqp)|network|proxy|gateway|upstream|<endpoint"
     r"|webhook|broker|redis|kafka|rabbit|axios|<status.{0,8}[45][0-9]{2}>|подключ|соедин|запрос"
     r"|отправ|сет[ьие]|连接|連接|連線|请求|請求|发送|调用|接口|接続|リクエスト|연결|요청|호출"
 )
@@ -110,6 +112,7 @@ _PREFIX = (
     r"(?:(?:[0-9]+ --- |\[[^\]]{0,70}\]:?|\([\w :.-]{1,40}\)"
     r"|[\w$]+(?:[.:][\w$<>]+)+(?: +[:|-] |\s{2})|[\w.]+ +[|-] )\s*)*"
 )
+_PLACES = r"\s/\S+|[\w.]+\.(?:py|go|java|[jt]s|rs|rb|php|cs):[\w:]+"  # a path, or a line of code
 _REASON = r"(?m)^[^\n]{0,24}?(?:[\w.$]*(?:Error|Exception|Timeout)[\w$]*[: ]|Caused by: )[^\n]*"
 
 _UNIT = r"(?:ms|millisecond|s|sec|second|m|min|minute)s?"
@@ -126,7 +129,7 @@ SUBJECT = (
     rf"|(?i-u:{_B}(?:job|task|item|user|order|page|chat|message|file|record|product|video|row)"
     r"[ _]?(?:id)?[ #:='\"]+[\w-]*[0-9][\w-]*)(?:[ :,'\"]|$)"
     r"| for (?:[0-9]{6,}|[A-Z][A-Z0-9/_.-]{2,15})(?:[ :,]|$)"  # a long id, or a symbol
-    r"|[a-z]+ [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|[a-z]+ (?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[A-Za-z]*[0-9][0-9A-Za-z]{20,})"
 )
 """What a sentence is about, where that tells one piece of work from another."""
 EACH_TRY = r"^(?:request|trace|span|session|connection|id) "
@@ -134,26 +137,32 @@ EACH_TRY = r"^(?:request|trace|span|session|connection|id) "
 RETRY_AFTER = r"(?i)retry.after\W{1,3}([0-9]{1,6})"
 
 
-def body(line: pl.Expr) -> pl.Expr:
-    """Without the level, thread and logger that come before the sentence."""
-    return line.str.replace(_PREFIX, "").str.strip_chars()
-
-
-def reason(continuation: pl.Expr) -> pl.Expr:
+def _reason(continuation: pl.Expr) -> pl.Expr:
     """Of the lines after a message, the one that says most: a traceback's last error."""
     network, trouble = _any(_NETWORK), _any(_FAILED, _RETRIES)
     continuation = continuation.str.replace_all(r'(?m)^\s+(?:at |File ").*', "")
     error = continuation.str.extract_all(_REASON).list.last()
     return pl.coalesce(
         pl.when(error.str.contains(network)).then(error),
-        continuation.str.extract(f"(?m)^(.*{network}.*)"),
+        continuation.str.extract(f"(?m)^.*{network}.*", 0),
         error,
-        continuation.str.extract(rf"^\s*(.*{trouble}.*)"),
-    ).str.strip_chars()
+        continuation.str.extract(rf"^\s*.*{trouble}.*", 0),
+    )
 
 
-def meaning(line: pl.Expr, sentence: pl.Expr) -> dict[str, pl.Expr]:
-    """Whether a line `fails`, `retries`, and is `suspect` by itself. `line` includes its level."""
+MESSAGE = pl.col("message").str.head(READ)
+SENTENCE = pl.concat_str(
+    MESSAGE.str.replace(_PREFIX, "").str.strip_chars(),
+    _reason(pl.col("continuation")).str.strip_chars().str.head(READ),
+    separator=" | ",
+    ignore_nulls=True,
+).str.strip_chars_start(" |")
+"""What a line says after its level, thread and logger, with the reason that follows it."""
+
+
+def meaning(sentence: pl.Expr) -> dict[str, pl.Expr]:
+    """Whether a line `fails`, `retries`, and is `suspect` by itself."""
+    line = pl.concat_str("level", MESSAGE, separator=" ", ignore_nulls=True)
 
     def says(*lists: str) -> pl.Expr:
         return words.str.contains(_any(*lists))
@@ -163,7 +172,7 @@ def meaning(line: pl.Expr, sentence: pl.Expr) -> dict[str, pl.Expr]:
 
     # A URL's own words, as in `/errors?timeout=30`, say nothing of how the call went.
     words = sentence.str.replace(r'\{"exception":.*', "")  # a dump of the stack
-    words = words.str.replace_all(r"https?://\S+|\s/\S+", " url ")
+    words = words.str.replace_all(r"https?://\S+", " url ").str.replace_all(_PLACES, " ")
     words = words.str.replace_all(_any(_HARMLESS), " ")
     severe = at_level(_SEVERE) & ~sentence.str.contains(_any(_HARMLESS))
     network = says(_NETWORK) | (says(_MISHAPS) & (severe | at_level(_WARNING)))

@@ -1,12 +1,13 @@
-"""Reading the gaps between requests: do they come from a timer, a retry layer or a person?
+"""Reading the gaps between requests: did a machine make them, and how does it wait?
 
 Gaps are seconds. `blur` is how far off one can be, which is 1 for a clock in whole seconds.
 `program` says that no person can be sending the requests by hand, so less evidence is needed.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from math import log
 from statistics import fmean, median
@@ -17,152 +18,236 @@ Gaps = Sequence[float]
 
 LONGER = 1.5
 """A wait must grow by this factor to be told from jitter."""
+LATENCY = 0.05
+"""The seconds by which replies differ, with no wait meant."""
+LARGEST_BURST = 12
+MOST_GAPS = 2000
+"""A rhythm that is there at all shows within this many."""
 
-_LARGEST_BURST = 12
-_MOST_GAPS = 3000  # a rhythm that is there at all shows within this many
 _FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
-_PAUSES = (3600.0, 600.0, 60.0, 10.0)  # seconds, at which a run with no rhythm is cut in turn
-_LATENCY = 0.1  # seconds by which replies differ, with no wait meant
-_TIMER = 0.9  # seconds; a quicker steady beat may be only the time that each reply takes
 # So many requests within so many seconds are more than a person can make with a reload key.
-_INHUMAN = ((12, 0.99), (20, 4.0), (60, 30.0))
-_TIGHT = ((8, 7.0), *_INHUMAN)
-
-
-@dataclass(frozen=True)
-class Rhythm:
-    words: str
-    timed: bool
-    """The requests wait for a timer. Otherwise they are only too fast or too many for a person."""
-    together: bool = False
-    """Several leave at one instant, as callers that run side by side would."""
-    burst: int = 1
-    """How many requests each burst has."""
-    period: float | None = None
-    """The seconds between the ticks, if one even timer explains them all."""
+_INHUMAN = ((12, 0.99), (25, 10.0))
 
 
 @dataclass(frozen=True)
 class Bursts:
+    """Requests that come in groups of one size, with a pause after each."""
+
     size: int
-    inner: float
-    """The median gap within a burst."""
-    length: float
-    """The median time from a burst's first request to its last."""
+    whole: list[Gaps]
+    """The gaps within each burst that was not cut short, and the pause after it, if any."""
     pauses: Gaps
-    alike: bool
-    """The same waits come in the same order in nearly every burst."""
+    logged: bool
+    """The log marks where each begins, so they are not a guess from the gaps."""
+
+    @cached_property
+    def inner(self) -> float:
+        return median(gap for burst in self.whole for gap in burst[: self.size - 1])
+
+    @cached_property
+    def length(self) -> float:
+        return median(sum(burst[: self.size - 1]) for burst in self.whole)
 
 
-def densest(gaps: Gaps, blur: float, program: bool, fewest: int) -> tuple[int, int, Rhythm] | None:
-    """The part of a run that a machine made: its first and last request, and its rhythm.
+class Rhythm:
+    """What the first gaps of a run show. `restarts` are the gaps that the log marks as pauses."""
 
-    A run with no rhythm is cut at its pauses, the longest first, until parts of it have one.
-    """
+    def __init__(self, gaps: Gaps, blur: float, restarts: Sequence[int] = ()) -> None:
+        self.gaps, self.blur, self._restarts = gaps[:MOST_GAPS], blur, restarts
 
-    def parts(start: int, stop: int, pauses: Gaps) -> Iterator[tuple[int, int, Rhythm]]:
-        if not pauses:
-            return
-        cuts = [index for index in range(start, stop) if gaps[index] > pauses[0]]
-        for before, end in pairwise([start - 1, *cuts, stop]):
-            part = gaps[before + 1 : end]
-            if len(part) + 1 < fewest:
-                continue
-            # Cutting at a pause near the usual gap would make any gaps look even.
-            apart = cuts and pauses[0] >= 4 * median(part)
-            # Among many short parts some look roughly even by chance, so roughly will not do.
-            lenient = program and len(part) >= 3 * fewest
-            if apart and (rhythm := machine_rhythm(part, blur, lenient)):
-                yield before + 1, end, rhythm
-            else:
-                yield from parts(before + 1, end, pauses[1:])
+    @cached_property
+    def usual(self) -> float:
+        middle = median(self.gaps)
+        if middle > self.blur or not self.blur:
+            return middle
+        # A clock in whole seconds turns a wait of 0.3 s into gaps of 0 and 1.
+        return fmean(gap for gap in self.gaps if gap <= 2 * self.blur)
 
-    first, last = _without_strays(gaps, blur, fewest)
-    if rhythm := machine_rhythm(gaps[first:last], blur, program):
-        return first, last, rhythm
-    found = list(parts(first, last, _PAUSES))
-    if not found:
-        return None
-    return found[0][0], found[-1][1], max(found, key=lambda part: part[1] - part[0])[2]
+    @cached_property
+    def backs_off(self) -> bool:
+        return rises(self.gaps[:_FIRST_WAITS], self.blur) or self.climbs
 
+    @cached_property
+    def climbs(self) -> bool:
+        """Whether the waits keep growing, and only fall when a backoff starts again."""
+        steps = list(pairwise(self.gaps))
+        fell = sum(later < 0.9 * earlier for earlier, later in steps)
+        grew = sum(later > 1.2 * earlier + self.blur / 2 for earlier, later in steps)
+        clear = len(steps) >= 14 and self.usual >= 2 * self.blur
+        return clear and fell <= (len(steps) - 3) / 4 and grew >= 0.35 * len(steps)
 
-def _without_strays(gaps: Gaps, blur: float, fewest: int) -> tuple[int, int]:
-    """A lone failure long before or after a run is not part of it."""
-    pause = max(_PAUSES[0], 10 * median(gaps[:_MOST_GAPS]))
-    close = [index for index, gap in enumerate(gaps) if gap <= pause]
-    # The last waits of a backoff are long too, but each is only a few times the one before.
-    if close[-1] - close[0] + 2 < fewest or rises(gaps[-6:], blur):
-        return 0, len(gaps)
-    return close[0], close[-1] + 1
+    @cached_property
+    def bursts(self) -> Bursts | None:
+        if found := _grouped(self.gaps, self._restarts, logged=True):
+            return found
+        gaps, noise = self.gaps, max(self.blur, 2 * LATENCY)
+        peaks = [
+            index
+            for index, (a, gap, b) in enumerate(zip(gaps, gaps[1:], gaps[2:], strict=False), 1)
+            if gap > max(LONGER * a, LONGER * b, a + noise, b + noise)
+        ]
+        return _grouped(gaps, peaks, logged=False)
 
-
-def machine_rhythm(gaps: Gaps, blur: float, program: bool) -> Rhythm | None:
-    """What shows that a machine made these gaps, or None if nothing does."""
-    if not gaps:
-        return None
-    gaps = gaps[:_MOST_GAPS]
-    if (found := bursts(gaps, blur)) and are_retries(found, blur, program):
-        timed = median(found.pauses) >= _TIMER
+    @cached_property
+    def retries_in_bursts(self) -> bool:
+        """A retry layer waits within a burst. Callers that run side by side leave together."""
+        found = self.bursts
+        if found is None or found.logged:
+            return found is not None
         # In whole seconds, a crowd that leaves at once can straddle a tick of the clock.
-        together = not _waited(found, blur) or (found.size > 4 and found.inner < _LATENCY)
-        ticks = timed and not _waited(found, blur) and _steady(found.pauses, blur, False)
-        period = median(found.pauses) if ticks else None
-        return Rhythm(f"in bursts of {found.size}", timed, together, found.size, period)
-    if blur and _even_within_seconds(gaps):
-        return Rhythm(f"every {spoken(fmean(gaps))}", False, period=fmean(gaps))
-    middle = median(gaps)
-    pace = None if starts_with_backoff(gaps, blur) else middle
-    if _steady(gaps, blur, program):
-        return Rhythm(f"every {spoken(middle)}", middle >= _TIMER, period=pace)
-    if cycle := _cycle(gaps, blur):
-        count, length = cycle
-        # Two timers are likelier than a retry's two waits, but four are not.
-        period = length if count == 2 else None
-        return Rhythm(f"{count} times every {spoken(length)}", True, period=period)
-    if climbs(gaps, blur):
-        return Rhythm(f"with waits that grow to {spoken(_ceiling(gaps))}", True)
-    if _too_many(gaps, _TIGHT if program and middle < 1 else _INHUMAN):
-        return Rhythm(_speed(gaps), False)
-    if _tireless(gaps, program):
-        return Rhythm(f"about every {spoken(middle)}, with no rest", program, period=pace)
+        crowd = found.size > 4 and found.inner < 2 * LATENCY
+        return found.length >= max(0.25, self.blur) and not crowd
+
+    @cached_property
+    def cycle(self) -> tuple[int, float] | None:
+        """So many gaps always add up to so many seconds, as with two timers of one period."""
+        times = list(accumulate(self.gaps, initial=0.0))
+        for count in range(2, min(LARGEST_BURST, len(times) // 5) + 1):
+            sums = [later - at for at, later in zip(times, times[count:], strict=False)]
+            period = median(sums)
+            slack = max(0.03 * period, self.blur if period >= 5 * count * self.blur else 0)
+            if period >= 1 and _share(sums, period - slack, period + slack) >= 0.7:
+                return count, period
+        return None
+
+    @cached_property
+    def beat(self) -> float | None:
+        """The even time between requests, or between groups of them that leave together."""
+        waits = [gap for gap in self.gaps if gap > max(self.blur, LATENCY)]
+        apart = (
+            len(waits) >= max(4, len(self.gaps) / LARGEST_BURST) and median(waits) > 2 * self.blur
+        )
+        gaps, middle = (waits, median(waits)) if apart else (self.gaps, self.usual)
+        slack = max(0.3 * middle, self.blur)
+        return middle if middle and _share(gaps, middle - slack, middle + slack) >= 0.65 else None
+
+    @cached_property
+    def period(self) -> float | None:
+        """The seconds between the ticks of a timer, if one could have sent these."""
+        if self.backs_off or self.retries_in_bursts:
+            return None
+        if self.beat:
+            return self.beat
+        if self.cycle:  # two timers are likelier than a retry's two waits, but four are not
+            return self.cycle[1] if self.cycle[0] == 2 else None
+        return self.usual if _share(self.gaps, self.usual / 2, self.usual * 2) >= 0.6 else None
+
+    @property
+    def pace(self) -> float:
+        """How long the client usually waits before it goes round again."""
+        return median(self.bursts.pauses) if self.bursts else self.period or self.usual
+
+    def __str__(self) -> str:
+        if self.bursts:
+            return f"in bursts of {self.bursts.size}"
+        if self.beat:
+            return f"every {spoken(self.beat)}"
+        if self.cycle:
+            return f"{self.cycle[0]} times every {spoken(self.cycle[1])}"
+        if self.backs_off:
+            return f"with waits that grow to {spoken(quantile(self.gaps, 0.8))}"
+        if self.usual < 0.5:
+            seconds = Counter(map(int, accumulate(self.gaps, initial=0.0)))
+            return f"up to {max(seconds.values()):,} a second"
+        return (
+            f"about every {spoken(self.usual)}"
+            if self.period
+            else f"a median {spoken(self.usual)} apart"
+        )
+
+
+def machine_part(gaps: Gaps, rhythm: Rhythm, program: bool, fewest: int) -> tuple[int, int] | None:
+    """The first and last request of the part of a run that a machine made, if any is.
+
+    Either all of it has a shape that no person keeps, or somewhere its gaps are too even or too
+    short for chance. What a pause parts from that is left out.
+    """
+    if _has_a_shape(rhythm, program):
+        pause = max(3600, 10 * quantile(rhythm.gaps, 0.75))
+        first = next(index for index, gap in enumerate(gaps) if gap <= pause)
+        return first, next(index for index in range(len(gaps), 0, -1) if gaps[index - 1] <= pause)
+    before = _before_machine(gaps, rhythm.blur, program, fewest)
+    if before is None:
+        return None
+    return before, len(gaps) - (_before_machine(gaps[::-1], rhythm.blur, program, fewest) or 0)
+
+
+def _before_machine(gaps: Gaps, blur: float, program: bool, fewest: int) -> int | None:
+    """How many requests come before the last pause before the first sign of a machine."""
+    place = _first_sign(gaps, blur, program, fewest)
+    longest = gaps[place or 0]
+    while place and gaps[place - 1] <= max(60, 5 * longest):
+        place -= 1
+        longest = max(longest, gaps[place])
+    return place
+
+
+def _first_sign(gaps: Gaps, blur: float, program: bool, fewest: int) -> int | None:
+    """Where the first series of gaps begins that is too even, or too short, to be chance.
+
+    Of two gaps that come by chance, the difference is any share of the sum with equal likelihood.
+    So each pair that is closer than usual adds to the evidence, and each other pair takes from it.
+    """
+    # A longer run has more places in which to look even by chance.
+    needed = (4.5 if program else 6) + log(len(gaps))
+    noise = blur / 4 or LATENCY / 5
+    limits = ((8, 5.0),) if program else _INHUMAN
+    times = [0.0]
+    evidence, start, before = 0.0, 0, (0, 0.0)
+    for index, gap in enumerate(gaps):
+        times.append(times[-1] + gap)
+        for count, seconds in limits:
+            if len(times) >= count and times[-1] - times[-count] <= seconds:
+                return len(times) - count
+        if gap <= LATENCY:  # it left together with the one before
+            continue
+        (place, wait), before = before, (index, gap)
+        if not evidence:
+            start = place
+        share = (abs(gap - wait) + noise) / (gap + wait + noise)
+        # A long pause parts two incidents, which are not added up.
+        evidence = max(0.0, evidence + log(0.2 / max(share, 0.005))) if share < 0.9 else 0.0
+        if evidence >= needed and index - start + 2 >= fewest:
+            return start
     return None
 
 
-def bursts(gaps: Gaps, blur: float) -> Bursts | None:
-    """Three or more bursts of one size, with a longer pause after each."""
-    gaps, noise = gaps[:_MOST_GAPS], max(blur, _LATENCY)
-    pauses = [
-        index
-        for index in range(1, len(gaps) - 1)
-        if gaps[index] > max(LONGER * (near := max(gaps[index - 1], gaps[index + 1])), near + noise)
-    ]
-    sizes = Counter(later - earlier for earlier, later in pairwise(pauses))
-    if not sizes:
+def _has_a_shape(rhythm: Rhythm, program: bool) -> bool:
+    """A cycle, a backoff, retries in equal bursts, or a pace that never rests."""
+    gaps, middle = rhythm.gaps, rhythm.usual
+    # A person who keeps roughly to one pace does so for only a few clicks.
+    slack = (0.3 if len(gaps) >= 12 else 0.15) * middle
+    if middle > LATENCY and _share(gaps, middle - slack, middle + slack) >= 0.8:
+        return True
+    if rhythm.cycle or rhythm.climbs:
+        return True
+    if (found := rhythm.bursts) and rhythm.retries_in_bursts:
+        # A page that asks twice on each view makes pairs too.
+        return program or (found.size > 2 and len(found.pauses) >= 3 and found.length > 1)
+    # Jitter hides a timer. But chance makes some very long gaps, and a person stops to think.
+    longest, narrow = quantile(gaps, 0.95), quantile(gaps, 0.1) >= 0.4 * middle
+    if len(gaps) < 24:
+        return program and middle < 10 and narrow and max(gaps) <= 2 * middle
+    tireless = program or len(gaps) >= 100 or sum(gaps) >= 600
+    return tireless and longest <= (3 if narrow else 2.2) * middle
+
+
+def _grouped(gaps: Gaps, pauses: Sequence[int], *, logged: bool) -> Bursts | None:
+    """The bursts that these pauses make, if most of the requests are in bursts of one size."""
+    edges = list(pairwise([-1, *pauses, len(gaps)]))
+    sizes = [end - start for start, end in edges]
+    size, count = Counter(sizes[1:-1] or sizes).most_common(1)[0]
+    if logged:
+        plausible = size > 1 and sizes.count(size) >= 2
+    else:
+        plausible = len(sizes) >= 3 and size <= min(LARGEST_BURST, (len(gaps) + 1) / 3)
+    # A log may cut the first and the last burst short.
+    regular = size * sizes[1:-1].count(size) + min(size, sizes[0]) + min(size, sizes[-1])
+    needed = 0.5 if logged else 0.9 if count < 5 else 0.7
+    if not plausible or regular < needed * (len(gaps) + 1):
         return None
-    size, regular = sizes.most_common(1)[0]
-    if size > min(_LARGEST_BURST, (len(gaps) + 1) / 3):
-        return None
-    whole = [gaps[a + 1 : b] for a, b in pairwise(pauses) if b - a == size]
-    usual = [median(column) for column in zip(*whole, strict=True)]
-    # Waits that repeat this closely are a retry layer's, even if many bursts are cut short.
-    exact = sum(
-        all(abs(gap - wait) + blur <= 0.1 * wait for gap, wait in zip(burst, usual, strict=True))
-        for burst in whole
-    )
-    share = 0.5 if exact >= 3 and size >= 3 else 0.9 if regular < 5 else 0.7
-    # The first and last bursts have a pause on one side only, and a log may cut them short.
-    edges = min(size, pauses[0] + 1) + min(size, len(gaps) - pauses[-1])
-    if regular * size + edges < share * (len(gaps) + 1):
-        return None
-    places = ((gap, (index - pauses[0]) % size) for index, gap in enumerate(gaps))
-    same = [abs(gap - usual[at - 1]) <= 0.3 * usual[at - 1] + blur for gap, at in places if at]
-    return Bursts(
-        size,
-        median(gap for burst in whole for gap in burst),
-        median(map(sum, whole)),
-        [gaps[index] for index in pauses],
-        sum(same) >= 0.9 * len(same),
-    )
+    whole = [gaps[start + 1 : end + 1] for start, end in edges if end - start == size]
+    return Bursts(size, whole, [gaps[index] for index in pauses], logged)
 
 
 def growth(gaps: Gaps, blur: float) -> tuple[float, float, bool]:
@@ -180,103 +265,8 @@ def rises(gaps: Gaps, blur: float) -> bool:
     return growth(gaps, blur)[2] and sum(steps) >= 0.8 * len(steps) and records >= 3
 
 
-def starts_with_backoff(gaps: Gaps, blur: float) -> bool:
-    """Waits that grow step by step from the first failure are a retry layer's, not a schedule's."""
-    return rises(gaps[:_FIRST_WAITS], blur)
-
-
-def are_retries(found: Bursts, blur: float, program: bool) -> bool:
-    """A page that asks twice on each view makes bursts too, but with no wait and no timer."""
-    if program and (_waited(found, blur) or _steady(found.pauses, blur, True)):
-        return True
-    if len(found.pauses) >= 4 and _steady(found.pauses, blur, False):
-        return True
-    needed = {2: 12, 3: 4}.get(found.size, 2 if found.alike else 4)
-    enough = len(found.pauses) >= needed
-    return enough and _waited(found, blur, 2)
-
-
-def _waited(found: Bursts, blur: float, ticks: int = 1) -> bool:
-    """Whether a burst takes time, and at least so many ticks of a clock in whole seconds."""
-    return found.length >= max(0.25, ticks * blur)
-
-
-def _steady(gaps: Gaps, blur: float, program: bool) -> bool:
-    middle = median(gaps)
-    if middle < max(0.02, blur):
-        return False
-    if program and (middle < 10 or len(gaps) >= 20):
-        return _share(gaps, middle / 2 - blur, middle * 2 + blur) >= 0.8
-    if blur and middle < 4 and not program:
-        # Rounded to seconds, quick clicks look much like a quick timer. Only a timer keeps to
-        # one value, or for long to two.
-        low = int(middle)
-        either = max(_share(gaps, low - 1, low), _share(gaps, low, low + 1))
-        return _share(gaps, middle, middle) >= 0.85 or (len(gaps) >= 20 and either >= 0.95)
-    # A person who keeps roughly to one pace does so for only a few clicks.
-    slack = max((0.3 if len(gaps) >= 12 else 0.15) * middle, blur, 0.005)
-    needed = 0.65 if program else 0.75 if len(gaps) >= 20 else 0.8
-    return _share(gaps, middle - slack, middle + slack) >= needed
-
-
-def _even_within_seconds(gaps: Gaps) -> bool:
-    """A clock in whole seconds shows a quicker beat only as a like count in each second."""
-    counts = Counter(accumulate(gaps, initial=0.0))
-    if len(gaps) < 20 or len(counts) < 6 or _share(gaps, 0, 1) < 0.95 or fmean(gaps) >= _TIMER:
-        return False
-    usual = median(counts.values())
-    return _share(list(counts.values()), 0.8 * usual - 1, 1.2 * usual + 1) >= 0.8
-
-
-def _cycle(gaps: Gaps, blur: float) -> tuple[int, float] | None:
-    """Several timers of one period, such as two open tabs: every few gaps add up to it."""
-    times = list(accumulate(gaps, initial=0.0))
-    for count in range(2, min(_LARGEST_BURST, (len(gaps) + 1) // 5) + 1):
-        periods = [later - earlier for earlier, later in zip(times, times[count:], strict=False)]
-        period = median(periods)
-        slack = max(0.03 * period, blur if period >= 5 * count * blur else 0)
-        if period >= 2 * count * blur and _share(periods, period - slack, period + slack) >= 0.7:
-            return (count, period) if period >= 1 else None
-    return None
-
-
-def climbs(gaps: Gaps, blur: float) -> bool:
-    """Whether the waits keep growing, and only fall when a backoff starts again."""
-    steps = list(pairwise(gaps[:_MOST_GAPS]))
-    kept = sum(later >= 0.9 * earlier for earlier, later in steps)
-    grew = sum(later > 1.1 * earlier + blur / 2 for earlier, later in steps)
-    if len(steps) < 15 or median(gaps) < 2 * blur or _ceiling(gaps) <= 3 * min(gaps) + blur:
-        return False
-    return kept >= 0.8 * len(steps) and grew >= 0.3 * len(steps)
-
-
-def _ceiling(gaps: Gaps) -> float:
-    return sorted(gaps)[len(gaps) * 9 // 10]
-
-
-def _too_many(gaps: Gaps, limits: Sequence[tuple[int, float]]) -> bool:
-    times = list(accumulate(gaps, initial=0.0))
-    return any(
-        later - earlier <= seconds
-        for count, seconds in limits
-        for earlier, later in zip(times, times[count - 1 :], strict=False)
-    )
-
-
-def _tireless(gaps: Gaps, program: bool) -> bool:
-    """Jitter hides a timer, but a person stops to think, and at last to sleep."""
-    ordered, length = sorted(gaps), sum(gaps)
-    if len(gaps) >= 100 and length >= 12 * 3600 and ordered[-1] < 2 * 3600:
-        return True
-    long_enough = len(gaps) >= 24 and (program or len(gaps) >= 100 or length >= 600)
-    # Requests that arrive by chance have both very short gaps and very long ones.
-    low, middle, high = ordered[len(gaps) // 10], median(ordered), ordered[len(gaps) * 95 // 100]
-    return long_enough and high <= (3 if low >= 0.4 * middle else 2.2) * middle
-
-
-def _speed(gaps: Gaps) -> str:
-    seconds = Counter(int(at) for at in accumulate(gaps, initial=0.0))
-    return f"up to {max(seconds.values()):,} a second"
+def quantile(gaps: Gaps, share: float) -> float:
+    return sorted(gaps)[int(len(gaps) * share)]
 
 
 def _share(gaps: Gaps, low: float, high: float) -> float:

@@ -1,4 +1,7 @@
-"""Requests that are one loop although their URLs differ, or although none is logged as failed."""
+"""Requests that are one loop although their URLs differ, or although none is logged as failed.
+
+Each step looks at the few troubled rows first, so that a healthy log costs little.
+"""
 
 import polars as pl
 
@@ -18,7 +21,7 @@ from retryledger.projections.submission import SECOND
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
 _SLOWEST_HOP = 2 * SECOND
 
-_AT, _URL = pl.col("at"), pl.col("url")
+_AT, _URL, _CLIENT = pl.col("at"), pl.col("url").cast(pl.String), pl.col("client")
 _NAMELESS = pl.col("work").is_null()
 
 
@@ -27,26 +30,6 @@ def route_of(urls: pl.Series) -> pl.Series:
     distinct = urls.unique()
     routes = pl.Series([route(url) for url in distinct], dtype=pl.Categorical)
     return urls.replace_strict(distinct, routes, return_dtype=pl.Categorical)
-
-
-def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
-    """Take URLs that keep failing, and differ only in a timestamp or a nonce, as one job."""
-
-    def plain(urls: pl.DataFrame) -> pl.DataFrame:
-        text = _URL.cast(pl.String)
-        return urls.filter(text.str.contains(_CACHE_BUSTER)).with_columns(
-            plain=text.str.replace_all(_CACHE_BUSTER, "${1}${2}=*")
-        )
-
-    failing = frame.lazy().filter(FAILED, _NAMELESS).select("url").unique()
-    common = plain(failing.collect()).filter(pl.len().over("plain") >= fewest)["plain"].unique()
-    if common.is_empty():
-        return frame
-    names = plain(frame.select("url").unique()).filter(pl.col("plain").is_in(common.implode()))
-    renamed = frame.select("url").join(
-        names.cast(pl.Categorical), "url", "left", maintain_order="left"
-    )
-    return _renamed(frame, renamed["plain"])
 
 
 def as_guarded(frame: pl.DataFrame) -> pl.DataFrame:
@@ -72,106 +55,88 @@ def as_guarded(frame: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def by_route(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
-    """Where one client fails with a new id or nonce each time, take the route as the job.
+def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
+    """Take URLs that keep failing, and differ only in a timestamp or a nonce, as one job."""
+    plain = _URL.str.replace_all(_CACHE_BUSTER, "${1}${2}=*")
+    failing = frame.lazy().filter(FAILED, _NAMELESS).select("url").unique()
+    names = failing.filter(_URL.str.contains(_CACHE_BUSTER)).group_by(plain).len().collect()
+    common = names.filter(pl.col("len") >= fewest)["url"]
+    if common.is_empty():
+        return frame
+    name = pl.when(plain.is_in(common.implode())).then(plain.cast(pl.Categorical))
+    return frame.with_columns(job=pl.coalesce(name, "job"), url=pl.coalesce(name, "url"))
+
+
+def joined(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
+    """With each chain of redirects, and each run of new ids at one route, as one job."""
+    for find in (_redirect_loops, _routes_with_new_ids):
+        changes = find(frame.with_row_index(), fewest)
+        if changes is not None and changes.height:
+            frame = frame.with_row_index().update(changes, on="index").drop("index")
+    return frame
+
+
+def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
+    """A chain of redirects that keeps coming back to a path is a job that keeps failing."""
+    # After a POST, only 307 and 308 make a client send the same request again.
+    follows = pl.col("method").is_in(["GET", "HEAD"]).fill_null(True) | (pl.col("status") >= 307)
+    hop = REDIRECTED & follows
+    hops = frame.lazy().filter(hop, TIMED).select("client", "at").sort(_CLIENT.to_physical(), "at")
+    quick = _CLIENT.eq_missing(_CLIENT.shift(fewest - 1)) & (
+        _AT.diff(fewest - 1) <= fewest * SECOND
+    )
+    clients = hops.filter(quick).select("client").unique().collect()
+    if clients.is_empty():
+        return None
+    breaks = ~hop | ~hop.shift() | _CLIENT.ne_missing(_CLIENT.shift()) | (_AT.diff() > _SLOWEST_HOP)
+    path = _URL.str.extract("^([^?]*)")
+    circles = (pl.len() >= fewest) & (pl.len() >= 3 * path.n_unique())
+    # A check that gets a redirect each second, and does not follow it, is slower.
+    followed = _AT.diff().mean() < 0.75 * SECOND
+    name = path.min().over("chain").cast(pl.Categorical)
+    return (
+        frame.select("index", "client", "at", "url", "status", "method")
+        .join(clients, "client", "semi", nulls_equal=True, maintain_order="left")
+        .sort("client", "at", maintain_order=True)
+        .with_columns(chain=breaks.fill_null(True).cum_sum())
+        .filter(hop)
+        .filter((circles & followed).over("chain"))
+        .select("index", job=name, url=name, outcome=pl.lit(Outcome.UNEXPECTED.value, OUTCOME))
+    )
+
+
+def _routes_with_new_ids(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
+    """Where one client keeps failing with a new id or nonce each time, the route is the job.
 
     What told the jobs apart is then their payload.
     """
     keys = ["kind", "client", "method"]
     # A 404 for each of many URLs is a search or a scan, and no failure.
     refused = FAILED & ~pl.col("status").is_in([404, 410]).fill_null(False)
-    once = (
-        frame.lazy()
-        .filter(refused, _NAMELESS)
-        .group_by(*keys, "job", "url")
-        .agg(pl.len(), guarded=GUARDED.first())
-        .filter(pl.col("len") < fewest)
-        .filter(pl.len().over(keys) >= fewest)
-        .collect()
-    )
-    if once.is_empty():
-        return frame
-    routes = (
-        once.with_columns(route=route_of(once["url"]))
-        .group_by(*keys, "route")
-        .agg(
-            jobs=pl.when(pl.first("guarded")).then(pl.len()).otherwise(_URL.n_unique()),
-            failures=pl.sum("len"),
-        )
-        .filter(pl.col("jobs") >= fewest, pl.col("jobs") >= 0.8 * pl.col("failures"))
-    )
-    if routes.is_empty():
-        return frame
-    # The route's successes come too, since they tell an outage from a loop.
-    rows = (
-        frame.select(*keys, "at", "job", "url", "work", "outcome", "status")
-        .with_row_index()
-        .filter(_NAMELESS)
-        .join(routes, keys, "semi", nulls_equal=True)
+    rows = frame.lazy().filter(_NAMELESS)
+    jobs = rows.filter(refused).group_by(*keys, "job").len().filter(pl.col("len") < fewest)
+    callers = jobs.group_by(keys).len().filter(pl.col("len") >= 2 * fewest).collect()
+    if callers.is_empty():
+        return None
+    # The route's successes come too, since they tell an outage from a loop. `route` is too slow
+    # for them all, so a rough one first drops the routes where some ids keep succeeding.
+    rough = _URL.str.replace_all(r"\?.*|[^/]*[0-9][^/?]*", "")
+    found = (
+        rows.select("index", *keys, "at", "job", "url", "outcome", "status", "site")
+        .join(callers.lazy(), keys, "semi", nulls_equal=True)
         .sort("at", "index")
-    )
-    # Where some ids succeed they are different work. A rough route finds that far sooner.
-    rough = _URL.cast(pl.String).str.replace_all(r"\?.*|[^/]*[0-9][^/?]*", "").hash()
-    group = pl.struct(*(pl.col(key).to_physical() for key in keys), rough).hash()
-    rows = (
-        rows.with_columns(group=group)
+        .with_columns(group=pl.struct(*keys, rough).hash())
         .with_columns(wins=SUCCEEDED.cum_sum().over("group"))
         .with_columns(run=refused.sum().over("group", "wins"))
         .filter(pl.max("run").over("group") >= 2 * fewest)
         .filter(FAILED.sum().over("group", "job") < fewest)
+        .collect()
     )
-    rows = rows.with_columns(route=route_of(rows["url"])).join(
-        routes, [*keys, "route"], "semi", nulls_equal=True
+    # A guard's job is the whole request, so a new nonce in its body makes a new one.
+    count = pl.when(GUARDED).then("job").otherwise("url").filter(refused).n_unique()
+    ever_new = (count >= fewest) & (count >= 0.8 * refused.sum())
+    return (
+        found.with_columns(route=route_of(found["url"]))
+        .filter(ever_new.over(*keys, "route"))
+        .select("index", payload="job", job="route", url="route")
     )
-    names = _spread(frame, rows, "route")
-    payload = pl.when(names.is_null()).then("payload").otherwise("job")
-    return _renamed(frame.with_columns(payload=payload), names)
-
-
-def with_redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
-    """Take a chain of redirects that keeps coming back to a path as one job that keeps failing."""
-    # After a POST, only 307 and 308 make a client send the same request again.
-    follows = pl.col("method").is_in(["GET", "HEAD"]).fill_null(True) | (pl.col("status") >= 307)
-    hop = REDIRECTED & follows
-    hops = frame.lazy().filter(hop, TIMED).select("client", "at").sort("client", "at")
-    quick = (_AT - _AT.shift(fewest - 1) <= fewest * SECOND) & pl.col("client").eq_missing(
-        pl.col("client").shift(fewest - 1)
-    )
-    clients = hops.filter(quick).select("client").unique().collect()
-    if clients.is_empty():
-        return frame
-    breaks = ~hop | ~hop.shift() | pl.col("client").ne_missing(pl.col("client").shift())
-    path = pl.col("path")
-    rows = (
-        frame.select("client", "at", "url", "status", "method")
-        .with_row_index()
-        .join(clients, "client", "semi", nulls_equal=True, maintain_order="left")
-        .sort("client", "at", maintain_order=True)
-        .with_columns(chain=(breaks | (_AT.diff() > _SLOWEST_HOP)).fill_null(True).cum_sum())
-        .filter(hop)
-        .with_columns(path=_URL.cast(pl.String).str.extract("^([^?]*)"))
-        .filter(
-            (
-                (pl.len() >= fewest)
-                & (pl.len() >= 3 * path.n_unique())
-                # A check that gets a redirect each second, and does not follow it, is slower.
-                & (_AT.diff().mean() < 0.75 * SECOND)
-            ).over("chain")
-        )
-        .with_columns(path.min().over("chain").cast(pl.Categorical))
-    )
-    names = _spread(frame, rows, "path")
-    stuck = pl.lit(Outcome.UNEXPECTED.value, OUTCOME)
-    return _renamed(frame, names).with_columns(
-        outcome=pl.when(names.is_null()).then("outcome").otherwise(stuck)
-    )
-
-
-def _spread(frame: pl.DataFrame, some: pl.DataFrame, column: str) -> pl.Series:
-    """A column of some of the frame's rows, with null for the others."""
-    every = frame.select(index=pl.int_range(pl.len(), dtype=pl.UInt32))
-    return every.join(some.select("index", column), "index", "left", maintain_order="left")[column]
-
-
-def _renamed(frame: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
-    return frame.with_columns(pl.coalesce(names, name).alias(name) for name in ("job", "url"))

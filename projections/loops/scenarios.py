@@ -9,9 +9,8 @@ from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.scenario import Demand, Phase, Scenario
 from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import from_micros, iso
-from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED
-from retryledger.projections.loops.stretches import numbered
-from retryledger.projections.loops.thresholds import Thresholds, job_keys
+from retryledger.projections.loops.frames import FAILED, IDENTITY, SUCCEEDED, TIMED, numbered
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import WhatIf
 from retryledger.projections.submission import SECOND
 
@@ -64,9 +63,9 @@ def scenario_of(rows: pl.DataFrame, end: int) -> Scenario:
 
 def over_every_job(frame: pl.DataFrame, policy: Policy, thresholds: Thresholds) -> WhatIf:
     """The what-if of healthy jobs too, except those whose identity or outcome is unknown."""
-    keys = [*job_keys(thresholds), "identity"]
+    keys = [*thresholds.keys, "identity"]
     end = frame.select(pl.max("at")).item() or 0
-    rows = frame.filter(TIMED).with_columns(identity=pl.coalesce("work", "payload"))
+    rows = frame.filter(TIMED).with_columns(identity=IDENTITY)
     named = pl.col("identity").is_not_null()
     # A URL that keeps succeeding is a poll or many pieces of work, and not one job's resends.
     rows = rows.filter(

@@ -7,10 +7,18 @@ import polars as pl
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections.loops import traffic
-from retryledger.projections.loops.frames import FAILED, SUCCEEDED, TIMED, TOLD_WAIT
+from retryledger.projections.loops.frames import (
+    FAILED,
+    IDENTITY,
+    SUCCEEDED,
+    TIMED,
+    TOLD_WAIT,
+    numbered,
+    rows_matching,
+)
+from retryledger.projections.loops.rows import Rows
 from retryledger.projections.loops.sameness import route_of
-from retryledger.projections.loops.stretches import Rows, numbered, rows_matching
-from retryledger.projections.loops.thresholds import Thresholds, job_keys
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import STOP_AT_THE_HOST, Storm
 from retryledger.projections.submission import SECOND, URL_PATTERN, Submission, is_url
 
@@ -56,12 +64,12 @@ def find_storms(frame: pl.DataFrame, thresholds: Thresholds) -> list[StormCase]:
 
 def _retried_jobs(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     """Every row of the jobs that may have been retried."""
-    keys = job_keys(thresholds)
+    keys = thresholds.keys
     wanted = (
         frame.lazy()
         .filter(_RETRYABLE, TIMED)
         .group_by(keys)
-        .agg(keep=(pl.len() >= 2) | _KNOWN.any(), works=pl.coalesce("work", "payload").n_unique())
+        .agg(keep=(pl.len() >= 2) | _KNOWN.any(), works=IDENTITY.n_unique())
         .filter("keep")
         .collect()
     )
@@ -71,8 +79,8 @@ def _retried_jobs(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
 
 
 def _with_episodes(rows: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
-    rows = rows.with_columns(identity=pl.coalesce("work", "payload"))
-    rows = numbered(rows, [*job_keys(thresholds), "identity"])
+    rows = rows.with_columns(identity=IDENTITY)
+    rows = numbered(rows, [*thresholds.keys, "identity"])
     same_job = (pl.col("group") == pl.col("group").shift()).fill_null(False)
     # A job whose count of tries starts again was sent anew, as by an operator.
     anew = (pl.col("attempt") == 1).fill_null(False)
@@ -156,7 +164,7 @@ def _case(crowd: pl.DataFrame) -> StormCase:
         clients=crowd["client"].drop_nulls().n_unique(),
         client=rows.commonest("client"),
         agent=rows.commonest("agent"),
-        cause=failures.cause(),
+        cause=failures.cause,
         setting=STOP_AT_THE_HOST.setting,
         remedy=STOP_AT_THE_HOST.remedy,
     )

@@ -1,121 +1,33 @@
 """Finding the stretches of a frame that pass the thresholds. Judging them comes later."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
 
 import polars as pl
 
-from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import DAY
-from retryledger.projections.loops import traffic
-from retryledger.projections.loops.frames import FAILED, REDIRECTED, SUCCEEDED, TIMED, TOLD_WAIT
-from retryledger.projections.loops.thresholds import (
-    READS,
-    Thresholds,
-    fewest_failures,
-    job_keys,
+from retryledger.projections.loops.frames import (
+    FAILED,
+    GUARDED,
+    IDENTITY,
+    REDIRECTED,
+    SUCCEEDED,
+    TIMED,
+    WRITES,
+    numbered,
+    rows_matching,
 )
-from retryledger.projections.submission import CALL, SECOND, Submission
+from retryledger.projections.loops.rows import Rows
+from retryledger.projections.loops.thresholds import READS, Thresholds
+from retryledger.projections.submission import CALL, SECOND
 
 _AT, _GAP = pl.col("at"), pl.col("gap")
 _BETWEEN = pl.col("between").slice(1)
 """The successes between each failure of a spell and the one before."""
 _DAY = int(DAY) * SECOND
-_WROTE = SUCCEEDED & ~pl.col("method").is_in(READS).fill_null(False)
-_IDENTITY = pl.coalesce("work", "payload")
-_SAMPLE = 2000
-
-
-class Rows:
-    """Submissions in time order. A column becomes Python values only when it is asked for."""
-
-    def __init__(self, frame: pl.DataFrame) -> None:
-        self.frame = frame
-        self._commonest: dict[str, Any] = {}
-
-    def __len__(self) -> int:
-        return self.frame.height
-
-    @cached_property
-    def first(self) -> Submission:
-        return Submission(*self.frame.row(0)[: len(Submission._fields)])
-
-    @cached_property
-    def start(self) -> int:
-        return int(self.frame["at"][0])
-
-    @cached_property
-    def end(self) -> int:
-        return int(self.frame["at"][-1])
-
-    @property
-    def seconds(self) -> float:
-        return (self.end - self.start) / SECOND
-
-    @cached_property
-    def gaps(self) -> list[float]:
-        """The seconds from each row to the next."""
-        return [(later - at) / SECOND for at, later in pairwise(self.frame["at"].to_list())]
-
-    @cached_property
-    def blur(self) -> float:
-        """How far off a gap can be: a second, if the times are in whole seconds."""
-        return 0.0 if any(at % SECOND for at in self.sample("at")) else 1.0
-
-    def more_than(self, count: int, seconds: float) -> bool:
-        """Whether more than so many of them come within so many seconds."""
-        return (self.frame["at"].diff(min(count, len(self))) < seconds * SECOND).any()
-
-    def has(self, column: str) -> bool:
-        values = self.frame.get_column(column, default=None)
-        return values is not None and values.null_count() < len(self)
-
-    @cached_property
-    def retried(self) -> bool:
-        """Whether the log itself says that these are retries."""
-        return self.has("attempt") or self.has("wait")
-
-    @cached_property
-    def program(self) -> bool:
-        """Whether a person is known not to be behind each one."""
-        if self.has("message"):
-            return self.retried
-        return self.retried or traffic.is_program(self.first, self.commonest("agent"))
-
-    @cached_property
-    def told_waits(self) -> list[float | None]:
-        """For each row, how long the server is known to have asked the client to wait."""
-        if not (self.has("retry_after") or self.has("wait")):
-            return [None] * len(self)
-        return self.frame.select(TOLD_WAIT).to_series().to_list()
-
-    def sample(self, column: str) -> list[Any]:
-        """A column's values, thinned evenly if there are very many."""
-        values = self.frame[column]
-        if len(values) > _SAMPLE:
-            values = values.gather_every(len(values) // _SAMPLE + 1)
-        return values.to_list()
-
-    def commonest(self, column: str) -> Any:
-        if column not in self._commonest:
-            counts = Counter(filter(None, self.sample(column))) if self.has(column) else None
-            self._commonest[column] = counts.most_common(1)[0][0] if counts else None
-        return self._commonest[column]
-
-    def cause(self) -> str | None:
-        """Why the rows failed, in the log's words if it has any."""
-        found = self.commonest("cause") or self.commonest("status") or self.commonest("outcome")
-        if found == Outcome.UNEXPECTED:
-            return None
-        return f"status {found}" if isinstance(found, int) else found
-
-    def where(self, column: str) -> "Rows":
-        keep = self.frame[column]
-        return self if keep.all() else Rows(self.frame.filter(keep))
+_RESENT = SUCCEEDED & (WRITES | (GUARDED & pl.col("payload").is_not_null()))
+"""Reads that succeed are no loop. But a guard lets them all go, so its user is told of them."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +65,10 @@ class Stretch:
         places = self.rows.frame["failed"].arg_true()
         return replace(self, start=self.start + places[first], stop=self.start + places[last] + 1)
 
+    def successes_before(self, rows: int) -> Rows:
+        """Those among so many rows of the job before the stretch."""
+        return Rows(self.job.slice(0, self.start).tail(rows)).where("succeeded")
+
     @property
     def work(self) -> str | None:
         """The id that the log gives its work. A call that a reader paired up has none."""
@@ -162,82 +78,38 @@ class Stretch:
 
 def find_stretches(frame: pl.DataFrame, thresholds: Thresholds) -> Iterator[Stretch]:
     """First those of a single piece of work, and then those of a job as a whole."""
-    keys = job_keys(thresholds)
     rows = _suspects(frame, thresholds)
-    if rows.is_empty():
-        return
     # A CORS preflight that succeeds must not end the run of the POST that fails.
-    keys.append("method")
+    keys = [*thresholds.keys, "method"]
     if 0 < rows["method"].null_count() < rows.height:
         usual = pl.col("method").drop_nulls().first().over("kind", "job")
         rows = rows.with_columns(pl.col("method").fill_null(usual))
-    if rows.select(_IDENTITY.is_not_null().any()).item():
-        rows = rows.with_columns(identity=_IDENTITY)
-        enough = min(fewest_failures(thresholds), thresholds.daily_successes + 1)
+    if rows["work"].count() or rows["payload"].count():
+        rows = rows.with_columns(row=pl.int_range(pl.len()), identity=IDENTITY)
+        enough = min(thresholds.fewest, thresholds.daily_successes + 1)
         alone = pl.col("identity").is_not_null() & (pl.len().over(*keys, "identity") >= enough)
-        passing = []
-        for stretch in _stretches(rows.filter(alone), [*keys, "identity"], thresholds):
-            passing.append(stretch.rows.frame["row"])
-            yield stretch
-        if passing:
-            rows = rows.filter(~pl.col("row").is_in(pl.concat(passing).implode()))
+        own = list(_stretches(rows.filter(alone), [*keys, "identity"], thresholds))
+        if own:
+            taken = pl.concat(stretch.rows.frame["row"] for stretch in own)
+            rows = rows.filter(~pl.col("row").is_in(taken.implode()))
+        yield from own
     yield from _stretches(rows, keys, thresholds)
-
-
-def numbered(frame: pl.DataFrame, keys: list[str], name: str = "group") -> pl.DataFrame:
-    """Sort by the keys and then by time, and number the groups."""
-    varied = [key for key in keys if frame[key].n_unique() > 1]
-    codes = [pl.col(key).to_physical() for key in varied]
-    if codes or not frame["at"].is_sorted():
-        frame = frame.sort(*codes, "at", maintain_order=True)
-    number = pl.struct(codes).rle_id() if codes else pl.lit(0, pl.UInt32)
-    return frame.with_columns(number.alias(name))
-
-
-def rows_matching(frame: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
-    """The rows whose job, and other keys, are among `wanted`."""
-    found = frame.filter(pl.col("job").is_in(wanted["job"].unique().implode()))
-    keep = (
-        found.select(wanted.columns)
-        .join(
-            wanted.with_columns(keep=True),
-            wanted.columns,
-            "left",
-            nulls_equal=True,
-            maintain_order="left",
-        )
-        .get_column("keep")
-    )
-    return found.filter(keep) if keep.has_nulls() else found
 
 
 def _suspects(frame: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     """Counting is far cheaper than sorting, and clears nearly every job."""
-    keys = job_keys(thresholds)
-    suspects = (
-        frame.lazy()
-        .filter(FAILED | _WROTE)
-        .group_by(keys)
-        .agg(lost=FAILED.sum(), wrote=_WROTE.sum())
-        .filter(
-            (pl.col("lost") >= fewest_failures(thresholds))
-            | (pl.col("wrote") > thresholds.daily_successes)
-        )
-        .select(keys)
-        .collect()
+    counts = frame.lazy().filter(FAILED | _RESENT).group_by(thresholds.keys)
+    suspects = counts.agg(lost=FAILED.sum(), won=SUCCEEDED.sum()).filter(
+        (pl.col("lost") >= thresholds.fewest) | (pl.col("won") > thresholds.daily_successes)
     )
-    return rows_matching(frame, suspects).with_columns(
-        failed=FAILED,
-        succeeded=SUCCEEDED,
-        row=pl.int_range(pl.len(), dtype=pl.UInt32),
-    )
+    rows = rows_matching(frame, suspects.select(thresholds.keys).collect())
+    return rows.with_columns(failed=FAILED, succeeded=SUCCEEDED)
 
 
 def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> Iterator[Stretch]:
     if rows.is_empty():
         return
-    rows = numbered(rows, keys)
-    identified = "identity" in keys
+    rows, identified = numbered(rows, keys), "identity" in keys
     slim = rows.select(
         "group",
         "at",
@@ -245,10 +117,8 @@ def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> I
         "status",
         # A redirect says nothing of how the request that it leads to went.
         succeeded=pl.col("succeeded") & ~REDIRECTED,
-        wrote=_WROTE,
-        timed=TIMED,
-        place=pl.int_range(pl.len(), dtype=pl.UInt32),
-    )
+        resent=_RESENT & TIMED,
+    ).with_row_index("place")
     groups = slim.group_by("group").agg(pl.min("place"), pl.len())
     places = {group: (start, length) for group, start, length in groups.iter_rows()}
     found = [
@@ -258,9 +128,10 @@ def _stretches(rows: pl.DataFrame, keys: list[str], thresholds: Thresholds) -> I
     covered = -1
     for group, first, last, among, repeats in sorted(found):
         # One piece of work that is resent whatever the reply is one loop, failures and all.
-        if identified and last < covered:
+        if last < covered:
             continue
-        covered = last
+        if identified and rows["method"][first] not in READS:
+            covered = last
         if among:
             own = rows.slice(first, last - first + 1).filter("failed")
             yield Stretch(own, 0, own.height, repeats, identified, among)
@@ -328,7 +199,7 @@ def _through_successes(failures: pl.DataFrame, thresholds: Thresholds) -> pl.Dat
     outnumber = (lost >= 1.5 * won) | (conflict & (lost >= 0.5 * won))
     beat = _own_beat()
     spells = (
-        failures.filter(pl.len().over("spell") >= 2 * fewest_failures(thresholds))
+        failures.filter(pl.len().over("spell") >= 2 * thresholds.fewest)
         .group_by("spell")
         .agg(
             among=pl.when(beat & (won > lost / 10))
@@ -365,7 +236,7 @@ def _repeats(rows: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:
     """From the first to the last success that is in a day with too many."""
     allowed = min(thresholds.daily_successes, rows.height)
     return (
-        rows.filter("wrote", "timed")
+        rows.filter("resent")
         .with_columns(opens=pl.col("place").shift(allowed), crowded=_within_a_day("group", allowed))
         .filter("crowded")
         .group_by("group")

@@ -68,18 +68,6 @@ class Incident:
     """The log's own words, where `what` and `message` do not already give them."""
 
 
-@dataclass(frozen=True)
-class Dismissal:
-    """Jobs that were set aside for one reason. The words are those of the largest."""
-
-    name: str
-    jobs: int
-    submissions: int
-    reason: str
-    change: str | None
-    noun: str
-
-
 def headline(found: Verdicts, submissions: int, timed: bool = True, lines: int = 0) -> str:
     """The verdict in one line. It is a bare "No loops" only if nothing is left in doubt.
 
@@ -145,25 +133,6 @@ def incidents(found: Verdicts) -> list[Incident]:
 
 def of_loop(loop: Loop, number: int) -> Incident:
     return _alike([(number, loop)])
-
-
-def dismissals(entries: Iterable[SetAside]) -> list[Dismissal]:
-    groups: dict[tuple[object, ...], list[SetAside]] = {}
-    for entry in entries:
-        groups.setdefault(
-            (entry.code, entry.failures > 0, entry.change, not entry.message), []
-        ).append(entry)
-    return [
-        Dismissal(
-            name=name_of(same[0]),
-            jobs=len(same),
-            submissions=sum(entry.submissions for entry in same),
-            reason="for example, " * (len({entry.reason for entry in same}) > 1) + same[0].reason,
-            change=same[0].change,
-            noun="line" if same[0].message else "submission",
-        )
-        for same in groups.values()
-    ]
 
 
 def name_of(job: Loop | SetAside) -> str:

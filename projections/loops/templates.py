@@ -11,9 +11,6 @@ import polars as pl
 from retryledger.projections.loops import phrases
 from retryledger.projections.submission import SECOND
 
-READ = 700
-"""The characters of a line that are looked at."""
-
 _TEMPLATE = 160  # characters; what comes later is a dump that differs each time
 _MOST_TEMPLATES = 200
 _TOGETHER = 0.7  # the share of a template's lines that must come with another's
@@ -40,61 +37,32 @@ class Template:
         often = _OFTEN * self.lines.height
         return [self, *(it for it in self.partners if it.lines.height >= often)]
 
-    @property
-    def is_retried(self) -> bool:
-        return any(member.retries for member in self.members)
-
-    @property
-    def is_a_call(self) -> bool:
-        """Any failure that is tried again is taken for one, whatever its words."""
-        return any(it.suspect or (it.fails and self.is_retried) for it in self.members)
-
-
-def for_each_value(values: pl.Series, compute: pl.Expr) -> pl.Series:
-    """`compute` runs once for each distinct value, since a loop repeats its lines."""
-    distinct = values.unique().to_frame()
-    results = distinct.lazy().with_columns(result=compute).collect(engine="streaming")
-    joined = values.to_frame().join(
-        results, values.name, "left", nulls_equal=True, maintain_order="left"
-    )
-    return joined["result"]
-
-
-def sentence_of() -> pl.Expr:
-    parts = [phrases.body(pl.col("message")), pl.col("reason")]
-    return pl.concat_str(parts, separator=" | ", ignore_nulls=True).str.strip_chars_start(" |")
-
 
 def troubles_of(lines: pl.DataFrame) -> pl.DataFrame:
     """The lines that tell of a failure or a retry, each with its template and what that means."""
-    lines = lines.select(
-        "at",
-        "source",
-        "line",
-        "level",
-        message=pl.col("message").str.head(READ),
-        reason=for_each_value(lines["continuation"], phrases.reason(pl.first()).str.head(READ)),
-    )
     # Digits go first, because that is cheap and leaves few lines for the costlier patterns.
-    shape = pl.first().str.replace_all(r"[0-9][0-9a-fA-F-]*", "0")
-    keys = ["level", "shape", "reason_shape"]
-    lines = lines.with_columns(
-        shape=for_each_value(lines["message"], shape),
-        reason_shape=for_each_value(lines["reason"], shape),
-    )
-    line = pl.concat_str("level", "message", separator=" ", ignore_nulls=True)
-    template = pl.col("sentence").str.replace_all("[0-9]+", "0").str.replace_all(_VALUES, "*")
-    shapes = (
-        lines.unique(keys, keep="first")
-        .with_columns(sentence=sentence_of())
-        .with_columns(
-            template=template.str.head(_TEMPLATE).cast(pl.Categorical),
-            **phrases.meaning(line, pl.col("sentence")),
-        )
+    texts = pl.col("message", "continuation").str.replace_all("[0-9][0-9a-fA-F-]*", "0")
+    shape = lines.lazy().select(shape=pl.struct("level", texts).hash()).collect(engine="streaming")
+    lines = lines.hstack(shape)
+    sentence = pl.col("sentence")
+    template = sentence.str.replace_all("[0-9]+", "0").str.replace_all(_VALUES, "*")
+    meanings = (
+        lines.filter(pl.col("shape").is_first_distinct())
+        .with_columns(sentence=phrases.SENTENCE)
+        .select("shape", template=template.str.head(_TEMPLATE), **phrases.meaning(sentence))
         .filter(pl.col("fails") | pl.col("retries"))
-        .select(*keys, "template", "fails", "retries", "suspect")
+        .cast({"template": pl.Categorical})
     )
-    return lines.join(shapes, keys, nulls_equal=True, maintain_order="left").drop(keys)
+    return lines.join(meanings, "shape", maintain_order="left")
+
+
+def events_of(troubles: pl.DataFrame, fewest: int) -> list[Template]:
+    """One template for each kind of event that is a failed call or a retry, with its partners."""
+    events: list[Template] = []
+    for template in _templates(troubles, fewest):
+        leader = next((event for event in events if _comes_with(template, event)), None)
+        (leader.partners if leader else events).append(template)
+    return list(filter(_is_a_call, events))
 
 
 def _templates(lines: pl.DataFrame, fewest: int) -> list[Template]:
@@ -105,25 +73,21 @@ def _templates(lines: pl.DataFrame, fewest: int) -> list[Template]:
         lines = lines.filter(pl.struct("template", "at", nth=nth).is_first_distinct())
     counts = lines.group_by("template").len().filter(pl.col("len") >= fewest)
     kept = counts.top_k(_MOST_TEMPLATES, by="len")["template"]
-    parts = lines.filter(pl.col("template").is_in(kept.implode())).partition_by("template")
     templates = [
         Template(
             part["template"][0],
-            part.sort("at", maintain_order=True),
+            part if part["at"].is_sorted() else part.sort("at", maintain_order=True),
             *part.select(pl.col("fails", "retries", "suspect").mean() > 0.5).row(0),
         )
-        for part in parts
+        for part in lines.filter(pl.col("template").is_in(kept.implode())).partition_by("template")
     ]
     return sorted(templates, key=lambda it: (-it.lines.height, not it.fails, it.lines["line"][0]))
 
 
-def events_of(troubles: pl.DataFrame, fewest: int) -> list[Template]:
-    """One template for each kind of event that is a failed call or a retry, with its partners."""
-    events: list[Template] = []
-    for template in _templates(troubles, fewest):
-        leader = next((event for event in events if _comes_with(template, event)), None)
-        (leader.partners if leader else events).append(template)
-    return [event for event in events if event.is_a_call]
+def _is_a_call(event: Template) -> bool:
+    """Any failure that is tried again is taken for one, whatever its words."""
+    retried = any(it.retries for it in event.members)
+    return any(it.suspect or (it.fails and retried) for it in event.members)
 
 
 def _comes_with(rarer: Template, other: Template) -> bool:

@@ -32,12 +32,16 @@ class Thresholds:
         if not self.gap >= 0:
             raise InvalidInput("the loop threshold gap must be 0 seconds or more")
 
+    @property
+    def keys(self) -> list[str]:
+        """The columns whose rows are judged together."""
+        return ["kind", "job", "client", "user"] if self.per_client else ["kind", "job"]
 
-def job_keys(thresholds: Thresholds) -> list[str]:
-    """The columns whose rows are judged together."""
-    return ["kind", "job", "client", "user"] if thresholds.per_client else ["kind", "job"]
+    @property
+    def fewest(self) -> int:
+        """The shortest run of failures that can pass."""
+        return min(self.failures, self.daily_failures + 1)
 
 
 def fewest_failures(thresholds: Thresholds) -> int:
-    """The shortest run of failures that can pass."""
-    return min(thresholds.failures, thresholds.daily_failures + 1)
+    return thresholds.fewest

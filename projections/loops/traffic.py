@@ -2,6 +2,7 @@
 
 import re
 
+from retryledger.projections.loops.thresholds import READS
 from retryledger.projections.submission import Submission, is_url
 
 # These patterns are written so that both Python and Polars can run them.
@@ -32,9 +33,9 @@ def is_asset(row: Submission) -> bool:
     return row.method in ("GET", None) and is_url(row.url) and bool(re.search(ASSET, row.url))
 
 
-def is_shared_endpoint(url: str) -> bool:
-    """Whether the URL is of a well-known kind where the body says what the work is."""
-    return bool(_SHARED.search(url))
+def serves_many_jobs(row: Submission) -> bool:
+    """Whether it names a task, or a well-known endpoint where the body says what the work is."""
+    return row.method not in READS and (not is_url(row.url) or bool(_SHARED.search(row.url)))
 
 
 def is_probe(*words: str | None) -> bool:

@@ -5,9 +5,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from retryledger.projections.loops.estimates import Estimate
-
 Ending = Literal["recovered", "stopped", "ongoing"]
+Confidence = Literal["high", "medium", "low"]
 
 ASSUMPTIONS = (
     "The policy runs on a virtual clock, from a loop's first submission to its last, or to the "
@@ -81,21 +80,66 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loop:
-    """One stretch in which a machine repeated one piece of work."""
+class Estimate:
+    """What a client's retry settings seem to be.
+
+    With nesting, `first_wait`, `growth` and `longest_wait` are the outer layer's.
+    """
+
+    attempts: int
+    gave_up: bool
+    """It stopped by itself, so `attempts` is its cap. Otherwise the cap is at least that."""
+    first_wait: float
+    """Seconds."""
+    growth: float
+    """How many times longer each wait is than the one before. 1 is a steady wait."""
+    longest_wait: float | None
+    """Where a growing wait was seen to level off."""
+    nesting: int
+    """The tries that an inner layer makes for each outer one. 1 if no second layer shows."""
+    inner_wait: float | None
+    """The inner layer's first wait."""
+    confidence: Confidence
+    basis: str
+    """The reason for the confidence."""
+    summary: str
+
+    def __str__(self) -> str:
+        return f"{self.summary} ({self.confidence} confidence: {self.basis})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repetition:
+    """A job that repeated enough to pass the thresholds."""
 
     url: str
     """Or the name of a job that has no URL, or a message that names none."""
     job: str
     kind: str
     client: str | None
+    agent: str | None
+    """The commonest User-Agent."""
+    work: str | None
+    """The task id or idempotency key that was repeated."""
+    submissions: int
+    """A loop's include the success that ended it, if that came in step with the rest."""
+    failures: int
+    cause: str | None
+    """The commonest exception or message, or else status or outcome, if any is logged."""
+    message: str | None = None
+    """The line that repeats, masked, if it was found in messages and not in requests."""
+    site: str | None = None
+    """The `file.py:line` that makes the call, where a guard saw it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(Repetition):
+    """One stretch in which a machine repeated one piece of work."""
+
     pattern: Pattern
     """The most specific of `findings`."""
     suspected: bool
     """The timing is a loop's, but the log cannot show that each request was the same work."""
-    submissions: int
-    """Those of the stretch, with the success that ended it if that came in step with the rest."""
-    failures: int
     consecutive_failures: int
     """The longest run of failures with no success between them."""
     first: datetime
@@ -110,12 +154,6 @@ class Loop:
     identified: bool
     """The requests can be taken as one piece of work, so a policy can be run against them."""
     method: str | None
-    agent: str | None
-    """The commonest User-Agent."""
-    work: str | None
-    """The task id or idempotency key that was repeated."""
-    cause: str | None
-    """The commonest exception or message, or else status or outcome, if any is logged."""
     rhythm: str
     """What shows that a machine did it, such as "every 1 min"."""
     ending: Ending
@@ -125,10 +163,6 @@ class Loop:
     """Near-identical loops share a number: the position of the largest of them, from 1."""
     change: str
     """What to change, in words: the cause first, and then the remedies of `findings`."""
-    message: str | None = None
-    """The line that repeats, masked, if the loop was found in messages and not in requests."""
-    site: str | None = None
-    """The `file.py:line` that makes the call, where a guard saw it."""
     over_at: datetime
     """When it can be taken to be over, if nothing more is sent."""
 
@@ -165,27 +199,15 @@ class Storm:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SetAside:
+class SetAside(Repetition):
     """A job that repeated enough to pass the thresholds, and why it is not called a loop."""
 
-    url: str
-    submissions: int
     reason: str
     code: Excuse
-    job: str
-    kind: str
-    client: str | None
-    agent: str | None
-    work: str | None
-    failures: int
-    cause: str | None
     first: datetime | None
     last: datetime | None
     change: str | None = None
     """What would put an end to it, where the log shows that."""
-    message: str | None = None
-    site: str | None = None
-    """As in a `Loop`."""
 
 
 @dataclass(frozen=True)

@@ -6,25 +6,25 @@ that a slow loop is not pushed out by a busy server's healthy traffic.
 
 import polars as pl
 
-from retryledger.projections.loops.frames import FAILED, SCHEMA
+from retryledger.projections.loops.frames import FAILED, REDIRECTED, SCHEMA
 from retryledger.projections.loops.messages import LINES
-from retryledger.projections.loops.thresholds import READS, Thresholds, fewest_failures, job_keys
+from retryledger.projections.loops.thresholds import READS, Thresholds
 
 LATEST_ROWS = 20_000
 REPEATING_ROWS, STRAY_ROWS, MESSAGE_ROWS = 15_000, 5000, 20_000
 _OF_ONE_JOB = 1000
 _REPEATS = 3
 
-_TROUBLED = FAILED | pl.col("status").is_in([301, 302, 303, 307, 308]).fill_null(False)
+_TROUBLED = FAILED | REDIRECTED
 _WRITES = ~pl.col("method").cast(pl.String).is_in(READS).fill_null(False)
 _KEY = pl.col("key")
 
 
 class Window:
     def __init__(self, thresholds: Thresholds) -> None:
-        self._keys = job_keys(thresholds)
+        self._keys = thresholds.keys
         self._of_one = max(_OF_ONE_JOB, 2 * thresholds.daily_successes, 2 * thresholds.failures)
-        self._fewest = min(_REPEATS, fewest_failures(thresholds))
+        self._fewest = min(_REPEATS, thresholds.fewest)
         self._rows = self._keyed_rows(pl.DataFrame(schema=SCHEMA))
         self._messages = _keyed_messages(pl.DataFrame(schema=LINES))
         self._trimmed = self._earlier = 0

@@ -13,8 +13,7 @@ from retryledger.adapters.files.disk import replacing
 from retryledger.adapters.html.environment import render
 from retryledger.adapters.html.timeline import Bins, Timeline
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.policy import Policy
-from retryledger.domain.simulation.wording import spelled_out
+from retryledger.domain.policy import Policy, spelled_out
 from retryledger.domain.text import plural
 from retryledger.projections.loops import summary
 from retryledger.projections.loops.analysis import Analysis, Case
@@ -57,7 +56,10 @@ def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
 def write_replay(path: Path, found: "Investigation", logs: Sequence[str], what_if: bool) -> None:
     """The report has one total: the recommendation's, or with `what_if` the chosen policy's."""
     replay, advice = found.replay, None if what_if else found.advice
-    analysis = found.analysis.under(advice.recommended.policy) if advice else found.analysis
+    analysis = found.analysis
+    if advice:
+        policy = advice.recommended.policy
+        analysis = replace(analysis, cases=tuple(case.under(policy) for case in analysis.cases))
     read = f"Read {plural(replay.lines, 'line')}, and skipped {replay.skipped:,}."
     write_report(
         path,
