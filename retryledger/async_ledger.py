@@ -13,7 +13,7 @@ from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
 from retryledger.domain.time import time_limit
 from retryledger.ledger import Guarding, Ledger, as_config
-from retryledger.services.auditing.audit import Filters, Moment
+from retryledger.services.auditing.filters import Filters, Moment
 from retryledger.services.context import Context, context_of
 from retryledger.services.enqueueing import inbox
 from retryledger.services.enqueueing.enqueue import Receipt, Request, check_all

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -23,9 +22,10 @@ from retryledger.domain.guard import GUARD_KIND
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
+from retryledger.projections.audit.answers import Audit
 from retryledger.services import lookup
-from retryledger.services.auditing import audit
-from retryledger.services.auditing.audit import Audit, Filters, Moment
+from retryledger.services.auditing import auditor, rows
+from retryledger.services.auditing.filters import Filters, Moment, scope_of
 from retryledger.services.context import Context
 from retryledger.services.enqueueing import enqueue, inbox
 from retryledger.services.enqueueing.enqueue import Receipt, Request
@@ -296,28 +296,23 @@ class Ledger(Guarding):
         quota: such as "24/24h". The URLs that broke it in any such window are in `over_quota`.
         compare: a moment, such as a deploy's. The answer then has `before` and `after`.
         """
-        return audit.count(
-            self._flushed(),
-            since=since,
-            until=until,
-            by=by,
-            top=top,
-            quota=quota,
-            compare=compare,
-            **filters,
-        )
+        context = self._flushed()
+        scope = scope_of(context, since, until, filters)
+        return auditor.answer(context, scope, by, top, quota, compare)
 
     def audit_rows(
         self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
     ) -> Iterator[dict[str, Any]]:
         """The submissions behind an audit's total, oldest first, in constant memory."""
-        return chain.from_iterable(audit.pages(self._flushed(), since, until, **filters))
+        context = self._flushed()
+        return rows.rows_of(context, scope_of(context, since, until, filters))
 
     def submissions(
         self, since: Moment = None, until: Moment = None, **filters: Unpack[Filters]
     ) -> "pl.DataFrame":
         """The same rows as `audit_rows`, in one frame."""
-        return audit.frame(self._flushed(), since, until, **filters)
+        context = self._flushed()
+        return rows.frame_of(context, scope_of(context, since, until, filters))
 
     def events(self, after: int = 0, follow: bool = False) -> Iterator[FeedEvent]:
         """Every event past the position `after`, in commit order. `follow` waits for more."""

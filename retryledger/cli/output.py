@@ -127,7 +127,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
 
 
 def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    inert = ([_inert(value) for value in row] for row in rows)
+    inert = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     for page in _pages(chain([headings], inert)):
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(page)
@@ -140,11 +140,9 @@ def _pages(items: Iterable[T]) -> Iterator[list[T]]:
     return iter(lambda: list(islice(remaining, 1000)), [])
 
 
-def _inert(value: object) -> object:
+def _inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
+    text = printable(cell)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
