@@ -12,7 +12,8 @@ from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.inbox_callers import is_async
 from retryledger.adapters.store.store import Clock
 from retryledger.domain.time import time_limit
-from retryledger.ledger import Guarding, Ledger, as_config
+from retryledger.guarding.ledger_base import Guarding
+from retryledger.ledger import Ledger, as_config
 from retryledger.services.auditing.filters import Filters, Moment
 from retryledger.services.context import Context, context_of
 from retryledger.services.enqueueing import inbox

@@ -18,10 +18,10 @@ from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands import control
 from retryledger.domain.commands.enqueue import Trigger
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.guard import GUARD_KIND
 from retryledger.domain.identity import DEFAULT_KIND
 from retryledger.domain.job import Job
 from retryledger.domain.time import Duration, seconds, time_limit
+from retryledger.guarding.ledger_base import Guarding
 from retryledger.projections.audit.answers import Audit
 from retryledger.services import lookup
 from retryledger.services.auditing import auditor, rows
@@ -43,14 +43,10 @@ if TYPE_CHECKING:
     import httpx
     import polars as pl
 
-    from retryledger.guarding.attempts import Attempt
-    from retryledger.guarding.client_guard import Key
-    from retryledger.guarding.guards import Guards, Mode
     from retryledger.worker.runner import WorkReport
     from retryledger.worker.submit_now import Submitted
 
 T = TypeVar("T")
-C = TypeVar("C")
 
 _EVERY_JOB = Select()
 
@@ -64,51 +60,6 @@ def as_config(given: Config | str | PathLike[str] | None) -> Config:
 def _age(older_than: Duration | Unset) -> float | None:
     lookup.refuse_none(older_than=older_than)
     return None if older_than is UNSET else seconds(older_than)
-
-
-class Guarding:
-    """What both ledgers share. Guards never wait for the store, so neither method is awaited."""
-
-    def __init__(
-        self, config: Callable[[], Config], context: Callable[[], Context], clock: Clock | None
-    ) -> None:
-        self._for_guards = (config, context, clock)
-        self._made: dict[str, Guards] = {}
-
-    def guard(
-        self, client: C, *, key: "Key" = None, kind: str = GUARD_KIND, mode: "Mode" = "enforce"
-    ) -> C:
-        """Put a guard beneath an httpx, httpx2, requests or aiohttp client, and return the client.
-
-        key: a function of the client's request that says which requests are the same.
-        kind: whose policy applies, and what the calls are counted under.
-        mode: "observe" refuses nothing, and counts what it would have refused.
-        """
-        return self._guarding().guard(client, key, kind, mode)
-
-    def attempt(self, name: str, *, key: "Key" = None, mode: "Mode" = "enforce") -> "Attempt":
-        """Guard any call, by `with`, `async with` or as a decorator. A refusal is NotDue.
-
-        name: the kind of the calls.
-        key: which piece of work this is. A decorator also takes a function of its arguments.
-        """
-        return self._guarding().attempt(name, key, mode)
-
-    def _guarding(self) -> "Guards":
-        from retryledger.guarding.guards import Guards  # most commands need none of it
-
-        # Of two threads that come first, both get the one that is kept.
-        return self._made.get("guards") or self._made.setdefault(
-            "guards", Guards(*self._for_guards)
-        )
-
-    def _flush_guards(self) -> None:
-        for guards in self._made.values():
-            guards.flush()
-
-    def _close_guards(self) -> None:
-        for guards in self._made.values():
-            guards.close()
 
 
 class Ledger(Guarding):

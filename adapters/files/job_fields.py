@@ -75,9 +75,7 @@ def _meanings(names: tuple[str, ...]) -> dict[str, tuple[str, Reader]]:
 
 
 def _misspelt(name: str, _: object) -> NoReturn:
-    raise ValueError(
-        f"the row calls it {name!r}; correct that name, or change it if it is not meant"
-    )
+    raise ValueError(f"it is spelt {name!r}; correct that, or give it another name to leave it out")
 
 
 def _plain(name: str) -> str:

@@ -1,9 +1,9 @@
 """`retry`, `cancel`, `pause` and `resume`."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from retryledger.cli.inputs import Filters, Urls, existing, selections
+from retryledger.cli.inputs import Active, Filters, Urls, existing, selections
 from retryledger.cli.jobs import job_json, runs_at
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, flag
 from retryledger.cli.output import print_json, say
@@ -22,6 +22,7 @@ def retry(
     *,
     every: All = False,
     filters: Filters,
+    active: Active,
     force: Annotated[
         bool, flag("--force", "Send once in spite of the budget, a Retry-After or a delay.")
     ] = False,
@@ -37,7 +38,7 @@ def retry(
     Filters and --all leave succeeded, cancelled and delayed jobs alone. To take those too, give
     --state succeeded, --cancelled or --force.
     """
-    targets = _targets(urls, every, filters)
+    targets = _targets(urls, every, filters | active)
     with existing(db, config) as ledger:
         _report(ledger.retry(targets, force=force, cancelled=cancelled), "retried", json)
 
@@ -48,15 +49,16 @@ def _command(name: str, done: str, help: str) -> Callable[..., None]:
         *,
         every: All = False,
         filters: Filters,
+        active: Active,
         db: Db = DEFAULT_DB,
         config: ConfigFile = None,
         json: Json = False,
     ) -> None:
-        targets = _targets(urls, every, filters)
+        targets = _targets(urls, every, filters | active)
         with existing(db, config) as ledger:
             _report(getattr(ledger, name)(targets), done, json)
         if name == "pause" and lasts(targets[0]) and not json:
-            for field in filters.given:
+            for field in targets[0].given:
                 say(f"Later jobs with this {field} will be paused too, until it is resumed.")
 
     command.__doc__ = help
@@ -74,8 +76,8 @@ pause = _command(
 resume = _command("resume", "resumed", "Put paused jobs back as they were.")
 
 
-def _targets(urls: list[str] | None, every: bool, filters: Select) -> list[Select]:
-    if not (urls or every or filters.given):
+def _targets(urls: list[str] | None, every: bool, filters: dict[str, Any]) -> list[Select]:
+    if not (urls or every or any(filters.values())):
         raise InvalidInput("name the jobs, or give --all or a filter such as --state or --tag")
     return selections(urls, every, filters)
 
@@ -93,7 +95,7 @@ def _report(receipts: list[Receipt], done: str, json: bool) -> None:
     for label, group in groups.items():
         for receipt in group[:_LINES_SHOWN]:
             note = "" if receipt.reason == label else f": {receipt.reason}"
-            say(f"{label} {receipt.job.url}{note}{'' if label == 'skipped' else runs_at(receipt)}")
+            say(f"{label} {receipt.job.url}{note}{runs_at(receipt)}")
     say(", ".join(f"{n:,} {label}" for label, n in counts.items() if n or label != "held"), "bold")
     if any(receipt.job.state == "deferred" for receipt in groups["held"]):
         say("Give --force to send them in spite of their budget, Retry-After or pause.")

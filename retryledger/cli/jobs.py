@@ -7,7 +7,7 @@ from typing import Annotated
 
 from retryledger.adapters.payloads import Result
 from retryledger.cli import options
-from retryledger.cli.inputs import Filters, OneJob, existing, moment
+from retryledger.cli.inputs import Active, Filters, OneJob, existing, moment
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, flag, value
 from retryledger.cli.output import print_json, print_table, say, write
 from retryledger.domain.errors import NotFound
@@ -20,6 +20,7 @@ from retryledger.services.context import context_of
 from retryledger.services.enqueueing.enqueue import Receipt
 from retryledger.services.jobs.exchanges import Exchange
 from retryledger.services.jobs.history import History, holds
+from retryledger.services.lookup import Select
 
 _JOBS_SHOWN = 100
 _EVENTS_SHOWN = 50
@@ -36,11 +37,14 @@ def job_json(job: Job) -> dict[str, object]:
 
 
 def runs_at(receipt: Receipt) -> str:
-    return f"; runs at {iso(receipt.run_at, 'seconds')}" if receipt.run_at else ""
+    if receipt.run_at is None or receipt.status in ("skipped", "refused"):
+        return ""
+    return f"; runs at {iso(receipt.run_at, 'seconds')}"
 
 
 def jobs(
-    select: Filters,
+    filters: Filters,
+    active: Active,
     limit: Annotated[
         int | None, value("N", "How many to list. Default: 100; in JSON, all.", min=0)
     ] = None,
@@ -50,6 +54,7 @@ def jobs(
     json: Json = False,
 ) -> None:
     """List jobs, and count them by state."""
+    select = Select.of(**filters, **active)
     limit = (sys.maxsize if json else _JOBS_SHOWN) if limit is None else limit
     with existing(db, config) as ledger:
         found = ledger.jobs(select, limit=limit, offset=offset)

@@ -33,10 +33,6 @@ def value(metavar: str, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
-def any_of(metavar: str, help: str) -> Any:
-    return value(metavar, f"{help} Repeat it for any of several.", f"--{metavar.lower()}")
-
-
 def moment(help: str) -> Any:
     return value("TIME", f"{help} ISO 8601 (UTC by default), or an age like 24h.")
 
@@ -54,6 +50,3 @@ Encoding = Annotated[
 ]
 Kind = Annotated[str | None, value("KIND", "The job's kind.")]
 Key = Annotated[str | None, value("KEY", "The key that names the job within its kind.")]
-Kinds = Annotated[list[str] | None, any_of("KIND", "Only this kind.")]
-Tags = Annotated[list[str] | None, any_of("TAG", "Only this tag.")]
-Hosts = Annotated[list[str] | None, any_of("HOST", "Only this host, on any port if none is given.")]

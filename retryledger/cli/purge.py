@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from retryledger.cli.inputs import Filters, Urls, existing, selections
+from retryledger.cli.inputs import Filters, Urls, existing, one_job, selections
 from retryledger.cli.options import (
     DEFAULT_DB,
     ConfigFile,
@@ -10,13 +10,12 @@ from retryledger.cli.options import (
     Json,
     Key,
     Kind,
-    argument,
     flag,
     value,
 )
 from retryledger.cli.output import report
 from retryledger.domain.text import plural
-from retryledger.services.lookup import UNSET, One
+from retryledger.services.lookup import UNSET
 from retryledger.services.upkeep.erasure import Erased
 
 DryRun = Annotated[bool, flag("--dry-run", "Report, but remove nothing.")]
@@ -78,7 +77,7 @@ def prune(
 
 
 def forget(
-    urls: Annotated[list[str], argument("URL", "Jobs' URLs, or ids.")],
+    urls: Urls = None,
     kind: Kind = None,
     key: Key = None,
     db: Db = DEFAULT_DB,
@@ -86,9 +85,9 @@ def forget(
     json: Json = False,
 ) -> None:
     """Erase these jobs' payloads and results, cancelling them if need be."""
+    targets = [one_job(url, kind, key) for url in urls or [None]]
     with existing(db, config) as ledger:
-        erased = ledger.forget(One.of(url=url, kind=kind, key=key) for url in urls)
-    _report_erased(erased, False, json)
+        _report_erased(ledger.forget(targets), False, json)
 
 
 def _report_erased(erased: Erased, dry_run: bool, json: bool) -> None:

@@ -177,6 +177,24 @@ def test_jobs_and_history_say_what_a_job_waits_for(cli):
     assert f"\nIt waits for job {first}" in told
 
 
+def test_a_key_alone_names_a_job(cli):
+    cli("enqueue", A, "--key", "order-7", "--tag", "ann")
+    cli("enqueue", A, "--key", "order-8")
+    assert "runs at" not in cli("enqueue", A, "--key", "order-7", "--tag", "bob").stdout
+    assert cli.json("jobs", "--key", "order-7")["total"] == 1
+    assert cli.json("history", "--key", "order-7")["job"]["tag"] == "ann"
+    assert cli.json("forget", "--key", "order-7")["jobs"] == 1
+    for name in ("history", "result", "forget"):
+        assert "name the job" in cli(name, "--kind", "default", expect=2).stderr
+
+
+def test_a_row_does_not_go_without_a_field_that_it_misspelt(cli):
+    (cli.folder / "jobs.csv").write_text(f"name,url,methd\na,{A},DELETE\nb,{A}2,\n")
+    found = cli.json("enqueue", "--from", "jobs.csv")
+    assert [job["url"] for job in found["jobs"]] == [f"{A}2"]
+    assert "its method cannot be used: it is spelt 'methd'" in found["rejections"][0]["reason"]
+
+
 def test_verify_exits_1_until_a_rebuild(cli):
     cli("enqueue", A)
     with closing(sqlite3.connect(cli.db)) as connection, connection:
