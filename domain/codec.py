@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from retryledger.domain.errors import StoreError
-from retryledger.domain.events import TYPES as TYPES
-from retryledger.domain.events import Event
+from retryledger.domain.events import TYPES, Event
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -37,7 +37,7 @@ def load_event(topic: str, data: bytes, place: tuple[str, int] | None = None) ->
     if name not in TYPES or not number.isdecimal() or not 1 <= int(number) <= len(steps) + 1:
         raise StoreError(f"the event {topic!r} is from a newer retryledger; upgrade to read it")
     if place and not data.startswith(b'{"version"'):
-        job = b'"job_id":%b,' % json.dumps(place[0]).encode() if name == "created" else b""
+        job = b'"job_id":%b,' % to_json(place[0]) if name == "created" else b""
         data = b'{"version":%d,%b%b' % (place[1], job, data[1:])
     try:
         for step in steps[int(number) - 1 :]:

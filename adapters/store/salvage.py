@@ -5,10 +5,11 @@ neither serves, the job is given up: its readable events may well say "queued" w
 been sent, so it must not simply go on.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
+from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import DamagedEvent, events_of, replay
 from retryledger.domain.errors import IllegalMove
@@ -77,6 +78,49 @@ def run_from_events(session: Session, id: str) -> HandlerRun | None:
     return run
 
 
+def lagging(
+    session: Session, table: str, ids: list[str], found: Mapping[str, Job | HandlerRun | None]
+) -> list[str]:
+    """The streams that have no row, or one that was `found` at another version than they have."""
+    rows = session.execute(
+        "SELECT originator_id, max(originator_version), count(id) FROM rl_events "
+        f"LEFT JOIN {table} ON id = originator_id WHERE originator_id = ANY(?) GROUP BY 1",
+        ids,
+    )
+    return [
+        id
+        for id, version, has_row in rows
+        if not has_row or ((one := found.get(id)) and one.version != version)
+    ]
+
+
+def mend_job(session: Session, id: str, changes: Changes | None) -> Job | None:
+    """A writer, which has `changes`, also replaces the job's row, so that it is met only once."""
+    job = job_from_events(session, id)
+    if changes is None:
+        return job
+    state = session.value("SELECT state FROM rl_jobs WHERE id = ?", id)
+    if job:
+        changes.replace_job(job, counted_as=state if state in list(State) else job.state)
+    else:
+        session.later("DELETE FROM rl_jobs WHERE id = ?", id)
+    if job or state:
+        _report(id)
+    return job
+
+
+def mend_run(session: Session, id: str, changes: Changes | None) -> HandlerRun | None:
+    run = run_from_events(session, id)
+    if changes is None:
+        return run
+    if run:
+        changes.runs[id] = run
+    else:
+        session.later("UPDATE rl_handler_runs SET due_at = NULL WHERE id = ?", id)
+    _report(run.origin.job_id if run else id)
+    return run
+
+
 def footprint_of(session: Session, ids: Collection[str]) -> tuple[Footprint, bool]:
     """What these streams added to the totals, and whether all their events could be counted."""
     try:
@@ -112,6 +156,11 @@ def _folded(
         return state, None
 
     return replay(session, id, as_far_as_sound) or (None, None)
+
+
+def _report(job_id: str) -> None:
+    reason = "it could not be read, and is now what its events tell; run `retryledger verify`"
+    log("warning", "store", "load", job=job_id, decision="damaged", reason=reason)
 
 
 def _has_job_events(session: Session, id: str) -> bool:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from retryledger.adapters.store.backends import forks
-from retryledger.adapters.store.backends.base import NO_LIMIT, Backend, Limit, Session
+from retryledger.adapters.store.backends.base import NO_LIMIT, Backend, Session, TimeLimit
 from retryledger.domain.errors import StoreError, StoreUnavailable
 
 T = TypeVar("T")
@@ -20,38 +20,31 @@ _MOST_IDLE = 8
 
 
 class SessionPool(forks.Watcher):
-    def __init__(self, backend: Backend, *, create: bool, limit: Limit) -> None:
+    def __init__(self, backend: Backend, *, create: bool, limit: TimeLimit) -> None:
         self._backend = backend
         self._idle = [backend.connect(create=create, limit=limit)]
         self._memory = self._idle[0] if backend.in_memory else None
         self._memory_lock = threading.Lock()
         forks.watch(self)
 
-    def run(
-        self, work: Callable[[Session], T], limit: Limit = NO_LIMIT, *, prepare: bool = True
-    ) -> T:
+    def run(self, work: Callable[[Session], T], limit: TimeLimit = NO_LIMIT) -> T:
         """Lend `work` a session. If a fork closes that, start again with another."""
         if self._backend.in_memory:
             with self._the_only_session(limit) as session:
                 return work(session)
         began = time.monotonic()
         while True:
-            idle = self._take()
-            session = idle or self._backend.connect(create=False, limit=limit)
+            session = self._take() or self._backend.connect(create=False, limit=limit)
             session.limit = limit
             # Forks wait ever longer for work that they have already cut short, so that it ends.
             session.fork_wait = max(1.0, 2 * (time.monotonic() - began))
-            ready = bool(idle) and prepare
             try:
-                if prepare and not idle:
-                    session.prepare()
-                    ready = True
                 result = work(session)
             except BaseException as error:
                 recovered = session.recover(error)
                 if not recovered and not session.closed_by_fork:
                     self._close_idle()  # what cut this one off would cost each of them a try
-                self._give_back(session, usable=recovered and ready)
+                self._give_back(session, usable=recovered)
                 if not (session.closed_by_fork and isinstance(error, Exception)):
                     raise
             else:
@@ -86,7 +79,7 @@ class SessionPool(forks.Watcher):
             session.close()
 
     @contextmanager
-    def _the_only_session(self, limit: Limit) -> Iterator[Session]:
+    def _the_only_session(self, limit: TimeLimit) -> Iterator[Session]:
         lock, wait = self._memory_lock, limit.left()
         if not lock.acquire(timeout=min(wait, threading.TIMEOUT_MAX)):
             raise StoreUnavailable("the in-memory ledger was busy until the time limit")

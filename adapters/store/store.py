@@ -19,9 +19,9 @@ from retryledger.adapters.store.backends.base import (
     NO_LIMIT,
     Backend,
     Diagnosis,
-    Limit,
     Mode,
     Session,
+    TimeLimit,
     never,
 )
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
@@ -83,11 +83,11 @@ class Store:
         """The key for the digests in masked URLs."""
         self.clock = clock
         self._has_written = False
-        limit = Limit(_deadline(timeout))
+        limit = TimeLimit(_deadline(timeout))
         with self._diagnosed():  # not retried: a wrong address should fail at once
             self._pool = SessionPool(self.backend, create=create, limit=limit)
         try:
-            self._run(lambda session: self._open(session, create), PATIENCE, limit, prepare=False)
+            self._run(lambda session: self._open(session, create), PATIENCE, limit)
         except BaseException:
             self.close()
             raise
@@ -103,12 +103,13 @@ class Store:
         """Run `work` on one snapshot. It may be run again."""
 
         def attempt(session: Session) -> T:
+            session.prepare()
             session.begin("read")
             result = work(Transaction(session, self.clock, self.secret, writing=False))
             session.commit()
             return result
 
-        return self._run(attempt, patience, Limit(_deadline(timeout), give_up))
+        return self._run(attempt, patience, TimeLimit(_deadline(timeout), give_up))
 
     def write(
         self,
@@ -127,7 +128,7 @@ class Store:
         """
         write = _Write(self, work, "exclusive" if exclusive else "write")
         try:
-            result = self._run(write.attempt, patience, Limit(_deadline(timeout), give_up))
+            result = self._run(write.attempt, patience, TimeLimit(_deadline(timeout), give_up))
         except StoreError as error:
             if write.sent and self.backend.schema:
                 raise type(error)(f"{error}; the write may have been stored") from None
@@ -177,9 +178,7 @@ class Store:
             kind = StoreError if final else StoreUnavailable
             raise kind(f"{self.backend.name}: {found.cause}") from None
 
-    def _run(
-        self, attempt: Callable[[Session], T], patience: float, limit: Limit, prepare: bool = True
-    ) -> T:
+    def _run(self, attempt: Callable[[Session], T], patience: float, limit: TimeLimit) -> T:
         """Try until it succeeds, or fails for good, or the time is up."""
         if limit.deadline < math.inf:
             # A try that has no time left would only hide the cause behind "no answer".
@@ -190,7 +189,7 @@ class Store:
             try:
                 # A worker that was running sits out a failover, since it may hold replies.
                 with self._diagnosed(outlast=stop_at == math.inf and self._has_written):
-                    return self._pool.run(attempt, limit, prepare=prepare)
+                    return self._pool.run(attempt, limit)
             except StoreUnavailable as error:
                 if time.monotonic() >= stop_at or limit.give_up():
                     raise
@@ -211,6 +210,7 @@ class _Write(Generic[T]):
         """The last event and the result of a try that has committed, or may have."""
 
     def attempt(self, session: Session) -> T:
+        session.prepare()
         session.begin(self._mode)
         transaction = Transaction(session, self._store.clock, self._store.secret, writing=True)
         # A connection can drop while its commit is on the way. Once that try has let go of this

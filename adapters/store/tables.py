@@ -65,10 +65,6 @@ LIMITS = Table(
 OWN = (META, BLOBS, PAUSES, INBOX, LIMITS)
 
 
-def events(session: Session) -> Table:
-    return EVENTS
-
-
 def secret(session: Session) -> bytes:
     """The ledger's own random key for the digests in masked URLs."""
     rows = session.execute("SELECT value FROM rl_meta WHERE name LIKE 'secret%' ORDER BY name")

@@ -9,7 +9,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from retryledger.adapters.logger import log
 from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.event_store import Entry, as_bytes
@@ -20,7 +19,6 @@ from retryledger.domain.events import Event, HandlerScheduled
 from retryledger.domain.evolve import evolve
 from retryledger.domain.handler_run import HandlerRun, run_id
 from retryledger.domain.job import Job
-from retryledger.domain.states import State
 from retryledger.domain.time import to_micros, utc
 from retryledger.projections.projector import Changes
 from retryledger.projections.snapshot import dump_job, load
@@ -127,7 +125,7 @@ class Transaction:
                 elif id not in held:
                     unread.append((id, snapshot))
             found |= read_jobs(session, unread, first_events())
-            self._hold(held, "rl_jobs", wanted, found, self._mend_job)
+            self._hold(held, "rl_jobs", wanted, found, salvage.mend_job)
             return {id: held[id] for id in ids if id in held}
 
         return loaded
@@ -139,30 +137,8 @@ class Transaction:
         held, wanted = self._runs, list({id for id in ids if id not in self._runs})
         rows = self._take("rl_handler_runs", "id, snapshot", wanted, wait)()
         found = {id: load(HandlerRun, id, snapshot) for id, snapshot in rows}
-        self._hold(held, "rl_handler_runs", wanted, found, self._mend_run)
+        self._hold(held, "rl_handler_runs", wanted, found, salvage.mend_run)
         return {id: held[id] for id in ids if id in held}
-
-    def pauses_later(
-        self, tags: Collection[str], jobs: list[str]
-    ) -> Callable[[], list[tuple[str, str]]]:
-        """The field and value of each pause of a host, of these tags, and of these jobs' tags.
-
-        Pausing waits for no writer. One whose pauses have changed by its commit is run again.
-        """
-        hosts = "SELECT field, value, at FROM rl_pauses WHERE field = 'host'"
-        of_tags = "SELECT field, value, at FROM rl_pauses WHERE field = 'tag' AND value"
-        sql = (
-            f"{hosts} UNION {of_tags} = ANY(?) "
-            f"UNION {of_tags} IN (SELECT tag FROM rl_jobs WHERE id = ANY(?))"
-        )
-        rows = self.session.later(sql, list(tags), jobs)
-
-        def found() -> list[tuple[str, str]]:
-            times = f"SELECT coalesce(sum(at), 0) FROM ({sql}) p"
-            self.expect(sum(at for _, _, at in rows()), times, list(tags), jobs)
-            return [(field, value) for field, value, _ in rows()]
-
-        return found
 
     def replay(self, id: str, fold: Callable[[Iterator[Event]], R]) -> R | None:
         """What `fold` makes of all a stream's stored events. Raises StoreError on a damaged one."""
@@ -265,8 +241,9 @@ class Transaction:
         return self._changes
 
     def _lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
-        if self.session.parallel and names:
-            self._now = None
+        if not (self.session.parallel and names):
+            return set(names)
+        self._now = None
         return self.session.lock(space, names, wait=wait)
 
     def _take(
@@ -295,50 +272,17 @@ class Transaction:
         table: str,
         wanted: list[str],
         found: dict[str, T | None],
-        mend: Callable[[str], T | None],
+        mend: Callable[[Session, str, Changes | None], T | None],
     ) -> None:
         """Keep what was found, and make anew from its events whatever is damaged."""
         self.busy.difference_update(found)
         if wanted and not self.trust_snapshots:
-            found |= dict.fromkeys(self._lagging(table, wanted, found))
+            found |= dict.fromkeys(salvage.lagging(self.session, table, wanted, found))
         for id, one in found.items():
-            if id not in held and (one := one or mend(id)):
-                held[id] = one
-
-    def _lagging(self, table: str, ids: list[str], found: dict[str, T | None]) -> list[str]:
-        """Those that have no row, or one of another version than their last event."""
-        rows = self.session.execute(
-            f"SELECT originator_id, max(originator_version), count(id) FROM rl_events "
-            f"LEFT JOIN {table} ON id = originator_id WHERE originator_id = ANY(?) GROUP BY 1",
-            ids,
-        )
-        return [
-            id
-            for id, version, has_row in rows
-            if not has_row or ((one := found.get(id)) and one.version != version)
-        ]
-
-    def _mend_job(self, id: str) -> Job | None:
-        job = salvage.job_from_events(self.session, id)
-        if self.writing:
-            state = self.session.value("SELECT state FROM rl_jobs WHERE id = ?", id)
-            if job:
-                self._changed().replace_job(job, state if state in list(State) else job.state)
-            elif state:
-                self.session.later("DELETE FROM rl_jobs WHERE id = ?", id)
-            if job or state:
-                _report(id, mended=job is not None)
-        return job
-
-    def _mend_run(self, id: str) -> HandlerRun | None:
-        run = salvage.run_from_events(self.session, id)
-        if self.writing:
-            if run:
-                self._changed().runs[id] = run
-            else:
-                self.session.later("UPDATE rl_handler_runs SET due_at = NULL WHERE id = ?", id)
-            _report(run.origin.job_id if run else id, mended=run is not None)
-        return run
+            if one is None and id not in held:
+                one = mend(self.session, id, self._changed() if self.writing else None)
+            if one:
+                held.setdefault(id, one)
 
 
 def write_own(session: Session, changes: Changes) -> Callable[[], None]:
@@ -352,11 +296,3 @@ def write_own(session: Session, changes: Changes) -> Callable[[], None]:
             session.later(sql, *params)
 
     return write_shared
-
-
-def _report(job_id: str, *, mended: bool) -> None:
-    outcome = (
-        "was made again from what its events tell" if mended else "has no events to make it from"
-    )
-    reason = f"it could not be read, and {outcome}; run `retryledger verify`"
-    log("warning", "store", "load", job=job_id, decision="damaged", reason=reason)

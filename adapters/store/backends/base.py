@@ -26,7 +26,7 @@ def never() -> bool:
     return False
 
 
-class Limit(NamedTuple):
+class TimeLimit(NamedTuple):
     """When to stop waiting for the database, besides when it falls silent."""
 
     deadline: float = math.inf
@@ -38,7 +38,7 @@ class Limit(NamedTuple):
         return max(0.0, self.deadline - time.monotonic())
 
 
-NO_LIMIT = Limit()
+NO_LIMIT = TimeLimit()
 
 
 class Diagnosis(NamedTuple):
@@ -56,7 +56,6 @@ CONFLICT = Diagnosis(
 
 class Session(forks.Watcher, ABC):
     DIALECT: ClassVar[str]
-    POSITION = "rowid"
     FOR_UPDATE: ClassVar[str] = ""
     """Ends a SELECT, to lock its rows."""
     SKIP_LOCKED: ClassVar[str] = ""
@@ -64,14 +63,6 @@ class Session(forks.Watcher, ABC):
 
     schema: str
     """As SQL spells it."""
-
-    @property
-    def recorder(self) -> Any:
-        from retryledger.adapters.store import event_store as e
-
-        found: Any = e.SQLiteApplicationRecorder(e._Borrowed(self), "rl_events")
-        found.max_notification_id = lambda: self.value("SELECT max(rowid) FROM rl_events")
-        return found
 
     def __init__(self) -> None:
         self.pid = os.getpid()
@@ -161,7 +152,7 @@ class Session(forks.Watcher, ABC):
         """Give later events positions above this one."""
 
     def prepare(self) -> None:
-        """Get ready for use. Called outside a transaction, once it is known to be a ledger."""
+        """Get ready for use, if not yet done. It may change the file, so that must be a ledger."""
 
     def scrub(self) -> bool:
         """Leave as little of deleted rows on disk as we can. False if a reader was in the way."""
@@ -182,7 +173,7 @@ class Backend(Protocol):
     poll_interval: float
     """How long an idle worker may go without looking."""
 
-    def connect(self, *, create: bool, limit: Limit) -> Session: ...
+    def connect(self, *, create: bool, limit: TimeLimit) -> Session: ...
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
         """None if it is not the database's error."""

@@ -30,9 +30,9 @@ from retryledger.adapters.store.backends import forks
 from retryledger.adapters.store.backends.base import (
     PREFIX,
     Diagnosis,
-    Limit,
     Mode,
     Session,
+    TimeLimit,
     on_conflict,
 )
 from retryledger.adapters.store.backends.postgres_connection import (
@@ -88,7 +88,7 @@ class PostgresBackend:
         self.name = self._address.name
         self.schema: str | None = self._address.schema
 
-    def connect(self, *, create: bool, limit: Limit) -> Session:
+    def connect(self, *, create: bool, limit: TimeLimit) -> Session:
         return PostgresSession(self._address.connect(limit), self._address.schema)
 
     def diagnose(self, error: BaseException) -> Diagnosis | None:
@@ -193,8 +193,6 @@ class PostgresSession(Session):
                 self._send()
 
     def lock(self, space: str, names: list[str], *, wait: bool) -> set[str]:
-        if not (self.parallel and names):
-            return set(names)
         keys = {name: self._key(space, name) for name in names}
         ordered = [str(key) for key in sorted(keys.values())]
         self._now = None

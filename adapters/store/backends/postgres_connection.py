@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
 from retryledger.adapters.store.backends import forks
-from retryledger.adapters.store.backends.base import CONFLICT, NO_LIMIT, Diagnosis, Limit
+from retryledger.adapters.store.backends.base import CONFLICT, NO_LIMIT, Diagnosis, TimeLimit
 from retryledger.domain.errors import InvalidInput
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Address:
         self._pending: dict[int, Future[Connection]] = {}
         """For each process, a connection that its caller could not wait for."""
 
-    def connect(self, limit: Limit = NO_LIMIT) -> "Connection":
+    def connect(self, limit: TimeLimit = NO_LIMIT) -> "Connection":
         if limit == NO_LIMIT:
             return self._connect()
         # In a thread, because libpq waits at least two seconds and a name lookup has no limit.
@@ -150,7 +150,7 @@ class Connection(psycopg.Connection[TupleRow], forks.Watcher):
 
         If the link is dead, end our session on the server too, which frees its locks at once.
         """
-        limit = Limit(min(self.limit.deadline, time.monotonic() + _PROBE), self.limit.give_up)
+        limit = TimeLimit(min(self.limit.deadline, time.monotonic() + _PROBE), self.limit.give_up)
         mark = [self.mark.decode()]
         with suppress(psycopg.Error, OSError), closing(self.address.connect(limit)) as probe:
             probe.limit = limit

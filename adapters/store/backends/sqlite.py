@@ -21,9 +21,9 @@ from retryledger.adapters.store.backends.base import (
     CONFLICT,
     PREFIX,
     Diagnosis,
-    Limit,
     Mode,
     Session,
+    TimeLimit,
     on_conflict,
 )
 from retryledger.domain.errors import StoreError
@@ -54,7 +54,7 @@ class SQLiteBackend:
         self.in_memory = self.name == _MEMORY
         self.path = None if self.in_memory else Path(os.path.realpath(Path(self.name).expanduser()))
 
-    def connect(self, *, create: bool, limit: Limit) -> Session:
+    def connect(self, *, create: bool, limit: TimeLimit) -> Session:
         if path := self.path:
             if path.is_dir():
                 raise StoreError(f"{self.name} is a folder, not a ledger")
@@ -101,7 +101,7 @@ class SQLiteSession(Session):
     DIALECT = "sqlite"
 
     schema = "main"
-    _open = False
+    _open = _prepared = False
 
     def __init__(self, path: Path | None, *, create: bool) -> None:
         self._connection = sqlite3.connect(
@@ -122,6 +122,8 @@ class SQLiteSession(Session):
         self._open = True
 
     def prepare(self) -> None:
+        if self._prepared:
+            return
         self._limit_waits()
         has_log = self.value("PRAGMA journal_mode = WAL") == "wal"
         # FULL: a claim must outlast a power cut, or its request would go uncounted.
@@ -131,6 +133,7 @@ class SQLiteSession(Session):
         with forks.LOCK:
             if self._path and has_log and self._open:
                 sqlite_locks.hold(self._path, self, shared=shared)
+        self._prepared = True
 
     def begin(self, mode: Mode) -> None:
         write = mode != "read"
@@ -238,6 +241,7 @@ class SQLiteSession(Session):
         self.execute("INSERT INTO sqlite_sequence VALUES ('rl_events', ?)", position)
 
     def scrub(self) -> bool:
+        self.prepare()
         self._limit_waits()
         return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
 

@@ -4,7 +4,8 @@ The tables beneath them may change in any release. A view may gain columns, but 
 """
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.audit import COLUMNS, FLAGS, one_of, past
+from retryledger.adapters.store.queries.audit import one_of, past
+from retryledger.adapters.store.queries.submissions import COLUMNS, FLAGS
 from retryledger.domain.outcomes import FAILURES
 from retryledger.projections.audit.questions import DAY
 
