@@ -7,6 +7,7 @@ from retryledger.domain import events as ev
 from retryledger.domain.evolve import RULES, evolve
 from retryledger.domain.handler_run import HandlerRun, evolve_run
 from retryledger.domain.job import Episode, Job
+from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
 from retryledger.domain.urls import host_of
 from retryledger.projections import queue, snapshot
@@ -128,7 +129,7 @@ def _progress(job: Job) -> Row:
         to_micros(job.updated_at),
         job.priority,
         send_at and queue.waits(job),
-        job.reason or None,
+        printable(job.reason) if job.reason else None,
         job.submissions,
         reply and str(reply.outcome),
         reply and reply.status,
@@ -141,7 +142,15 @@ def _names(job: Job) -> Row:
     short = url_key(job.url)
     host = host_of(_sent_to(job), with_default_port=True)
     long_url = None if short == job.url else job.url
-    return job.kind, short, long_url, host, job.key, job.tag, int(job.guarded)
+    return (
+        job.kind,
+        short,
+        long_url,
+        host,
+        job.key and printable(job.key),
+        job.tag,
+        int(job.guarded),
+    )
 
 
 def _has_same_names(before: Job, job: Job) -> bool:

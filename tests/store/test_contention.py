@@ -105,9 +105,12 @@ def test_a_deadlock_is_retried_and_costs_no_attempt(postgres_db, caplog):
     url, _, schema = postgres_db.partition("?schema=")
 
     def deadlock():
+        """The server looks for one only once in each wait, so it may take several."""
         waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
-        until(lambda: rival.execute(waiting).fetchone()[0])
-        rival.execute(f"LOCK TABLE {schema}.rl_meta")  # which every writer holds
+        while "deadlock detected" not in caplog.text:
+            until(lambda: rival.execute(waiting).fetchone()[0] or "deadlock" in caplog.text)
+            with rival.transaction(force_rollback=True):
+                rival.execute(f"LOCK TABLE {schema}.rl_meta")  # which every writer holds
         rival.rollback()
 
     def answer(request):
@@ -117,7 +120,7 @@ def test_a_deadlock_is_retried_and_costs_no_attempt(postgres_db, caplog):
         return httpx.Response(200)
 
     with (
-        Harness([answer], db=f"{postgres_db}&options=-cdeadlock_timeout%3D500") as h,
+        Harness([answer], db=f"{postgres_db}&options=-cdeadlock_timeout%3D200") as h,
         psycopg.connect(url) as rival,
         ThreadPoolExecutor() as pool,
     ):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from store_fixtures import FIXTURES, stored_ledger
 
-from retryledger import Config, InvalidInput, Kind, Ledger, Select, StoreError
+from retryledger import Config, InvalidInput, Kind, Ledger, Select, StoreError, domain
 from retryledger.adapters.store import migrations
 from retryledger.domain import codec
 from retryledger.projections import read_models
@@ -139,6 +139,15 @@ def test_format_3_opens_whole(shared_db, source):
         paths = [request.url.path for _, request in h.requests]
         line = ["/first", "/second", "/third"][: 3 if source == "store" else 2]
         assert [path for path in paths if path in line] == line
+
+
+def test_text_that_an_older_release_let_into_an_event_fits_every_store(db):
+    created = domain.create(A, datetime(2030, 1, 1, tzinfo=UTC), key="7").events[0]
+    events = (created.model_copy(update={"key": "a\0b"}),)
+    step = domain.Step(domain.fold(events), events, "queued")
+    with Ledger(db) as ledger:
+        ledger._store.write(lambda transaction: transaction.append(step))
+        assert (ledger.jobs()[0].key, ledger.verify()) == ("a\0b", {})
 
 
 def test_an_upgrade_lifts_no_limit(shared_db):

@@ -14,6 +14,7 @@ from processes import until
 from proxy import Proxy
 
 from retryledger import Ledger, Request, Select, StoreUnavailable, Worker
+from retryledger.adapters.store.backends import postgres as backend
 from retryledger.adapters.store.backends import postgres_connection
 from retryledger.testing import Harness
 
@@ -122,6 +123,7 @@ def frozen(postgres, db, call, at=b";COMMIT"):
     """Another client, whose link freezes in the midst of a call until the block ends."""
     with (
         patch.object(postgres_connection, "QUIET", 60),  # it does not help itself
+        patch.dict(backend._FROZEN_AFTER, write=600),  # nor does the server give up on it
         Proxy(postgres.port) as proxy,
         Ledger(proxy.url(db)) as client,
         ThreadPoolExecutor(1) as pool,
@@ -166,6 +168,18 @@ def test_a_frozen_client_holds_up_only_the_job_that_it_has(postgres, postgres_db
                 ledger.enqueue(server.url("/held"), key="held", timeout=0.2)
         until(lambda: ledger.counts()["succeeded"] == 3)
         assert (server.seen[-1].body, len(server.seen), ledger.verify()) == (b"new", 3, {})
+
+
+def test_a_client_that_stays_frozen_loses_the_job_that_it_has(postgres, postgres_db):
+    with Ledger(postgres_db) as ledger, ExitStack() as stack:
+        job = ledger.enqueue(A).job
+
+        def hold_the_job(client):
+            with patch.dict(backend._FROZEN_AFTER, write=1):
+                client._store.write(lambda transaction: transaction.job(job.id))
+
+        stack.enter_context(frozen(postgres, postgres_db, hold_the_job))
+        assert ledger.hit(job).hits == 1
 
 
 @pytest.mark.parametrize("action", ["pause", "resume"])

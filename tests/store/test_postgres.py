@@ -17,6 +17,7 @@ from servers import free_port
 from store_fixtures import stored_ledger
 
 from retryledger import Ledger, NotFound, StoreError, StoreUnavailable
+from retryledger.adapters.store.backends import postgres_connection
 from retryledger.projections.read_models import KINDS
 from retryledger.testing import Harness
 
@@ -131,11 +132,36 @@ def test_everything_works_through_a_transaction_pooler(postgres, pooler, tmp_pat
             assert next_client.execute("SHOW search_path").fetchone() == ('"$user", public',)
 
 
-def test_a_slow_query_is_told_from_silence_through_a_pooler(postgres, pooler, monkeypatch, caplog):
-    monkeypatch.setattr("retryledger.adapters.store.backends.postgres_connection.QUIET", 0.2)
-    with Ledger(postgres.url(f"test_{uuid.uuid4().hex}", port=pooler)) as ledger:
-        assert ledger._store.read(lambda t: t.session.value("SELECT 7 FROM pg_sleep(0.7)")) == 7
-    assert caplog.text == ""
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_slow_query_is_told_from_silence(postgres, request, pooled, monkeypatch, caplog):
+    served, is_being_served = [], postgres_connection.Connection._is_being_served
+
+    def ask_once(connection):
+        monkeypatch.setattr(postgres_connection, "QUIET", 600)
+        served.append(is_being_served(connection))
+        return served[-1]
+
+    def slow(transaction):
+        transaction.session.later("SET LOCAL lock_timeout = 0")
+        return transaction.session.value("SELECT 7 FROM pg_advisory_xact_lock(7)")
+
+    monkeypatch.setattr(postgres_connection, "QUIET", 600)
+    monkeypatch.setattr(postgres_connection, "_PROBE", 60)
+    monkeypatch.setattr(postgres_connection.Connection, "_is_being_served", ask_once)
+    port = request.getfixturevalue("pooler") if pooled else None
+    with (
+        Ledger(postgres.url(f"test_{uuid.uuid4().hex}", port=port)) as ledger,
+        ThreadPoolExecutor(1) as pool,
+        psycopg.connect(postgres.url()) as holder,
+    ):
+        holder.execute("SELECT pg_advisory_xact_lock(7)")
+        answer = pool.submit(ledger._store.read, slow)
+        waiting = "SELECT 1 FROM pg_locks WHERE objid = 7 AND NOT granted"
+        until(lambda: holder.execute(waiting).fetchone())
+        monkeypatch.setattr(postgres_connection, "QUIET", 0)
+        until(lambda: served)
+        holder.rollback()
+        assert (answer.result(), served, "component=store" in caplog.text) == (7, [True], False)
 
 
 def test_a_role_that_may_only_read_the_tables_can_export(postgres, postgres_db, tmp_path):

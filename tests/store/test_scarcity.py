@@ -1,6 +1,5 @@
 """A store that is short of time, room or file descriptors."""
 
-import os
 import resource
 import signal
 import sqlite3
@@ -32,27 +31,22 @@ def test_a_time_limit_ends_the_wait_for_the_write_lock(db):
 
 
 def test_running_out_of_descriptors_is_waited_out(shared_db, caplog):
-    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-    def free_them(record):
-        while taken:
-            os.close(taken.pop())
+    def allow_more(record):
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         return True
 
-    ledger = Ledger(shared_db)
-    ledger.close()  # so that the next call has to connect
-    caplog.handler.addFilter(free_them)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    try:
-        with suppress(OSError):
-            while True:
-                taken.append(os.open(os.devnull, os.O_RDONLY))
-        assert ledger.enqueue(A).status == "queued"
-    finally:
-        caplog.handler.removeFilter(free_them)
-        free_them(None)
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        ledger.close()
+    with Ledger(shared_db) as ledger:
+        ledger.enqueue(f"{A}/first")
+        ledger.close()  # so that the next call has to connect
+        caplog.handler.addFilter(allow_more)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))  # the standard streams have all
+        try:
+            assert ledger.enqueue(A).status == "queued"
+        finally:
+            caplog.handler.removeFilter(allow_more)
+            allow_more(None)
     assert "too many" in caplog.text.lower()
 
 

@@ -1,7 +1,9 @@
 """A connection to PostgreSQL that stays open and passes nothing on."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import psycopg
 import pytest
@@ -44,11 +46,6 @@ def test_any_call_connects_again_and_goes_on(ledger, proxy, call, caplog):
     assert "fell silent" in caplog.text
 
 
-def test_a_query_that_is_only_slow_is_waited_for(ledger, caplog):
-    assert ledger._store.read(lambda t: t.session.value("SELECT 7 FROM pg_sleep(1)")) == 7
-    assert caplog.text == ""
-
-
 @pytest.mark.parametrize("delivered", [False, True], ids=["commit lost", "answer lost"])
 def test_a_write_whose_commit_meets_silence_takes_effect_once(ledger, proxy, postgres, delivered):
     ledger.enqueue(A)
@@ -86,22 +83,29 @@ def test_a_follower_of_the_feed_outlasts_silence(ledger, proxy, postgres_db):
     feed.close()
 
 
-def test_a_time_limit_covers_a_silent_server_and_connecting_to_it(ledger, proxy):
-    proxy.silence()
-    with pytest.raises(StoreUnavailable, match=r"did not answer within the time limit$"):
-        ledger.enqueue(A, timeout=0.1)
-    for _ in range(5):
-        with pytest.raises(StoreUnavailable, match="no connection was made within the time"):
-            ledger.enqueue(A, timeout=0.02)
-    assert [thread.name for thread in threading.enumerate()].count("retryledger-connect") == 1
+def test_a_time_limit_covers_a_silent_server_and_connecting_to_it(proxy, postgres_db):
+    with Ledger(f"{proxy.url(postgres_db)}&connect_timeout=600") as ledger:
+        earlier = set(threading.enumerate())
+        proxy.silence()
+        with pytest.raises(StoreUnavailable, match=r"did not answer within the time limit$"):
+            ledger.enqueue(A, timeout=0.1)
+        for _ in range(5):
+            with pytest.raises(StoreUnavailable, match="no connection was made within the time"):
+                ledger.enqueue(A, timeout=0.02)
+        started = set(threading.enumerate()) - earlier
+        assert [thread.name for thread in started].count("retryledger-connect") == 1
 
 
 def test_a_commit_that_was_not_answered_in_time_says_that_it_may_stand(proxy, postgres_db):
+    monotonic = time.monotonic
     with Ledger(proxy.url(postgres_db)) as ledger:
-        proxy.silence_at(b"created.v", delivered=True)
-        with pytest.raises(StoreUnavailable, match="may have been stored"):
-            ledger.enqueue(A, timeout=1)
-        assert ledger.job(A).state == "queued"
+        silenced = proxy.silence_at(b"created.v", delivered=True)
+        with (
+            patch("time.monotonic", lambda: monotonic() + 600 * silenced.is_set()),
+            pytest.raises(StoreUnavailable, match=r"time limit; the write may have been stored"),
+        ):
+            ledger.enqueue(A, timeout=60)
+        until(lambda: ledger.counts()["queued"] == 1)
 
 
 def test_a_caller_that_has_to_stop_waits_out_no_attempt_to_connect(proxy, postgres_db):

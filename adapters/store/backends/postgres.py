@@ -56,24 +56,18 @@ _SETUP_LOCK = 0x726C6564  # "rled"
 _POSITIONS = "rl_events_rowid_seq"
 # PostgreSQL refuses a jsonb value past 256 MB, and a message past 1 GB.
 _MOST_BYTES = 16 * 2**20
+# After how many seconds the server takes back what a frozen writer has in hand.
+_FROZEN_AFTER = {"write": 10, "exclusive": 30}
 _BEGIN: dict[Mode, tuple[str, ...]] = {
     "read": (),
     "create": (f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})",),
     "write": (
-        # The server takes back what a frozen client has in hand.
-        "SET LOCAL idle_in_transaction_session_timeout = '10s'",
-        "SET LOCAL tcp_user_timeout = '10s'",
         # A queue's statistics are always out of date, and only an index scan prunes dead entries.
         "SET LOCAL enable_seqscan = off",
         "SET LOCAL enable_bitmapscan = off",
         "LOCK TABLE rl_meta IN ROW EXCLUSIVE MODE",  # it conflicts only with an exclusive writer
     ),
-    "exclusive": (
-        "SET LOCAL idle_in_transaction_session_timeout = '30s'",
-        "SET LOCAL tcp_user_timeout = '30s'",
-        "SET LOCAL enable_seqscan = off",
-        "LOCK TABLE rl_meta IN EXCLUSIVE MODE",
-    ),
+    "exclusive": ("SET LOCAL enable_seqscan = off", "LOCK TABLE rl_meta IN EXCLUSIVE MODE"),
 }
 
 
@@ -142,11 +136,13 @@ class PostgresSession(Session):
         self._connection.longest = _LONGEST_WRITE if self.parallel else math.inf
         # Just short of the caller's limit, so that the error says what was waited for.
         wait = max(1, int(1000 * min(_LOCK_WAIT, 0.9 * self.limit.left())))
+        settings = {"search_path": self.schema, "jit": "off", "lock_timeout": wait}
+        if seconds := _FROZEN_AFTER.get(mode):
+            for name in ("idle_in_transaction_session_timeout", "tcp_user_timeout"):
+                settings[name] = 1000 * seconds
         steps = (
             f"BEGIN ISOLATION LEVEL {'REPEATABLE READ' if mode == 'read' else 'READ COMMITTED'}",
-            f"SET LOCAL search_path = {self.schema}",
-            "SET LOCAL jit = off",
-            f"SET LOCAL lock_timeout = {wait}",
+            *(f"SET LOCAL {name} = {value}" for name, value in settings.items()),
             *_BEGIN[mode],
         )
         self._queue = [_Queued(step.encode()) for step in steps]
