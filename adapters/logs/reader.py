@@ -26,7 +26,8 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.projections.loops.frames import SCHEMA
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,10 @@ class FileReader:
         self._messages: list[pl.DataFrame] = []
 
     def read_all(self, chunks: Iterable[bytes]) -> None:
-        """Splitting, matching and typing each have a thread, and are one block apart."""
-        blocks = chain(chain.from_iterable(self.splitter.blocks(chunks)), [None])
-        count = len(list(_overlapped(self.add, _overlapped(self.matcher.read, blocks)))) - 1
+        """Each block is matched while the one before is typed, and the one after is split."""
+        blocks = chain.from_iterable(self.splitter.blocks(chunks))
+        count = sum(1 for _ in map(self.add, _overlapped(self.matcher.read, blocks)))
+        self.add(self.matcher.read(None))
         if not self.splitter.head.strip() and not count:
             # Rotation leaves empty files, which must not spoil `access.log*`.
             self.tally.warn("the file is empty")

@@ -19,7 +19,7 @@ class Tally:
     problems: list[tuple[int, str]] = field(default_factory=list)
     """The first unreadable lines and why. Never the lines themselves, which may hold secrets."""
     remarks: dict[str, bool] = field(default_factory=dict)
-    _lock: Lock = field(default_factory=Lock)  # each stage of reading has its own thread
+    _lock: Lock = field(default_factory=Lock)  # blocks are matched on a thread of their own
 
     def count(self, lines: int) -> None:
         with self._lock:

@@ -9,9 +9,9 @@ from threading import Event
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from retryledger.cli.findings import print_incident
 from retryledger.cli.metrics_server import serving_metrics
 from retryledger.cli.output import console, print_json, say, warn
+from retryledger.cli.verdict_text import print_incident
 from retryledger.domain.text import plural
 from retryledger.projections.loops.reports import Report
 from retryledger.projections.loops.summary import of_loop, of_storm, period

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retryledger.cli.findings import print_verdicts
 from retryledger.cli.output import console, print_json, print_table, say, warn
+from retryledger.cli.verdict_text import print_verdicts
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.simulation.wording import spelled_out
 from retryledger.domain.text import plural

@@ -13,7 +13,7 @@ from retryledger.adapters.logs.fields import guess_fields, has_url, names_a_job,
 from retryledger.adapters.logs.files.documents import document_rows, exported, is_document
 from retryledger.adapters.logs.files.json_values import names_in
 from retryledger.adapters.logs.files.records import Records
-from retryledger.adapters.logs.files.source import COLOUR, texts_of, whole_document, whole_lines
+from retryledger.adapters.logs.files.source import colourless, utf8_of, whole_document, whole_lines
 from retryledger.adapters.logs.files.tables import W3C_FIELDS, CsvTable, W3cTable, find_header
 from retryledger.adapters.logs.formats.schema import Format
 from retryledger.adapters.logs.frames import with_seq
@@ -23,8 +23,8 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import storable
 
 _NEEDED = "names a time and a URL or job id; map the columns with --column time=NAME,url=NAME"
-_HEAD_CHARS = 256 * 1024
-_HAS_A_LINE = re.compile(r"(?m)^[^\S\n]*+\S[^\r\n]*+[\r\n]")
+_HEAD_BYTES = 256 * 1024
+_HAS_A_LINE = re.compile(rb"(?m)^[^\S\n]*+\S[^\r\n]*+[\r\n]")
 _HAS_W3C_FIELDS = re.compile(rf"(?m)^{W3C_FIELDS}")
 # A message may list names too, as SQL does. It has a time before them, or a bracket around them.
 _PART_OF_A_MESSAGE = re.compile(r"^\{|[0-9]:[0-9]{2}:[0-9]{2}|[(\[][^()\[\]]*$")
@@ -53,19 +53,18 @@ class Splitter:
         self, chunks: Iterable[bytes], *, growing: bool = False
     ) -> Iterator[Sequence[Block]]:
         """The blocks that each chunk completes, which may be none."""
-        texts, start = texts_of(chunks, self._options.encoding, self._tally), ""
-        for text in texts:
-            start += text
-            if len(start) >= _HEAD_CHARS or _HAS_A_LINE.search(start):
+        pieces, start = utf8_of(chunks, self._options.encoding, self._tally), b""
+        for piece in pieces:
+            start += piece
+            if len(start) >= _HEAD_BYTES or _HAS_A_LINE.search(start):
                 break
             yield []
-        self.head = re.sub(COLOUR, "", start[:_HEAD_CHARS])
-        if "\n" not in self.head:
-            self.head = self.head.replace("\r", "\n")
-        if start.strip() or len(start) >= _HEAD_CHARS:
-            yield from self._shaped(chain([start], texts), growing=growing)
+        head = colourless(start[:_HEAD_BYTES]).decode(errors="ignore")
+        self.head = head if "\n" in head else head.replace("\r", "\n")
+        if self.head.strip() or len(start) >= _HEAD_BYTES:
+            yield from self._shaped(chain([start], pieces), growing=growing)
 
-    def _shaped(self, texts: Iterable[str], *, growing: bool) -> Iterator[Sequence[Block]]:
+    def _shaped(self, pieces: Iterable[bytes], *, growing: bool) -> Iterator[Sequence[Block]]:
         head, tally, patterned = self.head, self._tally, self._options.pattern is not None
         document = self._named == "har" or is_document(head)
         if patterned or self._named == "csv" or (growing and head.startswith('{"')):
@@ -73,9 +72,11 @@ class Splitter:
         if document and growing:
             raise InvalidInput(f"{tally.name} is a JSON document, which cannot be followed")
         if document:
-            found = document_rows(whole_document(texts, tally), self._formats, self._options, tally)
+            found = document_rows(
+                whole_document(pieces, tally), self._formats, self._options, tally
+            )
             return ([Lines(rows)] for rows in found)
-        data = whole_lines(texts, tally)
+        data = whole_lines(pieces, tally)
         if not patterned and _HAS_W3C_FIELDS.search(head):
             table = W3cTable(tally)
             return (

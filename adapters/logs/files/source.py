@@ -18,16 +18,21 @@ _LONE_RETURN = re.compile(rb"\r(?=[^\n])")
 _FEWEST_NULS = 64  # a few may be part of a character in UTF-16 or UTF-32
 
 
-def texts_of(chunks: Iterable[bytes], encoding: str | None, tally: Tally) -> Iterator[str]:
+def utf8_of(chunks: Iterable[bytes], encoding: str | None, tally: Tally) -> Iterator[bytes]:
+    """Polars reads only UTF-8."""
+
     def detected(name: str) -> None:
         if name != "utf-8":
             tally.note(f"the text is not UTF-8 and was read as {name} (see --encoding)")
 
-    for text in decoded(_without_padding(chunks, tally), encoding, detected=detected):
+    def encoded(text: str) -> bytes:
         if "\ufffd" in text:
             tally.note("some bytes are not text and were replaced (see --encoding)")
         # Files that were joined together have a byte-order mark in the middle too.
-        yield text.replace("\ufeff", "").replace("\0", "")
+        data = text.replace("\ufeff", "").encode(errors="replace")
+        return data.replace(b"\0", b"") if 0 in data else data
+
+    return map(encoded, decoded(_without_padding(chunks, tally), encoding, detected=detected))
 
 
 def _without_padding(chunks: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
@@ -43,11 +48,10 @@ def _without_padding(chunks: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
         yield b"" if is_padding else chunk
 
 
-def whole_lines(texts: Iterable[str], tally: Tally) -> Iterator[bytes]:
-    """UTF-8 that ends with a line. The start of a line is held back until the line has ended."""
+def whole_lines(pieces: Iterable[bytes], tally: Tally) -> Iterator[bytes]:
+    """Pieces that each end with a line. The start of a line waits for its end."""
     rest, offset = b"", 0
-    for text in texts:
-        data = text.encode(errors="replace")
+    for data in pieces:
         if b"\n" not in data:  # old Macs, and some spreadsheets still, end lines with a return
             data, rest = _LONE_RETURN.sub(b"\n", rest + data), b""
         first_end = data.find(b"\n")
@@ -57,25 +61,25 @@ def whole_lines(texts: Iterable[str], tally: Tally) -> Iterator[bytes]:
                 f"of {limits.LINE_BYTES // limits.MIB} MiB"
             )
         cut = data.rfind(b"\n") + 1
-        lines, rest = b"".join((rest, memoryview(data)[:cut])), data[cut:]
-        offset += len(lines)
-        yield _colourless(lines)
+        data, rest = b"".join((rest, memoryview(data)[:cut])), data[cut:]
+        offset += len(data)
+        yield colourless(data)
     if rest:
-        yield _colourless(rest) + b"\n"
+        yield colourless(rest) + b"\n"
 
 
-def whole_document(texts: Iterable[str], tally: Tally) -> str:
+def whole_document(pieces: Iterable[bytes], tally: Tally) -> str:
     """All of a document, whose one line may be longer than a log's."""
-    parts, size = [], 0
-    for text in texts:
-        parts.append(text)
-        if (size := size + len(text)) > limits.DOCUMENT_BYTES:
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) > limits.DOCUMENT_BYTES:
             raise InvalidInput(
                 f"{tally.name}: one document may be at most "
                 f"{limits.DOCUMENT_BYTES // limits.MIB} MiB; JSON Lines has no such limit"
             )
-    return re.sub(COLOUR, "", "".join(parts))
+    return re.sub(COLOUR, "", data.decode())
 
 
-def _colourless(lines: bytes) -> bytes:
+def colourless(lines: bytes) -> bytes:
     return _COLOUR.sub(b"", lines) if b"\x1b" in lines else lines

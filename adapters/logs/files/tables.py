@@ -89,7 +89,7 @@ class CsvTable:
             return None
         self._tally.count(lines)
         self._line += lines
-        return table.with_row_index("line", self._line - lines)
+        return table.rechunk().with_row_index("line", self._line - lines)
 
     def _irregular(self, block: bytes, *, last: bool) -> pl.DataFrame:
         """A block in which some rows span lines, or are malformed. Those are reported."""

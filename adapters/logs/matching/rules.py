@@ -97,7 +97,7 @@ def fields_of(
     if rule.role == "skip":
         templates = {}
     elif rule.role != "wrapper":
-        hits = hits.with_columns(_tidied(hits[name], padded=padded) for name in used)
+        hits = hits.with_columns(_tidied(hits.select(used), padded=padded))
     fields = {}
     for field, choices in templates.items():
         if usable := [it for choice in choices if (it := _filled(choice, used)) is not None]:
@@ -124,17 +124,16 @@ def _with_time(format: Format, rows: pl.DataFrame, hits: pl.DataFrame) -> pl.Dat
     return rows if times is None else rows.with_columns(time=times)
 
 
-def _tidied(values: pl.Series, *, padded: bool) -> pl.Series:
+def _tidied(values: pl.DataFrame, *, padded: bool) -> list[pl.Series]:
     """Null for the usual ways to say nothing, and no spaces around the rest.
 
     Few logs pad their values. A stray space is stripped later, once for each distinct value.
     """
-    if padded and not (sample := values[:: len(values) // 200 + 1]).equals(
-        sample.str.strip_chars()
-    ):
-        values = values.str.strip_chars()
-    blank = values.is_in(_BLANKS)
-    return values.set(blank, None) if blank.any() else values
+    stripped, sample = pl.all().str.strip_chars(), values.gather_every(values.height // 200 + 1)
+    if padded and not sample.equals(sample.select(stripped)):
+        values = values.select(stripped)
+    blanks = zip(values, values.select(pl.all().is_in(_BLANKS)), strict=True)
+    return [each.set(blank, None) if blank.any() else each for each, blank in blanks]
 
 
 def _filled(template: str, columns: Collection[str]) -> pl.Expr | None:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.queries.jobs import Where, among, either
+from retryledger.adapters.store.queries.jobs import Where, among, named
 from retryledger.domain.events import Sighting
 from retryledger.domain.time import from_micros
-from retryledger.projections.tables import Row, url_key
-from retryledger.projections.traffic import SUBMISSIONS
+from retryledger.projections.read_models import SUBMISSIONS
+from retryledger.projections.tables import Row
 
 _FIELDS = [name for name in Sighting.model_fields if name in SUBMISSIONS.types]
 _COLUMNS = ", ".join(f'"{name}"' for name in _FIELDS)
@@ -50,8 +50,7 @@ def find_sightings(
     session: Session, ids: list[str], urls: list[str], kinds: list[str] | None, upto: int | None
 ) -> Sightings | None:
     """Of these streams, or of a URL in any of its spellings. None if nothing ever recorded it."""
-    named = either(("id = ANY(?)", ids), ("url_key = ANY(?)", [url_key(url) for url in urls]))
-    streams = Where(named, among("kind", kinds), ("sightings > ?", 0))
+    streams = Where(named(ids, urls), among("kind", kinds), ("sightings > ?", 0))
     rows = session.execute(f"SELECT id FROM rl_observed {streams}", *streams.params)
     where = Where(among("job_id", [id for (id,) in rows]), among("url", None if ids else urls))
     url = session.value(f"SELECT url FROM rl_submissions {where} {_OLDEST} LIMIT 1", *where.params)

@@ -16,7 +16,7 @@ from retryledger.domain.text import plural
 from retryledger.domain.time import to_micros
 from retryledger.projections.loops.analysis import analyse
 from retryledger.projections.loops.reports import Report, Reporter
-from retryledger.projections.loops.thresholds import Thresholds, fewest_failures
+from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.projections.loops.verdicts import Loop, Storm
 from retryledger.projections.loops.window import Window
 from retryledger.projections.submission import SECOND
@@ -60,7 +60,7 @@ class Watch:
         since: datetime | None,
     ) -> None:
         self.logs, self.window = logs, Window(thresholds)
-        self._reporter = Reporter(fewest_failures(thresholds), policy)
+        self._reporter = Reporter(thresholds.fewest, policy)
         self.reported: Counter[str] = Counter()
         """How many loops, and how many storms."""
         self._thresholds, self._say, self._importing = thresholds, say, importing
