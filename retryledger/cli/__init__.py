@@ -1,5 +1,6 @@
 """The `retryledger` command. It imports only the module of the command that is asked for."""
 
+import atexit
 import gc
 import os
 import sys
@@ -83,6 +84,7 @@ def application(wanted: str | None = None) -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(50_000)  # rows and requests come in their thousands, and hold few cycles
+    atexit.register(gc.freeze)  # nor need the interpreter search them as it ends
     wanted = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
     try:
         application(wanted)(prog_name="retryledger")

@@ -9,9 +9,8 @@ import typer
 from retryledger.cli import findings
 from retryledger.cli import replay_options as reading
 from retryledger.cli import replay_steps as steps
-from retryledger.cli.options import Json
+from retryledger.cli.options import Json, value
 from retryledger.cli.output import print_json, print_table, say, warn, write
-from retryledger.cli.replay_options import value
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy
 from retryledger.domain.quotas import Rate

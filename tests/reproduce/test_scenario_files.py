@@ -22,8 +22,14 @@ FAILS = {"outcome": "http_5xx"}
         ('{"turns": [{"times": 1' + "0" * 5000 + "}]}", "thousands of digits"),
         ("[" * 100_000, "nested too deeply"),
         ({"phases": [{"at": 0}]}, "phases.0: give an `outcome`, or a `status`"),
-        ({"phases": [FAILS | {"headers": {"A": "b\r\nC: d"}}]}, "A must be one line"),
-        ({"phases": [FAILS | {"headers": {"Content-Length": 5}}]}, "leave out Content-Length"),
+        (
+            {"phases": [FAILS | {"headers": {"A": "b\r\nC: d"}}]},
+            "A must be printable ASCII text on one line",
+        ),
+        (
+            {"phases": [FAILS | {"headers": {"Content-Length": 5}}]},
+            "Content-Length is worked out from the body; leave it out",
+        ),
         ({"turns": [FAILS], "jobs": [{"at": 0}]}, "go with `phases`"),
         ({"format": 2}, "newer retryledger"),
         ([FAILS], "one JSON object"),
