@@ -93,6 +93,12 @@ _CAUSES = (
         r"(network|host) (is )?(unreachable|down)|no route to host|E(NET|HOST)UNREACH",
         "restore the network path to the host",
     ),
+    Cause(
+        r"(cannot|n't|unable to|could not|failed to|error) (connect|reach|dial|establish)"
+        r"|could not be established|bad gateway",
+        "restore the service, or the way to it: it cannot be reached",
+        (502,),
+    ),
 )
 
 
@@ -101,15 +107,15 @@ def cause_of(rows: Rows) -> Cause | None:
         return _NO_VALUE
     status, words = rows.commonest("status"), rows.commonest("cause") or ""
     for cause in _CAUSES:
-        if status in cause.statuses or re.search(cause.words, words, re.IGNORECASE):
+        if status in cause.statuses or (words and re.search(cause.words, words, re.IGNORECASE)):
             return cause
-    polls = re.search(r"(?i)updates|poll", rows.first.url + words)
-    return _POLLERS if status == 409 and polls else None
+    polls = status == 409 and re.search(r"(?i)updates|poll", rows.first.url + words)
+    return _POLLERS if polls else None
 
 
-def named_in(sentence: str) -> re.Match[str] | None:
-    """The words by which a sentence names a cause that is known."""
-    found = (re.search(cause.words, sentence, re.IGNORECASE) for cause in _CAUSES)
+def named_in(*sentences: str) -> re.Match[str] | None:
+    """The words by which any of these sentences names a known cause. The most specific wins."""
+    found = (re.search(it.words, text, re.IGNORECASE) for it in _CAUSES for text in sentences)
     return next(filter(None, found), None)
 
 

@@ -19,6 +19,7 @@ from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.rhythm import (
     LATENCY,
     LONGER,
+    QUICKEST_TIMER,
     growth,
     machine_part,
     quantile,
@@ -31,8 +32,8 @@ from retryledger.projections.loops.verdicts import LIMIT_SUCCESSES, Ending, Excu
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
 _LARGEST_BATCH = 100  # failures; a program at an endpoint that serves many jobs gets ten times it
-# The seconds that one call may take. Only a slower beat shows that something waits on purpose.
-_CALL_OF_A_MESSAGE, _CALL_OF_A_REQUEST, _CALL_OF_A_JOB = 0.25, 0.9, 3.0
+_SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
+_QUICKEST_WAIT = 0.25  # seconds; an even beat that is slower is more than each call takes
 
 
 class Excused(NamedTuple):
@@ -136,14 +137,9 @@ class Judge:
         whole = 0, len(rows) - 1
         if stretch.identified and rows.first.work:
             return whole
-        # A message comes more often in minutes than a day allows.
-        minutes = self.thresholds.gap if rows.retried else 60
-        return self._rhythmic_part(rows) or (
-            whole
-            if self._counts_up(rows)
-            or (rows.of_messages and rows.more_than(self.thresholds.daily_failures, minutes))
-            else None
-        )
+        if part := self._rhythmic_part(rows):
+            return part
+        return whole if self._counts_up(rows) or self._floods(rows) else None
 
     def _rhythmic_part(self, rows: Rows) -> tuple[int, int] | None:
         return machine_part(rows.gaps, rows.rhythm, rows.program, self.thresholds.fewest)
@@ -151,33 +147,44 @@ class Judge:
     def _counts_up(self, rows: Rows) -> bool:
         """Whether the client's own count of its tries shows a long run of them."""
         tries = rows.frame["attempt"].drop_nulls()
-        long = tries.n_unique() >= self.thresholds.fewest
-        return long and (tries.diff() == 1).sum() >= len(tries) / 2
+        if tries.n_unique() < self.thresholds.fewest:
+            return False
+        return (tries.diff() == 1).sum() >= (tries > 0).sum() / 2
+
+    def _floods(self, rows: Rows) -> bool:
+        """Whether a message comes more often in minutes than a day allows."""
+        seconds = self.thresholds.gap if rows.retried else 60
+        return rows.of_messages and rows.more_than(self.thresholds.daily_failures, seconds)
 
     def _different_work(self, stretch: Stretch, machine: bool) -> Excused | None:
-        """Failures that the log shows to be several tasks, calls, payloads or ids in a path.
-
-        A new task, or a message's new subject, is new work. The others may be one loop, which
-        makes a new call each time round, or puts a new nonce in each request.
-        """
-        rows = stretch.failures
-        if rows.works is None or (rows.of_messages and self._counts_up(rows)):
+        """Failures that the log shows to be several tasks, calls, payloads or ids in a path."""
+        works = stretch.failures.works
+        if works is None or self._renews_itself(stretch, machine):
             return None
-        calls = rows.has("work") and rows.works.drop_nulls()[0].startswith(CALL)
-        if calls or not (rows.has("work") or rows.of_messages):
-            if rows.has("wait"):  # callers that run side by side are each in several bursts
-                endless = bool(rows.rhythm.bursts) and rows.works.n_unique() >= 0.6 * len(rows)
-            else:
-                endless = self._outlasts_a_batch(rows) and not _at_the_usual_pace(stretch)
-            if rows.rhythm.retries_in_bursts or (machine and endless):
-                return None
-        counts = rows.works.drop_nulls().unique_counts()
+        counts = works.drop_nulls().unique_counts()
         most = int(counts.sort()[-1])
         return Excused(
             Excuse.DIFFERENT_WORK,
             f"the failures belong to {len(counts):,} different pieces of work, "
             f"none tried more than {'once' if most == 1 else f'{most:,} times'}",
         )
+
+    def _renews_itself(self, stretch: Stretch, machine: bool) -> bool:
+        """Whether one loop makes a new call each time round, or puts a new nonce in each."""
+        rows = stretch.failures
+        if rows.of_messages:
+            return self._counts_up(rows)
+        if rows.has("work") and not rows.frame["work"].drop_nulls()[0].startswith(CALL):
+            return False  # a new task is new work
+        if rows.rhythm.bursts and rows.rhythm.bursts.logged:
+            return True
+        if not machine:
+            return False
+        if rows.rhythm.retries_in_bursts:
+            return True
+        if rows.has("wait"):  # callers that run side by side are each in several bursts
+            return bool(rows.rhythm.bursts) and rows.frame["work"].n_unique() >= 0.6 * len(rows)
+        return self._outlasts_a_batch(rows) and not _at_the_usual_pace(stretch)
 
     def _backed_off(self, rows: Rows) -> Excused | None:
         gaps, allowed = rows.gaps, self.thresholds.daily_failures
@@ -236,28 +243,17 @@ class Judge:
     def _batch(self, stretch: Stretch) -> Excused | None:
         """Where nothing names the work, a list of it that meets an outage looks like a loop."""
         rows, first = stretch.failures, stretch.failures.first
-        rhythm, waits = rows.rhythm, rows.rhythm.pace >= _CALL_OF_A_REQUEST
         if rows.of_messages:
-            if len(rows) >= _LARGEST_BATCH:
-                return None
-            if rhythm.bursts and rhythm.bursts.logged and causes.rate_limited(rows):
-                reason = "each call met a rate limit and gave up, and they may be different work"
-                return Excused(Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
-            if rows.retried or waits or (rhythm.beat or 0) >= _CALL_OF_A_MESSAGE:
-                return None
-            reason = "they came all at once, as when a batch of different work fails"
-            return Excused(Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
+            return _batch_of_messages(rows)
         if _is_named(stretch) or rows.works is not None:
             return None
         shared = traffic.serves_many_jobs(first)
         busy = shared or (first.method not in READS and stretch.job["succeeded"].sum() >= 3)
-        if (busy or not waits) and _at_the_usual_pace(stretch):
+        waits = _waits(rows, shared)
+        on_a_timer = waits and (rows.rhythm.period or rows.rhythm.cycle)
+        if (busy or not on_a_timer) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(Excuse.UNKNOWN_WORK, reason)
-        if shared and rhythm.bursts:
-            waits = rhythm.retries_in_bursts and rhythm.bursts.size > 2
-        elif shared:
-            waits = rhythm.pace >= _CALL_OF_A_JOB
         if not busy or waits or self._outlasts_a_batch(rows, 10 if rows.program else 1):
             return None
         doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
@@ -290,6 +286,27 @@ def _waited_as_told(rows: Rows) -> Excused | None:
     return Excused(Excuse.WAITED_AS_TOLD, reason)
 
 
+def _batch_of_messages(rows: Rows) -> Excused | None:
+    bursts = rows.rhythm.bursts
+    if len(rows) >= _LARGEST_BATCH:
+        return None
+    if bursts and bursts.logged and causes.rate_limited(rows):
+        reason = "each call met a rate limit and gave up, and they may be different work"
+    elif rows.retried or _waits(rows) or (rows.rhythm.beat or 0) >= _QUICKEST_WAIT:
+        return None
+    else:
+        reason = "they came all at once, as when a batch of different work fails"
+    return Excused(Excuse.UNKNOWN_WORK, reason, causes.mend(rows))
+
+
+def _waits(rows: Rows, shared: bool = False) -> bool:
+    """Whether the client waits on purpose. A worker that takes job after job has a rhythm too."""
+    rhythm = rows.rhythm
+    if shared and rhythm.bursts:
+        return rhythm.retries_in_bursts and rhythm.bursts.size > 2
+    return rhythm.pace >= (_SLOWEST_REFUSAL if shared else QUICKEST_TIMER)
+
+
 def _is_named(stretch: Stretch) -> bool:
     return stretch.identified or traffic.names_a_page(stretch.rows.first.url)
 
@@ -305,8 +322,7 @@ def _is_one_work(stretch: Stretch) -> bool:
     limited = causes.rate_limited(rows) and not route(first.url).endswith(ID)
     if limited or traffic.serves_many_jobs(first):
         return False
-    waits = rows.rhythm.pace >= _CALL_OF_A_REQUEST
-    return waits or traffic.names_a_record(first.url) or not rows.program
+    return _waits(rows) or traffic.names_a_record(first.url) or not rows.program
 
 
 def _successes_differ(stretch: Stretch, allowed: int) -> bool:

@@ -32,7 +32,7 @@ LINES = pl.Schema(
 _QUOTED = 240  # characters
 _MOST_SUBJECTS, _MOST_SHOWN = 50, 5
 _SHORTEST_CLAUSE = 15  # characters; a shorter one, such as "Error", says nothing of the call
-_MOST_COUNTED = 5000  # lines; a client has shown how it counts and waits long before
+_MOST_COUNTED = 20_000  # lines; a client has shown how it counts and waits long before
 _AT_ONCE = SECOND // 20
 _TOLD = ("line", "fails", "message", "continuation")
 _DESCRIBED = {
@@ -126,8 +126,9 @@ def _rows_of(event: Template, fewest: int) -> pl.DataFrame:
     if re.search(phrases.RETRY_AFTER, rows["message"][0]):
         asked = pl.col("message").str.extract(phrases.RETRY_AFTER).cast(pl.Float64)
         rows = rows.with_columns(retry_after=asked)
-    if "attempt" not in rows.columns and any(member.retries for member in event.members):
-        rows = rows.with_columns(attempt=pl.lit(0, pl.Int32))
+    if any(member.retries for member in event.members):
+        numbers = pl.col("attempt") if "attempt" in rows.columns else pl.lit(None, pl.Int32)
+        rows = rows.with_columns(attempt=numbers.fill_null(0))
     # Each subject that repeats is a loop of its own, so it is quoted in its own words.
     common = rows["payload"].value_counts().filter(pl.col("count") >= fewest)
     own = common.top_k(_MOST_SUBJECTS, by="count")["payload"]
@@ -202,7 +203,7 @@ def _described(told: pl.DataFrame) -> dict[str, object]:
     failures: list[str] = told.filter("fails")["sentence"].to_list()
     message = failures[0] if failures else told["sentence"][0]
     # The words that name a known cause say more than "request failed".
-    cause = next(filter(causes.named_in, failures), message)
+    cause = named.string if (named := causes.named_in(*failures)) else message
     call = phrases.call_in(" ".join([cause, *told["sentence"]]))
     return {
         "url": storable(mask(normalise(call.url), None)) if call.url else _quoted(message),

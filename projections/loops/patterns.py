@@ -10,7 +10,7 @@ from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import spoken
 from retryledger.projections.loops import causes, traffic
 from retryledger.projections.loops.judgement import Looping
-from retryledger.projections.loops.rhythm import LATENCY, growth, quantile, rises
+from retryledger.projections.loops.rhythm import LATENCY, QUICKEST_TIMER, growth, quantile, rises
 from retryledger.projections.loops.rows import Rows
 from retryledger.projections.loops.thresholds import READS, Thresholds
 from retryledger.projections.loops.verdicts import (
@@ -23,8 +23,7 @@ from retryledger.projections.loops.verdicts import (
 _SHORTEST_RETRY_AFTER = 0.95  # the header counts whole seconds; logged times are a little off
 _BEYOND_ANY_CAP = 100
 _LINES_SHOWN = 10
-_QUICKEST_TIMER = 0.9  # seconds; a quicker beat may be only the time that each reply takes
-_QUICKEST_SCHEDULE = 4.5  # a quicker one is more likely a retry's wait
+_QUICKEST_SCHEDULE = 4.5  # seconds; a quicker beat is more likely a retry's wait
 
 _REMEDIES = {
     Pattern.NESTED_RETRIES: (
@@ -128,7 +127,7 @@ def _schedule(loop: Looping) -> str | None:
     """What shows that the requests would have been sent even if none had failed."""
     stretch, rows = loop.stretch, loop.stretch.failures
     period = rows.rhythm.period or rows.rhythm.beat or 0
-    if period < _QUICKEST_TIMER or stretch.work or stretch.among:
+    if period < QUICKEST_TIMER or stretch.work or stretch.among:
         return None
     if traffic.is_probe(rows.first.url, rows.commonest("agent"), rows.commonest("message")):
         return "of a check or task that keeps its schedule"

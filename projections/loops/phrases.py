@@ -25,12 +25,14 @@ _STEMS = """err fail fatal critical severe warn wrn exception traceback retr try
     refus reject denied unable cannot can't couldn not timeout timed time-out deadline exceed lost
     reset closed broken hang disconnect unreach unavail unauth forbid conflict invalid expired limit
     many gateway econn resolution getaddr epipe eai_ enet backoff backing attempt status
-    returned respon conect possível pudo
+    returned respon flood exhaust conect possível pudo
     fall falh échec Échec échou fehl gagal hata lỗi błąd intent reconect tenta versuch ulang
     шибк ШИБК удал овтор ереподкл омилк 失败 失敗 错误 錯誤 异常 異常 超时 无法 無法 断开 拒绝
     重试 重試 重连 重新 エラー リトライ 再試行 再接続 실패 오류 에러 재시도 재연결"""
 STEMS = _STEMS.split()
 
+_BAD_STATUS = r"<(http|status(.?code)?|returned|response|responded with)[ :=]+[45][0-9]{2}"
+BAD_STATUS = _any(_BAD_STATUS)
 _NETWORK = (
     r"<E(CONN\w+|TIMEDOUT|NOTFOUND|AI_AGAIN|PIPE|(HOST|NET)UNREACH)>|net::ERR_|hang up"
     r"|connection.{0,30}(refused|reset|lost|abort|broken)|lost connection|unreachable"
@@ -38,12 +40,12 @@ _NETWORK = (
     r"|timed out|time-?out(error|exception| after| while| waiting| exceeded| expired)"
     r"|too many requests|(rate.?limit\w*|quota) (exceeded|hit|reached)|rate.?limited|bad gateway"
     r"|service unavailable|<unauthori[sz]ed>|<forbidden>|<conflict:|session.{0,12}invalidated"
-    r"|<(http|status(.?code)?|returned|response|responded with)"
-    r"[ :=]+[45][0-9]{2}( ?[^ \w.]|\.?$| from)"
-    r"|超时"
+    r"|no route to host|link failure|max retries exceeded|clos.{0,20}<1006>"
+    r"|flood.?wait|resource.exhausted|exceeded your.{0,12}quota"
+    rf"|{_BAD_STATUS}( ?[^ \w.]|\.?$| from)|超时"
 )
 _MISHAPS = (
-    r"<(connection|socket|websocket|stream).{0,30}closed|disconnect|<time-?out>|no response"
+    r"<(connection|socket|websocket|stream).{0,30}closed|disconnect|time-?out>|no response|: EOF>"
     r"|<is (down|offline)>|(session|token).{0,12}(invalid|expired)|断开"
 )
 """These tell of a failed call only in a warning or an error."""
@@ -79,7 +81,8 @@ _CALLS = (
 _PERHAPS_CALLS = (
     r"<(get(ting)?|retriev(e|ing)|receiv(e|ing)|sync\w*|ping|call(ing)?|regist(er|ering|ration)"
     r"|log ?in|auth\w*|token|refresh\w*|forward\w*|push\w*|scrap\w*|consum\w*|stream|host|server"
-    r"|health\w*|heart.?beat|updates|mongo(db)?|obtener|enviar|buscar)>"
+    r"|health\w*|heart.?beat|(get)?updates|mongo(db)?|obtener|enviar|buscar)>"
+    r"|access denied for|insufficient.(balance|funds|credit)|(failed|error):? [45][0-9]{2}$"
     r"|abruf|senden|mengambil|récupér|получ|获取"
 )
 """These speak of a call, unless the line goes on to name a fault in the program itself."""
@@ -93,11 +96,13 @@ _HARMLESS = (
     r"|<([0-9]{1,2}|no|zero|without) (errors?|failed|failures?|exceptions?)([,.;)]|$)"
     r"|<(0|no|zero|without) (errors?|fail\w*|exceptions?)>"
     r"|<\w*(errors?|err|fail\w*|exceptions?)[\"']?[:= ]+(0|null|none|nil|false|undefined|\[\]|\"\")"
-    r"([^.\w]|$)|<\w*(errors|failed|failures)[\"']?[:=] ?[0-9]{1,2}>|(失败|错误)\W*0"
+    r"([^.\w ]|$| [^o])|<\w*(errors|failed|failures)[\"']?[:=] ?[0-9]{1,2}>|(失败|错误)\W*0"
     r"|<(error|exception).(rate|count|handler|log|report|monitor)"
     r"|<\w*(retry|timeout|reconnect)\w*[\"']?= ?\w+"
     r"|timed out.{0,12}no (new )?(updates|messages|events|data)|: retry after"
-    r"|please (try again|retry)|(not (yet )?ready|still (process|pend|runn)ing|in progress).*"
+    r"|<(no|0) (new \w+|(\w+ )?(job|task|message|update|item|request)s)>.*(retry|try(ing)? again).*"
+    r"|<retrying 0>|please (try again|retry)"
+    r"|(not (yet )?ready|still (process|pend|runn)ing|in progress).*"
 )
 _SEVERE = r"ERROR|ERR|ERRO|FATAL|CRITICAL|CRIT|SEVERE"
 _WARNING, _DEBUG = r"WARNING|WARN|WRN", r"DEBUG|DBG|TRACE"
@@ -160,29 +165,31 @@ SENTENCE = pl.concat_str(
 """What a line says after its level, thread and logger, with the reason that follows it."""
 
 
-def meaning(sentence: pl.Expr) -> dict[str, pl.Expr]:
-    """Whether a line `fails`, `retries`, and is `suspect` by itself."""
-    line = pl.concat_str("level", MESSAGE, separator=" ", ignore_nulls=True)
+def with_meaning(lines: pl.LazyFrame) -> pl.LazyFrame:
+    """Add each line's `sentence`, and whether it `fails`, `retries`, and is `suspect` by itself."""
 
     def says(*lists: str) -> pl.Expr:
-        return words.str.contains(_any(*lists))
+        return pl.col("words").str.contains(_any(*lists))
 
     def at_level(names: str) -> pl.Expr:
+        line = pl.concat_str("level", MESSAGE, separator=" ", ignore_nulls=True)
         return line.str.contains(rf"^.{{0,90}}?{_B}(?:{names}){_B}|^\W*(?i:{names}){_B}")
 
+    sentence, severe, network, fails = map(pl.col, ("sentence", "severe", "network", "fails"))
     # A URL's own words, as in `/errors?timeout=30`, say nothing of how the call went.
     words = sentence.str.replace(r'\{"exception":.*', "")  # a dump of the stack
     words = words.str.replace_all(r"https?://\S+", " url ").str.replace_all(_PLACES, " ")
-    words = words.str.replace_all(_any(_HARMLESS), " ")
-    severe = at_level(_SEVERE) & ~sentence.str.contains(_any(_HARMLESS))
-    network = says(_NETWORK) | (says(_MISHAPS) & (severe | at_level(_WARNING)))
-    fails = network | severe | (says(_FAILED) & ~at_level(_DEBUG))
     call = network | says(_CALLS) | (says(_PERHAPS_CALLS) & ~says(_BUGS))
-    return {
-        "fails": fails,
-        "retries": says(_RETRIES, _COUNTED),
-        "suspect": says(_RETRIES) | (fails & call),
-    }
+    return (
+        lines.with_columns(sentence=SENTENCE)
+        .with_columns(
+            words=words.str.replace_all(_any(_HARMLESS), " "),
+            severe=at_level(_SEVERE) & ~sentence.str.contains(_any(_HARMLESS)),
+        )
+        .with_columns(network=says(_NETWORK) | (says(_MISHAPS) & (severe | at_level(_WARNING))))
+        .with_columns(fails=network | severe | (says(_FAILED) & ~at_level(_DEBUG)))
+        .with_columns(retries=says(_RETRIES, _COUNTED), suspect=says(_RETRIES) | (fails & call))
+    )
 
 
 def counts(sentence: pl.Expr) -> dict[str, pl.Expr]:

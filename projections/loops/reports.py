@@ -94,14 +94,15 @@ class Reporter:
         """The judge may rename a loop as it sees more, or tell it by another of its messages."""
         if isinstance(case, StormCase):
             return None
-        times = case.rows["at"]
-        for key in reversed([key for key in self._known if key not in current]):
-            known, finding = self._known[key], self._known[key].finding
-            if isinstance(finding, Loop) and finding.client == case.loop.client:
-                between = times.is_between(known.times[0] - SECOND, known.times[-1] + SECOND).sum()
-                in_step = 0 < between < 1.5 * len(known.times) and coincide(known.times, times)
-                if in_step or (between and finding.url == case.loop.url):
-                    return key
+        loop, times = case.loop, case.rows["at"]
+        for key, known in reversed(self._known.items()):
+            before = known.finding
+            if key in current or isinstance(before, Storm) or before.last < loop.first:
+                continue
+            between = times.is_between(known.times[0] - SECOND, known.times[-1] + SECOND).sum()
+            in_step = between < 1.5 * len(known.times) and coincide(known.times, times)
+            if between and before.client == loop.client and (in_step or before.url == loop.url):
+                return key
         return None
 
     def _update(self, key: _Key, case: Case | StormCase) -> Iterator[Report]:

@@ -20,6 +20,8 @@ LONGER = 1.5
 """A wait must grow by this factor to be told from jitter."""
 LATENCY = 0.05
 """The seconds by which replies differ, with no wait meant."""
+QUICKEST_TIMER = 0.9
+"""Seconds. A quicker beat may be only the time that each reply takes."""
 LARGEST_BURST = 12
 MOST_GAPS = 2000
 """A rhythm that is there at all shows within this many."""
@@ -47,6 +49,14 @@ class Bursts:
     @cached_property
     def length(self) -> float:
         return median(sum(burst[: self.size - 1]) for burst in self.whole)
+
+    def alike(self, blur: float) -> bool:
+        """Whether the same waits come in the same order in most of them, as chance's do not."""
+        columns = [[burst[place] for burst in self.whole] for place in range(self.size - 1)]
+        near = (
+            _share(it, median(it) / LONGER - blur, median(it) * LONGER + blur) for it in columns
+        )
+        return self.logged or fmean(near) >= 0.85
 
 
 class Rhythm:
@@ -169,7 +179,8 @@ def machine_part(gaps: Gaps, rhythm: Rhythm, program: bool, fewest: int) -> tupl
     before = _before_machine(gaps, rhythm.blur, program, fewest)
     if before is None:
         return None
-    return before, len(gaps) - (_before_machine(gaps[::-1], rhythm.blur, program, fewest) or 0)
+    after = _before_machine(gaps[before:][::-1], rhythm.blur, program, fewest)
+    return before, len(gaps) - (after or 0)
 
 
 def _before_machine(gaps: Gaps, blur: float, program: bool, fewest: int) -> int | None:
@@ -221,7 +232,7 @@ def _has_a_shape(rhythm: Rhythm, program: bool) -> bool:
         return True
     if rhythm.cycle or rhythm.climbs:
         return True
-    if (found := rhythm.bursts) and rhythm.retries_in_bursts:
+    if (found := rhythm.bursts) and rhythm.retries_in_bursts and found.alike(rhythm.blur):
         # A page that asks twice on each view makes pairs too.
         return program or (found.size > 2 and len(found.pauses) >= 3 and found.length > 1)
     # Jitter hides a timer. But chance makes some very long gaps, and a person stops to think.

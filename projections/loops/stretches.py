@@ -87,7 +87,7 @@ def find_stretches(frame: pl.DataFrame, thresholds: Thresholds) -> Iterator[Stre
     if rows["work"].count() or rows["payload"].count():
         rows = rows.with_columns(row=pl.int_range(pl.len()), identity=IDENTITY)
         enough = min(thresholds.fewest, thresholds.daily_successes + 1)
-        alone = pl.col("identity").is_not_null() & (pl.len().over(*keys, "identity") >= enough)
+        alone = pl.col("identity").is_not_null() & (pl.len().over("identity") >= enough)
         own = list(_stretches(rows.filter(alone), [*keys, "identity"], thresholds))
         if own:
             taken = pl.concat(stretch.rows.frame["row"] for stretch in own)

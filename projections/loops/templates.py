@@ -15,6 +15,7 @@ _TEMPLATE = 160  # characters; what comes later is a dump that differs each time
 _MOST_TEMPLATES = 200
 _TOGETHER = 0.7  # the share of a template's lines that must come with another's
 _OFTEN = 0.25  # the share of an event's lines that a partner must come with to describe it
+_IDS = r"[a-zA-Z_-]*[0-9][0-9a-zA-Z_-]*"
 _VALUES = r"""https?://\S+|\s/\S+|[\w.+-]*0[\w.:+-]*|'[^'\s]*'"""
 
 _AT = pl.col("at")
@@ -40,17 +41,17 @@ class Template:
 
 def troubles_of(lines: pl.DataFrame) -> pl.DataFrame:
     """The lines that tell of a failure or a retry, each with its template and what that means."""
-    # Digits go first, because that is cheap and leaves few lines for the costlier patterns.
-    texts = pl.col("message", "continuation").str.replace_all("[0-9][0-9a-fA-F-]*", "0")
-    shape = lines.lazy().select(shape=pl.struct("level", texts).hash()).collect(engine="streaming")
-    lines = lines.hstack(shape)
-    sentence = pl.col("sentence")
-    template = sentence.str.replace_all("[0-9]+", "0").str.replace_all(_VALUES, "*")
+    # A line's shape is cheap to find, and leaves few lines for the costlier patterns. A status
+    # is the one number that changes what a line means.
+    texts = pl.col("message", "continuation").str.replace_all(_IDS, "0")
+    shape = pl.struct("level", texts, bad=pl.col("message").str.contains(phrases.BAD_STATUS))
+    lines = lines.hstack(lines.lazy().select(shape=shape.hash()).collect(engine="streaming"))
+    template = pl.col("sentence").str.replace_all("[0-9]+", "0").str.replace_all(_VALUES, "*")
     meanings = (
-        lines.filter(pl.col("shape").is_first_distinct())
-        .with_columns(sentence=phrases.SENTENCE)
-        .select("shape", template=template.str.head(_TEMPLATE), **phrases.meaning(sentence))
+        phrases.with_meaning(lines.filter(pl.col("shape").is_first_distinct()).lazy())
         .filter(pl.col("fails") | pl.col("retries"))
+        .select("shape", "fails", "retries", "suspect", template=template.str.head(_TEMPLATE))
+        .collect(engine="streaming")
         .cast({"template": pl.Categorical})
     )
     return lines.join(meanings, "shape", maintain_order="left")

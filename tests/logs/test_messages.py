@@ -45,6 +45,9 @@ def log(tmp_path):
         "WARNING Unexpected status code: 502",
         "WARN Bootstrap broker db:9092 disconnected",
         "INFO Trying to connect to the broker (attempt {n})",
+        "WARN -- : Net::ReadTimeout with #<TCPSocket:(closed)>",
+        "[WRN] BrokerUnreachableException: None of the addresses were reachable",
+        "ERROR You exceeded your current quota",
         "ERROR 无法连接到服务器",
         "ERROR Ошибка подключения к серверу",
         "WARNING Error de conexión, reintentando",
@@ -73,6 +76,8 @@ def test_a_failed_call_that_repeats_is_a_suspected_loop(log, text):
         "INFO Connection closed",
         "INFO Returned 404 rows in 503 ms",
         "INFO Long poll timed out with no updates",
+        "INFO No new messages, retrying in 3 s",
+        "DEBUG client (protocol.py:connection_lost:1514) | the connection is CLOSED",
         "WARNING Disk is 91% full",
         "ERROR Server tick: TypeError: 'NoneType' object is not subscriptable",
     ],
@@ -87,6 +92,9 @@ def test_what_repeats_but_is_no_failed_call_is_no_loop(log, text):
         pytest.param(ODD_TIMES, REFUSED, id="whenever someone asks"),
         pytest.param(ODD_TIMES, "WARNING Timed out, retrying (attempt 1)", id="single retries"),
         pytest.param(every(2, 99), "ERROR Fetch failed for https://a.example/p/{n}", id="a crawl"),
+        pytest.param(
+            every(9, 20), "ERROR Timed out for wallet T{n}ab3Kq9ZsWx7Lm2Pd5RvYc", id="ids"
+        ),
         pytest.param(every(0.1, 60), "ERROR API fetch failed", id="one batch"),
         pytest.param(
             [at * 9 + n for at in ODD_TIMES[:5] for n in range(3)],
@@ -100,6 +108,30 @@ def test_failed_calls_that_are_not_retried_without_end_are_set_aside(log, times,
     found = replay(log(lines(times, text)))
     assert found.loops == ()
     assert [entry.failures for entry in found.set_aside] == [len(times)]
+
+
+def test_calls_that_each_give_up_at_a_rate_limit_may_be_different_work(log):
+    def tries(text):
+        parts = (lines(every(180, 6, 30 * n), f"{text} (retry {n}/3)") for n in (1, 2, 3))
+        return replay(log(*parts))
+
+    assert tries("WARNING Rate limited").set_aside[0].code == "unknown_work"
+    assert tries(REFUSED).loops[0].pattern == "nested_retries"
+
+
+def test_a_status_that_is_healthy_is_not_taken_for_the_one_that_failed(log):
+    text = "INFO The API responded with {}"
+    found = replay(log(lines([0], text.format(503)), lines(every(3, 40, 3), text.format(200))))
+    assert (found.loops, found.unexplained_lines) == ((), 1)
+
+
+def test_a_line_with_no_subject_is_quoted_like_those_that_have_one(log):
+    text = "ERROR Request failed for {}: connection refused"
+    found = replay(
+        log(lines([0], text.format(7)), lines(every(3, 20, 3), text.format("100000{n}")))
+    )
+    (entry,) = found.set_aside
+    assert (entry.submissions, entry.url.startswith("Request failed for")) == (21, True)
 
 
 def test_a_count_of_tries_that_keeps_rising_needs_no_rhythm(log):
@@ -136,7 +168,8 @@ def test_a_flood_of_other_errors_does_not_hide_a_slow_loop(log):
 
 def test_a_loop_in_another_file_is_no_echo_of_requests_that_fail_meanwhile(log):
     requests = log([(at, access_line(at, status=502)) for at in every(1, 12)], name="access.log")
-    assert len(replay([requests, log(lines(every(1, 12), REFUSED))]).loops) == 2
+    for text in (REFUSED, "ERROR The warehouse answered with status 502"):
+        assert len(replay([requests, log(lines(every(1, 12), text))]).loops) == 2
 
 
 def test_a_new_uuid_is_new_work_unless_it_is_the_requests_own(log):
@@ -187,6 +220,7 @@ def test_messages_about_failed_requests_lend_their_words_and_are_no_second_loop(
     [
         ("ERROR Conflict: terminated by other getUpdates request", "competing_pollers", "second"),
         ("ERROR Heartbeat failed: connection refused", "failing_schedule", "start the service"),
+        ("ERROR Could not connect to the player", "failing_schedule", "restore the service"),
         ("ERROR Scheduled task: HTTP 401 from the API", "bad_credentials", "credentials"),
         ("ERROR Health check got 404 Not Found", "missing_route", "add the route"),
     ],

@@ -95,6 +95,21 @@ def test_failures_that_arrive_by_chance_are_seldom_taken_for_a_timer():
     assert len(found.loops) + len(found.set_aside) == 100
 
 
+def test_an_outage_of_a_busy_server_makes_hardly_any_loops():
+    def client(number):
+        times = sorted(by_chance(60, 3600, number))
+        return at(f"/page/{number}", times[:40], 200, method="GET") + at(
+            f"/page/{number}", times[40:], 503, method="GET"
+        )
+
+    assert len(analysis(each(100, client)).loops) <= 2
+
+
+def test_a_probe_whose_first_gaps_grow_is_still_on_its_schedule():
+    rows = at("/health", gaps(1, 2, 5, 11, *[30] * 99), 502, method="GET")
+    assert [loop.pattern for loop in analysis(rows).loops] == ["failing_schedule"]
+
+
 def test_a_scheduled_job_that_sends_new_payloads_is_not_a_loop():
     assert analysis(each(40, lambda n: sent([n * 60], 200, work="j", payload=f"{n}"))).loops == ()
 
@@ -200,6 +215,17 @@ def in_turn(statuses, gap, **fields):
         ),
         pytest.param(sent(gaps(*[1, 2, 4, 9, 15, 30] * 5)), 31, id="a backoff that restarts"),
         pytest.param(sent(every(5, 12), 307) + sent(every(5, 12, 0.1)), 12, id="after a redirect"),
+        pytest.param(
+            sent(gaps(*[9, 447, 270, 83] * 2, *[60] * 9, 596, 4, 173, 7, 411), **BROWSER),
+            18,
+            id="even for a while, among others at odd times",
+        ),
+        pytest.param(
+            sent(gaps(30, 30, 90, 30, 30, 30, 60, 30, 30, 120, 30, 30), **BROWSER),
+            13,
+            id="a timer that skips some turns",
+        ),
+        pytest.param(sent(gaps(*[1, 2, 4, 8] * 2, 17, 33, *[1, 2, 4, 8] * 2)), 19, id="restarts"),
         pytest.param(each(60, lambda n: at(f"/orders/{n}/pay", [2 * n])), 60, id="a new id"),
         pytest.param(each(60, lambda n: sent([2 * n], 400, payload=f"{n}")), 60, id="a new nonce"),
     ],
@@ -231,6 +257,14 @@ def test_a_loop_need_not_be_one_clean_run(rows, failures):
         pytest.param(each(40, lambda n: at(f"/p/{n}", [n / 5])), id="a short list in an outage"),
         pytest.param(
             each(200, lambda n: at(f"/p/{n}", [n], 200 if n < 50 else 503)), id="a long one"
+        ),
+        pytest.param(
+            sent(gaps(*(gap for pause in PERSON[:5] for gap in (1, 2, 60 * pause)), 1, 2)),
+            id="a few calls at odd times that each use up their retries",
+        ),
+        pytest.param(
+            sent(gaps(*(g for pause in PERSON for g in (0.3, 0.3, 0, 0, 9 * pause))), **BROWSER),
+            id="a test suite that is run now and then",
         ),
         pytest.param(sent(every(5, 99), 301, method="GET"), id="a check that is redirected"),
         pytest.param(
@@ -317,6 +351,12 @@ def test_a_guarded_loop_with_a_new_request_each_time_names_its_line():
     found = analysis(rows[:12] + [row._replace(**SITE) for row in rows[12:]])
     (loop,) = found.loops
     assert (loop.submissions, loop.site, incidents(found)[0].who) == (20, *[SITE["site"]] * 2)
+
+
+def test_a_guarded_read_that_repeats_does_not_hide_its_own_loop():
+    same = {"method": "GET", "work": "same", **SITE}
+    rows = sent(every(60, 30) + every(60, 30, HOUR), 200, **same) + sent(every(1, 20, 2000), **same)
+    assert [loop.failures for loop in analysis(rows).loops] == [20]
 
 
 def test_a_guards_repeated_successes_are_named_with_the_setting_that_limits_them():
