@@ -15,7 +15,7 @@ from retryledger.adapters.http import classifier, kept_reply, redaction, request
 from retryledger.adapters.http.classifier import Verdict
 from retryledger.adapters.http.client import Client, Received
 from retryledger.adapters.http.credentials import signature_headers
-from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.http.prepared_kind import PreparedKind
 from retryledger.adapters.http.redaction import scrubbed
 from retryledger.adapters.http.request_builder import Outgoing
@@ -50,7 +50,7 @@ class Attempt:
         self._connected = True
         self._hops = self._requests = self._resends = 0
 
-    async def run(self) -> Answer:
+    async def run(self) -> FullReply:
         redaction.current.set(self._prepared.secrets)
         job, trace = self._order.job, self._order.trace
         headers = {"traceparent": trace} if trace else {}
@@ -61,7 +61,7 @@ class Attempt:
             tracing.record(span, answer.reply)
         return answer
 
-    async def _run(self, trace_headers: dict[str, str]) -> Answer:
+    async def _run(self, trace_headers: dict[str, str]) -> FullReply:
         try:
             outgoing = self._first_request()
             outgoing.headers |= trace_headers
@@ -90,7 +90,7 @@ class Attempt:
         outgoing.fresh = self._order.unsent > 0 or self._policy.free_resends == 0
         return outgoing
 
-    async def _vouch(self, outgoing: Outgoing) -> Answer | None:
+    async def _vouch(self, outgoing: Outgoing) -> FullReply | None:
         """Add the login and the signature, or else answer for a request that cannot be sent."""
         signer, login, job = self._prepared.signer, self._prepared.login, self._order.job
         setting, keys = "auth", None
@@ -117,7 +117,7 @@ class Attempt:
     def _of_error(self, error: BaseException) -> Verdict:
         return classifier.of_error(error, self._policy)
 
-    async def _follow(self, outgoing: Outgoing) -> Answer:
+    async def _follow(self, outgoing: Outgoing) -> FullReply:
         kind = self._kind
         acceptance = None  # the redirect, if any, which said that the work is done
         while True:
@@ -168,7 +168,9 @@ class Attempt:
         self._resends += received.resends
         return received
 
-    def _unreached(self, acceptance: Received | None, failure: Verdict, last: Received) -> Answer:
+    def _unreached(
+        self, acceptance: Received | None, failure: Verdict, last: Received
+    ) -> FullReply:
         """The end of a chain was not reached. Work that was accepted is still not sent again."""
         if acceptance is None:
             return self._answer(failure, last)
@@ -180,7 +182,7 @@ class Attempt:
         verdict: Verdict,
         received: Received | None = None,
         unsent: Literal["local", "stale"] | None = None,
-    ) -> Answer:
+    ) -> FullReply:
         outcome, status = Outcome(verdict.outcome), received.status if received else None
         headers, body = (received.headers, received.body) if received else ({}, b"")
         said = replies.hints(outcome, status or 0, headers, self._now(), self._policy, body)
@@ -200,7 +202,7 @@ class Attempt:
             left=self._requests > 0,
             connected=self._connected,
         )
-        return Answer(reply, blob)
+        return FullReply(reply, blob)
 
     def _kept(
         self, outcome: Outcome, verdict: Verdict, received: Received

@@ -31,7 +31,7 @@ class Order(NamedTuple):
     """As the claim left it, for the user's hooks and tracer."""
 
 
-class Answer(NamedTuple):
+class FullReply(NamedTuple):
     reply: Reply
     blob: bytes | None = None
     """What `reply.result` refers to, unless that is already stored."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from retryledger.adapters.config.addresses import Addresses
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.http.prepared_kind import PreparedKind
 from retryledger.domain.errors import InvalidInput
 
@@ -51,7 +51,7 @@ class Sender:
             await asyncio.to_thread(self._import)
             self._is_loaded = True
 
-    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[Answer]]:
+    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[FullReply]]:
         """Start the requests. Cancelling a future abandons its request."""
         from retryledger.adapters.http.attempt import Attempt
 

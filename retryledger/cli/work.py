@@ -21,8 +21,8 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
 from retryledger.services.context import Context
 from retryledger.worker import courier, event_loop
-from retryledger.worker.loop import Loop
 from retryledger.worker.setup import set_up
+from retryledger.worker.shift import Shift
 from retryledger.worker.work_report import WorkReport
 
 _LEFT = {
@@ -81,9 +81,11 @@ def work(
     setup = set_up(settings, courier.best_sender(settings))
     store = Store(db)
     with closing(store), _metrics(Context(store, settings), metrics_host, metrics_port):
-        loop = partial(Loop, store, setup, concurrency, drain=drain, once=once, exclusive=exclusive)
+        shift = partial(
+            Shift, store, setup, concurrency, drain=drain, once=once, exclusive=exclusive
+        )
         try:
-            done = event_loop.run(_run(loop))
+            done = event_loop.run(_run(shift))
         except asyncio.CancelledError:
             raise typer.Exit(130) from None
     report(done, _summary(done), json)
@@ -102,8 +104,8 @@ def _metrics(ledger: Context, host: str | None, port: int | None) -> Iterator[No
         yield
 
 
-async def _run(make_loop: Callable[[], Loop]) -> WorkReport:
-    loop, task, signals = make_loop(), asyncio.current_task(), 0
+async def _run(make_shift: Callable[[], Shift]) -> WorkReport:
+    shift, task, signals = make_shift(), asyncio.current_task(), 0
     call_soon = asyncio.get_running_loop().call_soon_threadsafe
 
     def on_signal(*_: object) -> None:
@@ -112,14 +114,14 @@ async def _run(make_loop: Callable[[], Loop]) -> WorkReport:
         if task and signals > 1:
             call_soon(task.cancel)
             return
-        loop.stop()
+        shift.stop()
         reason = "finishing what is in flight; signal again to stop at once"
         call_soon(lambda: log("info", "worker", "run", decision="stop", reason=reason))
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
-    await loop.prepare()
-    return await loop.run()
+    await shift.prepare()
+    return await shift.run()
 
 
 def _allow_sockets(concurrency: int) -> None:

@@ -24,9 +24,9 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import after, from_micros, seconds, to_micros, utc
 from retryledger.ledger import Ledger
 from retryledger.services.limiter import Limiter
-from retryledger.worker.loop import Loop
 from retryledger.worker.scheduler import Plan
 from retryledger.worker.setup import Setup, opened
+from retryledger.worker.shift import Shift
 from retryledger.worker.work_report import Left, WorkReport
 
 Duration = float | str | timedelta
@@ -87,9 +87,9 @@ class Harness:
 
     async def run_async(self, duration: Duration = 0) -> WorkReport:
         end = after(self.clock.now, seconds(duration))
-        loop = _Skipping(*await opened(self.ledger), self.clock, to_micros(end))
-        await loop.prepare()
-        report = await loop.run()
+        shift = _Skipping(*await opened(self.ledger), self.clock, to_micros(end))
+        await shift.prepare()
+        report = await shift.run()
         self.clock.now = end
         if self._unscripted:
             raise InvalidInput(f"no reply is scripted for {self._unscripted.pop()}")
@@ -114,7 +114,7 @@ class Harness:
         return reply(request)
 
 
-class _Skipping(Loop):
+class _Skipping(Shift):
     """Moves the clock where a real worker would sleep."""
 
     def __init__(self, store: Store, setup: Setup, clock: VirtualClock, end: int) -> None:

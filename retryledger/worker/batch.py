@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from retryledger.adapters.config.hooks import described
-from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.payloads import Payload, result_head
 from retryledger.adapters.store.event_store import DamagedEvent
 from retryledger.adapters.store.queries import due
@@ -34,7 +34,7 @@ _DAMAGE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, 
 Blobs = dict[tuple[str, str], bytes]
 
 
-class Claimed(NamedTuple):
+class Outbound(NamedTuple):
     """A request that may be made, with what is needed to store its reply."""
 
     job: Job
@@ -43,15 +43,15 @@ class Claimed(NamedTuple):
     host: str
 
 
-class Sent(NamedTuple):
-    claimed: Claimed
-    answer: Answer
+class Answered(NamedTuple):
+    outbound: Outbound
+    answer: FullReply
 
 
 class InHand(NamedTuple):
     """What a worker brings to a commit."""
 
-    sent: list[Sent]
+    sent: list[Answered]
     handled: list[Handled]
     own: Collection[str]
     """The jobs and handler runs that it has started and not yet stored the end of."""
@@ -65,14 +65,14 @@ class Batch:
     """What one commit holds. Nothing in it may be acted on before that commit."""
 
     plan: Plan | None = None
-    orders: list[Claimed] = field(default_factory=list)
+    orders: list[Outbound] = field(default_factory=list)
     started: list[Started] = field(default_factory=list)
     journal: list[Appended] = field(default_factory=list)
     handled: list[tuple[HandlerRun, Event]] = field(default_factory=list)
     limits: list[Change] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
     """The jobs that were taken off the schedule, each with the cause."""
-    kept_sent: list[Sent] = field(default_factory=list)
+    kept_sent: list[Answered] = field(default_factory=list)
     kept_handled: list[Handled] = field(default_factory=list)
     """Results for the next commit, since another writer has their job or its limits in hand."""
 
@@ -120,11 +120,11 @@ class Writer:
         self.batch.limits = self.limiter.save()
         return self.batch
 
-    def _record(self, sent: Sequence[Sent]) -> None:
+    def _record(self, sent: Sequence[Answered]) -> None:
         transaction, limiter = self._transaction, self.limiter
-        known = [claimed.job for claimed, _ in sent]
+        known = [one.outbound.job for one in sent]
         jobs = transaction.jobs([job.id for job in known], wait=False, known=known)
-        heeding = [limiter.counting(claimed.subject, answer.reply) for claimed, answer in sent]
+        heeding = [limiter.counting(one.outbound.subject, one.answer.reply) for one in sent]
         taken = limiter.try_lock(chain.from_iterable(heeding))
         for one, limits in zip(sent, heeding, strict=True):
             (claimed, order, subject, _), (reply, blob) = one
@@ -177,7 +177,7 @@ class Writer:
             if order:
                 limiter.count(subject, limits)
                 self.batch.orders.append(
-                    Claimed(step.job, order, subject, limiter.address(subject))
+                    Outbound(step.job, order, subject, limiter.address(subject))
                 )
 
     def _claim(self, job: Job, limits: Sequence[Limit], blobs: Blobs) -> tuple[Step, Order | None]:

@@ -22,14 +22,16 @@ from typing import Any
 from retryledger.adapters import tracing
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.logger import log
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.worker import event_loop
 
 _READY = "ready"
-_LARGE_REPLY = 2**16
+_MOST_BYTES = 2**20
+
+_Ended = asyncio.Queue[tuple[int, asyncio.Future[FullReply]]]
 
 
 def best_sender(config: Config) -> Sender:
@@ -68,7 +70,7 @@ class _ByCourier(Sender):
         self._link: _Link | None = None
         self._listening: asyncio.Task[None] | None = None
         self._numbers = count()
-        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+        self._awaited: dict[int, asyncio.Future[FullReply]] = {}
 
     async def load(self) -> None:
         if self._listening is None:
@@ -78,7 +80,7 @@ class _ByCourier(Sender):
         if self._link is None:
             await super().load()
 
-    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[Answer]]:
+    def send(self, orders: Sequence[Order]) -> list[asyncio.Future[FullReply]]:
         if self._link is None:
             return super().send(orders)
         loop, numbered = asyncio.get_running_loop(), {next(self._numbers): it for it in orders}
@@ -100,11 +102,11 @@ class _ByCourier(Sender):
             self._give(answers)
         self._link = None
         lost = Reply(outcome=Outcome.CONNECTION, detail="the process that sent it has ended")
-        self._give(dict.fromkeys(self._awaited, Answer(lost)))
+        self._give(dict.fromkeys(self._awaited, FullReply(lost)))
         reason = "the second process has ended, so this one now makes its own requests"
         log("warning", "worker", "run", decision="no_courier", reason=reason)
 
-    def _give(self, answers: dict[int, Answer]) -> None:
+    def _give(self, answers: dict[int, FullReply]) -> None:
         for number, answer in answers.items():
             if not (awaited := self._awaited.pop(number)).cancelled():
                 awaited.set_result(answer)
@@ -116,34 +118,39 @@ def _be_courier(config: Config, connection: socket.socket) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         event_loop.run(_carry(Sender(config), connection))
+    except Exception as error:
+        log("error", "worker", "run", decision="courier_failed", error=error)
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
 async def _carry(sender: Sender, connection: socket.socket) -> None:
-    link, loop = await _Link.over(connection), asyncio.get_running_loop()
-    answers: dict[int, Answer] = {}
-
-    def hand_back() -> None:
-        link.put(answers)
-        answers.clear()
-
-    def answered(number: int, answer: asyncio.Future[Answer]) -> None:
-        if answer.exception():  # a bug, which the worker will meet and report once it is alone
-            os._exit(1)
-        if not answers:  # those that come in one turn of the event loop travel together
-            loop.call_soon(hand_back)
-        answers[number] = answer.result()
-        if len(answers[number].blob or b"") > _LARGE_REPLY:  # or all would be copied at once
-            hand_back()
-
+    link, ended = await _Link.over(connection), _Ended()
     await sender.load()
     gc.freeze()
     link.put(_READY)
-    async for orders in link.messages():
-        for number, answer in zip(orders, sender.send(list(orders.values())), strict=True):
-            answer.add_done_callback(partial(answered, number))
-    os._exit(0)  # its worker is gone, and nobody could store the replies
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_hand_back(ended, link))
+        async for orders in link.messages():
+            for number, answer in zip(orders, sender.send(list(orders.values())), strict=True):
+                answer.add_done_callback(partial(_note, ended, number))
+        os._exit(0)  # its worker is gone, and nobody could store the replies
+
+
+def _note(ended: _Ended, number: int, answer: asyncio.Future[FullReply]) -> None:
+    ended.put_nowait((number, answer))
+
+
+async def _hand_back(ended: _Ended, link: "_Link") -> None:
+    """Answers that are ready travel together, though large ones are not all copied at once."""
+    while True:
+        answers, size = dict[int, FullReply](), 0
+        while not answers or (size < _MOST_BYTES and not ended.empty()):
+            number, answer = await ended.get()
+            answers[number] = answer.result()
+            size += len(answers[number].blob or b"")
+        link.put(answers)
+        await link.drain()
 
 
 class _Link:
@@ -160,6 +167,10 @@ class _Link:
         data = pickle.dumps(message)
         if not self._writer.is_closing():
             self._writer.writelines((len(data).to_bytes(8), data))
+
+    async def drain(self) -> None:
+        with suppress(ConnectionError):
+            await self._writer.drain()
 
     async def messages(self) -> AsyncIterator[Any]:
         with suppress(asyncio.IncompleteReadError, ConnectionError):

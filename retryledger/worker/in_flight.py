@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from retryledger.adapters.http.orders import Answer, Order
+from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.logger import log
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import grown
 from retryledger.domain.time import after, spoken, to_micros
-from retryledger.worker.batch import Batch, Claimed, InHand, Sent
+from retryledger.worker.batch import Answered, Batch, InHand, Outbound
 from retryledger.worker.handler_runner import Handled, handle
 from retryledger.worker.scheduler import Capacity
 from retryledger.worker.setup import Setup
@@ -28,9 +28,9 @@ class Flight:
         self._setup = setup
         self._wake = wake
         self._hosts, self._tags = Turns(), Turns()
-        self._requests: dict[asyncio.Future[Answer], Claimed] = {}
+        self._requests: dict[asyncio.Future[FullReply], Outbound] = {}
         self._handlers: dict[asyncio.Future[Handled], str] = {}
-        self._sent: list[Sent] = []
+        self._sent: list[Answered] = []
         self._handled: list[Handled] = []
         self.in_hand = InHand([], [], ())
         """The results that were taken to the store. A commit removes those that it has stored."""
@@ -65,11 +65,11 @@ class Flight:
         return Capacity(free, most, self._hosts, self._tags, handlers, cutoff, paused_until)
 
     def launch(self, batch: Batch) -> None:
-        answers = self._setup.sender.send([claimed.order for claimed in batch.orders])
-        for claimed, answer in zip(batch.orders, answers, strict=True):
-            self._hosts.started(claimed.host)
-            self._tags.started(claimed.job.tag or "")
-            self._requests[answer] = claimed
+        answers = self._setup.sender.send([outbound.order for outbound in batch.orders])
+        for outbound, answer in zip(batch.orders, answers, strict=True):
+            self._hosts.started(outbound.host)
+            self._tags.started(outbound.job.tag or "")
+            self._requests[answer] = outbound
             answer.add_done_callback(self._request_ended)
         for started in batch.started:
             origin = started.run.origin
@@ -80,10 +80,10 @@ class Flight:
             task.add_done_callback(self._handler_ended)
 
     def take_results(self) -> InHand:
-        for claimed, answer in self._sent:
+        for outbound, answer in self._sent:
             answered = answer.reply.outcome != Outcome.TIMEOUT
-            self._hosts.ended(claimed.host, answered=answered)
-            self._tags.ended(claimed.job.tag or "", answered=answered)
+            self._hosts.ended(outbound.host, answered=answered)
+            self._tags.ended(outbound.job.tag or "", answered=answered)
         sent, handled, _ = self.in_hand
         self.in_hand = InHand(sent + self._sent, handled + self._handled, self.own())
         self._sent, self._handled = [], []
@@ -98,17 +98,17 @@ class Flight:
 
     def own(self) -> set[str]:
         return {
-            *(claimed.job.id for claimed in self._requests.values()),
-            *(claimed.job.id for claimed, _ in self.in_hand.sent + self._sent),
+            *(outbound.job.id for outbound in self._requests.values()),
+            *(outbound.job.id for outbound, _ in self.in_hand.sent + self._sent),
             *(handled.run.id for handled in self.in_hand.handled + self._handled),
             *self._handlers.values(),
         }
 
-    def _request_ended(self, future: asyncio.Future[Answer]) -> None:
+    def _request_ended(self, future: asyncio.Future[FullReply]) -> None:
         if self._has_result(future):
-            claimed, answer = self._requests[future], future.result()
-            self._sent.append(Sent(claimed, answer))
-            self.pace.answered(claimed.order, answer.reply, self.out)
+            outbound, answer = self._requests[future], future.result()
+            self._sent.append(Answered(outbound, answer))
+            self.pace.answered(outbound.order, answer.reply, self.out)
         del self._requests[future]
 
     def _handler_ended(self, future: asyncio.Future[Handled]) -> None:

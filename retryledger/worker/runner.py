@@ -12,8 +12,8 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.services.context import AnyLedger
-from retryledger.worker.loop import Loop
 from retryledger.worker.setup import opened
+from retryledger.worker.shift import Shift
 from retryledger.worker.work_report import WorkReport as WorkReport
 
 STALLED_AFTER = 15.0
@@ -67,7 +67,7 @@ class Worker:
         self._concurrency = concurrency
         self._exclusive = exclusive
         self._on_error = on_error
-        self._loop: Loop | None = None
+        self._shift: Shift | None = None
         self._stop_asked = False
         self._ending = WorkerHealth("stopped", "it has not been started")
 
@@ -83,61 +83,61 @@ class Worker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if loop := self._loop:
-            loop.stop()
-        if not (loop and loop.is_inherited()):
+        if shift := self._shift:
+            shift.stop()
+        if not (shift and shift.is_inherited()):
             await self._background
 
     def stop(self) -> None:
         """Claim nothing more, store what is in flight, then let `run` return. From any thread."""
         self._stop_asked = True
-        if loop := self._loop:
-            loop.stop()
+        if shift := self._shift:
+            shift.stop()
 
     def health(self) -> WorkerHealth:
         """Whether it is able to send. This reads only memory, so any thread may ask often."""
-        if (loop := self._loop) is None:
+        if (shift := self._shift) is None:
             return self._ending
-        if loop.is_inherited():
+        if shift.is_inherited():
             return WorkerHealth("stopped", "it runs in the process that this one was forked from")
-        if (waited := loop.contact.waited()) >= STALLED_AFTER:
+        if (waited := shift.contact.waited()) >= STALLED_AFTER:
             reason = f"the store has been locked, full or out of reach for {spoken(waited)}"
             return WorkerHealth("stalled", reason)
-        if (pace := loop.flight.pace).faults >= _MOST_LOCAL_FAULTS:
+        if (pace := shift.flight.pace).faults >= _MOST_LOCAL_FAULTS:
             return WorkerHealth("stalled", f"this machine cannot send requests: {pace.cause}")
-        if loop.lease and not loop.lease.held:
+        if shift.lease and not shift.lease.held:
             return WorkerHealth("standing_by", "it is waiting for the runner lease")
-        return WorkerHealth("running", f"{plural(loop.flight.out, 'request')} in flight")
+        return WorkerHealth("running", f"{plural(shift.flight.out, 'request')} in flight")
 
-    async def _start(self, *, drain: bool, once: bool) -> Loop:
+    async def _start(self, *, drain: bool, once: bool) -> Shift:
         store, setup = await opened(self._ledger)
-        loop = Loop(
+        shift = Shift(
             store, setup, self._concurrency, drain=drain, once=once, exclusive=self._exclusive
         )
-        await loop.prepare()
-        if self._loop and self._loop.is_inherited():
+        await shift.prepare()
+        if self._shift and self._shift.is_inherited():
             raise InvalidInput(
                 "this worker runs in the parent process; make a new one after a fork"
             )
-        if self._loop:
+        if self._shift:
             raise InvalidInput("this worker is already running")
-        self._loop = loop
+        self._shift = shift
         if self._stop_asked:
-            loop.stop()
-        return loop
+            shift.stop()
+        return shift
 
-    async def _run(self, loop: Loop) -> WorkReport:
+    async def _run(self, shift: Shift) -> WorkReport:
         try:
-            report = await loop.run()
+            report = await shift.run()
         except BaseException as error:
-            if not loop.is_inherited():
+            if not shift.is_inherited():
                 await self._end_by(error)
             raise
         self._end(WorkerHealth("stopped", "it has finished"))
         return report
 
     def _end(self, ending: WorkerHealth) -> None:
-        self._ending, self._loop, self._stop_asked = ending, None, False
+        self._ending, self._shift, self._stop_asked = ending, None, False
 
     async def _end_by(self, error: BaseException) -> None:
         if not isinstance(error, Exception):

@@ -21,9 +21,9 @@ from retryledger.domain.time import to_micros
 from retryledger.services.context import AnyLedger
 from retryledger.services.enqueueing.enqueue import Receipt, Request, enqueue_all
 from retryledger.services.limiter import Limiter, Subject, waiting_for
-from retryledger.worker.loop import Loop
 from retryledger.worker.scheduler import Capacity, Plan, closed
 from retryledger.worker.setup import Setup, opened
+from retryledger.worker.shift import Shift
 from retryledger.worker.work_report import Left
 
 
@@ -48,9 +48,9 @@ async def submit(ledger: AnyLedger, request: Request | str) -> Submitted:
         return Submitted(receipt.job, "skipped", receipt.reason)
     if receipt.job.guarded:
         return Submitted(receipt.job, "skipped", "only the guarded client sends it")
-    loop = _OneJob(store, setup, receipt)
-    await loop.run()
-    return await asyncio.to_thread(store.read, loop.outcome)
+    shift = _OneJob(store, setup, receipt)
+    await shift.run()
+    return await asyncio.to_thread(store.read, shift.outcome)
 
 
 def _enqueue(store: Store, setup: Setup, request: Request) -> Receipt:
@@ -61,7 +61,7 @@ def _enqueue(store: Store, setup: Setup, request: Request) -> Receipt:
     return enqueue_all(store, setup.config, [request])[0]
 
 
-class _OneJob(Loop):
+class _OneJob(Shift):
     def __init__(self, store: Store, setup: Setup, receipt: Receipt) -> None:
         super().__init__(store, setup, concurrency=1)
         self._receipt = receipt

@@ -13,8 +13,8 @@ from processes import until
 from retryledger import AsyncLedger, Config, InvalidInput, Kind, Ledger, Worker
 from retryledger.adapters.store.backends.postgres import PostgresBackend
 from retryledger.testing import Harness, VirtualClock
-from retryledger.worker.loop import Loop
 from retryledger.worker.peers import LEASE_LIFETIME, Lease
+from retryledger.worker.shift import Shift
 
 
 @pytest.fixture
@@ -115,11 +115,11 @@ def test_a_lease_expires_and_only_its_holder_refreshes_or_releases_it(db):
 
 def test_an_idle_worker_on_postgres_wakes_by_notification(postgres_db, server, monkeypatch):
     monkeypatch.setattr(PostgresBackend, "poll_interval", 3600)
-    waits, wait = [], Loop._wait
+    waits, wait = [], Shift._wait
 
-    async def counted(loop, plan, idle):
+    async def counted(shift, plan, idle):
         waits.append(plan)
-        await wait(loop, plan, idle)
+        await wait(shift, plan, idle)
 
     async def scenario():
         async with (
@@ -132,7 +132,7 @@ def test_an_idle_worker_on_postgres_wakes_by_notification(postgres_db, server, m
                 await theirs.enqueue(server.url(f"/{count}"))
                 await asyncio.to_thread(until, lambda count=count: len(server.seen) == count)
 
-    monkeypatch.setattr(Loop, "_wait", counted)
+    monkeypatch.setattr(Shift, "_wait", counted)
     asyncio.run(scenario())
     assert len(server.seen) == 3
 

@@ -206,7 +206,7 @@ def test_a_lease_or_a_claim_from_a_clock_that_was_put_back_keeps_nobody_out(db, 
 
 
 def test_a_full_disk_does_not_keep_a_worker_from_stopping(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("retryledger.worker.loop.STOP_GRACE", 0.05)
+    monkeypatch.setattr("retryledger.worker.shift.STOP_GRACE", 0.05)
     monkeypatch.setattr("retryledger.worker.runner.STALLED_AFTER", 0.05)
     release, prepare = server.hold("slow"), SQLiteSession.begin
 

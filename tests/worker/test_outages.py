@@ -61,7 +61,7 @@ def test_the_first_worker_back_from_an_outage_leaves_another_time_to_store_its_r
                 release()
                 await soon(lambda: worker.health().reason.startswith("0 "))
                 clock.advance("1h")
-                await soon(lambda: other_worker._loop.contact.waited() > 1)
+                await soon(lambda: other_worker._shift.contact.waited() > 1)
                 near.cut()
                 near.resume()
                 ledger.enqueue(server.url("/next"))

@@ -1,4 +1,4 @@
-"""One run of a worker.
+"""A shift: one worker from its start to its stop.
 
 A busy worker only writes: each commit stores the replies that have come back and claims the next
 jobs. An idle one only reads, until it sees something to do. All calls to the store are made on one
@@ -47,7 +47,7 @@ _SLOW_COMMIT = 0.04
 _SMALLEST_BATCH, _LARGEST_BATCH = 30, 100  # claimed slots stand idle until their batch commits
 
 
-class Loop:
+class Shift:
     """`prepare` it, and then `run` it once."""
 
     def __init__(
