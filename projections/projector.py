@@ -142,15 +142,8 @@ def _names(job: Job) -> Row:
     short = url_key(job.url)
     host = host_of(_sent_to(job), with_default_port=True)
     long_url = None if short == job.url else job.url
-    return (
-        job.kind,
-        short,
-        long_url,
-        host,
-        job.key and printable(job.key),
-        job.tag,
-        int(job.guarded),
-    )
+    key = job.key and printable(job.key)  # PostgreSQL refuses a NUL
+    return job.kind, short, long_url, host, key, job.tag, int(job.guarded)
 
 
 def _has_same_names(before: Job, job: Job) -> bool:

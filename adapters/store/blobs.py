@@ -10,6 +10,7 @@ from retryledger.adapters.store.event_store import as_bytes
 from retryledger.adapters.store.salvage import Damage
 from retryledger.adapters.store.snapshots import jobs_of, runs_of
 from retryledger.domain.errors import RetryLedgerError
+from retryledger.projections.snapshot import EVENTS_TO_FOLD
 
 
 class BlobInfo(NamedTuple):
@@ -71,7 +72,11 @@ def _missing_payloads(session: Session) -> Iterator[Damage]:
     last = ""
     while rows := session.execute(sql, last):
         last = rows[-1][0]
-        held = {(blob.job_id, blob.ref) for blob in blob_list(session, [id for id, _ in rows])}
-        for job in jobs_of(session, rows):
+        blobs = blob_list(session, [id for id, _ in rows])
+        held = {(blob.job_id, blob.ref) for blob in blobs}
+        # A job on its first try has only ever had one, so it need not be folded if it has any.
+        with_any = {blob.job_id for blob in blobs if blob.role == "payload"}
+        doubtful = [row for row in rows if not (row[0] in with_any and row[1] in EVENTS_TO_FOLD)]
+        for job in jobs_of(session, doubtful):
             if job.payload and not job.guarded and (job.id, job.payload) not in held:
                 yield Damage(job.id, "payload", "its stored payload is missing")
