@@ -65,6 +65,8 @@ class Transaction:
         self._blobs: dict[tuple[str, str], Row] = {}
         self._payloads: Callable[[], list[Row]] = list
         self._changes: Changes | None = None
+        self._projected = 0
+        """How much of the journal has been turned into rows."""
         self._unwritten: list[Entry] = []
         self._last: Entry | None = None
         self._shared_writes: list[Callable[[], object]] = []
@@ -155,11 +157,10 @@ class Transaction:
 
     def append(self, step: Step) -> Step:
         if events := step.events:
-            id, last, changes = step.job.id, events[-1], self._changed()
+            id, last = step.job.id, events[-1]
             before = self.job(id) if events[0].version > 1 else None
             for event in events:
                 job = step.job if event is last else evolve(before, event)
-                changes.job_event(before, event, job)
                 self.journal.append(Appended(before, event, job))
                 self._unwritten.append(Entry(id, event.version, event))
                 before = job
@@ -213,6 +214,10 @@ class Transaction:
         # Sorted, so that two writers of the same new jobs do not deadlock.
         self.session.upsert(BLOBS, [row for _, row in sorted(self._blobs.items())])
         self._blobs = {}
+        # In one loop here, which is quicker than projecting each amid the caller's other work.
+        for before, event, job in self.journal[self._projected :]:
+            self._changed().job_event(before, event, job)
+        self._projected = len(self.journal)
         if self._changes:
             self._shared_writes.append(write_own(self.session, self._changes))
             self._changes = None
