@@ -82,12 +82,21 @@ def application(wanted: str | None = None) -> typer.Typer:
     return app
 
 
-def main() -> None:
+def _loaded(wanted: str) -> typer.Typer:
+    """What is imported lives until the end, so the garbage collector is kept away from it."""
+    gc.disable()
+    app = application(wanted)
+    gc.freeze()
+    gc.enable()
     gc.set_threshold(50_000)  # rows and requests come in their thousands, and hold few cycles
-    atexit.register(gc.freeze)  # nor need the interpreter search them as it ends
+    atexit.register(gc.freeze)
+    return app
+
+
+def main() -> None:
     wanted = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
     try:
-        application(wanted)(prog_name="retryledger")
+        _loaded(wanted)(prog_name="retryledger")
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:

@@ -102,9 +102,9 @@ def freeze_worker(run, chance):
     worker = chance.choice(run.workers)
     # On SQLite, the one lock that it may hold stalls every other worker too.
     with run.cut_off(*([worker] if run.postgres else run.workers)):
-        worker.if_alive(os.kill, signal.SIGSTOP)
+        worker.with_children(os.kill, signal.SIGSTOP)
         time.sleep(PAST_A_CLAIM)
-        worker.if_alive(os.kill, signal.SIGCONT)
+        worker.with_children(os.kill, signal.SIGCONT)
 
 
 def starve_of_descriptors(run, chance):
@@ -114,10 +114,10 @@ def starve_of_descriptors(run, chance):
     """
     with run.reconnecting:
         worker, usual = chance.choice(run.workers), resource.getrlimit(resource.RLIMIT_NOFILE)
-        worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, (8, usual[1]))
+        worker.with_children(resource.prlimit, resource.RLIMIT_NOFILE, (8, usual[1]))
         drop_connections(run, chance)
         time.sleep(0.3)
-        worker.if_alive(resource.prlimit, resource.RLIMIT_NOFILE, usual)
+        worker.with_children(resource.prlimit, resource.RLIMIT_NOFILE, usual)
 
 
 # The application

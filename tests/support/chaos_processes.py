@@ -11,6 +11,8 @@ import threading
 import traceback
 from contextlib import suppress
 
+import psutil
+
 
 class Parent:
     """`sabotage` is Python to run in a child before it starts, by the child's role."""
@@ -60,6 +62,16 @@ class Child:
         """Call a function such as `os.kill` on its pid."""
         with self._parent._lock, suppress(ProcessLookupError):
             return None if self._reaped else call(self.pid, *arguments)
+
+    def with_children(self, call, *arguments):
+        """The same, on its own children too, such as the one that makes a worker's requests."""
+
+        def on_each(pid):
+            for each in [pid, *(child.pid for child in psutil.Process(pid).children())]:
+                with suppress(ProcessLookupError):
+                    call(each, *arguments)
+
+        self.if_alive(on_each)
 
 
 def _load_everything():

@@ -22,7 +22,8 @@ class Command:
         self.folder, self.db = folder, str(folder / "ledger.db")
         self._monkeypatch, self._capfd = monkeypatch, capfd
         monkeypatch.chdir(folder)
-        monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+        for tuning in ("set_threshold", "freeze"):  # other tests share this process
+            monkeypatch.setattr(gc, tuning, lambda *_: None)
 
     def __call__(self, *args, expect=0):
         self._monkeypatch.setenv("RETRYLEDGER_DB", self.db)
