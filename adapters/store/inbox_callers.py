@@ -4,7 +4,6 @@ Nothing here commits, rolls back or changes a setting, and a driver's errors rea
 unchanged. None of these libraries is imported unless the caller has imported it.
 """
 
-import asyncio
 import os
 import secrets
 import sqlite3
@@ -64,6 +63,8 @@ class InboxWriter:
         return result
 
     async def insert_async(self, connection: object, prepare: Prepare[T], limit: float | None) -> T:
+        import asyncio  # slow to load, and most commands need none of it
+
         caller = await _async_caller(connection)
         [answer, *_] = await caller.run(self._question(caller), {})
         rows, result = prepare(await asyncio.to_thread(self._checked_time, answer, limit))

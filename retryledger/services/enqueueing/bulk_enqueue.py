@@ -69,10 +69,12 @@ class Sheet:
 def _request_in(own: dict[str, Any] | str, usual: Request, config: Config) -> Checked:
     if isinstance(own, str):
         raise InvalidInput(own)
-    fields = {other: None for name, other in _INSTEAD if name in own} | own
+    for name, other in _INSTEAD:
+        if name in own:
+            own.setdefault(other, None)
     if usual.headers and isinstance(headers := own.get("headers"), dict):
-        fields["headers"] = {**usual.headers, **{name.lower(): headers[name] for name in headers}}
-    asked = check(altered(usual, **fields), config)
+        own["headers"] = {**usual.headers, **{name.lower(): headers[name] for name in headers}}
+    asked = check(altered(usual, **own), config)
     if own.get("body") and _is_broken_json(own["body"], asked.payload.content_type or ""):
         raise InvalidInput("its body is not valid JSON; if it is not meant to be, give its type")
     return asked
