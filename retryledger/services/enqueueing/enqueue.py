@@ -18,7 +18,7 @@ from retryledger.services.enqueueing.job_requests import check as check
 # Ids are random, so a commit writes a page of each index for nearly every job, unless it has more
 # jobs than the index has pages. Commits therefore grow with the load, until other writers on
 # SQLite wait about a second for each.
-_FIRST_COMMIT, _LARGEST_COMMIT, _GROWTH = 5000, 20_000, 1.06
+_FIRST_COMMIT, _LARGEST_COMMIT, _GROWTH = 5000, 16_000, 1.06
 _MOST_BYTES = 32 * 2**20
 
 
