@@ -13,6 +13,7 @@ from retryledger.adapters.clients.exchange import (
     Checkpoint,
     Copy,
     Exchange,
+    Headers,
     Send,
     error_class,
     peek,
@@ -57,6 +58,15 @@ def _with(middleware: Send, session: Any, options: dict[str, Any]) -> dict[str, 
 
 
 class _Aiohttp(Exchange):
+    def headers(self) -> Headers:
+        """Sending adds some, and a request has to be the same before and after."""
+        added = ("Connection", "Proxy-Authorization")
+        usual = ("Content-Type", "application/octet-stream")
+        return [pair for pair in super().headers() if pair[0] not in added and pair != usual]
+
+    def proxy(self) -> object:
+        return self.request.proxy and (str(self.request.proxy), self.request.proxy_auth)
+
     def body(self) -> bytes | None:
         return _peek(self.request.body)
 

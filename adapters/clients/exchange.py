@@ -35,6 +35,7 @@ class Exchange:
 
     request: the client's own object, which a user's `key` function is given.
     send: returns the client's response, or an awaitable of it.
+    via: what carries the request, if the request does not name its proxy.
     """
 
     obeys_retry_after = False
@@ -42,10 +43,11 @@ class Exchange:
     held: Any = None
     """The `Held` that says why it was not sent."""
 
-    def __init__(self, library: ModuleType, request: Any, send: Send) -> None:
+    def __init__(self, library: ModuleType, request: Any, send: Send, via: Any = None) -> None:
         self.library = library
         self.request = request
         self.send = send
+        self.via = via
         self.method: str = request.method
         self.url = str(request.url)
 
@@ -55,6 +57,10 @@ class Exchange:
     def body(self) -> bytes | None:
         """The body or a stand-in for it. None if it is a stream, which only the client may read."""
         return peek(self.request.body)
+
+    def proxy(self) -> object:
+        """Something whose text tells one proxy from another, if the request goes through one."""
+        return getattr(self.request, "proxy", None)
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         """The status and headers."""

@@ -34,11 +34,11 @@ def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
 
     @wraps(send)
     def handle_request(self: Any, request: Any) -> Any:
-        return checkpoint.send(_Sync(library, request, partial(send, self, request)))
+        return checkpoint.send(_Sync(library, request, partial(send, self, request), self))
 
     @wraps(send_async)
     async def handle_async_request(self: Any, request: Any) -> Any:
-        exchange = _Async(library, request, partial(send_async, self, request))
+        exchange = _Async(library, request, partial(send_async, self, request), self)
         return await checkpoint.send_async(exchange)
 
     library.HTTPTransport.handle_request = handle_request
@@ -65,11 +65,11 @@ class GuardedTransport:
 
     def handle_request(self, request: Any) -> Any:
         send = partial(self.inner.handle_request, request)
-        return self._checkpoint.send(_Sync(self._library, request, send))
+        return self._checkpoint.send(_Sync(self._library, request, send, self.inner))
 
     async def handle_async_request(self, request: Any) -> Any:
         send = partial(self.inner.handle_async_request, request)
-        return await self._checkpoint.send_async(_Async(self._library, request, send))
+        return await self._checkpoint.send_async(_Async(self._library, request, send, self.inner))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("inner"), name)
@@ -100,6 +100,11 @@ class _Sync(Exchange):
             (field.render_headers(), peek(field.file if hasattr(field, "file") else field.value))
             for field in stream.fields
         )
+
+    def proxy(self) -> object:
+        pool = getattr(self.via, "_pool", None)
+        url = getattr(pool, "_proxy_url", None)
+        return url and (url, getattr(pool, "_proxy_headers", None))
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         return response.status_code, response.headers

@@ -79,14 +79,11 @@ def caller() -> Hashable:
 def site() -> str | None:
     """The program's own `file.py:line` that makes the call. Every healthy call pays for this."""
     frame: FrameType | None = sys._getframe(4)  # those below are the guard's own
-    while frame and (role := _roles.get(frame.f_code.co_filename)) in _BETWEEN:
+    while frame and (role := _roles.get(frame.f_code.co_filename) or _role(frame)) in _BETWEEN:
         frame = frame.f_back
     if frame and role is _Role.PROGRAM:
         return _line(frame)
-    frames = stack()
-    if next((it for it in map(_role, frames) if it not in _BETWEEN), None) is _Role.WORKER:
-        return OUR_WORKER
-    return _site(frames)
+    return OUR_WORKER if frame and role is _Role.WORKER else _site(stack())
 
 
 def stack() -> Stack:

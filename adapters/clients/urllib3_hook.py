@@ -72,6 +72,9 @@ class _Pool(Exchange):
     def body(self) -> bytes | None:
         return peek(self._options.get("body"))
 
+    def proxy(self) -> object:
+        return self._pool.proxy and (self._pool.proxy.url, self._pool.proxy_headers)
+
     def copy(self, response: Any) -> Copy:
         status, headers = response.status, response.headers.items()
         if "preload_content" not in self._options:

@@ -18,9 +18,12 @@ def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
 
     @wraps(send)
     def do_open(self: Any, http_class: Any, req: Any, **options: Any) -> Any:
-        headers = req.headers | req.unredirected_hdrs
         request = SimpleNamespace(
-            method=req.get_method(), url=req.full_url, headers=headers, body=req.data
+            method=req.get_method(),
+            url=req.full_url,
+            headers=req.headers | req.unredirected_hdrs,
+            body=req.data,
+            proxy=req.host,  # the server's own, if there is no proxy
         )
         opened = partial(send, self, http_class, req, **options)
         return checkpoint.send(_Urllib(library, request, opened))

@@ -74,6 +74,8 @@ class Call:
             body, headers = b"" if self.ignores_body else exchange.body(), exchange.headers()
             if self.ignores_body:
                 headers = [pair for pair in headers if not pair[0].lower().startswith("content-")]
+            if proxy := exchange.proxy():  # to its server, each proxy is another client
+                headers.append(("via", str(proxy)))
             if body is not None:
                 self.id = request_id(self.kind, exchange.method, self.url, headers, body)
         return self.id

@@ -85,7 +85,7 @@ def _new_guard(db: str, config: Any, mode: Any) -> "ClientGuard":
         config = Config.defaults() if config is None else load_config(config)
     context = cache(lambda: Context(Store(db), config))
     guards = Guards(lambda: config, context, None)
-    guards.recorder().owns_store = True
+    guards.recorder.owns_store = True
     return guards.checkpoint(None, GUARD_KIND, mode)
 
 

@@ -1,7 +1,6 @@
 """A ledger's guards: what `Ledger.guard` and `Ledger.attempt` hand out."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar, get_args
@@ -28,17 +27,16 @@ OVERRIDE = "RETRYLEDGER_GUARD"
 
 
 class Guards:
-    """It reads nothing until a guard is asked for, and starts no thread until a call is made."""
+    """It starts no thread, and opens no store, until a call is made."""
 
     def __init__(
         self, config: Callable[[], Config], open_context: Callable[[], Context], clock: Clock | None
     ) -> None:
-        self._config = config
-        self._open_context = open_context
-        self._clock = clock
-        self._recorder: Recorder | None = None
+        self.recorder = Recorder(config(), lambda: open_context().store, clock)
+        self.flush, self.close = self.recorder.flush, self.recorder.close
         self._checkers: dict[tuple[str, str], Checker] = {}
-        self._lock = threading.Lock()
+        # The thread ends once the ledger, and every client that it guards, is gone.
+        weakref.finalize(self, self.recorder.stop_soon).atexit = False
 
     def guard(self, client: C, key: Key, kind: str, mode: Mode) -> C:
         install(client, self.checkpoint(key, kind, mode))
@@ -52,34 +50,15 @@ class Guards:
             raise InvalidInput('give the attempt a name, as in @ledger.attempt("send-mail")')
         return Attempt(self._checker(name, mode), key, self)
 
-    def flush(self) -> None:
-        if self._recorder:
-            self._recorder.flush()
-
-    def close(self) -> None:
-        if self._recorder:
-            self._recorder.close()
-
     def _checker(self, kind: str, mode: Mode) -> Checker:
         if (kind, mode) not in self._checkers:
             if mode not in get_args(Mode):
                 raise InvalidInput(f"no mode is called {mode!r}; choose enforce or observe")
-            recorder, fixed = self.recorder(), overriding_mode()
-            policy = guard_policy(recorder.config, kind_name(kind))
-            recorder.kinds.setdefault(kind, (policy, Runs()))
-            self._checkers[kind, mode] = Checker(
-                recorder, kind, fixed or mode, is_fixed=bool(fixed)
-            )
+            policy, fixed = guard_policy(self.recorder.config, kind_name(kind)), overriding_mode()
+            self.recorder.kinds.setdefault(kind, (policy, Runs()))
+            checker = Checker(self.recorder, kind, fixed or mode, is_fixed=bool(fixed))
+            self._checkers[kind, mode] = checker
         return self._checkers[kind, mode]
-
-    def recorder(self) -> Recorder:
-        with self._lock:
-            if self._recorder is None:
-                opened = self._open_context  # the thread must not keep these guards alive
-                self._recorder = Recorder(self._config(), lambda: opened().store, self._clock)
-                # The thread ends once the ledger, and every client that it guards, is gone.
-                weakref.finalize(self, self._recorder.stop_soon).atexit = False
-            return self._recorder
 
 
 def overriding_mode() -> guard.Mode | None:

@@ -10,12 +10,9 @@ from typing import NoReturn, Protocol
 class Watched(Protocol):
     def start_afresh(self) -> None: ...
 
-    def flush(self, timeout: float) -> None: ...
-
     def close(self) -> None: ...
 
 
-_SUDDEN_END = 1.0
 _real_exit = os._exit
 _watched: weakref.WeakSet[Watched] = weakref.WeakSet()
 _exit_hooked_in: int | None = None
@@ -49,8 +46,7 @@ def close_at_os_exit() -> None:
 
 def _exit(status: int) -> NoReturn:
     try:
-        for recorder in list(_watched):
-            recorder.flush(_SUDDEN_END)
+        _close_all()
     finally:
         _real_exit(status)
 

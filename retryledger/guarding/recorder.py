@@ -186,12 +186,17 @@ class Recorder:
         kinds = list(self.kinds.values()) if is_tick else []
         runs = [run for _, each in kinds for run in each.sweep(self.time())]
         self.counts.add_up()
-        if self.is_down and not (is_flush or self._has_come(_TRY_AGAIN)):
+        was_down, started = self.is_down, time.monotonic()
+        if was_down and not (is_flush or self._has_come(_TRY_AGAIN)):
             return
         try:
-            self._run_errands()
-            if is_flush or (is_tick and self.counts.are_due()):
+            # Only a write shows that it is back, since a locked or full store can still be read.
+            for _ in range(0, len(self._errands) or was_down, _PER_COMMIT):
+                self._run_errands(self._errands[:_PER_COMMIT])
+            if is_flush or was_down or (is_tick and self.counts.are_due()):
                 self._store_counts()
+            if was_down:
+                self._come_back(took=time.monotonic() - started)
             if is_tick:
                 self._read(partial(self._hear, runs))
             if is_tick and self._has_come(_CLEAR_EVERY):
@@ -203,29 +208,27 @@ class Recorder:
                 self._errands, self.counts = [], counts.Counts()
                 self.counts.dropped = dropped
 
-    def _run_errands(self) -> None:
-        started, was_down = time.monotonic(), self.is_down
-        # Only a write shows that it is back, since a locked or full store can still be read.
-        for _ in range(0, len(self._errands) or was_down, _PER_COMMIT):
-            errands = self._errands[:_PER_COMMIT]
-            batch = self._write(partial(self._commit, errands))
-            del self._errands[: len(errands)]
-            self.known.learn(batch.jobs)
-            for call, answer in batch.answers.items():
-                call.answer = answer
-            for call in batch.jobless:
-                if call.is_routine:
-                    self.counts.add(call)
-        limit = min((policy.store_timeout for policy, _ in list(self.kinds.values())), default=1)
-        if was_down and time.monotonic() - started < limit:
+    def _run_errands(self, errands: list[Errand]) -> None:
+        def commit(transaction: Transaction) -> Batch:
+            batch = Batch(transaction, self.config, errands)
+            failed = (call for call in batch.jobless if not call.is_routine)
+            counts.store(transaction, map(counts.Sent.of, failed))
+            return batch
+
+        batch = self._write(commit)
+        del self._errands[: len(errands)]
+        self.known.learn(batch.jobs)
+        for call, answer in batch.answers.items():
+            call.answer = answer
+        for call in batch.jobless:
+            if call.is_routine:
+                self.counts.add(call)
+
+    def _come_back(self, took: float) -> None:
+        if all(took < policy.store_timeout for policy, _ in list(self.kinds.values())):
             self.is_down = False
             self.stand_in.forget()
             log("warning", "guard", "store", decision="use it again", reason="it answers")
-
-    def _commit(self, errands: list[Errand], transaction: Transaction) -> Batch:
-        batch = Batch(transaction, self.config, errands)
-        counts.store(transaction, [counts.Sent.of(it) for it in batch.jobless if not it.is_routine])
-        return batch
 
     def _store_counts(self) -> None:
         self.counts.add_up()

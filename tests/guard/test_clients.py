@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import threading
+from contextlib import closing
 from functools import partial
 
 import aiohttp
@@ -138,6 +139,27 @@ def test_a_proxy_from_the_environment_is_still_used(
     assert len(server.seen) == 8
 
 
+@pytest.mark.parametrize("name", ["httpx", "httpx2 async", "requests", "aiohttp"])
+def test_a_request_through_another_proxy_is_another_request(
+    name, ledger, server, shut_port, monkeypatch
+):
+    async def too_many(_):
+        return web.Response(status=429, headers={"Retry-After": "600"})
+
+    def is_held(proxy):
+        monkeypatch.setenv("http_proxy", proxy)
+        with closing(Caller(name, ledger)) as caller:
+            options = {"proxy": proxy} if name == "aiohttp" else {}
+            caller.post(f"http://127.0.0.1:{shut_port}/a", **options)
+            return HELD in caller.headers
+
+    for variable in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(variable, "")
+    server.routes["a"] = too_many
+    one, other = (server.url("").replace("//", f"//{user}:word@") for user in ("one", "other"))
+    assert [is_held(proxy) for proxy in (one, other, one)] == [False, False, True]
+
+
 @pytest.mark.parametrize("library", [httpx, requests])
 def test_a_digest_handshake_is_counted_as_two_requests(library, ledger, server):
     async def challenge(request):
@@ -199,6 +221,19 @@ def test_an_adapter_that_does_not_use_urllib3_is_guarded_too(ledger, clock):
     until_held(lambda: session.get("http://api.example/"), clock)
     held = session.get("http://api.example/")
     assert (held.status_code, held.headers[HELD]) == (502, "backoff")
+
+
+def test_the_headers_that_aiohttp_adds_while_sending_make_no_other_request(ledger, server):
+    async def main():
+        connector = aiohttp.TCPConnector(force_close=True)
+        async with ledger.guard(aiohttp.ClientSession(connector=connector)) as session:
+            for _ in range(3):
+                (await session.post(server.url("/a"))).release()
+
+    server.routes["a"] = 500
+    asyncio.run(main())
+    ledger.audit()
+    assert [job.failures for job in ledger.jobs()] == [3]
 
 
 def test_aiohttps_middlewares_stay_above_the_guard(ledger, server):

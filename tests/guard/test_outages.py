@@ -108,7 +108,7 @@ def test_memory_is_bounded_and_what_could_not_be_kept_is_owned_up_to(
     with locked(tmp_path / "ledger.db"):
         for key in range(300):
             fail(ledger, key=key)
-        assert len(ledger._guarding()._recorder.known.jobs) <= 40
+        assert len(ledger._guarding().recorder.known.jobs) <= 40
     stored = ledger.audit().submissions
     assert 100 <= stored < 300
     assert f"calls={300 - stored}" in caplog.text
