@@ -119,7 +119,7 @@ def peek(body: Any) -> bytes | None:
 
 def peek_at_form(parts: Iterable[tuple[object, bytes | None]]) -> bytes | None:
     """A stand-in for a multipart form, given the heading of each part and a peek at it."""
-    found = []
+    found: list[bytes] = []
     for heading, content in parts:
         if content is None:
             return None

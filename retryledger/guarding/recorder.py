@@ -169,7 +169,7 @@ class Recorder:
 
     def _run(self) -> None:
         while True:
-            waiters = []
+            waiters: list[tuple[Future[None], bool]] = []
             with suppress(Empty):
                 while True:
                     waiters.append(self._waiters.get(timeout=0 if waiters else _TICK))
