@@ -61,7 +61,7 @@ class Checker:
         self._warned_at: dict[Stop, float] = {}
         applies = partial(Limiter.applies, recorder.config, kind, policy=self.policy)
         self._is_limited = lru_cache(_MOST_KEPT)(applies)
-        self._has_limits = bool(recorder.config.hosts) or applies("")
+        self._has_limits = bool(recorder.config.hosts) or applies("http://any.example")
 
     @property
     def mode(self) -> Mode:
@@ -72,7 +72,7 @@ class Checker:
         """None while guards are off."""
         recorder = self.recorder
         # A forked child has no thread yet, and would never hear that guards are on again.
-        if self._mode == "off" if self._is_fixed else recorder.mode == "off" and recorder.is_ready:
+        if self.mode == "off" and (self._is_fixed or recorder.is_ready):
             return None
         is_limited = self._has_limits and self._is_limited(origin(url))
         return Call(self.kind, method, url, stacks.site(), self.policy, is_limited, recorder.time())
