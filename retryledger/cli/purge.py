@@ -85,7 +85,7 @@ def forget(
     json: Json = False,
 ) -> None:
     """Erase these jobs' payloads and results, cancelling them if need be."""
-    targets = [one_job(url, kind, key) for url in urls or [None]]
+    targets = [one_job(url, kind, key) for url in urls or ()] or [one_job(None, kind, key)]
     with existing(db, config) as ledger:
         _report_erased(ledger.forget(targets), False, json)
 
