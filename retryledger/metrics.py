@@ -12,11 +12,11 @@ from retryledger.adapters.store import guard_state, limits
 from retryledger.adapters.store.queries import dashboard, due
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import StoreError
-from retryledger.domain.events import HandlerStatus, Hold, RefusalReason
+from retryledger.domain.events import HandlerStatus, RefusalReason
 from retryledger.domain.guard import GUARD_KIND, MODES
 from retryledger.domain.identity import DEFAULT_KIND
+from retryledger.domain.job import Hold, State
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome
-from retryledger.domain.states import State
 from retryledger.domain.time import to_micros
 from retryledger.services.context import AnyLedger, context_of
 
@@ -58,10 +58,10 @@ def collector(ledger: AnyLedger) -> Collector:
     They describe the whole store, so every process reports the same values. Collecting reads the
     store and blocks. If it cannot be read, only `retryledger_store_up` is reported, as 0.
     """
-    return _StoreCollector(ledger)
+    return StoreCollector(ledger)
 
 
-class _StoreCollector(Collector):
+class StoreCollector(Collector):
     def __init__(self, ledger: AnyLedger, *, forgiving: bool = True) -> None:
         self._ledger = ledger
         self._forgiving = forgiving

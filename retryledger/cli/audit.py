@@ -163,8 +163,10 @@ def audit(
     else:
         audit_output.print_audit(found, scope, fields, quota, top)
         if analysis:
+            from retryledger.cli.verdict_text import print_verdicts
+
             say()
-            findings.print_verdicts(analysis, found.submissions - found.purged, top)
+            print_verdicts(analysis, found.submissions - found.purged, top)
             for warning in analysis.warnings:
                 warn(warning)
     if found.over_quota or (fail_on_loop and analysis and (analysis.loops or analysis.storms)):

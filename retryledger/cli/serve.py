@@ -1,15 +1,21 @@
 """`serve`."""
 
+import signal
+import socket
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from retryledger import web
+from retryledger.cli.inputs import existing
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json
+from retryledger.cli.output import report, warn
 from retryledger.cli.process import http_url, start_logging
+from retryledger.domain.errors import InvalidInput
 
+# The `dashboard` extra may be missing, so what needs it is imported once it is known to be there.
 if TYPE_CHECKING:
-    from socket import socket
-
     from starlette.types import ASGIApp
 
 _SHORT_TOKEN = 16
@@ -48,13 +54,8 @@ def serve(
     json: Json = False,
 ) -> None:
     """Serve the dashboard, and Prometheus metrics at /metrics."""
-    from retryledger import web
-
     web._require("starlette")
     web._require("uvicorn")
-    from retryledger.cli.inputs import existing
-    from retryledger.cli.output import warn
-
     host = host.strip("[]")
     hosts = allowed_hosts(host, token, allow_host or [])
     with existing(db, config) as ledger:
@@ -72,7 +73,6 @@ def serve(
 
 
 def allowed_hosts(address: str, token: str | None, named: list[str]) -> list[str]:
-    from retryledger.domain.errors import InvalidInput
     from retryledger.web.access import LOOPBACK_NAMES, is_loopback
 
     if not is_loopback(address):
@@ -85,11 +85,7 @@ def allowed_hosts(address: str, token: str | None, named: list[str]) -> list[str
     return [*LOOPBACK_NAMES, *filter(None, [address]), *named]
 
 
-def _listen(host: str, port: int) -> "socket":
-    import socket
-
-    from retryledger.domain.errors import InvalidInput
-
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -100,13 +96,8 @@ def _listen(host: str, port: int) -> "socket":
     return listener
 
 
-def _run(app: "ASGIApp", listener: "socket", as_json: bool) -> None:
-    import signal
-    import sys
-
+def _run(app: "ASGIApp", listener: socket.socket, as_json: bool) -> None:
     import uvicorn
-
-    from retryledger.cli.output import report
 
     start_logging("text", "warning")
     # No access log: a search may hold a secret URL.

@@ -1,68 +1,63 @@
-"""An operator's commands from the dashboard: what one would change, and then giving it.
+"""Giving a command that an operator has confirmed, and telling what it did.
 
-The page that asks for confirmation carries the ids of the jobs that it counted. So the command
-goes to exactly those, however the filter's matches have changed in the meantime.
+The form carries the ids of the jobs that its page counted. So the command goes to exactly those,
+however the filter's matches have changed in the meantime.
 """
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self, cast
 
-from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.queries import jobs, pauses
+from retryledger.adapters.store.backends.base import Session
+from retryledger.adapters.store.queries import dashboard, pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.control import Action
-from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import InvalidInput, NotFound
-from retryledger.domain.job import Job, State
-from retryledger.services import lookup
+from retryledger.domain.job import State
+from retryledger.domain.urls import digest
 from retryledger.services.context import Context
 from retryledger.services.jobs import control
 from retryledger.services.limiter import waiting_for
-from retryledger.services.lookup import Select
-from retryledger.web.job_filter import JobFilter, Trace, job_filter
-from retryledger.web.visit import Values, Visit
+from retryledger.services.lookup import Select, is_id
 
-ACTIONS: tuple[Action, ...] = get_args(Action)
-MOST_JOBS = 50_000
-
-_SAMPLE, _AT_A_TIME = 10, 1000
-_TO_SEND = ("retry", "resume")
-
-
-class Whole(NamedTuple):
-    """A tag or a host, which is paused and resumed with its later jobs too."""
-
-    field: str
-    value: str
-    paused: bool
+_EVENTS: dict[Action, tuple[str, ...]] = {
+    "retry": ("requeued", "reclaimed"),
+    "cancel": ("cancelled",),
+    "pause": ("paused", "pause_requested"),
+    "resume": ("resumed",),
+}
+ACTIONS = tuple(_EVENTS)
+TO_SEND = ("retry", "resume")
 
 
-@dataclass
-class Plan:
+class Trace(NamedTuple):
+    """Finds the jobs that one command changed, by their events. So no server has to remember."""
+
     action: Action
-    force: bool
-    whole: Whole | None
-    ids: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """The jobs that the command would change, by their state."""
-    count: int = 0
-    guarded: int = 0
-    sample: list[Job] = field(default_factory=list)
-    spared: Counter[str] = field(default_factory=Counter)
-    """Why the other matches would be left alone, and how many for each reason."""
-    cancelled: int = 0
-    """Of those, the cancelled ones, which a retry takes only when asked to."""
-    held: Counter[str | None] = field(default_factory=Counter)
-    """Of the jobs that would be retried, how many each sort of hold would still keep waiting."""
-    waiting: list[str] = field(default_factory=list)
-    """For each of the others that its host or its ordering key would keep waiting, why."""
-    unread: int = 0
-    """The matches beyond what one command takes."""
-    other_budget: bool = False
-    """Some job was last sent under another budget than the one in our own configuration."""
+    after: int
+    upto: int
+    """The command's events lie past the position `after`, and up to this one."""
+    operator: str
+    """A digest of who gave it."""
+
+    @classmethod
+    def of(cls, action: Action, after: int, upto: int, by: str) -> Self:
+        return cls(action, after, upto, digest(by, length=8))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(rf"({'|'.join(_EVENTS)})-(\d{{1,18}})-(\d{{1,18}})-(\w{{8}})", text)
+        if not found:
+            raise InvalidInput("this link to the jobs of a command is damaged")
+        return cls(cast(Action, found[1]), int(found[2]), int(found[3]), found[4])
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    def jobs(self, session: Session) -> dict[str, int]:
+        """Each job's id, with the position of the command's latest event in it."""
+        events = dashboard.commands(session, _EVENTS[self.action], self.after, self.upto)
+        return {id: at for id, at, by in events if digest(by, length=8) == self.operator}
 
 
 class Done(NamedTuple):
@@ -94,95 +89,11 @@ def action_named(name: str) -> Action:
     return name
 
 
-def whole(paused: pauses.Pauses, given: Mapping[str, str]) -> Whole | None:
-    """The tag or host that is the only filter, if one is."""
-    if list(given) == ["tag"]:
-        return Whole("tag", given["tag"], given["tag"] in paused.tags)
-    if list(given) == ["host"]:
-        is_paused = any(lookup.is_at(Select(host=given["host"]), host) for host in paused.hosts)
-        return Whole("host", given["host"], is_paused)
-    return None
-
-
-def step_of(
-    action: Action,
-    job: Job,
-    now: datetime,
-    config: Config,
-    found: JobFilter | None,
-    *,
-    force: bool = False,
-    cancelled: bool = False,
-) -> Step:
-    """What the command would do to a job that the filter matched, or that was named."""
-    select = found.select if found and "job" not in found.given else None
-    return control.step_of(action, job, now, config, select, force=force, cancelled=cancelled)
-
-
-def confirmation(visit: Visit, action: str) -> Values:
-    named, transaction = action_named(action), visit.transaction
-    found = job_filter(visit, stopping=named in ("pause", "cancel"))
-    force, cancelled = (
-        named == "retry" and bool(visit.query.text(name, lambda text: "1" * bool(text)))
-        for name in ("force", "cancelled")
-    )
-    return {
-        "template": "confirm",
-        "plan": _plan(transaction, visit.config, named, found, force, cancelled),
-        "given": found.given,
-        "states": found.select.values("state"),
-        "position": transaction.session.last_position(),
-    }
-
-
-def _plan(
-    transaction: Transaction,
-    config: Config,
-    action: Action,
-    found: JobFilter,
-    force: bool,
-    cancelled: bool,
-) -> Plan:
-    paused = pauses.read(transaction.session)
-    lasting = whole(paused, found.given)
-    is_news = lasting and action == ("resume" if lasting.paused else "pause")
-    plan = Plan(action, force, lasting if is_news else None)
-    matches = jobs.job_ids(transaction.session, found.where)
-    for start in range(0, len(matches), _AT_A_TIME):
-        if plan.count >= MOST_JOBS:
-            break
-        freed = []
-        for job in transaction.jobs(matches[start : start + _AT_A_TIME]).values():
-            step = step_of(
-                action, job, transaction.now, config, found, force=force, cancelled=cancelled
-            )
-            what = paused.holding(job, config.kind(job.kind).endpoint)
-            if step.status == "skipped":
-                plan.spared[step.reason.partition(";")[0]] += 1
-                plan.cancelled += action == "retry" and job.cancelled and not cancelled
-            elif what and action in _TO_SEND and not {what, "job"} & found.given.keys():
-                plan.spared[f"its {what} is paused"] += 1
-            else:
-                plan.count += 1
-                plan.guarded += job.guarded
-                plan.ids[job.state].append(job.id)
-                plan.sample += [job] * (plan.count <= _SAMPLE)
-                if action == "retry" and step.job.state == State.DEFERRED:
-                    plan.held[step.job.hold] += 1
-                elif action in _TO_SEND:
-                    freed.append(step.job)
-                budget = config.policy_for(job.kind).budget
-                plan.other_budget |= job.submissions > 0 and job.budget != budget
-        plan.waiting += waiting_for(transaction, config, freed).values()
-    plan.unread = len(matches) - plan.count - plan.spared.total()
-    return plan
-
-
 def carry_out(context: Context, action: Action, form: Mapping[str, str], by: str) -> Done:
     """Give the command that a page confirmed. Sent twice, a form does its work once."""
     seen = {id: str(state) for state in State for id in form.get(state, "").split()}
     position = form.get("position", "")
-    if not (all(map(lookup.is_id, seen)) and re.fullmatch("[0-9]{1,18}", position)):
+    if not (all(map(is_id, seen)) and re.fullmatch("[0-9]{1,18}", position)):
         raise InvalidInput("the form is damaged, so nothing was changed")
     lasting = {name: form[name] for name in pauses.FIELDS if name in form}
 
@@ -206,7 +117,7 @@ def carry_out(context: Context, action: Action, form: Mapping[str, str], by: str
         held = sum(job.state == State.DEFERRED for job in changed.values()) * (action == "retry")
         first, last = min(positions.values(), default=1), max(positions.values(), default=0)
         trace = Trace.of(action, first - 1, last, by)
-        freed = [j for j in changed.values() if j.state == State.QUEUED and action in _TO_SEND]
+        freed = [j for j in changed.values() if j.state == State.QUEUED and action in TO_SEND]
         waiting = len(waiting_for(transaction, context.config, freed))
         return Done(trace, len(changed) - held, held, len(seen.keys() - changed.keys()), waiting)
 

@@ -17,10 +17,10 @@ from starlette.routing import Route
 from retryledger.adapters.html.environment import render
 from retryledger.adapters.logger import log
 from retryledger.domain.errors import InvalidInput, NotFound, StoreError
-from retryledger.metrics import _StoreCollector
+from retryledger.metrics import StoreCollector
 from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.lookup import is_id
-from retryledger.web import access, actions, job_pages, overviews
+from retryledger.web import access, actions, job_pages, overviews, plans
 from retryledger.web.readings import Slow, Watch
 from retryledger.web.time_range import PRESETS, TimeRange, around
 from retryledger.web.visit import Query, Values, Visit
@@ -64,7 +64,7 @@ class _Site:
         self._room = threading.Semaphore(_READINGS_AT_ONCE)
         self._one_at_a_time = threading.Lock()
 
-    def page(self, view: View, request: Request, **more: object) -> Response:
+    def page(self, view: View, request: Request, **more: Any) -> Response:
         """A view reads one snapshot. For each Slow value the page gets the latest that is ready."""
         context, query = context_of(self._ledger), Query(request.query_params)
         visit = partial(Visit, config=context.config, query=query, show_replies=self._show_replies)
@@ -81,7 +81,7 @@ class _Site:
 
     def confirm(self, request: Request) -> Response:
         token = access.token_for(request)
-        response = self.page(actions.confirmation, request, csrf=token)
+        response = self.page(plans.confirmation, request, csrf=token)
         access.remember(request, response, token)
         return response
 
@@ -102,7 +102,7 @@ class _Site:
 
     def metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        body = encode(_StoreCollector(self._ledger, forgiving=False))
+        body = encode(StoreCollector(self._ledger, forgiving=False))
         return Response(body, headers={"Content-Type": content_type})
 
     def error(self, request: Request, error: Exception) -> Response:

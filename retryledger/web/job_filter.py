@@ -5,73 +5,33 @@ import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self, cast
 from urllib.parse import unquote
 
 from retryledger.adapters.config.settings import Config
-from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import dashboard, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.control import Action
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.job import State
 from retryledger.domain.masking import MASK, UNKEYED, mask, secrets_in
 from retryledger.domain.text import printable, shown_key, shown_url
 from retryledger.domain.time import iso, read_moment
-from retryledger.domain.urls import digest
 from retryledger.projections.tables import url_key
 from retryledger.services import lookup
 from retryledger.services.lookup import Select
+from retryledger.web.actions import Trace
 from retryledger.web.time_range import read_end
 from retryledger.web.visit import Visit
 
 _FLAGS = ("state", "kind", "host", "tag", "since", "until")
 _IN_TURN = [State.QUEUED, State.SUBMITTING]
-_EVENTS: dict[Action, tuple[str, ...]] = {
-    "retry": ("requeued", "reclaimed"),
-    "cancel": ("cancelled",),
-    "pause": ("paused", "pause_requested"),
-    "resume": ("resumed",),
-}
-
-
-class Trace(NamedTuple):
-    """Finds the jobs that one command changed, by their events. So no server has to remember."""
-
-    action: Action
-    after: int
-    upto: int
-    """The command's events lie past the position `after`, and up to this one."""
-    operator: str
-    """A digest of who gave it."""
-
-    @classmethod
-    def of(cls, action: Action, after: int, upto: int, by: str) -> Self:
-        return cls(action, after, upto, digest(by, length=8))
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        found = re.fullmatch(rf"({'|'.join(_EVENTS)})-(\d{{1,18}})-(\d{{1,18}})-(\w{{8}})", text)
-        if not found:
-            raise InvalidInput("this link to the jobs of a command is damaged")
-        return cls(cast(Action, found[1]), int(found[2]), int(found[3]), found[4])
-
-    def __str__(self) -> str:
-        return "-".join(map(str, self))
-
-    def jobs(self, session: Session) -> dict[str, int]:
-        """Each job's id, with the position of the command's latest event in it."""
-        events = dashboard.commands(session, _EVENTS[self.action], self.after, self.upto)
-        return {id: at for id, at, by in events if digest(by, length=8) == self.operator}
 
 
 @dataclass(frozen=True)
 class JobFilter:
     given: dict[str, str]
     """The parameters that have a value, as they were cleaned."""
-    select: Select
-    """As much of the filter as the command line could say too."""
+    select: Select | None
+    """As much of the filter as the command line could say too. None if it names one job."""
     where: Where
     observed: Where | None
     """The same for submissions that belong to no job, unless only a job can meet the filter."""
@@ -114,7 +74,7 @@ def job_filter(visit: Visit, *, stopping: bool = False) -> JobFilter:
     flags = " ".join(shlex.quote(f"--{name}={typed[name]}") for name in _FLAGS if name in given)
     return JobFilter(
         given=given,
-        select=select,
+        select=None if id else select,
         where=where,
         observed=None if given.keys() - {"q", "url", "kind", "host"} else observed,
         exact=exact,

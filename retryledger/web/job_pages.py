@@ -15,10 +15,13 @@ from retryledger.domain.job import Job
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import DAY
 from retryledger.services import lookup
+from retryledger.services.jobs.control import step_of
 from retryledger.services.jobs.history import explanation
 from retryledger.services.limiter import waiting_for
-from retryledger.web import actions, diagnoses
+from retryledger.web import diagnoses
+from retryledger.web.actions import ACTIONS
 from retryledger.web.job_filter import JobFilter, job_filter
+from retryledger.web.plans import whole
 from retryledger.web.readings import Slow
 from retryledger.web.reply_excerpts import excerpts
 from retryledger.web.time_range import TimeRange, around
@@ -42,10 +45,9 @@ def job_list(visit: Visit) -> Values | Response:
         dashboard.count_observed(session, seen) if seen else 0,
         lambda n, skip: dashboard.observed(session, seen or Where(), n, skip, found.exact),
     )
-    if list(found.given) == ["url"] and total + observed.total == 1:
-        ids = [each.id for each in listed.rows] + [each.id for each in observed.rows]
-        if ids:
-            return RedirectResponse(f"jobs/{ids[0]}", 302)
+    ids = [each.id for page in (listed, observed) for each in page.rows]
+    if list(found.given) == ["url"] and len(ids) == total + observed.total == 1:
+        return RedirectResponse(f"jobs/{ids[0]}", 302)
     return {
         "template": "jobs",
         "given": found.given,
@@ -54,7 +56,7 @@ def job_list(visit: Visit) -> Values | Response:
         "jobs": listed,
         "ahead": ordering.ahead(session, [job.id for job in listed.rows]),
         "waiting": waiting_for(visit.transaction, visit.config, listed.rows),
-        "whole": actions.whole(pauses.read(session), found.given),
+        "whole": whole(pauses.read(session), found.given),
         "observed": observed,
         "observed_first": any(it.exact for it in observed.rows) and not _has_exact(visit, found),
         "excerpts": excerpts(visit.transaction, listed.rows) if visit.show_replies else {},
@@ -71,15 +73,14 @@ def _has_exact(visit: Visit, found: JobFilter) -> bool:
 def _commands(visit: Visit, found: JobFilter, listed: Sequence[Job]) -> dict[str, str]:
     """For each action, the command that does it. Where flags cannot select, it names the jobs."""
     if found.flags is not None:
-        return {action: f"retryledger {action} {found.flags}" for action in actions.ACTIONS}
-    return _naming(visit, listed, found)
+        return {action: f"retryledger {action} {found.flags}" for action in ACTIONS}
+    return _naming(visit, listed, found.select)
 
 
-def _naming(visit: Visit, listed: Sequence[Job], found: JobFilter | None) -> dict[str, str]:
+def _naming(visit: Visit, listed: Sequence[Job], select: lookup.Select | None) -> dict[str, str]:
     commands: dict[str, str] = {}
-    for action in actions.ACTIONS:
-        now, config = visit.transaction.now, visit.config
-        steps = (actions.step_of(action, job, now, config, found) for job in listed)
+    for action in ACTIONS:
+        steps = (step_of(action, job, visit.transaction.now, visit.config, select) for job in listed)
         if ids := [step.job.id for step in steps if step.status != "skipped"]:
             commands[action] = f"retryledger {action} {' '.join(ids)}"
     return commands
@@ -108,18 +109,18 @@ def job(visit: Visit, id: str) -> Values:
             partial(dashboard.attempts, session, mine),
             _JOB_PAGE,
         ),
-        **_activity(visit, mine, whole=not own),
+        **_activity(visit, mine, all_of_it=not own),
         **(_story(visit, own) if own else {}),
     }
 
 
-def _activity(visit: Visit, mine: Where, *, whole: bool) -> Values:
+def _activity(visit: Visit, mine: Where, *, all_of_it: bool) -> Values:
     """The plot shows the range that was asked for, or else the job's whole life or last day."""
     span = TimeRange.of(visit.query)
     first, last = (submissions.end(visit.session, mine, latest=end) for end in (False, True))
     if first is None or last is None:
         return {"span": span, "activity": None}
-    usual = (first if whole else max(first, last + 1 - DAY), last + 1)
+    usual = (first if all_of_it else max(first, last + 1 - DAY), last + 1)
     since, until = span.bounds(visit.transaction) if span.params else usual
     return {
         "span": span,

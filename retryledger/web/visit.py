@@ -40,6 +40,9 @@ class Query:
         self._kept[name] = clean(self._given.get(name, "").strip()[:2000])
         return self._kept[name] or None
 
+    def flag(self, name: str) -> bool:
+        return bool(self.text(name, lambda text: text and "1"))
+
     @property
     def kept(self) -> dict[str, str]:
         return {name: value for name, value in self._kept.items() if value}

@@ -11,7 +11,7 @@ from web_client import fetch, links, read, words
 from retryledger import Config, Policy, Request, Select
 from retryledger.domain.commands.send import claim
 from retryledger.testing import Harness
-from retryledger.web import actions, dashboard
+from retryledger.web import dashboard, plans
 
 GOOD, BAD = "https://a.example/good", "https://a.example/bad"
 
@@ -186,8 +186,8 @@ def test_a_damaged_form_or_link_changes_nothing(ledger):
 
 
 def test_more_matches_than_one_command_takes_are_admitted(ledger, monkeypatch):
-    monkeypatch.setattr(actions, "MOST_JOBS", 2)
-    monkeypatch.setattr(actions, "_AT_A_TIME", 1)
+    monkeypatch.setattr(plans, "MOST_JOBS", 2)
+    monkeypatch.setattr(plans, "_AT_A_TIME", 1)
     text = Confirmation(ledger, "/actions/retry?state=failed").text
     assert "Retry 2 jobs?" in text
     assert "1 more match than one command takes" in text

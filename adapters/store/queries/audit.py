@@ -223,7 +223,8 @@ def _with_times(fields: Record, scope: Scope) -> Record:
 
 
 def _group(fields: Record, scope: Scope) -> Group:
-    return Group(**{"url": None} | _with_times(_with_share(fields), scope))
+    fields.setdefault("url", None)
+    return Group(**_with_times(_with_share(fields), scope))
 
 
 def running_totals(session: Session, top: int) -> Audit:
@@ -232,7 +233,7 @@ def running_totals(session: Session, top: int) -> Audit:
     for metric, label, value in session.execute("SELECT metric, label, value FROM rl_counters"):
         totals[metric, label] += value
         totals[metric, None] += value
-    sums = {name: totals[AUDIT, name] for name in SUMS}
+    sums: Record = {name: totals[AUDIT, name] for name in SUMS}
     urls, folded = totals["urls", None], totals[AUDIT, "folded"]
     sent = totals["submissions", None] - totals[AUDIT, "unsent"] - totals[AUDIT, "unsent forced"]
     busiest = {

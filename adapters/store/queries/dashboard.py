@@ -21,7 +21,7 @@ from retryledger.projections.tables import url_key
 _OPEN_CIRCUIT = "FROM rl_jobs WHERE state = 'deferred' AND hold = 'circuit' AND send_at > ?"
 
 
-class Observed(NamedTuple):
+class Recorded(NamedTuple):
     """Submissions that belong to no job: those of a log, or a day's healthy calls of a guard."""
 
     id: str
@@ -61,7 +61,7 @@ def knows_url(session: Session, url: str) -> bool:
 
 def observed(
     session: Session, where: Where, limit: int, offset: int = 0, exact: Condition | None = None
-) -> list[Observed]:
+) -> list[Recorded]:
     """Those that meet the condition `exact`, and then the most submitted."""
     first, order = exact or NO_ROW, "ORDER BY exact DESC, n DESC, id"
     rows = session.execute(
@@ -71,7 +71,7 @@ def observed(
         f"  GROUP BY id HAVING sum(sightings) > 0 {order} LIMIT ? OFFSET ?) o {order}",
         *(*Where(first).params, *where.params, limit, offset),
     )
-    return list(map(Observed._make, rows))
+    return list(map(Recorded._make, rows))
 
 
 def count_observed(session: Session, where: Where) -> int:
