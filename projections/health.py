@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from retryledger.domain.outcomes import FAILURES, SUCCESSES
+from retryledger.projections.audit.questions import DAY
 
 Subject = Literal["host", "kind"]
 
 # A host is failing if most of its recent submissions failed, or if its very latest all did.
 _RECENT, _IN_A_ROW = 20, 3
+# Failures from before so long a silence, such as those of an old log, were another trouble.
+_SILENCE = 35 * DAY
 
 
 class Cause(NamedTuple):
@@ -63,6 +66,7 @@ class Health:
     period, and a stray success does not end it."""
     _seen: Run = field(default_factory=Run)
     _in_a_row: int = 0
+    _past_a_silence: bool = False
 
     @property
     def failures(self) -> int:
@@ -76,15 +80,17 @@ class Health:
     def is_settled(self) -> bool:
         """Whether earlier submissions would add nothing."""
         calm_before = self.trouble.excess - self._seen.excess >= _RECENT
-        return self._seen.size >= _RECENT and (calm_before or not self.is_failing)
+        is_dated = calm_before or (self._past_a_silence and self.last_success is not None)
+        return self._seen.size >= _RECENT and (is_dated or not self.is_failing)
 
     def look_back(self, at: int, failed: bool, calls: int, *, recent: bool) -> None:
         """Take in the submissions that have ended, the latest first."""
+        self._past_a_silence |= self.trouble.size > 0 and self._seen.first - at > _SILENCE
         self._seen = self._seen.back_to(at, failed, calls)
         if recent and self.recent.size < _RECENT:
             self.recent = self.recent.back_to(at, failed, min(calls, _RECENT - self.recent.size))
             self._in_a_row = self._in_a_row if self._seen.successes else self._seen.failures
-        if self._seen.excess > self.trouble.excess:
+        if self._seen.excess > self.trouble.excess and not self._past_a_silence:
             self.trouble = self._seen
         if not failed and self.last_success is None:
             self.last_success = at

@@ -79,8 +79,9 @@ def _commands(visit: Visit, found: JobFilter, listed: Sequence[Job]) -> dict[str
 
 def _naming(visit: Visit, listed: Sequence[Job], select: lookup.Select | None) -> dict[str, str]:
     commands: dict[str, str] = {}
+    now = visit.transaction.now
     for action in ACTIONS:
-        steps = (step_of(action, job, visit.transaction.now, visit.config, select) for job in listed)
+        steps = (step_of(action, job, now, visit.config, select) for job in listed)
         if ids := [step.job.id for step in steps if step.status != "skipped"]:
             commands[action] = f"retryledger {action} {' '.join(ids)}"
     return commands

@@ -69,8 +69,10 @@ class Plan:
         """Try the command on these jobs, and store nothing."""
         action, config, now, freed = self.action, visit.config, visit.transaction.now, []
         for job in visit.transaction.jobs(ids).values():
+            # The pages offer force for the jobs that are held, and not to hurry delayed ones.
+            force = self.force and not (found.select and job.start_at and job.start_at > now)
             step = step_of(
-                action, job, now, config, found.select, force=self.force, cancelled=self.revive
+                action, job, now, config, found.select, force=force, cancelled=self.revive
             )
             what = paused.holding(job, config.kind(job.kind).endpoint, apart_from=found.given)
             if step.status == "skipped":

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-_WAIT = 1.0
+_PATIENCE = 1.0
 _REST = 10  # times as long as a slow reading took, so that onlookers cannot keep the store busy
 
 
@@ -26,9 +26,8 @@ class Watch(Generic[T]):
     all who ask, and pages show the one before it meanwhile.
     """
 
-    def __init__(self, read: Callable[[], T], patience: float = _WAIT) -> None:
+    def __init__(self, read: Callable[[], T]) -> None:
         self._read = read
-        self._patience = patience
         self._lock = threading.Lock()
         self._reading: Future[T] | None = None
         self._last: T | None = None
@@ -37,7 +36,7 @@ class Watch(Generic[T]):
     def look(self) -> tuple[T | None, bool]:
         """The latest reading, if there has been one, and whether a newer is on its way."""
         with self._lock:
-            slow = self._took > self._patience
+            slow = self._took > _PATIENCE
             if self._reading is None:
                 if slow and monotonic() - self._ended < self._took * _REST:
                     return self._last, False
@@ -46,7 +45,7 @@ class Watch(Generic[T]):
                     target=self._run, args=[self._reading], name="retryledger-watch", daemon=True
                 ).start()
             reading = self._reading
-        if wait([reading], 0 if slow else self._patience).done:
+        if wait([reading], 0 if slow else _PATIENCE).done:
             return reading.result(), False
         return self._last, True
 

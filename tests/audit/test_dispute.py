@@ -14,9 +14,11 @@ import pytest
 import web_stores
 from aiohttp import web
 from audit_command import audit
+from guard_loops import Clock
 from web_stores import SECRET_URLS
 
 from retryledger import AsyncLedger, Config, Kind, Ledger, Select
+from retryledger.adapters.store.queries import scopes
 from retryledger.services.auditing import rows as service
 from retryledger.testing import Harness
 
@@ -93,7 +95,7 @@ def test_a_workers_requests_are_those_that_the_server_counted(shared_db, server)
 
 def test_a_guards_requests_are_those_that_the_server_counted(shared_db, server):
     serve_every_sort(server)
-    with Ledger(shared_db) as ledger:
+    with Ledger(shared_db, clock=(clock := Clock())) as ledger:
         with ledger.guard(httpx.Client(trust_env=False, follow_redirects=True)) as client:
             for number in range(300):
                 client.get(server.url(f"/users/{number}"))
@@ -121,6 +123,7 @@ def test_a_guards_requests_are_those_that_the_server_counted(shared_db, server):
             assert f"only under {server.url('/users/{id}')}" in ledger.audit(**hidden).notes[0]
         assert ledger.audit(prefix="/users").notes == ledger.audit(route="/ok").notes == ()
 
+        clock.wait(2 * 86_400)
         ledger.purge(older_than="0s")
         assert ledger.audit(host="127.0.0.1").requests == 337
         assert f"only under {server.url('/*')}" in ledger.audit(prefix="/users").notes[0]
@@ -205,6 +208,7 @@ def test_the_rows_are_those_behind_the_total_and_users_text_stays_text(
     shared_db, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(service, "_PAGE", 7)
+    monkeypatch.setattr(scopes, "FEW", 30)  # so that both ways to read them run
     users = ['=HYPERLINK("x")', "+1", 'a,"b"\n@c', "Zoë"]
     jobs = [{"url": f"{URL}/{n}", "remote_user": user} for n, user in enumerate(users)]
     log = web_stores.write_loops(
@@ -238,14 +242,14 @@ def test_rows_take_constant_memory(tmp_path, monkeypatch):
     def peak(until):
         tracemalloc.start()
         try:
-            return sum(1 for _ in ledger.audit_rows(until=until)), tracemalloc.get_traced_memory()[
-                1
-            ]
+            rows = sum(1 for _ in ledger.audit_rows(until=until))
+            return rows, tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
     with Ledger(tmp_path / "l.db") as ledger:
-        (few, small), (many, large) = peak(datetime(2030, 1, 1, 5, tzinfo=UTC)), peak(None)
+        few, small = peak(datetime(2030, 1, 1, 5, tzinfo=UTC))
+        many, large = min(peak(None) for _ in range(3))  # other threads' memory is traced too
     assert (few, many) == (300, 3000)
     assert large < 2 * small
 

@@ -126,6 +126,8 @@ def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
         ({"method": "post", "user": "bo"}, lambda r: (r["method"], r["user"]) == ("POST", "bo")),
         ({"route": "/x/{id}"}, lambda r: r["url"].startswith(f"{A}/")),
         ({"route": [f"{A}/99?page=2", "/bare"]}, lambda r: r["url"] not in (A, B, SITE)),
+        ({"status": "404, 5xx", "method": "get,post"}, lambda r: r["status"] != 200),
+        ({"prefix": "/x/*"}, lambda r: r["url"].startswith(f"{A}/")),
         ({"prefix": "/x"}, lambda r: r["url"].startswith(A)),
         ({"prefix": ["a.example/x/", "/ba"]}, lambda r: r["url"] not in (A, B, SITE)),
         *(
@@ -147,6 +149,12 @@ def test_each_filter_narrows_and_they_combine(mixed, monkeypatch):
         *({"prefix": text} for text in ("/%", "/_", "/X", "/a.example", "http://a.example/")),
     ):
         assert (mixed.audit(**nothing).submissions, mixed.audit(**nothing).top) == (0, ())
+
+
+def test_a_host_that_finds_nothing_in_a_log_of_paths_says_why(mixed):
+    for filters in ({"host": "ours.example"}, {"prefix": "https://ours.example/bare"}):
+        assert "only paths, and no host" in mixed.audit(**filters).notes[0]
+    assert mixed.audit(prefix="/elsewhere").notes == mixed.audit(host="a.example").notes == ()
 
 
 def test_a_url_keeps_the_submissions_of_a_job_that_has_moved_on(harness):

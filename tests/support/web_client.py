@@ -3,12 +3,12 @@
 import asyncio
 import html
 import re
+from unittest.mock import patch
 from urllib.parse import urlencode
 
 import httpx
-from processes import until
 
-from retryledger.web import dashboard
+from retryledger.web import dashboard, readings
 
 
 def fetch(app, path="/", method="GET", peer="127.0.0.1", **options):
@@ -17,11 +17,9 @@ def fetch(app, path="/", method="GET", peer="127.0.0.1", **options):
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await client.request(method, path, **options)
 
-    def settled():
-        reply = asyncio.run(ask())
-        return 'http-equiv="refresh"' not in reply.text and reply
-
-    return until(settled, 20)
+    # On a busy machine a page would otherwise come without its slow parts.
+    with patch.object(readings, "_PATIENCE", 60):
+        return asyncio.run(ask())
 
 
 def read(ledger, path="/", **query):

@@ -4,6 +4,14 @@ import pytest
 import web_stores
 from web_browser import chromium, watched
 
+from retryledger.web import readings
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine a page would otherwise come without its slow parts, and reload itself."""
+    monkeypatch.setattr(readings, "_PATIENCE", 60)
+
 
 # Playwright keeps an event loop running on its thread, which would break `asyncio.run` in any
 # test that ran meanwhile. So the browser lasts for one test, and starts after the store is filled.

@@ -154,6 +154,8 @@ def test_a_retry_says_what_stays_held_and_offers_to_force_it():
         asked = Confirmation(ledger, "/actions/retry")
         assert "1 job will stay held by the server's Retry-After. Force" in asked.text
         assert "1 matching job will be left alone: it keeps its own time" in asked.text
+        forced = Confirmation(ledger, "/actions/retry?force=1").text
+        assert re.search(r"Force 2 jobs\? .* left alone: it keeps its own time", forced)
         page = asked.confirm().text
         assert re.match(r"1 job retried. .* 1 job stays held .* was not sent", words(page))
         harness.run()

@@ -30,7 +30,6 @@ def mounted(ledger, **options):
 
 
 def says(page, selector, text):
-    """Waits, since a page whose reading is slow reloads by itself."""
     page.locator(selector).filter(has_text=text).first.wait_for()
 
 

@@ -58,6 +58,16 @@ def test_trouble_goes_by_the_recent_share_of_failures(tmp_path, outcomes, verdic
         assert re.search(rf"Failing since 2030-01-01 00:{first}:00 \(.*?\), {start}", text)
 
 
+def test_an_old_logs_failures_are_no_part_of_todays_trouble(tmp_path):
+    web_stores.import_log(INCIDENT, tmp_path / "l.db")
+    with Harness([503], db=tmp_path / "l.db") as harness:
+        harness.ledger.enqueue(FEED)
+        harness.run("1h")
+        for since in ("24h", "all"):
+            text = read(harness.ledger, "/kinds", kind="default", since=since)
+            assert "since 2030-01-01 00:00:00 ( 1 h ago ), with 3 failures in a row" in text
+
+
 def test_a_quiet_hosts_trouble_is_found_behind_a_busy_one(shared_db, tmp_path, monkeypatch):
     monkeypatch.setattr(traffic, "_AT_A_TIME", 5)
     busy = [{"url": "https://busy.example/"}, {"url": "https://busy.example/b", "status": 200}]

@@ -25,14 +25,15 @@ class Readings:
 
 
 def test_a_quick_reading_is_made_afresh_for_each_page():
-    watch = watching.Watch(iter(["first", "second"]).__next__, patience=60)
+    watch = watching.Watch(iter(["first", "second"]).__next__)
     assert [watch.look(), watch.look()] == [("first", False), ("second", False)]
 
 
 def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
     now, readings = [0.0], Readings()
     monkeypatch.setattr(watching, "monotonic", lambda: now[0])
-    watch = watching.Watch(readings, patience=0)
+    monkeypatch.setattr(watching, "_PATIENCE", 0)
+    watch = watching.Watch(readings)
     assert watch.look() == watch.look() == (None, True)
     until(lambda: readings.started)
     now[0] = 2
@@ -47,9 +48,20 @@ def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
     readings.results.put("third")
 
 
+def test_each_page_shows_what_it_has_and_reloads_while_its_readings_are_under_way(
+    busy, monkeypatch
+):
+    monkeypatch.setattr(watching.Watch, "look", lambda _: (None, True))
+    app, job = dashboard(busy.ledger), busy.ledger.job(web_stores.LOOPING)
+    for path in ("/", "/hosts", "/hosts?host=down.example", "/kinds", "/loops", f"/jobs/{job.id}"):
+        page = fetch(app, path).text
+        assert 'http-equiv="refresh"' in page
+        assert ("24 of 24" if job.id in path else "Still reading") in words(page), path
+
+
 def test_a_failed_reading_is_raised_and_then_tried_again():
     readings = Readings()
-    watch = watching.Watch(readings, patience=60)
+    watch = watching.Watch(readings)
     readings.results.put(StoreUnavailable("locked"))
     readings.results.put("well again")
     with pytest.raises(StoreUnavailable):

@@ -265,6 +265,11 @@ def has_folded(session: Session) -> bool:
     return bool(session.value(sql, AUDIT))
 
 
+def has_bare_paths(session: Session) -> bool:
+    sql = "SELECT 1 FROM rl_url_counts WHERE url_key >= '/' AND url_key < '0' LIMIT 1"
+    return bool(session.value(sql))
+
+
 def folded_urls(session: Session) -> list[str]:
     """What guards have counted many URLs under."""
     rows = session.execute(f"SELECT url FROM rl_url_counts WHERE {_FOLDED}", *_FOLDS)

@@ -51,6 +51,8 @@ def answer(
         else:
             found = _compare(session, scope, fields, top, split, to_micros(transaction.now))
         found = _noting(found, gaps.hidden_by_folding(session, scope))
+        if not found.submissions:
+            found = _noting(found, gaps.hidden_by_host(session, scope))
         return _check_quota(session, scope, rate, found) if rate else found
 
     return context.store.read(read)

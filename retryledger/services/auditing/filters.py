@@ -74,7 +74,10 @@ def _texts(name: str, value: Any) -> Sequence[str]:
     if name == "status":  # which may be a number
         is_list = isinstance(value, Iterable) and not isinstance(value, str)
         value = [str(each) for each in (value if is_list else [value])]
-    return lookup.any_of(name, value) or ()
+    texts = lookup.any_of(name, value) or ()
+    if name in ("method", "outcome", "status"):  # none has a comma, so one can only part values
+        return [part.strip() for text in texts for part in text.split(",")]
+    return texts
 
 
 def _urls_and_jobs(
@@ -111,16 +114,16 @@ def _outcome(text: str) -> list[str]:
 
 
 def _status(text: str) -> list[str]:
-    if not re.fullmatch("[0-9]{1,3}|[1-9]xx", status := text.strip().lower()):
+    if not re.fullmatch("[0-9]{1,3}|[1-9]xx", status := text.lower()):
         raise InvalidInput(f"{status!r} is not an HTTP status; write 503, or 5xx")
     return [status]
 
 
 _SPELLINGS: dict[str, Callable[[str], list[str]]] = {
     "route": _route,
-    "prefix": _prefix,
+    "prefix": lambda text: _prefix(text.removesuffix("*")),
     "host": lambda text: [lookup.host_name(text)],
-    "method": lambda text: [text.strip().upper()],
+    "method": lambda text: [text.upper()],
     "outcome": _outcome,
     "status": _status,
 }

@@ -11,7 +11,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import audit as sql
 from retryledger.domain.text import plural
 from retryledger.domain.time import from_micros
-from retryledger.domain.urls import route
+from retryledger.domain.urls import host_of, route
 from retryledger.projections.audit.questions import DAY, Scope
 
 _KEPT_BY_PURGE = frozenset({"url", "route", "prefix", "host", "kind", "outcome", "tag", "day"})
@@ -74,6 +74,14 @@ def hidden_by_folding(session: Session, scope: Scope) -> list[str]:
         f"A guard counted {plural(found.submissions, 'further call')} only under {names}. "
         "Some of those may match too, and are left out."
     ]
+
+
+def hidden_by_host(session: Session, scope: Scope) -> list[str]:
+    """A note if the filters ask for a host, which a server's own log seldom names."""
+    urls = (url for name in ("url", "prefix", "route") for url in scope.filters.get(name, ()))
+    if ("host" in scope.filters or any(map(host_of, urls))) and sql.has_bare_paths(session):
+        return ["Some logs gave only paths, and no host. Find those by path, as --prefix /v1 does."]
+    return []
 
 
 def _may_hide(folded: str, scope: Scope) -> bool:
