@@ -31,7 +31,7 @@ from retryledger.projections.loops.thresholds import READS, Thresholds
 from retryledger.projections.loops.verdicts import LIMIT_SUCCESSES, Ending, Excuse
 from retryledger.projections.submission import CALL, DEFAULT_KIND, SECOND, is_url
 
-_LARGEST_BATCH = 100  # failures; a program at an endpoint that serves many jobs gets ten times it
+_LARGEST_BATCH = 100  # failures; a program may make ten times as many within a minute
 _SLOWEST_REFUSAL = 3.0  # seconds that a job takes to fail, short of a timeout
 _QUICKEST_WAIT = 0.25  # seconds; an even beat that is slower is more than each call takes
 
@@ -152,9 +152,11 @@ class Judge:
         return (tries.diff() == 1).sum() >= (tries > 0).sum() / 2
 
     def _floods(self, rows: Rows) -> bool:
-        """Whether a message comes more often in minutes than a day allows."""
-        seconds = self.thresholds.gap if rows.retried else 60
-        return rows.of_messages and rows.more_than(self.thresholds.daily_failures, seconds)
+        """Whether more come in minutes than a day allows, as when jitter hides a backoff."""
+        allowed, minutes = self.thresholds.daily_failures, self.thresholds.gap
+        if rows.of_messages:
+            return rows.more_than(allowed, minutes if rows.retried else 60)
+        return rows.program and rows.more_than(2 * allowed, minutes)
 
     def _different_work(self, stretch: Stretch, machine: bool) -> Excused | None:
         """Failures that the log shows to be several tasks, calls, payloads or ids in a path."""
@@ -206,13 +208,14 @@ class Judge:
         """A page that reloads itself, or names a file several times, has a rhythm too."""
         if rows.program or not traffic.is_asset(rows.first):
             return None
-        if machine and not rows.rhythm.bursts and self._outlasts_a_batch(rows):
+        lasts = _waits(rows) or len(rows) > self.thresholds.daily_failures
+        if machine and lasts and not rows.rhythm.bursts:
             others = self.frame.select("at", "client", "url").filter(
                 pl.col("at").is_between(rows.start - 5 * SECOND, rows.end),
                 pl.col("client").eq_missing(rows.first.client) | (not self.thresholds.per_client),
             )
             pages = ~others["url"].cast(pl.String).str.contains(traffic.ASSET)
-            if pages.sum() < len(rows) / 8:
+            if pages.sum() < len(rows) // 8:
                 return None
         reason = "a browser asks for this missing file on each page view"
         return Excused(Excuse.MISSING_ASSET, reason, "add the file, or take it out of the page")
@@ -254,17 +257,18 @@ class Judge:
         if (busy or not on_a_timer) and _at_the_usual_pace(stretch):
             reason = "the failures kept the pace of the successes before them, as in an outage"
             return Excused(Excuse.UNKNOWN_WORK, reason)
-        if not busy or waits or self._outlasts_a_batch(rows, 10 if rows.program else 1):
+        largest = _LARGEST_BATCH * (10 if rows.program and rows.seconds < 60 else 1)
+        if not busy or waits or len(rows) >= largest:
             return None
         doubt = "the endpoint serves many jobs" if is_url(first.url) else "no ids are logged"
         reason = f"{doubt}, and nothing shows that these failures were the same work"
         return Excused(Excuse.UNKNOWN_WORK, reason)
 
-    def _outlasts_a_batch(self, rows: Rows, batches: int = 1) -> bool:
+    def _outlasts_a_batch(self, rows: Rows) -> bool:
         if rows.has("site") and rows.rhythm.usual <= 1:  # one line of a program comes straight back
             return len(rows) >= 2 * self.thresholds.failures
         long = len(rows) > self.thresholds.daily_failures and rows.seconds >= 60
-        return long or len(rows) >= batches * _LARGEST_BATCH
+        return long or len(rows) >= _LARGEST_BATCH
 
 
 def _waited_as_told(rows: Rows) -> Excused | None:

@@ -28,7 +28,7 @@ MOST_GAPS = 2000
 
 _FIRST_WAITS = 16  # a backoff reaches its ceiling within so many
 # So many requests within so many seconds are more than a person can make with a reload key.
-_INHUMAN = ((12, 0.99), (25, 10.0))
+_INHUMAN = ((12, 0.99), (20, 4.0), (30, 15.0))
 
 
 @dataclass(frozen=True)
@@ -234,11 +234,13 @@ def _has_a_shape(rhythm: Rhythm, program: bool) -> bool:
         return True
     if (found := rhythm.bursts) and rhythm.retries_in_bursts and found.alike(rhythm.blur):
         # A page that asks twice on each view makes pairs too.
-        return program or (found.size > 2 and len(found.pauses) >= 3 and found.length > 1)
+        return program or (found.size > 2 and len(found.pauses) >= 3 and found.length >= 1)
     # Jitter hides a timer. But chance makes some very long gaps, and a person stops to think.
     longest, narrow = quantile(gaps, 0.95), quantile(gaps, 0.1) >= 0.4 * middle
     if len(gaps) < 24:
         return program and middle < 10 and narrow and max(gaps) <= 2 * middle
+    if len(gaps) >= 100 and sum(gaps) >= 12 * 3600 and max(gaps) < 2 * 3600:
+        return True  # it does not even sleep
     tireless = program or len(gaps) >= 100 or sum(gaps) >= 600
     return tireless and longest <= (3 if narrow else 2.2) * middle
 
