@@ -58,7 +58,7 @@ class Changes:
         """`job` is what the event made of `before`."""
         self._jobs[job.id] = job
         self._stored.setdefault(job.id, before)
-        self._count(job, before and before.state)
+        self._count(job, before.state if before else None)
         if job.ordering_key is not None or (before and before.ordering_key is not None):
             self._lines.job_event(before, event, job)
         if before is None:

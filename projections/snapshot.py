@@ -4,6 +4,7 @@ Most jobs are queued, claimed and done at the first try. Such a job is cheap to 
 events, so its snapshot only says how many it has.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -20,7 +21,8 @@ _FIRST_TRY = {(1, State.QUEUED): "1", (2, State.SUBMITTING): "2", (3, State.SUCC
 EVENTS_TO_FOLD = {snapshot: count for (count, _), snapshot in _FIRST_TRY.items()}
 """By the snapshots that are only a number."""
 
-_adapter = cache(TypeAdapter[Any])  # on first use, since making one slows a command's start
+# Made on first use, since making one slows a command's start.
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def dump_job(job: Job) -> str:

@@ -44,8 +44,9 @@ _CLAIMED = SUBMISSIONS.only(
 _NO_FURTHER = (0,) * len(SUMS)
 _POLLING = (ev.Accepted, ev.PollStarted, ev.Polled)
 _RETRIED = (ev.RetryScheduled, ev.Deferred)
-_NO_REPLY_YET = Reply(outcome=Outcome.UNKNOWN)
-_STILL_PENDING = Reply(outcome=Outcome.PENDING)
+# Not validated, since making the validator would slow the start of every command.
+_NO_REPLY_YET = Reply.model_construct(outcome=Outcome.UNKNOWN)
+_STILL_PENDING = Reply.model_construct(outcome=Outcome.PENDING)
 # A sighting has every detail but the kind, which is its event's.
 _AFTER_KIND = attrgetter(*Submission._fields[4:])
 # Distinct URLs are a running total, since counting the rows would make every audit scan. A URL is

@@ -75,7 +75,7 @@ def test_a_lock_that_never_clears_is_a_clear_error(tmp_path):
 
 
 def test_a_cron_run_with_nothing_in_flight_gives_up_on_a_locked_store(tmp_path, monkeypatch):
-    monkeypatch.setattr("retryledger.worker.loop.PATIENCE", 0)
+    monkeypatch.setattr("retryledger.worker.shift.PATIENCE", 0)
     path = tmp_path / "ledger.db"
     with Harness(db=path) as h, closing(sqlite3.connect(path)) as holder:
         h.ledger.enqueue(A)

@@ -96,7 +96,7 @@ def test_a_worker_on_a_full_volume_goes_on_or_stops(volume, tmp_path, server, th
     cli, release = Cli(tmp_path, str(volume / "ledger.db")), server.hold("slow")
     with Ledger(cli.db) as ledger:
         ledger.enqueue(server.url("/slow"))
-        code = "import retryledger.worker.loop as r; r.STOP_GRACE = 0; import retryledger.__main__"
+        code = "import retryledger.worker.shift as r; r.STOP_GRACE = 0; import retryledger.__main__"
         worker = cli.spawn([sys.executable, "-c", code, "work", "--drain"])
         try:
             until(lambda: server.seen)

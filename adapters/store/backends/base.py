@@ -182,6 +182,16 @@ class Backend(Protocol):
         """Call `wake` when another process appends, if that can be known. Returns how to stop."""
 
 
+def by_size(table: Table, rows: Sequence[Row], most: int) -> Iterator[Sequence[Row]]:
+    """The rows in pieces, each of which ends once its one column of bytes has reached `most`."""
+    column, start, size = list(table.types.values()).index("bytea"), 0, 0
+    for end, row in enumerate(rows, 1):
+        size += len(row[column])
+        if size >= most or end == len(rows):
+            yield rows[start:end]
+            start, size = end, 0
+
+
 def on_conflict(table: Table) -> str:
     if not table.key:
         return ""

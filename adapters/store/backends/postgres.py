@@ -33,6 +33,7 @@ from retryledger.adapters.store.backends.base import (
     Mode,
     Session,
     TimeLimit,
+    by_size,
     on_conflict,
 )
 from retryledger.adapters.store.backends.postgres_connection import (
@@ -288,15 +289,11 @@ class PostgresSession(Session):
 
     def _upsert_as_parameters(self, table: Table, rows: Sequence[Row]) -> None:
         """It takes a round trip of its own, but keeps the rows out of the server's log."""
-        blob, start, size = list(table.types.values()).index("bytea"), 0, 0
-        for end, row in enumerate(rows, 1):
-            size += len(row[blob])
-            if size >= _MOST_BYTES or end == len(rows):
-                if self._queue:
-                    self._send()
-                columns = list(map(list, zip(*rows[start:end], strict=True)))
-                self._cursor.execute(self._connection.mark + _upsert(table).encode(), columns)
-                start, size = end, 0
+        for piece in by_size(table, rows, _MOST_BYTES):
+            if self._queue:
+                self._send()
+            columns = list(map(list, zip(*piece, strict=True)))
+            self._cursor.execute(self._connection.mark + _upsert(table).encode(), columns)
 
     def _key(self, space: str, name: str) -> int:
         text = f"{self.schema} {space} {name}".encode(errors="replace")

@@ -24,6 +24,7 @@ from retryledger.adapters.store.backends.base import (
     Mode,
     Session,
     TimeLimit,
+    by_size,
     on_conflict,
 )
 from retryledger.domain.errors import StoreError
@@ -210,9 +211,11 @@ class SQLiteSession(Session):
         return self._connection.execute(sql, params)
 
     def upsert(self, table: Table, rows: Sequence[Row]) -> None:
-        for size, values in _chunks(rows):
-            with self._in_use:
-                self._connection.execute(_upsert(table, size), values)
+        # SQLite copies all of a statement's values, and payloads and results may be large.
+        for piece in by_size(table, rows, 2**20) if table.secret else [rows]:
+            for size, values in _chunks(piece):
+                with self._in_use:
+                    self._connection.execute(_upsert(table, size), values)
 
     def definition(self, table: Table) -> str:
         columns = ", ".join(f'"{name}" {_TYPES[kind]}' for name, kind in table.types.items())
