@@ -14,7 +14,7 @@ from retryledger.guarding import waiting
 from retryledger.guarding.call import Call
 from retryledger.guarding.checker import Checker
 from retryledger.guarding.client_guard import Key
-from retryledger.guarding.waiting import Pauses
+from retryledger.guarding.waiting import Waits
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,7 +79,7 @@ class Attempt:
 
         return cast(F, guarded_async if inspect.iscoroutinefunction(function) else guarded)
 
-    def _call(self) -> tuple[Call | None, Pauses | None]:
+    def _call(self) -> tuple[Call | None, Waits | None]:
         if callable(self._key):
             raise InvalidInput("a key can be a function only when `attempt` is a decorator")
         name = self._checker.kind
@@ -98,7 +98,7 @@ class Attempt:
             raise held.not_due
         self._entered.append((_caller(), call))
 
-    def _after(self, error: BaseException | None) -> Pauses | None:
+    def _after(self, error: BaseException | None) -> Waits | None:
         # A framework may leave on another thread or task than it entered on.
         caller, entered, checker = _caller(), self._entered[::-1], self._checker
         entry = next((each for each in entered if each[0] == caller), entered[0])

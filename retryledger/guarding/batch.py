@@ -8,6 +8,7 @@ from retryledger.domain.commands import guard
 from retryledger.domain.commands.enqueue import create
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.commands.step import Step
+from retryledger.domain.events import RefusalReason
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome
 from retryledger.guarding.call import Call
@@ -72,7 +73,7 @@ class Batch:
             return refusal
         wait = self._limiter.admit(self._subject(call)) if call.is_limited else None
         if wait and not guard.is_lifted(job):
-            reason = "rate" if wait.cause == "retry_after" else wait.cause
+            reason: RefusalReason = "rate" if wait.cause == "retry_after" else wait.cause
             return Refusal(reason, wait.until, wait.reason)
         tried = Try(now, call.method, call.site)
         if call.id and guard.must_claim(job, policy) and not refusal:

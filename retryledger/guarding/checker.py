@@ -22,7 +22,7 @@ from retryledger.guarding.call import Call, Stop
 from retryledger.guarding.counts import origin, stored_url
 from retryledger.guarding.recorder import Recorder
 from retryledger.guarding.runs import Run
-from retryledger.guarding.waiting import Pause, Pauses
+from retryledger.guarding.waiting import WaitFor, Waits
 from retryledger.services.limiter import Limiter
 
 # A host's rate, or the end of a wait that a server named, is waited out for this many seconds.
@@ -77,7 +77,7 @@ class Checker:
         is_limited = self._has_limits and self._is_limited(origin(url))
         return Call(self.kind, method, url, stacks.site(), self.policy, is_limited, recorder.time())
 
-    def before(self, call: Call) -> Pauses | None:
+    def before(self, call: Call) -> Waits | None:
         """Afterwards, a call that has a `refusal` should not be sent."""
         run = self._runs.current(call) if self._runs else None
         pause = run.pause_for(call) if run else None
@@ -85,7 +85,7 @@ class Checker:
             return self._wait(call, run, pause)
         return None
 
-    def after(self, call: Call, reply: Reply) -> Pauses | None:
+    def after(self, call: Call, reply: Reply) -> Waits | None:
         if call.is_ignored:
             call.exchange = None
             return None
@@ -111,7 +111,7 @@ class Checker:
         call.exchange = None
         if not is_urgent or recorder.is_down:
             return None
-        stored = Pause(self.policy.store_timeout, recorder.wake(), is_optional=True)
+        stored = WaitFor(self.policy.store_timeout, recorder.wake(), is_optional=True)
         is_cut_off = reply is CANCELLED or reply.outcome is Outcome.UNKNOWN
         return None if is_cut_off else (each for each in [stored])  # a cancelled task must not wait
 
@@ -144,10 +144,10 @@ class Checker:
         failing = self.failing.get(call.id)  # its last failure may not be stored yet
         return bool(hold or policy.budget or (failing and failing.may_be_held))
 
-    def _wait(self, call: Call, run: Run | None, pause: float | None) -> Pauses:
+    def _wait(self, call: Call, run: Run | None, pause: float | None) -> Waits:
         recorder = self.recorder
         if not recorder.is_ready:  # a new process has to hear of holds before its first call
-            yield Pause(self.policy.store_timeout, recorder.wake(is_flush=True), is_optional=True)
+            yield WaitFor(self.policy.store_timeout, recorder.wake(is_flush=True), is_optional=True)
             recorder.is_ready = True
         if self.mode == "off":
             call.is_ignored = True
@@ -163,10 +163,10 @@ class Checker:
             # Its caller stopped waiting last time. If it does not this time, the call goes.
             self._report_refusal(call, refusal)
             call.refusal = None
-            yield Pause((last.duration or 0) + 1)
+            yield WaitFor((last.duration or 0) + 1)
         call.started = recorder.time()
 
-    def _slow(self, call: Call, run: Run, pause: float) -> Pauses:
+    def _slow(self, call: Call, run: Run, pause: float) -> Waits:
         if run.job and run.job.paused:
             call.id, call.refusal = run.job.id, guard.paused(self.recorder.now(), self.policy)
         elif not run.latest.refusal:  # one that spins on refusals is reported for those
@@ -183,11 +183,11 @@ class Checker:
             self._report(call, stop, id, "it keeps coming straight back after each failure")
         if self.mode == "enforce":
             try:
-                yield Pause(pause)
+                yield WaitFor(pause)
             finally:
                 run.ended_at = self.recorder.time()
 
-    def _ask(self, call: Call) -> Generator[Pause, None, Refusal | None]:
+    def _ask(self, call: Call) -> Generator[WaitFor, None, Refusal | None]:
         deadline = time.monotonic() + _LONGEST_WAIT
         while isinstance(answer := (yield from self._answer(call)), Refusal):
             left = (answer.run_at - self.recorder.now()).total_seconds()
@@ -196,15 +196,15 @@ class Checker:
                 return answer
             if self.mode != "enforce":
                 break
-            yield Pause(max(left, 0.001))
+            yield WaitFor(max(left, 0.001))
         return None
 
-    def _answer(self, call: Call) -> Generator[Pause, None, Refusal | Try]:
+    def _answer(self, call: Call) -> Generator[WaitFor, None, Refusal | Try]:
         recorder, limit = self.recorder, self.policy.store_timeout
         call.answer = None
         if not recorder.is_down:
             try:
-                yield Pause(limit, recorder.do((Batch.ask, call)))
+                yield WaitFor(limit, recorder.do((Batch.ask, call)))
             except GeneratorExit:
                 self._withdraw(call)
                 raise

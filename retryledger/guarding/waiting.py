@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from retryledger.adapters.clients import tasks
 
 
-class Pause(NamedTuple):
+class WaitFor(NamedTuple):
     seconds: float
     unless: concurrent.futures.Future[Any] | None = None
     """The wait ends early once this is done."""
@@ -23,10 +23,10 @@ class Pause(NamedTuple):
 # A task's time limit covers the guard's waits too, so it spends little on those it can do without.
 _OPTIONAL_IN_A_TASK = 0.2
 
-Pauses = Generator[Pause, None, None]
+Waits = Generator[WaitFor, None, None]
 
 
-def run(waits: Pauses | None) -> None:
+def run(waits: Waits | None) -> None:
     if waits is None:
         return
     with closing(waits):
@@ -34,7 +34,7 @@ def run(waits: Pauses | None) -> None:
             _block(wait)
 
 
-async def run_async(waits: Pauses | None) -> None:
+async def run_async(waits: Waits | None) -> None:
     if waits is None:
         return
     with closing(waits):
@@ -55,7 +55,7 @@ async def run_async(waits: Pauses | None) -> None:
                     done.cancel()
 
 
-def _block(wait: Pause) -> None:
+def _block(wait: WaitFor) -> None:
     if wait.unless is None:
         time.sleep(wait.seconds)
     else:
