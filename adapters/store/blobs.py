@@ -50,7 +50,8 @@ def refs_awaited_by_handlers(
 
 def damaged_blobs(session: Session) -> Iterator[Damage]:
     """A payload is checked against its digest. A result has none, so it only has to be readable."""
-    for job_id, ref, role, data in session.stream("SELECT job_id, ref, role, data FROM rl_blobs"):
+    sql = "SELECT job_id, ref, role, data FROM rl_blobs"
+    for job_id, ref, role, data in session.stream(sql, large=True):
         if not _is_sound(role, ref, as_bytes(data)):
             part = "payload" if role == "payload" else "result"
             yield Damage(job_id, part, f"its stored {role} is damaged")

@@ -89,8 +89,8 @@ class Session(forks.Watcher, ABC):
     def execute(self, sql: str, *params: Any) -> list[Row]: ...
 
     @abstractmethod
-    def stream(self, sql: str, *params: Any) -> Iterator[Row]:
-        """Like `execute`, in constant memory."""
+    def stream(self, sql: str, *params: Any, large: bool = False) -> Iterator[Row]:
+        """Like `execute`, in constant memory. Fewer rows are fetched at once if they are large."""
 
     @abstractmethod
     def upsert(self, table: Table, rows: Sequence[Row]) -> None:

@@ -171,8 +171,9 @@ class PostgresSession(Session):
     def execute(self, sql: str, *params: Any) -> list[Row]:
         return self.later(sql, *params)()
 
-    def stream(self, sql: str, *params: Any) -> Iterator[Row]:
-        name, size = f"stream_{next(self._stream_numbers)}", 100 if "rl_blobs" in sql else 2000
+    def stream(self, sql: str, *params: Any, large: bool = False) -> Iterator[Row]:
+        name = f"stream_{next(self._stream_numbers)}"
+        size = 100 if large or "rl_blobs" in sql else 2000
         self.later(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", *params)
         while True:
             yield from (rows := self.execute(f"FETCH {size} FROM {name}"))

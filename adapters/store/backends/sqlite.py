@@ -183,12 +183,12 @@ class SQLiteSession(Session):
             finally:
                 self._connection.text_factory = str
 
-    def stream(self, sql: str, *params: Any) -> Iterator[Row]:
+    def stream(self, sql: str, *params: Any, large: bool = False) -> Iterator[Row]:
         with self._in_use:
             cursor = self._run(sql, params)
             self._streams.add(cursor)
         try:
-            while rows := self._more(cursor, 1 if "rl_blobs" in sql else 500):
+            while rows := self._more(cursor, 1 if large or "rl_blobs" in sql else 500):
                 yield from rows
         finally:
             with self._in_use:
