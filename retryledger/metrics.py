@@ -50,6 +50,8 @@ _FAMILIES = {
 }
 
 _Sample = tuple[str, tuple[str, ...], float]
+_Totals = Counter[tuple[str, str, str]]
+"""By metric, kind and label."""
 
 
 def collector(ledger: AnyLedger) -> Collector:
@@ -96,46 +98,48 @@ def _families(samples: Iterable[_Sample]) -> list[Metric]:
 
 
 def _samples(transaction: Transaction, configured: Collection[str]) -> Iterator[_Sample]:
+    """Every series starts at 0, since `increase` cannot see the step that creates one."""
     session, now = transaction.session, to_micros(transaction.now)
     first_due = {kind.name: kind.send_at for kind in due.kinds(session)}
     rows = session.execute("SELECT metric, kind, label, value FROM rl_counters")
-    totals: Counter[tuple[str, str, str]] = Counter()
+    totals: _Totals = Counter()
     for metric, kind, label, value in rows:
         totals[metric.removeprefix("purged_"), kind, label] += value  # a counter must not fall
 
     # A guard's healthy calls make no job, so their kind may be known only from its counters.
     sending = {kind for metric, kind, _ in totals if metric == "outcomes"}
-    guarded = {kind for metric, kind, _ in totals if metric in ("refusals", "would_refuse")}
-
-    # Every series starts at 0, since `increase` cannot see the step that creates one.
     for kind in sorted({DEFAULT_KIND, *configured, *first_due, *sending}):
-        for name, metric, labels in (
-            ("submissions_total", "outcomes", sorted(map(str, SUCCESSES | FAILURES))),
-            ("deferrals_total", "deferrals", get_args(Hold)),
-            ("handler_runs_total", "handlers", get_args(HandlerStatus)),
-            ("jobs", "jobs", map(str, State)),
-        ):
-            yield from ((name, (kind, label), totals[metric, kind, label]) for label in labels)
-        forced = totals["submissions", kind, "forced"]
-        yield "claims_total", (kind,), totals["submissions", kind, "sent"] + forced
-        yield "forced_claims_total", (kind,), forced
-        yield "expired_claims_total", (kind,), totals["outcomes", kind, Outcome.CLAIM_EXPIRED]
-        for metric in ("unsent", "polls", "redirects", "resends"):
-            yield f"{metric}_total", (kind,), totals[metric, kind, ""]
+        yield from _of_sending(totals, kind)
         yield "queue_lag_seconds", (kind,), max(0, now - (first_due.get(kind) or now)) / 1e6
+    guarded = {kind for metric, kind, _ in totals if metric in ("refusals", "would_refuse")}
     for kind in sorted({GUARD_KIND, *configured, *guarded}):
-        for reason in get_args(RefusalReason):
-            for metric, mode in (("refusals", "enforce"), ("would_refuse", "observe")):
-                yield "refusals_total", (kind, reason, mode), totals[metric, kind, reason]
-            yield (
-                "observed_successes_total",
-                (kind, reason),
-                totals["observed_successes", kind, reason],
-            )
+        yield from _of_guarding(totals, kind)
     chosen = guard_state.mode(session)
     yield from (("guard_mode", (mode,), int(mode == chosen)) for mode in MODES)
     circuits = Counter(each.scope for each in limits.shut(session, transaction.now) if each.circuit)
     yield "open_circuits", ("job",), dashboard.count_job_circuits(session, now)
-    yield "open_circuits", ("host",), circuits["host"]
-    yield "open_circuits", ("endpoint",), circuits["endpoint"]
+    yield from (("open_circuits", (scope,), circuits[scope]) for scope in ("host", "endpoint"))
     yield "store_up", (), 1
+
+
+def _of_sending(totals: _Totals, kind: str) -> Iterator[_Sample]:
+    for name, metric, labels in (
+        ("submissions_total", "outcomes", sorted(map(str, SUCCESSES | FAILURES))),
+        ("deferrals_total", "deferrals", get_args(Hold)),
+        ("handler_runs_total", "handlers", get_args(HandlerStatus)),
+        ("jobs", "jobs", map(str, State)),
+    ):
+        yield from ((name, (kind, label), totals[metric, kind, label]) for label in labels)
+    forced = totals["submissions", kind, "forced"]
+    yield "claims_total", (kind,), totals["submissions", kind, "sent"] + forced
+    yield "forced_claims_total", (kind,), forced
+    yield "expired_claims_total", (kind,), totals["outcomes", kind, Outcome.CLAIM_EXPIRED]
+    for metric in ("unsent", "polls", "redirects", "resends"):
+        yield f"{metric}_total", (kind,), totals[metric, kind, ""]
+
+
+def _of_guarding(totals: _Totals, kind: str) -> Iterator[_Sample]:
+    for reason in get_args(RefusalReason):
+        yield "refusals_total", (kind, reason, "enforce"), totals["refusals", kind, reason]
+        yield "refusals_total", (kind, reason, "observe"), totals["would_refuse", kind, reason]
+        yield "observed_successes_total", (kind, reason), totals["observed_successes", kind, reason]

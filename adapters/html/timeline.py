@@ -8,9 +8,10 @@ from typing import Self
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.time import from_micros
+from retryledger.projections.audit.questions import DAY, HOUR
 from retryledger.projections.submission import SECOND
 
-MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+MINUTE = 60 * SECOND
 
 # Fifteen colours cannot be told apart, so outcomes share them. From the bottom of a column up.
 SHADES = {

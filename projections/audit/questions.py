@@ -15,6 +15,7 @@ GROUPINGS = (
     "url", "route", "prefix", "job", "host", "endpoint", "kind", "tag", "client", "user", "site",
     "method", "outcome", "status", "status_class", "day", "hour",
 )  # fmt: skip
+TIMES = frozenset({"day", "hour"})
 
 
 @dataclass(frozen=True)

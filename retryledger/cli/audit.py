@@ -17,7 +17,7 @@ from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, PolicyName
 from retryledger.cli.output import print_json, say, warn
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import read_moment, zone_named
-from retryledger.projections.audit.questions import GROUPINGS, groupings
+from retryledger.projections.audit.questions import GROUPINGS, TIMES, groupings
 from retryledger.services.auditing import auditor
 from retryledger.services.auditing.filters import Filters, scope_of
 from retryledger.services.auditing.rows import notes_on, rows_of
@@ -123,7 +123,7 @@ def audit(
     """
     loops, fields = loops or fail_on_loop, groupings(by or "url")
     if top is None:  # a series in time with its quiet hours missing would mislead
-        top = sys.maxsize if csv or {"day", "hour"}.issuperset(fields) else 20
+        top = sys.maxsize if csv or TIMES.issuperset(fields) else 20
     if csv and (json or loops):
         raise InvalidInput("--csv prints one table alone; leave out --json and --loops")
     if rows and (loops or html or quota or compare):

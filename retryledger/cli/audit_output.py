@@ -9,7 +9,7 @@ from retryledger.cli.output import print_csv, print_json_lines, print_table, say
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
 from retryledger.projections.audit.answers import Audit, Group, OverQuota, Period
-from retryledger.projections.audit.questions import Scope
+from retryledger.projections.audit.questions import TIMES, Scope
 from retryledger.services.auditing.rows import FIELDS
 
 _OVER_QUOTA = ("url", "peak", "first", "last")
@@ -131,7 +131,7 @@ def _print_groups(found: Audit, by: Sequence[str]) -> None:
         return "-" if name in by and value in (None, "") else value
 
     # Names come last, where a long URL pushes nothing out of line. A series starts with its time.
-    leading = 1 if by[0] in ("day", "hour") else 0
+    leading = 1 if by[0] in TIMES else 0
     columns = [*names[:leading], *counts, *names[leading:]]
     headings = ["repeats" if name == "repeat_share" else name for name in columns]
     print_table(headings, ([cell(group, name) for name in columns] for group in groups))
@@ -170,7 +170,7 @@ def _names(by: Sequence[str]) -> list[str]:
 
 def _in_order(groups: Sequence[Group], by: Sequence[str]) -> Sequence[Group]:
     """In time order if a time comes first in the grouping, and else the largest first."""
-    return sorted(groups, key=lambda g: getattr(g, by[0])) if by[0] in ("day", "hour") else groups
+    return sorted(groups, key=lambda g: getattr(g, by[0])) if by[0] in TIMES else groups
 
 
 def _plain(value: object) -> object:

@@ -17,13 +17,12 @@ from retryledger.adapters.store.queries.scopes import (
     submissions_in,
     under,
 )
-from retryledger.adapters.store.queries.submissions import COLUMNS as COLUMNS
-from retryledger.adapters.store.queries.submissions import FLAGS as FLAGS
+from retryledger.adapters.store.queries.submissions import COLUMNS, FLAGS
 from retryledger.domain.outcomes import FAILURES, Outcome
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import ID
 from retryledger.projections.audit.answers import Audit, Group
-from retryledger.projections.audit.questions import DAY, HOUR, Scope
+from retryledger.projections.audit.questions import DAY, HOUR, TIMES, Scope
 from retryledger.projections.submission import repeat_share
 from retryledger.projections.traffic import AUDIT, FURTHER, PURGED, SUMS, UNANSWERED
 
@@ -72,21 +71,27 @@ def _aliased(columns: Mapping[str, str]) -> str:
 # As `traffic.is_folded`: the URL stands for many, whose calls a guard counted together.
 _FOLDED, _FOLDS = "(url LIKE ? OR url LIKE ? OR url LIKE ?)", (f"%{ID}%", "%/*", "%?*")
 
+_OF_A_ROW = {
+    "sent": "calls",
+    "failures": "calls * failed",
+    "imported": "calls * imported",
+    "unanswered": f"CASE WHEN failed = 1 AND {one_of(UNANSWERED)} THEN calls - unreached END",
+    **{name: name for name in ("forced", *SUMS)},
+}
 _OF_A_GROUP = {
-    "submissions": total("calls"),
-    "failures": total("calls * failed"),
-    "requests": total("calls + polls + redirects + resends - unreached"),
+    "submissions": total("sent"),
+    "failures": total("failures"),
+    "requests": total("sent + polls + redirects + resends - unreached"),
     "urls": "count(DISTINCT url)",
     # No folded call is a repeat.
-    "more_firsts": f"{total('calls', 'folded')} - count(DISTINCT url) FILTER (WHERE folded)",
+    "more_firsts": f"{total('sent', 'folded')} - count(DISTINCT url) FILTER (WHERE folded)",
 }
 _OF_ALL = {
     **_OF_A_GROUP,
-    **{name: total(name) for name in ("forced", *SUMS)},
-    **{name: total(f"calls * {name}") for name in ("imported", "purged")},
-    "folded": total("calls", "folded"),
-    "unanswered": total("calls - unreached", f"failed = 1 AND {one_of(UNANSWERED)}"),
-    "first": "min(at)",
+    **{name: total(name) for name in ("imported", "unanswered", "forced", *SUMS)},
+    "purged": total("sent * purged"),
+    "folded": total("sent", "folded"),
+    "first": "min(earliest)",
 }
 _OF_REFUSALS = {
     "refused": total("calls", "enforced = 1 AND reason <> 'slowed'"),
@@ -95,7 +100,6 @@ _OF_REFUSALS = {
     "would_refuse_succeeded": total("succeeded", "enforced = 0 AND reason <> 'slowed'"),
     "would_slow": total("calls", "enforced = 0 AND reason = 'slowed'"),
 }
-_COUNTED = f"url, kind, endpoint, outcome, at, calls, purged, {', '.join([*FLAGS, *SUMS])}"
 
 
 def count(
@@ -113,25 +117,20 @@ def count(
     With `split`, each group has its counts before and after that time. The purged days in the
     scope `days` are added to the totals and, with `group_days`, to the groups.
     """
-    keys, of_keys = _keys(session, scope, by)
-    rows, of_rows = _rows(session, scope, days)
-    folded, of_folded = (_FOLDED, _FOLDS) if has_folded(session) else ("FALSE", ())
-    group = {name: f"by_{name}" for name in by}
-    columns = _beside(by) | group | _OF_A_GROUP | _sides(split) | {"groups": "count(*) OVER ()"}
+    cells, params = _cells(session, scope, by, split, days)
+    keys = {name: f"by_{name}" for name in by}
+    sides = {name: total(f'"{name}"') for name in _sides(split)}
+    columns = _beside(by) | keys | _OF_A_GROUP | sides | {"groups": "count(*) OVER ()"}
     order = ", ".join(["{0}submissions DESC", *(f'{{0}}"{name}" NULLS FIRST' for name in by)])
     found = session.execute(
         f"""
-        WITH matching AS (
-            SELECT {", ".join(f"{sql} AS by_{name}" for name, sql in keys.items())},
-                {folded} AS folded, {_COUNTED}
-            FROM ({rows}) submissions
-        )
-        SELECT * FROM (SELECT {_aliased(_OF_ALL)} FROM matching) totals LEFT JOIN (
-            SELECT {_aliased(columns)} FROM matching {"" if group_days else "WHERE purged = 0"}
-            GROUP BY {", ".join(group.values())} ORDER BY {order.format("")} LIMIT ?
+        WITH cells AS ({cells})
+        SELECT * FROM (SELECT {_aliased(_OF_ALL)} FROM cells) totals LEFT JOIN (
+            SELECT {_aliased(columns)} FROM cells {"" if group_days else "WHERE purged = 0"}
+            GROUP BY {", ".join(keys.values())} ORDER BY {order.format("")} LIMIT ?
         ) largest ON TRUE ORDER BY {order.format("largest.")}
         """,
-        *(*of_keys, *of_folded, *of_rows, max(1, min(top, ALL))),  # one tells how many there are
+        *(*params, max(1, min(top, ALL))),  # it takes one group to tell how many there are
     )
     totals = _with_share(dict(zip(_OF_ALL, found[0], strict=False)))
     failures, first = totals.pop("failures"), totals.pop("first")
@@ -139,6 +138,28 @@ def count(
     groups = [_group(each, scope) for each in largest if each.pop("groups")]
     audit = Audit(**totals, top=tuple(groups[:top]), groups=found[0][-1] or 0)
     return Counted(audit, failures, first)
+
+
+def _cells(
+    session: Session, scope: Scope, by: Sequence[str], split: int | None, days: Scope | None
+) -> tuple[str, list[Any]]:
+    """The matching rows, as counts that each belong to one group and one URL.
+
+    Adding up a URL's rows first is the quicker way, unless groups by time leave few to add.
+    """
+    keys, of_keys = _keys(session, scope, by)
+    rows, of_rows = _rows(session, scope, days)
+    folded, of_folded = (_FOLDED, _FOLDS) if has_folded(session) else ("FALSE", ())
+    names = {f"by_{name}": sql for name, sql in keys.items()} | {"url": "url", "purged": "purged"}
+    parts = {name: ("sum", sql) for name, sql in (_OF_A_ROW | _sides(split)).items()}
+    parts |= {"earliest": ("min", "at"), "a_kind": ("min", "kind")}
+    parts |= {"low": ("min", "endpoint"), "high": ("max", "endpoint")}
+    adding = TIMES.isdisjoint(by)
+    counts = {name: f"{how}({sql})" if adding else sql for name, (how, sql) in parts.items()}
+    return (
+        f"SELECT {_aliased(names | counts | {'folded': folded})} FROM ({rows}) submissions "
+        + (f"GROUP BY {', '.join(names)}" if adding else "")
+    ), [*of_keys, *of_folded, *of_rows]
 
 
 def _rows(session: Session, scope: Scope, days: Scope | None) -> tuple[str, list[Any]]:
@@ -161,7 +182,7 @@ def _rows(session: Session, scope: Scope, days: Scope | None) -> tuple[str, list
 
 def _keys(session: Session, scope: Scope, by: Sequence[str]) -> tuple[dict[str, str], list[Any]]:
     """The SQL for each field that is grouped by, and its parameters."""
-    local = f"at + {_offset(session, scope)}" if {"day", "hour"} & set(by) else "at"
+    local = f"at + {_offset(session, scope)}" if TIMES.intersection(by) else "at"
     longest_first = sorted(scope.filters.get("prefix", ()), key=len, reverse=True)
     cases: list[Condition] = []
     for prefix in longest_first if "prefix" in by else ():
@@ -194,8 +215,8 @@ def _offset(session: Session, scope: Scope) -> str:
 
 def _beside(by: Sequence[str]) -> dict[str, str]:
     """What helps a reader to recognise a group."""
-    of_job = {"url": "min(url)", "kind": "min(kind)"}
-    of_host = {"endpoint": "CASE WHEN min(endpoint) = max(endpoint) THEN min(endpoint) END"}
+    of_job = {"url": "min(url)", "kind": "min(a_kind)"}
+    of_host = {"endpoint": "CASE WHEN min(low) = max(high) THEN min(low) END"}
     return (of_job if "job" in by else {}) | (of_host if "host" in by else {})
 
 
@@ -204,8 +225,8 @@ def _sides(split: int | None) -> dict[str, str]:
     if split is None:
         return {}
     return {
-        "before": total("calls", f"at + purged * {DAY - 1} < {split:d}"),
-        "after": total("calls", f"at >= {split:d}"),
+        "before": f"CASE WHEN at + purged * {DAY - 1} < {split:d} THEN calls END",
+        "after": f"CASE WHEN at >= {split:d} THEN calls END",
     }
 
 
