@@ -31,6 +31,7 @@ QUESTIONS = (
     ("--since 2026-01-30 --by host", FILTERED, None),
     ("--prefix /page/1 --status 5xx --by route", FILTERED, None),
     ("--route /page/{id} --client 10.0.1.1 --by day --timezone Europe/Paris", FILTERED, None),
+    ("--since 2026-01-03 --until 2026-01-13 --by day --timezone Europe/Paris", FILTERED, None),
     ("--by host,status", FULL, URLS * EACH),
     ("--by hour", FULL, URLS * EACH),
     ("--quota 24/24h", FULL, URLS * EACH),
@@ -85,6 +86,9 @@ def measure(name: str, db: str) -> None:
         took = command(db, arguments, total)
         detail = f"{took:.2f} s, of which {max(0, took - base['start']):.2f} s is the query"
         show(f"{name}: audit {arguments}", f"{took / base['count']:.1f}x", detail, took < target)
+    rows = run([*CLI, "audit", "--db", db, "--prefix", "/page/11", "--rows"])
+    count = len(rows.output.splitlines()) - 1
+    show(f"{name}: audit --rows", f"{rows.seconds / base['count']:.1f}x", f"{count:,} rows")
 
 
 def command(db: str, arguments: str, total: int | None) -> float:
