@@ -5,8 +5,8 @@
 1. Subjects. `messages` turns a log's other lines into rows, and `sameness` joins requests that
    are one job although their URLs differ.
 2. Stretches. `stretches` finds the runs of each subject that pass the `thresholds`.
-3. Is it a loop? `judgement` says so unless something excuses it, and asks `rhythm` whether a
-   machine made it. `storms` looks across jobs.
+3. Is it a loop? `judgement` asks `rhythm` whether a machine made it, and says so unless one of
+   the `excuses` applies. `storms` looks across jobs.
 4. Why? `patterns` names the kind of loop, `causes` what went wrong, and `estimates` the client's
    settings. `cases` puts these into the `verdicts`, and `scenarios` runs a policy against them.
 

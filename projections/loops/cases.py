@@ -13,7 +13,8 @@ from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.time import after, from_micros
 from retryledger.domain.urls import host_of, route
 from retryledger.projections.loops.estimates import estimate
-from retryledger.projections.loops.judgement import Excused, Looping
+from retryledger.projections.loops.excuses import Excused
+from retryledger.projections.loops.judgement import Looping
 from retryledger.projections.loops.patterns import change_for, diagnose, longest_run
 from retryledger.projections.loops.rows import Rows
 from retryledger.projections.loops.scenarios import scenario_of

@@ -126,7 +126,7 @@ def _no_retry(loop: Looping) -> Finding | None:
 def _schedule(loop: Looping) -> str | None:
     """What shows that the requests would have been sent even if none had failed."""
     stretch, rows = loop.stretch, loop.stretch.failures
-    period = rows.rhythm.period or rows.rhythm.beat or 0
+    period = rows.rhythm.period or (not rows.rhythm.bursts and rows.rhythm.beat) or 0
     if period < QUICKEST_TIMER or stretch.work or stretch.among:
         return None
     if traffic.is_probe(rows.first.url, rows.commonest("agent"), rows.commonest("message")):

@@ -151,7 +151,7 @@ class Rhythm:
         if self.bursts:
             return f"in bursts of {self.bursts.size}"
         if self.beat:
-            return f"every {spoken(self.beat)}"
+            return f"{'several ' * (self.beat > 1.5 * self.usual)}every {spoken(self.beat)}"
         if self.cycle:
             return f"{self.cycle[0]} times every {spoken(self.cycle[1])}"
         if self.backs_off:
@@ -159,11 +159,8 @@ class Rhythm:
         if self.usual < 0.5:
             seconds = Counter(map(int, accumulate(self.gaps, initial=0.0)))
             return f"up to {max(seconds.values()):,} a second"
-        return (
-            f"about every {spoken(self.usual)}"
-            if self.period
-            else f"a median {spoken(self.usual)} apart"
-        )
+        usual = spoken(self.usual)
+        return f"about every {usual}" if self.period else f"a median {usual} apart"
 
 
 def machine_part(gaps: Gaps, rhythm: Rhythm, program: bool, fewest: int) -> tuple[int, int] | None:

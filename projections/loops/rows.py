@@ -77,6 +77,11 @@ class Rows:
         """Whether more than so many of them come within so many seconds."""
         return len(self) > count and (self.frame["at"].diff(count) < seconds * SECOND).any()
 
+    def counts_up(self, fewest: int) -> bool:
+        """Whether the client's own count of its tries shows a run of at least so many."""
+        tries = self.frame["attempt"].drop_nulls()
+        return tries.n_unique() >= fewest and (tries.diff() == 1).sum() >= (tries > 0).sum() / 2
+
     @cached_property
     def rhythm(self) -> Rhythm:
         return Rhythm(self.gaps, self.blur, self.restarts)

@@ -7,6 +7,7 @@ from functools import cached_property
 import polars as pl
 
 from retryledger.domain.time import DAY
+from retryledger.projections.loops import traffic
 from retryledger.projections.loops.frames import (
     FAILED,
     GUARDED,
@@ -68,6 +69,11 @@ class Stretch:
     def successes_before(self, rows: int) -> Rows:
         """Those among so many rows of the job before the stretch."""
         return Rows(self.job.slice(0, self.start).tail(rows)).where("succeeded")
+
+    @property
+    def named(self) -> bool:
+        """Whether its id, its payload or the URL itself says what the work is."""
+        return self.identified or traffic.names_a_page(self.rows.first.url)
 
     @property
     def work(self) -> str | None:

@@ -41,7 +41,3 @@ class Thresholds:
     def fewest(self) -> int:
         """The shortest run of failures that can pass."""
         return min(self.failures, self.daily_failures + 1)
-
-
-def fewest_failures(thresholds: Thresholds) -> int:
-    return thresholds.fewest

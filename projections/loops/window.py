@@ -6,9 +6,9 @@ that a slow loop is not pushed out by a busy server's healthy traffic.
 
 import polars as pl
 
-from retryledger.projections.loops.frames import FAILED, REDIRECTED, SCHEMA
+from retryledger.projections.loops.frames import FAILED, REDIRECTED, SCHEMA, WRITES
 from retryledger.projections.loops.messages import LINES
-from retryledger.projections.loops.thresholds import READS, Thresholds
+from retryledger.projections.loops.thresholds import Thresholds
 
 LATEST_ROWS = 20_000
 REPEATING_ROWS, STRAY_ROWS, MESSAGE_ROWS = 15_000, 5000, 20_000
@@ -16,7 +16,6 @@ _OF_ONE_JOB = 1000
 _REPEATS = 3
 
 _TROUBLED = FAILED | REDIRECTED
-_WRITES = ~pl.col("method").cast(pl.String).is_in(READS).fill_null(False)
 _KEY = pl.col("key")
 
 
@@ -42,12 +41,12 @@ class Window:
         """Returns whether any of these could make a loop, or add to one."""
         self._rows = pl.concat([self._rows, self._keyed_rows(rows)])
         self._messages = pl.concat([self._messages, _keyed_messages(messages)])
-        return bool(messages.height or rows.select((_TROUBLED | _WRITES).any()).item())
+        return bool(messages.height or rows.select((_TROUBLED | WRITES).any()).item())
 
     def frames(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The submissions and the messages."""
         # Without the successes around them, scattered old failures would look like one run.
-        repeats = self._repeats(_TROUBLED | _WRITES)
+        repeats = self._repeats(_TROUBLED | WRITES)
         rows = self._rows.filter(repeats | (pl.int_range(pl.len()) >= self._earlier))
         return rows.drop("key").cast(SCHEMA), self._messages.drop("key").cast(LINES)
 
@@ -55,12 +54,12 @@ class Window:
         rows = self._rows.with_row_index("row")
         latest = rows.tail(LATEST_ROWS)
         if rows.height > latest.height:
-            rows = rows.filter((_TROUBLED | _WRITES).any().over(_KEY))
+            rows = rows.filter((_TROUBLED | WRITES).any().over(_KEY))
             failing = _TROUBLED.any().over(_KEY)
             # Each sort has its own room, so that a flood of one cannot push out another.
             parts = (
                 self._most_recent(rows.filter(sort, self._repeats(counts) == often), most, counts)
-                for sort, counts in ((failing, _TROUBLED), (~failing, _WRITES))
+                for sort, counts in ((failing, _TROUBLED), (~failing, WRITES))
                 for often, most in ((True, REPEATING_ROWS), (False, STRAY_ROWS))
             )
             earlier = pl.concat(parts).filter(pl.col("row") < latest["row"][0])

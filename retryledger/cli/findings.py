@@ -1,6 +1,6 @@
 """The options of every command that looks for loops."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -60,15 +60,3 @@ def thresholds_from(
         daily_successes=daily_successes or usual.daily_successes,
         per_client=not merge_clients,
     )
-
-
-def print_verdicts(*arguments: Any, **options: Any) -> None:
-    from retryledger.cli import verdict_text
-
-    verdict_text.print_verdicts(*arguments, **options)
-
-
-def print_incident(*arguments: Any, **options: Any) -> None:
-    from retryledger.cli import verdict_text
-
-    verdict_text.print_incident(*arguments, **options)
