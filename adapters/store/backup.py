@@ -57,7 +57,7 @@ def export_ledger(session: Session, file: IO[bytes]) -> Transferred:
     if (last := session.last_position()) > position:
         write(to_json({"last_position": last}))
     sql = f"SELECT {BLOBS.columns} FROM rl_blobs ORDER BY job_id, ref"
-    for job_id, ref, role, at, data in session.stream(sql):
+    for job_id, ref, role, at, data in session.stream(sql, large=True):
         text = base64.b64encode(as_bytes(data)).decode()
         write(to_json({"id": job_id, "ref": ref, "role": role, "at": at, "base64": text}))
         blobs += 1
