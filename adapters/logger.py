@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import traceback
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Literal
@@ -45,17 +46,22 @@ def log(
         reason = mask_text(reason)
         line = Line(component=component, stage=stage, job=job, decision=decision, reason=reason)
         line.update(more)
-        log_line(level, line, error)
+        logger.handle(_record(level, line, error))
 
 
-def log_line(level: Level, line: Line, error: BaseException | None = None) -> None:
+def log_lines(lines: Iterable[tuple[Level, Line]]) -> None:
     """For fields that are masked already, as those of events are."""
-    if logger.isEnabledFor(number := _LEVELS[level]):
-        trace = (type(error), error, error.__traceback__) if error else None
-        # `logger.log` would only add a search of the stack for this very line.
-        record = logger.makeRecord(logger.name, number, __file__, 0, line, (), trace)
-        record.retryledger = line
+    wanted = [level for level, number in _LEVELS.items() if logger.isEnabledFor(number)]
+    for record in [_record(level, line) for level, line in lines if level in wanted]:
         logger.handle(record)
+
+
+def _record(level: Level, line: Line, error: BaseException | None = None) -> logging.LogRecord:
+    """`logger.log` would only add a search of the stack for this very line."""
+    trace = (type(error), error, error.__traceback__) if error else None
+    record = logger.makeRecord(logger.name, _LEVELS[level], __file__, 0, line, (), trace)
+    record.retryledger = line
+    return record
 
 
 class LogFormatter(logging.Formatter):

@@ -1,7 +1,6 @@
 """`work`."""
 
 import asyncio
-import gc
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -76,7 +75,6 @@ def work(
         given["policy"] = load_policy(policy)
         settings = Config(**given)
     _allow_sockets(concurrency)
-    gc.freeze()  # what is loaded by now lives for good, so collections need not walk it
     # This comes first, since a bad configuration must not even create the ledger.
     setup = set_up(settings, courier.best_sender(settings))
     store = Store(db)

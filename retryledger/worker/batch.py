@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from retryledger.adapters.config.hooks import described
 from retryledger.adapters.http.orders import FullReply, Order
@@ -58,6 +58,15 @@ class InHand(NamedTuple):
 
     def has_results(self) -> bool:
         return bool(self.sent or self.handled)
+
+
+class _Content(NamedTuple):
+    """What is stored for a job's next request."""
+
+    payload: Payload | None = None
+    """None if it was erased, which the sender reports."""
+    ticket: str | None = None
+    damaged: Literal["payload", "ticket"] | None = None
 
 
 @dataclass
@@ -163,64 +172,59 @@ class Writer:
         counting = [limiter.counting(subject) for subject in subjects]
         taken = limiter.try_lock(chain.from_iterable(counting))
         blobs = self._transaction.blobs([(job.id, ref) for job in jobs for ref in _refs(job)])
-        for job, subject, limits in zip(jobs, subjects, counting, strict=True):
-            if any(
-                it.id in taken or (it.scope == "host" and not limiter.room(it)) for it in limits
-            ):
+        contents, claimed = [_content(job, blobs) for job in jobs], []
+        for job, subject, limits, content in zip(jobs, subjects, counting, contents, strict=True):
+            if limits and not self._may_send(limits, taken):
                 continue
             try:
-                step, order = self._claim(job, limits, blobs)
+                step = self._claim(job, limits, content)
             except _DAMAGE as error:
                 self._set_aside(job.id, described(error))
                 continue
             self._apply(job, step)
-            if order:
+            if step.status in ("claimed", "polling"):
                 limiter.count(subject, limits)
-                self.batch.orders.append(
-                    Outbound(step.job, order, subject, limiter.address(subject))
-                )
+                claimed.append((step.job, subject, content))
+        self.batch.orders = [
+            Outbound(job, self._order(job, content), subject, limiter.address(subject))
+            for job, subject, content in claimed
+        ]
 
-    def _claim(self, job: Job, limits: Sequence[Limit], blobs: Blobs) -> tuple[Step, Order | None]:
-        now, kind = self._transaction.now, self._setup.config.kind(job.kind)
+    def _may_send(self, limits: Sequence[Limit], taken: set[str]) -> bool:
+        if any(limit.id in taken for limit in limits):
+            return False
+        return all(self.limiter.room(limit) for limit in limits if limit.scope == "host")
+
+    def _claim(self, job: Job, limits: Sequence[Limit], content: _Content) -> Step:
+        now, (payload, _, damaged) = self._transaction.now, content
         if not job.is_due(now):
-            return Step(job, (), "skipped"), None
-        payload_ref, ticket_ref = _refs(job)
-        payload = ticket = None
-        if payload_ref and job.payload:  # else it was erased, which the sender reports
-            payload = _payload_of(payload_ref, blobs.get((job.id, payload_ref)))
-            if payload is None:
-                return control.reject(job, now, "its stored payload is damaged"), None
-        if job.claim:
-            ticket = _ticket_of(blobs.get((job.id, ticket_ref)) if ticket_ref else b"")
-            if ticket is None:
-                return control.reject(job, now, "its stored ticket is damaged"), None
-        if deferred := self.limiter.defer(job, limits):
-            return deferred, None
-        step = send.claim(
-            job,
-            now,
-            self._policy(job.kind),
-            method=kind.method_for(payload) if payload else None,
-            endpoint=self._setup.endpoints.get(job.kind),
-        )
-        held = step.job.claim
-        if step.status not in ("claimed", "polling") or not (held and held.token):
-            return step, None
-        conditional = kind.conditional and job.result
+            return Step(job, (), "skipped")
+        if damaged:
+            return control.reject(job, now, f"its stored {damaged} is damaged")
+        if limits and (deferred := self.limiter.defer(job, limits)):
+            return deferred
+        method = self._setup.config.kind(job.kind).method_for(payload) if payload else None
+        endpoint = self._setup.endpoints.get(job.kind)
+        return send.claim(job, now, self._policy(job.kind), method=method, endpoint=endpoint)
+
+    def _order(self, job: Job, content: _Content) -> Order:
+        assert job.claim
+        assert job.claim.token
+        conditional = job.result and self._setup.config.kind(job.kind).conditional
         earlier = self._transaction.blob(job.id, job.result) if conditional else None
-        return step, Order(
+        return Order(
             kind=job.kind,
-            token=held.token,
-            idempotency_key=step.job.idempotency_key,
-            payload=payload,
-            ticket=ticket,
-            claimed_at=now,
+            token=job.claim.token,
+            idempotency_key=job.idempotency_key,
+            payload=content.payload,
+            ticket=content.ticket,
+            claimed_at=self._transaction.now,
             started=self._started,
-            unsent=step.job.unsent,
-            trace=step.job.trace,
-            result=step.job.result,
+            unsent=job.unsent,
+            trace=job.trace,
+            result=job.result,
             last_result=result_head(earlier),
-            job=None if self._setup.sender.is_apart else step.job,
+            job=None if self._setup.sender.is_apart else job,
         )
 
     def _start_run(self, run: HandlerRun) -> None:
@@ -292,18 +296,25 @@ def _refs(job: Job) -> tuple[str | None, str | None]:
     return (job.claim.payload, job.claim.ticket) if job.claim else (job.payload, None)
 
 
+def _content(job: Job, blobs: Blobs) -> _Content:
+    (payload_ref, ticket_ref), payload = _refs(job), None
+    if payload_ref and job.payload:
+        payload = _payload_of(payload_ref, blobs.get((job.id, payload_ref)))
+        if payload is None:
+            return _Content(damaged="payload")
+    if not job.claim:
+        return _Content(payload)
+    try:
+        return _Content(payload, blobs[job.id, ticket_ref].decode() if ticket_ref else "")
+    except (KeyError, UnicodeDecodeError):
+        return _Content(damaged="ticket")
+
+
 def _payload_of(ref: str, data: bytes | None) -> Payload | None:
     try:
         payload = Payload.load(data or b"")
         return payload if payload.ref == ref else None
     except _DAMAGE:
-        return None
-
-
-def _ticket_of(data: bytes | None) -> str | None:
-    try:
-        return None if data is None else data.decode()
-    except UnicodeDecodeError:
         return None
 
 

@@ -96,9 +96,7 @@ class Plan:
             self.next_at = min(moment, self.next_at or moment)
 
     def due(self, rows: list[tuple[str, int]], by: int) -> list[str]:
-        for _, at in rows:
-            if at > by:
-                self.wake_at(at)
+        self.wake_at(min((at for _, at in rows if at > by), default=0))
         return [id for id, at in rows if at <= by]
 
     def wait_for(self, closed: Closed) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
 
-from retryledger.adapters.logger import Level, Line, log, log_line, logger
+from retryledger.adapters.logger import Level, Line, log, log_lines, logger
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import events as ev
@@ -104,10 +104,10 @@ def _is_open(limiter: Limiter, host: str, now: datetime) -> bool:
 
 
 def log_batch(batch: Batch) -> None:
-    verbose = logger.isEnabledFor(logging.INFO)
-    for appended in batch.journal:
-        if verbose or not isinstance(appended.event, ev.Claimed | ev.Succeeded):
-            log_line(*_line(appended))
+    journal = batch.journal
+    if not logger.isEnabledFor(logging.INFO):
+        journal = [it for it in journal if not isinstance(it.event, ev.Claimed | ev.Succeeded)]
+    log_lines([_line(appended) for appended in journal])
     for run, event in batch.handled:
         if isinstance(event, ev.HandlerFinished):
             level: Level = "warning" if event.skipped else "info"

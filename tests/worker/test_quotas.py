@@ -16,6 +16,7 @@ from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Led
 from retryledger.cli import url_check
 from retryledger.domain.hosts import HostTable
 from retryledger.domain.quotas import Rate, Window
+from retryledger.services.enqueueing.enqueue import check_all
 from retryledger.services.limiter import Limiter, Subject
 from retryledger.testing import Harness
 
@@ -97,9 +98,9 @@ def test_no_period_holds_more_than_the_rate_and_the_window_stays_small(most, gap
         assert bool(room) == (window.frees_at(rate) <= now)
         recent = [sum(at > now - timedelta(seconds=s) for at in sent) for s in (60, 60.6)]
         assert most - recent[1] <= room <= most - recent[0]
-        if count := min(room, 20):
-            window = window.add(rate, now, count)
-            sent += [now] * count
+        for _ in range(min(room, 20)):
+            window = window.add(rate, now)
+            sent.append(now)
         assert len(window.sends) <= 101
 
 
@@ -134,10 +135,11 @@ def test_check_keeps_to_a_rate_and_still_probes_every_url_once(server, monkeypat
         return web.Response(status=429, headers={"retry-after": "1", **NONE_LEFT})
 
     server.routes["a"] = refuse
-    requests = [Request(server.url(f"/a/{n}")) for n in range(3)]
+    config = Config(hosts={"*": {"rate": "2/1h"}})
+    requests = check_all([server.url(f"/a/{n}") for n in range(3)], config)
     with time_machine.travel(START) as clock:
         monkeypatch.setattr(url_check, "time", SimpleNamespace(sleep=lambda _: clock.shift(HOUR)))
-        found = url_check.check(requests, Config(hosts={"*": {"rate": "2/1h"}}), 30, 4)
+        found = url_check.check(requests, config, 30, 4)
     assert ([health.status for health in found], len(server.seen)) == ([429] * 3, 3)
 
 
