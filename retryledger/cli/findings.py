@@ -1,11 +1,11 @@
 """The options of every command that looks for loops."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from retryledger.projections.loops.thresholds import Thresholds
+from retryledger.cli.groups import Group
+from retryledger.projections.loops.thresholds import Thresholds
 
 LoopFailures = Annotated[
     int | None,
@@ -43,20 +43,22 @@ FailOnLoop = Annotated[
 
 
 def thresholds_from(
-    failures: int | None,
-    gap: str | None,
-    daily_failures: int | None,
-    daily_successes: int | None,
-    merge_clients: bool = False,
-) -> "Thresholds":
+    loop_failures: LoopFailures = None,
+    loop_gap: LoopGap = None,
+    loop_daily_failures: LoopDailyFailures = None,
+    loop_daily_successes: LoopDailySuccesses = None,
+    merge_clients: MergeClients = False,
+) -> Thresholds:
     from retryledger.domain.time import seconds
-    from retryledger.projections.loops.thresholds import Thresholds
 
     usual = Thresholds()
     return Thresholds(
-        failures=failures or usual.failures,
-        gap=usual.gap if gap is None else seconds(gap),
-        daily_failures=daily_failures or usual.daily_failures,
-        daily_successes=daily_successes or usual.daily_successes,
+        failures=loop_failures or usual.failures,
+        gap=usual.gap if loop_gap is None else seconds(loop_gap),
+        daily_failures=loop_daily_failures or usual.daily_failures,
+        daily_successes=loop_daily_successes or usual.daily_successes,
         per_client=not merge_clients,
     )
+
+
+Judging = Annotated[Thresholds, Group(thresholds_from)]
