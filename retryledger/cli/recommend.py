@@ -43,14 +43,10 @@ def recommend(
         str | None, value("DURATION", "Survive an outage this long, whatever the log shows.")
     ] = None,
     json: Json = False,
-    loop_failures: findings.LoopFailures = None,
-    loop_gap: findings.LoopGap = None,
-    loop_daily_failures: findings.LoopDailyFailures = None,
-    loop_daily_successes: findings.LoopDailySuccesses = None,
-    merge_clients: findings.MergeClients = False,
     *,
     period: reading.Period,
     options: reading.Reading,
+    thresholds: findings.Judging,
 ) -> None:
     """Find the retry settings that send least without losing work, from an incident's logs."""
     target = target if target is None else target.strip().lower()
@@ -58,9 +54,6 @@ def recommend(
         raise InvalidInput(f"--for {target}: choose from {', '.join(TARGETS)}")
     rate = _parsed("--quota", Rate.parse, quota)
     span = _parsed("--outlast", seconds, outlast)
-    thresholds = findings.thresholds_from(
-        loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
-    )
     start, end = period
     with steps.progress("Reading", steps.size_of(logs)) as advance:
         found = investigate(
