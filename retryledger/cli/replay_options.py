@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated
 
-from retryledger.adapters.logs.formats import NAMES
+from retryledger.adapters.logs.formats.catalogue import NAMES
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.cli.groups import Group
-from retryledger.cli.options import Encoding, argument, flag, moment
-from retryledger.cli.options import value as value
+from retryledger.cli.options import Encoding, argument, flag, moment, value
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import read_moment
 

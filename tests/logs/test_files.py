@@ -75,6 +75,11 @@ def test_a_table_may_have_a_title_blank_rows_and_any_usual_delimiter(tmp_path, d
     assert (log.lines, log.warnings) == (6, [])
 
 
+def test_a_log_that_prints_a_table_is_still_a_log(tmp_path):
+    text = access_log(4) + "time,url,status\n" + access_log(2)
+    assert [row.line for row in rows(tmp_path, text)] == [1, 2, 3, 4, 6, 7]
+
+
 @pytest.mark.parametrize("size", [98, 256, 1000])
 def test_where_blocks_fall_makes_no_difference(tmp_path, monkeypatch, size):
     text = "x^ starting up\n" * 40 + access_log(30, path="/café")
@@ -211,6 +216,13 @@ def test_a_cell_may_span_lines_and_the_rows_after_it_keep_their_numbers(
         (2, "/a", 'said "no",'),
         (13, "/b", None),
     ]
+
+
+def test_a_quote_that_is_never_closed_costs_one_row_and_not_the_cell_after_it(tmp_path):
+    table = f'time,url,error\n{ISO},/a,"cut\n{ISO},/b,\n{ISO},/c,"two\nlines"\n{ISO},/d,\n'
+    log = read(tmp_path, table)
+    assert log.frame.select("line", "url").rows() == [(3, "/b"), (4, "/c"), (6, "/d")]
+    assert "line 2 was skipped: a quote" in log.warnings[0]
 
 
 def test_objects_that_ran_together_are_reported_and_not_mended(tmp_path):

@@ -22,7 +22,7 @@ from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import read_logs
 from retryledger.cli import application
 from retryledger.projections.loops import window
-from retryledger.services.logs import log_import
+from retryledger.services.logs import log_import, log_watch
 from retryledger.services.logs.log_watch import watching
 
 HOW_TO = ROOT / "docs" / "how-to" / "watching.md"
@@ -53,7 +53,9 @@ class Watcher:
 
 
 @pytest.fixture
-def follow(tmp_path):
+def follow(tmp_path, monkeypatch):
+    # The watch rests longer after a slow judgement, and a test must not depend on that.
+    monkeypatch.setattr(log_watch, "process_time", lambda: 0.0)
     with ExitStack() as stack:
 
         def start(*others, db=None):
@@ -164,6 +166,16 @@ def test_two_loops_of_messages_at_once_are_each_reported(follow):
             it.wait(20, steps=2)
     it.wait(90)
     assert sorted(it.events[2:]) == [("ended", 24), ("ended", 120)]
+
+
+def test_one_message_about_a_second_url_is_a_second_loop(follow):
+    it = follow()
+    for start, name in ((0, "a"), (20, "b")):
+        text = f"ERROR PUT https://a.example/{name} failed with status 503"
+        it.log(*(f"{stamp(start + n)} {text}" for n in range(20)))
+        it.wait(20)
+    started = [each.finding.url for each in it.reports if each.event == "loop"]
+    assert started == ["https://a.example/a", "https://a.example/b"]
 
 
 def test_rows_wait_while_the_store_is_out_and_are_stored_after(follow, tmp_path, monkeypatch):

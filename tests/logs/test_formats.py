@@ -183,6 +183,12 @@ def test_a_workers_claim_takes_its_last_result_from_any_file(tmp_path):
     assert (log.lines, log.warnings) == (5, [])
 
 
+def test_a_record_with_no_time_does_not_take_the_time_from_its_request(tmp_path):
+    claim = {"logger": "retryledger", "stage": "claim", "job": "j1", "claim": "a", "url": URL}
+    (row,) = rows(tmp_path, json_lines(claim | {"time": ISO}, claim))
+    assert (row.line, row.at) == (1, AT)
+
+
 @pytest.mark.parametrize("as_json", [True, False])
 def test_what_the_workers_formatter_writes_is_read_back(tmp_path, caplog, as_json):
     common = {"job": "j1", "claim": "a", "reason": 'said "stage=claim"'}

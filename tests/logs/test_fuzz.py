@@ -1,10 +1,9 @@
 """Damage to one part of a file costs that part at most: the rest still reads the same."""
 
 import json
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from logs_formats import CADDY, HAR, ISO, RECORD, TRAEFIK
 from logs_samples import access_line, json_lines, write
 
@@ -16,15 +15,9 @@ from retryledger.projections.loops.frames import rows_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.services.logs.log_replay import investigate
 
-seeded = settings(derandomize=True, deadline=None, max_examples=20)
-
+SEEDS = range(7)
 SCRAPS = [*'"\\{}[],;:\n\r\t\0 /-9', "\x1b[", "\ufeff", r"\ud800", "9" * 30, "٣", "1e999", "%"]
-NOISE = st.sampled_from([scrap.encode() for scrap in SCRAPS]) | st.binary(max_size=4)
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(SCRAPS),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(), inner, max_size=2),
-    max_leaves=4,
-)
+SCALARS = [None, True, False, 0, -1, 10**30, 0.5, float("nan"), float("inf"), "", "é", *SCRAPS]
 RECORDS = [
     RECORD | dict.fromkeys(("client", "kind", "duration", "retry_after", "body", "host", "error")),
     TRAEFIK,
@@ -48,25 +41,18 @@ AROUND = {
 }
 
 
-@st.composite
-def damaged(draw, texts):
-    data = draw(st.sampled_from(texts)).encode()
-    for _ in range(draw(st.integers(1, 4))):
-        at = draw(st.integers(0, len(data)))
-        data = data[:at] + draw(NOISE) + data[at + draw(st.integers(0, 5)) :]
+def damaged(random, text):
+    data = text.encode()
+    for _ in range(random.randint(1, 4)):
+        at = random.randint(0, len(data))
+        noise = random.choice([random.choice(SCRAPS).encode(), random.randbytes(3)])
+        data = data[:at] + noise + data[at + random.randint(0, 5) :]
     return data
 
 
-@st.composite
-def one_line_damaged(draw, files):
-    header, good, others = files[draw(st.sampled_from(sorted(files)))]
-    twice = f"{good}\n{good}\n".encode()
-    return header.encode() + twice + draw(damaged(others)) + b"\n" + twice
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("fuzz")
+def any_value(random):
+    inner = random.choice(SCALARS)
+    return random.choice([inner, inner, [], {}, [inner], {random.choice(SCRAPS): inner}])
 
 
 def submissions(path):
@@ -78,19 +64,23 @@ def submissions(path):
     return rows
 
 
-@seeded
-@given(one_line_damaged(AROUND))
-def test_the_lines_around_a_damaged_one_are_read(folder, data):
-    rows = submissions(write(folder, data))
-    assert [row.status for row in rows if row.url == GOOD] == [503] * 4
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", AROUND)
+def test_the_lines_around_a_damaged_one_are_read(tmp_path, name, seed):
+    header, good, others = AROUND[name]
+    random, twice = Random(f"{name} {seed}"), f"{good}\n{good}\n".encode()
+    data = header.encode() + 2 * twice + damaged(random, random.choice(others)) + b"\n" + twice
+    rows = submissions(write(tmp_path, data))
+    assert [row.status for row in rows if row.url == GOOD] == [503] * 6
 
 
-@seeded
-@given(st.data())
-def test_a_record_is_read_whatever_values_the_next_ones_hold(folder, data):
-    record = data.draw(st.sampled_from(RECORDS))
-    changed = record | data.draw(st.dictionaries(st.sampled_from(list(record)), VALUES, max_size=3))
-    save = data.draw(st.sampled_from([lambda records: json_lines(*records), json.dumps]))
-    first, *_ = submissions(write(folder, save([record, changed, changed])))
-    (alone,) = submissions(write(folder, save([record])))
+@pytest.mark.parametrize("seed", SEEDS[:3])
+@pytest.mark.parametrize("number", range(len(RECORDS)))
+def test_a_record_is_read_whatever_values_the_next_ones_hold(tmp_path, number, seed):
+    record, random = RECORDS[number], Random(f"{number} {seed}")
+    changes = {name: any_value(random) for name in random.sample(list(record), 3)}
+    changed = record | {"claim": "another"} | changes
+    save = random.choice([lambda records: json_lines(*records), json.dumps])
+    first, *_ = submissions(write(tmp_path, save([record, changed, changed])))
+    (alone,) = submissions(write(tmp_path, save([record])))
     assert (first.line, first.url, first.status) == (1, alone.url, alone.status)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from retryledger.adapters.logs.tally import Tally
 W3C_FIELDS = "#Fields:"
 
 _DELIMITERS = "\t,;|"
-_TITLE_LINES = 50
+_TITLE_LINES, _TIMES_IN_A_TITLE = 50, 3
+_CLOCK = re.compile(r"[0-9]:[0-9]{2}:[0-9]{2}")
 _LONGEST_HEADER = 100_000
 _LONGEST_ROW = limits.MIB
 
@@ -28,7 +30,10 @@ class Header(NamedTuple):
 
 def find_header(head: str, fits: Callable[[list[str]], bool]) -> Header | None:
     """The first row whose cells `fits` accepts as column names. A title may be above it."""
+    timed = 0
     for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
+        if (timed := timed + bool(_CLOCK.search(line))) > _TIMES_IN_A_TITLE:
+            break  # it is a log, which may go on to print a table
         text = line.replace("\r", "")[:_LONGEST_HEADER]
         readings = (Header(number, each, _names(text, each)) for each in _DELIMITERS)
         if fitting := [header for header in readings if fits(header.names)]:

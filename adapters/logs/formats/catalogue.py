@@ -10,7 +10,6 @@ import polars as pl
 from pydantic import ValidationError
 
 from retryledger.adapters.logs.fields import guess_fields
-from retryledger.adapters.logs.formats import FOLDER, NAMES
 from retryledger.adapters.logs.formats.schema import Format, Rule, Sample, groups_of
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.text import text_of
@@ -18,11 +17,14 @@ from retryledger.domain.errors import InvalidInput
 from retryledger.domain.text import printable
 from retryledger.domain.time import to_micros
 
+_FILES = sorted(Path(__file__).parent.glob("*.toml"))
+NAMES = [path.stem for path in _FILES]
+
 
 @cache
 def built_in() -> tuple[Format, ...]:
     """In the order in which they are offered a line."""
-    formats = (_parsed(path, path.read_text("utf-8")) for path in sorted(FOLDER.glob("*.toml")))
+    formats = (_parsed(path, path.read_text("utf-8")) for path in _FILES)
     return tuple(sorted(formats, key=lambda each: each.rank))
 
 

@@ -53,7 +53,7 @@ def one_for_each_id(rows: pl.DataFrame) -> pl.DataFrame:
     shared, single = _sharing_an_id(rows)
     if shared.is_empty():
         return rows
-    shared = shared.sort("at", FAILED, maintain_order=True)
+    shared = shared.sort("at", FAILED, nulls_last=True, maintain_order=True)
     named = pl.col("url").is_not_null()
 
     def merged(name: str) -> pl.Expr:

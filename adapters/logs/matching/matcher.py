@@ -114,7 +114,7 @@ class Matcher:
     def _lines(self, lines: pl.DataFrame, data: bytes | None = None) -> None:
         # What the user wrote has no hint, and is for the line as they see it, even if that is JSON.
         rest = self._offer([each for each in self._strict if not each.hint], lines)
-        objects, rest = split(rest, TEXT.str.starts_with('{"') | TEXT.str.starts_with('{ "'))
+        objects, rest = split(rest, TEXT.str.head(3).str.contains(r'^\{ ?"'))
         rest = self._offer([each for each in self._strict if each.hint], rest)
         mostly_json = objects.height > 0 and 2 * objects.height >= lines.height
         self._holds_json |= mostly_json
