@@ -108,11 +108,7 @@ def audit(
     html: Html = None,
     fail_on_loop: findings.FailOnLoop = False,
     policy: PolicyName = None,
-    loop_failures: findings.LoopFailures = None,
-    loop_gap: findings.LoopGap = None,
-    loop_daily_failures: findings.LoopDailyFailures = None,
-    loop_daily_successes: findings.LoopDailySuccesses = None,
-    merge_clients: findings.MergeClients = False,
+    thresholds: findings.Judging,
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,
@@ -148,9 +144,6 @@ def audit(
         if loops or html:
             from retryledger.services.auditing.loops import find  # Polars is slow to load
 
-            thresholds = findings.thresholds_from(
-                loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
-            )
             analysed = find(context, scope, thresholds, policy, report=html, top=top, keep=[config])
             analysis = analysed if loops else None
     if html:
