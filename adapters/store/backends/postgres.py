@@ -173,7 +173,7 @@ class PostgresSession(Session):
 
     def stream(self, sql: str, *params: Any, large: bool = False) -> Iterator[Row]:
         name = f"stream_{next(self._stream_numbers)}"
-        size = 100 if large or "rl_blobs" in sql else 2000
+        size = 100 if large else 2000
         self.later(f"DECLARE {name} NO SCROLL CURSOR FOR {sql}", *params)
         while True:
             yield from (rows := self.execute(f"FETCH {size} FROM {name}"))

@@ -188,7 +188,7 @@ class SQLiteSession(Session):
             cursor = self._run(sql, params)
             self._streams.add(cursor)
         try:
-            while rows := self._more(cursor, 1 if large or "rl_blobs" in sql else 500):
+            while rows := self._more(cursor, 1 if large else 500):
                 yield from rows
         finally:
             with self._in_use:
