@@ -1,7 +1,6 @@
 # The public names. Type checkers read this list, and __init__.py loads from it.
 from .adapters.config.kinds import Kind as Kind
 from .adapters.config.settings import Config as Config
-from .adapters.files.scenario_json import load_scenario as load_scenario
 from .adapters.http.classifier import Verdict as Verdict
 from .adapters.logger import LogFormatter as LogFormatter
 from .adapters.payloads import Result as Result

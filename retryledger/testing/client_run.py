@@ -1,4 +1,4 @@
-"""Reproducing a scenario against a Python function, with its sleeps skipped."""
+"""Playing a scenario to a policy, or to a Python function with its sleeps skipped."""
 
 import asyncio
 import builtins
@@ -15,7 +15,9 @@ from unittest.mock import patch
 from retryledger.adapters.files.scenario_json import load_scenario
 from retryledger.adapters.stand_in import StandIn
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.scenario import Scenario
+from retryledger.domain.simulation.simulator import Simulation, simulate
 from retryledger.domain.text import storable
 from retryledger.domain.time import DAY, seconds
 from retryledger.projections.loops.verdicts import Pattern
@@ -42,6 +44,22 @@ _ADVICE = {
 }
 
 _patching = threading.Lock()  # the patches are the whole process's, so runs take turns
+
+
+def run_scenario(
+    scenario: Scenario | str | PathLike[str], policy: Policy | str = "default"
+) -> Simulation:
+    """Simulate a policy against a scenario, which is given as it is to `reproduce`."""
+    return simulate(_loaded(scenario), policy)
+
+
+def _loaded(scenario: Scenario | str | PathLike[str]) -> Scenario:
+    if not isinstance(scenario, Scenario | str | PathLike):
+        raise InvalidInput(
+            "the scenario must be a file's path, a ready scenario's name or a Scenario, "
+            f"not {type(scenario).__name__}"
+        )
+    return scenario if isinstance(scenario, Scenario) else load_scenario(scenario)
 
 
 def reproduce(
@@ -72,12 +90,7 @@ def reproduce(
     """
     import time_machine
 
-    if not isinstance(scenario, Scenario | str | PathLike):
-        raise InvalidInput(
-            "the scenario must be a file's path, a ready scenario's name or a Scenario, "
-            f"not {type(scenario).__name__}"
-        )
-    played = scenario if isinstance(scenario, Scenario) else load_scenario(scenario)
+    played = _loaded(scenario)
     if not callable(client):
         raise InvalidInput("pass the client as a function that takes a URL, without calling it")
     most = default_limit(played) if max is None else max
