@@ -21,10 +21,10 @@ _SPARE = 0.1
 class Run:
     """What one caller has done since its last success."""
 
-    turn: float
-    """When its next try may go, if it is a loop."""
     latest: Call
     ended_at: float
+    turn: float = 0.0
+    """When its next try may go, if it is a loop."""
     reply: Reply = replies.NOT_SENT
     """The latest that counted as a failure."""
     tries: int = 0
@@ -41,8 +41,8 @@ class Run:
     job: Job | None = None
     """That job, as of the last look at the store."""
 
-    def restart(self, now: float) -> None:
-        self.turn, self.tries, self.has_retried = now, 0, False
+    def restart(self) -> None:
+        self.tries, self.has_retried = 0, False
         self.stack = self.loop = self.name = self.job = None
 
     def pause_for(self, call: Call) -> float | None:
@@ -72,10 +72,13 @@ class Run:
     def count(self, call: Call, aim: Hashable) -> None:
         # The first round of a cycle counts. But to give up one thing and try another is progress.
         if not call.is_retry and (self.has_retried or self.tries >= _LONGEST_CYCLE):
-            self.restart(call.started)
+            self.restart()
         self.has_retried |= call.is_retry
         self.tries += 1
-        self.turn = next_turn(self.turn, call.started, self.tries, call.policy)
+        sent_at = call.started
+        if self.tries == 1:  # it may have left late, while its client loaded and connected
+            self.turn = sent_at = call.started + call.elapsed
+        self.turn = next_turn(self.turn, sent_at, self.tries, call.policy)
         if aim not in self.failed:
             self.failed.append(aim)
 
@@ -92,7 +95,7 @@ class Run:
         if before is None:
             return None
         if (loop := stacks.loop_between(before, now)) is None:
-            self.restart(call.started)
+            self.restart()
         # An inner loop that ends is harmless, so the outermost is named, and keeps its name.
         elif self.loop is None or (loop.height < self.loop.height and not self.name):
             self.loop = loop
@@ -110,7 +113,7 @@ class Runs(dict[Hashable, Run]):
         run = self.current(call)
         if reply.outcome in FAILURES or call.redirect:
             if run is None:
-                run = self[stacks.caller()] = Run(call.started, call, call.started)
+                run = self[stacks.caller()] = Run(call, call.started)
             # One redirect is routine. It is a try like any other once it leads to more.
             is_led_here = run.latest is not call and run.latest.redirect == (call.method, call.url)
             if not call.redirect or run.failed or is_led_here:

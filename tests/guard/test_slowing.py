@@ -101,6 +101,16 @@ def test_a_loop_that_leaves_time_between_its_tries_is_not_slowed(open_ledger, cl
     assert ledger.audit().slowed == 0
 
 
+def test_a_slow_first_try_earns_a_loop_no_more_tries(ledger, clock):
+    def answer(_):
+        clock.wait(0.9 if len(sent) == 1 else 0)
+        return 400
+
+    client, sent = mocked(ledger, answer)
+    loop(client, 20)
+    assert ledger.audit().slowed == 2
+
+
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("limit", ["its own", "wait_for", "timeout"])
 def test_a_pause_leaves_a_try_three_times_what_the_last_one_took(

@@ -151,7 +151,7 @@ def time_limits_on_each_try_and_on_the_whole():
     async def spin():
         async with asyncio.timeout(5), aiohttp.ClientSession() as session:
             while True:
-                await asyncio.wait_for(session.get(api.url), 1)
+                await asyncio.wait_for(session.get(api.url), 4)
 
     with suppress(TimeoutError):
         asyncio.run(spin())
@@ -167,7 +167,7 @@ def a_shielded_task_for_each_try():
     api = Api(lambda _: 503)
 
     async def call(http):
-        await asyncio.wait([asyncio.shield(http.get(api.url))], timeout=2)
+        await asyncio.wait([asyncio.shield(http.get(api.url))], timeout=20)
 
     return _spin_async(api, lambda: httpx.AsyncClient(verify=False), call)
 
