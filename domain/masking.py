@@ -34,6 +34,9 @@ _KEY = (
     r"|(?:bot)?[0-9]{8,10}:AA[\w-]{30,})"
     r"|(?<=PRIVATE KEY-----)(?!\*)[^-]{16,}"
 )
+# Long enough to be a token with no context. An id's prefix, as in `cus_`, does not count.
+_LONG = r"(?a)(?<![A-Za-z0-9])(?![a-z]+[_-])[A-Za-z0-9][\w-]{31,}"
+_TURN = r"(?=[a-z][A-Z]|[A-Z]{2}[a-z]|[A-Za-z][0-9]|[0-9][A-Za-z])"
 _RUN = r"[A-Za-z0-9]{16,}"
 _WORDS = r"[0-9]+|[A-Z]?[a-z]{2,23}(?:[A-Z][a-z]{1,23})*[0-9]?"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
@@ -89,34 +92,44 @@ _URL_IN_TEXT = r"(?:\b[A-Za-z][A-Za-z0-9+.-]{0,20}://|[/?])[^\s\"<>]*[^\s\"<>'`)
 _SURE = (
     "passw(?:or)?d|passphrase|passcode|pwd|secret|token|credentials?|authorization|cookie|signature"
     "|(?:api|app|access|account|auth|private|secret|license|signing|subscription)[ _-]?key|jwt|otp"
-    r"|\bm?pin|_pin"
+    r"|\bm?pin|_pin|(?<![a-z])(?:pass|pw)(?==)"
 )
 _NAMED = (
-    rf"(?i)(?:(?P<sure>{_SURE})(?:s(?=\W{{1,5}}\[\W))?|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
-    r"""(?:\\*["']?\]? ?(?P<sign>=>|[:=]|>(?=[^<]{1,200}</)|(?<=["']),) *"""
+    rf"(?i)(?:(?P<sure>{_SURE})(?:s(?=\W{{1,5}}\[\W)|[12]|[_-]?(?:confirmation|value|base))?"
+    r"|key|(?<![a-z])(?:auth|sig|sid|pass|hmac)|session(?:[_-]?id)?)"
+    r"""(?:\\*["']?\]?[ \t]*(?P<sign>=>|[:=]|>(?=[^<]{1,200}</)"""
+    r"""|(?<=["']),(?= *b?\\*["'](?![^,:]{1,60}["']:)))[ \t]*"""  # a pair, not JSON's next name
     r"|(?: (?:is|was|provided|given|used):?)? (?P<bare>))"
 )
 _VALUE = re.compile(
     r"""b?\\"(.*?)(?:\\"|$)|b?"((?:[^"\\]|\\.)*)|b?'((?:[^'\\]|\\.)*)|[\[{]([^\]}]*)"""
     r"""|([^\s,;&<"'\\)\]}]+)"""
 )
-_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|negotiate|ntlm|apikey|bot|token) +")
+_SCHEME = re.compile(  # a vendor's own is known by what follows it
+    r"(?i)(?:bearer|basic|negotiate|ntlm|apikey|bot|token) +"
+    r"|[a-z-]{2,20} +(?=[\w.+/-]{0,40}[0-9])(?=[\w.+/-]{16})"
+)
 _AFTER_SCHEME = r"(?i:\b(?:bearer|basic) +| -u +[^\s:]{1,64}:)([\w.~+/!@#$%-]{6,}+=*+)(?!\w)"
-_IN_LOGIN = r"""\w:([^\s:@]{1,200})@(?:tcp|unix)\(|, ?response="?([0-9a-f]{32,})"""
+_IN_LOGIN = (  # also a URL whose slashes are escaped, or whose password is not
+    r"/\\?/[\w.%-]{0,64}:(?![0-9]*[/\\?#,\"'])([^\s@]{1,200})@|\w:([^\s:@]{1,200})@(?:tcp|unix)\("
+    r"""|, ?response="?([0-9a-f]{32,})"""
+)
 _PASSWORD_END = re.compile(
     r"""[\s"'<]|[,;&](?:[A-Z]\w+ )?[\w-]{1,40}=|[,;&)\]}\\]{1,4}(?:[\s"']|$)"""
 )
 # A link in a chain of errors, the name of an error, or that of a header.
 _NAMES_WHY = re.compile(
-    r"[a-z]{1,6}[0-9]?: |/[a-z/._-]+: |(?:[A-Z][a-z]+){2,}(?![\w-])|X-[A-Za-z-]+(?!\w)"
+    r"(?:[a-z]{1,6}|[a-z]*/[a-z/._-]+)[0-9]{0,3}: |(?:[A-Z][a-z]+){2,}(?![\w-])|X-[A-Za-z-]+(?!\w)"
 )
 _COOKIES = re.compile(r"""[^\s=;"']+=[^\s;"']*(?:; ?[^\s=;"']+=[^\s;"']*)*""")
 _SAYS_WHY = (
     r"(?i)none|null|nil|true|false|undefined|\[?(?:filtered|redacted)\]?|required|missing|empty"
     r"|invalid|incorrect|wrong|expired|revoked|unknown|denied|failed|mismatch|unauthori[sz]ed"
-    r"|forbidden|timeout|[\w.]*(?:error|exception)|eof|[1-5][0-9]{2}|\W*"
+    r"|forbidden|timeout|[\w.]*(?:error|exception)|eof|[0-9]{1,3}|\W*"
+    r"|\W?(?:is|has|must|can't|cannot|does|this field) [\w ().,']+\W?"  # as a form's errors read
 )
 _WORD = r"\w+(?:[@.%+\\-]+\w+)*"
+_KEY_OR_ID = r"[\w:./@-]+"  # however random it looks, its owner must be able to read it back
 _is_one_word = re.compile(r"[\w.-]{0,14}").fullmatch  # shorter than any real key
 _may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 
@@ -137,7 +150,8 @@ def mask_text(text: str, secret: bytes | None = None) -> str:
     if _is_one_word(text):  # as most keys are
         return text
     text = re.sub(_URL_IN_TEXT, lambda found: mask(found[0], secret), text)
-    return _hidden(text, _in_text(text), secret)
+    tokens = () if re.fullmatch(_KEY_OR_ID, text) else _tokens(text)
+    return _hidden(text, (*_in_text(text), *tokens), secret)
 
 
 def mask_private(text: str) -> str:
@@ -146,7 +160,8 @@ def mask_private(text: str) -> str:
 
 
 def mask_header(name: str, value: str) -> str:
-    return MASK if "cookie" in name.lower() or _is_secret(name) else mask_text(value)
+    is_secret = "cookie" in name.lower() or _is_secret(name) or any(_tokens(value))
+    return MASK if is_secret else mask_text(value)
 
 
 def secrets_in(url: str) -> list[str]:
@@ -207,10 +222,23 @@ def _in_url(url: str, *, by_shape: bool = True) -> Iterator[Span]:
         # A user name with no password is usually a token.
         yield found.span(2 if found[2] else 3 if found[3] else 1)
     yield from (found.span(found.lastindex or 0) for found in re.finditer(_ODD_HOOKS, url))
-    yield from _in_query(url)
+    yield from _in_query(url, by_shape)
     if by_shape:
         yield from (found.span() for found in re.finditer(_KEY, url))
+        yield from _tokens(url.partition("=")[0])  # a parameter's name says what its value is
         yield from _in_path(url)
+
+
+def _tokens(text: str) -> Iterator[Span]:
+    """Long runs that turn between cases and digits far more often than words do.
+
+    Hashes, UUIDs and the ids that are made from them are hexadecimal, and stay.
+    """
+    for found in re.finditer(_LONG, text):
+        run = found[0]
+        mixed = run not in (run.lower(), run.upper()) and not re.search("(?i)[0-9a-f]{12}", run)
+        if mixed and len(re.findall(_TURN, run)) >= len(run) / 4:
+            yield found.span()
 
 
 def _in_path(url: str) -> Iterator[Span]:
@@ -226,7 +254,7 @@ def _in_path(url: str) -> Iterator[Span]:
                 yield found.span()
 
 
-def _in_query(url: str) -> Iterator[Span]:
+def _in_query(url: str, by_shape: bool) -> Iterator[Span]:
     end, hidden = 0, False
     for found in _PARAMETER.finditer(url):
         # A parameter may lie inside another's value, which is then scanned only once.
@@ -234,21 +262,23 @@ def _in_query(url: str) -> Iterator[Span]:
         if outermost:
             stop = _VALUE_END.search(url, found.end())
             end, hidden = stop.start() if stop else len(url), False
-        if not hidden and (
-            _is_secret(found[1]) or (outermost and _looks_secret(found[1], url[found.end() : end]))
-        ):
+        value = url[found.end() : end] if outermost else ""
+        if not hidden and (_is_secret(found[1]) or _looks_secret(found[1], value, by_shape)):
             yield found.end(), end
             hidden = True
 
 
-def _looks_secret(name: str, value: str) -> bool:
-    if "%" in value:  # a percent-encoded URL can carry secrets of its own
-        inner = unquote_plus(value)
-        named = any(map(_is_secret, _PARAMETER.findall(inner)))
-        shaped = re.search(_PASSWORD, inner) or re.search(_KEY, inner)
-        return named or bool(shaped) or any(_in_path(inner))
+def _looks_secret(name: str, value: str, by_shape: bool) -> bool:
+    if "%" in value:  # a percent-encoded URL or JSON can carry secrets of its own
+        value = unquote_plus(unquote_plus(value))
+        if re.search(_PASSWORD, value) or any(map(_is_secret, _PARAMETER.findall(value))):
+            return True
+    if not by_shape or len(value) < 8:
+        return False
     if value.startswith(("/", "http")):
-        return any(_in_path(value))
+        return any((*_in_path(value), *_in_text(value), *_tokens(value.partition("=")[0])))
+    if re.search(r'[\s"]', value):
+        return any(_in_text(value))
     return len(value) >= 32 and _is_random(value) and not re.search(_NAMES_A_THING, name)
 
 
@@ -292,7 +322,7 @@ def _named_value(text: str, name: re.Match[str]) -> Span | None:
     ):  # masked as a URL
         secret = False
     else:  # a word that begins a sentence is an explanation, and one that stands alone is not
-        goes_on = re.compile(r":? [A-Za-z0-9'\"(]+(?![\w-]*[:=])").match(text, found.end())
+        goes_on = re.compile(r"(?::|'t)? [A-Za-z0-9'\"(]+(?![\w-]*[:=])").match(text, found.end())
         secret = not (re.fullmatch(_PLAIN_WORD, value) and (goes_on or "pass" not in sure))
     return (found.start(group), found.start(group) + len(value)) if secret else None
 

@@ -41,6 +41,10 @@ UUID = "0b7c1b1e-1111-4222-8333-444455556666"
         "https://api.example/?next=https%3A%2F%2Fb.example%2F%3Ftoken%3Dhunter2",
         f"https://api.example/?url=https%3A%2F%2Fb.example%2Fhooks%2F{TOKEN}",
         "https://api.example/?next=https://b.example/?key=hunter2",
+        "https://api.example/?next=https%253A%252F%252Fb.example%252F%253Ftoken%253Dhunter2",
+        "https://api.example/?data=%7B%22password%22%3A%22hunter2%22%7D",
+        f"https://api.example/in/{TOKEN}/events.json",
+        f"https://api.example/?{TOKEN}",
     ],
 )
 def test_a_secret_in_a_url_enters_no_event_and_distinct_secrets_stay_distinct(url):
@@ -56,7 +60,9 @@ def test_a_secret_in_a_url_enters_no_event_and_distinct_secrets_stay_distinct(ur
     "url",
     [
         "https://api.example/?monkey=1&author=b&keyword=c&email=a@b.example",
-        f"https://api.example/orders/{UUID}/items/{TOKEN}?customer_id={TOKEN}",
+        f"https://api.example/orders/{UUID}/items/AC{UUID.replace('-', '')}?customer_id={TOKEN}",
+        f"https://api.example/users/user_{TOKEN[:27]}/How-To-Run-Python3-On-An-EC2-Box-In-2024",
+        "https://api.example/rpc/GetCustomerAccountV2DetailsForBilling",
         f"https://api.example/workflows/{UUID}/ListAvailablePhoneNumbers",
         "https://api.example/webhooks/payment-intent-succeeded-v2/123456789012345678",
         "https://api.example/docs/sk-learn-model-selection",
@@ -69,6 +75,11 @@ def test_ids_and_words_in_a_url_are_kept(url):
 def test_a_url_can_still_be_spelled_as_format_2_stored_it():
     url = f"http://127.0.0.1:9/hooks/{TOKEN}?key="
     assert mask(url + "abc", UNKEYED) == url + "***cc4c29ee3369"
+    assert mask(f"{url}abc&state={TOKEN}", UNKEYED).endswith(f"&state={TOKEN}")
+
+
+def test_a_key_that_looks_like_a_token_can_be_read_back():
+    assert create("https://api.example/", START, key=f"order:{TOKEN}").job.key == f"order:{TOKEN}"
 
 
 def test_nobody_without_the_ledger_can_test_a_guess():
@@ -97,6 +108,8 @@ def test_nobody_without_the_ledger_can_test_a_guess():
         "Server=db;Uid=ann;Pwd=***;Timeout=5",
         "DB_PASSWORD=*** exited with 1",
         "login failed, password: ***",
+        "password  =\t*** db_pass=*** password2=*** SECRET_KEY_BASE: ***",
+        r'{"url":"https:\/\/ann:***@api.example\/"}',
         "Invalid API key: ***. Check your settings",
         "Incorrect API key provided: ***.",
         "token *** has expired",
@@ -128,6 +141,10 @@ def test_a_secret_in_text_is_known_by_its_context_and_nothing_else_goes(shown, s
         (f"charge with sk_live_{TOKEN} failed", "charge with *** failed"),
         (f"push as ghp_{TOKEN}: denied", "push as ***: denied"),
         (f"session={TOKEN} closed", "session=*** closed"),
+        (f"the server refused acme_{TOKEN}", "the server refused acme_***"),
+        (f'{{"value":"{TOKEN}"}}', '{"value":"***"}'),
+        (f"Authorization: Acme-Key {UUID}", "Authorization: Acme-Key ***"),
+        ("no route to postgres://ann:a/b#c@db/shop", "no route to postgres://ann:***@db/shop"),
     ],
 )
 def test_or_by_its_shape(text, shown):
@@ -156,6 +173,12 @@ def test_or_by_its_shape(text, shown):
         "cannot read token: /var/run/secrets/token: no such file",
         "Invalid signature: SignatureDoesNotMatch",
         "Missing token: X-CSRF-Token",
+        '{"error":"invalid_token","error_description":"It has expired"}',
+        'Bearer error="invalid_token", error_description="It has expired"',
+        '{"password": ["is too short (minimum is 8 characters)"], "token": "has expired"}',
+        "invalid password: doesn't match",
+        "bad signature: crypto/rsa: verification error",
+        "GET https://api.example:8443/users/ann@mail.example failed",
     ],
 )
 def test_the_words_that_explain_an_error_are_kept(text):
