@@ -24,6 +24,7 @@ _ALSO = {
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0)?")
 _YES, _NO = ("true", "yes", "y", "1"), ("false", "no", "n", "0")
 _ALIKE = 0.8  # as "tags" is to "tag", and "dealy" to "delay"
+_SHAPES_A_REQUEST = r".*(?:method|body|headers|params|delay)|verb|form|query|(?:run|send)at"
 
 Reader = Callable[[Any], object]
 
@@ -58,8 +59,8 @@ def names_a_url(names: Iterable[str]) -> bool:
 def _meanings(names: tuple[str, ...]) -> dict[str, tuple[str, Reader]]:
     """Which field each name stands for. Case, spaces and underscores make no difference.
 
-    Exports have many columns of their own, which do no harm. But a name that is nearly that of a
-    missing field was probably meant as one, and the job must not go without it.
+    Exports have many columns of their own, which do no harm. But the job must not go without one
+    that is nearly the name of a missing field, or that seems to say what to send or when.
     """
     spelt = {_plain(name): name for name in reversed(names)}
     found, missing = {}, {}
@@ -69,13 +70,15 @@ def _meanings(names: tuple[str, ...]) -> dict[str, tuple[str, Reader]]:
         elif field != "at":  # too short to tell a slip from another word, such as "lat"
             missing[_plain(field)] = field
     for plain, name in spelt.items():
-        for meant in get_close_matches(plain, missing, 1, _ALIKE):
-            found[name] = missing[meant], partial(_misspelt, name)
+        if meant := get_close_matches(plain, missing, 1, _ALIKE):
+            found[name] = missing[meant[0]], partial(_stray, f"it is spelt {name!r}")
+        elif re.fullmatch(_SHAPES_A_REQUEST, plain):
+            found[name] = repr(name), partial(_stray, "`enqueue` has no such field")
     return found
 
 
-def _misspelt(name: str, _: object) -> NoReturn:
-    raise ValueError(f"it is spelt {name!r}; correct that, or give it another name to leave it out")
+def _stray(fault: str, _: object) -> NoReturn:
+    raise ValueError(f"{fault}; correct that, or give it another name to leave it out")
 
 
 def _plain(name: str) -> str:
