@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from retryledger.adapters.text import text_of
 from retryledger.domain.errors import InvalidInput
@@ -15,6 +15,19 @@ from retryledger.domain.errors import InvalidInput
 _LARGEST = 256 * 2**20
 _OWNER_ONLY = 0o600
 _DESCRIPTORS = Path("/proc/self/fd")
+
+
+class Output(NamedTuple):
+    """A sort of file that we write, with how its name ends and how its bytes begin."""
+
+    name: str
+    suffix: str
+    start: bytes
+
+
+EXPORT = Output("an export", ".jsonl", b'{"retryledger"')
+REPORT = Output("a report", ".html", b"<!doctype html>")
+SCENARIO = Output("a scenario", ".json", b'{\n  "format"')
 
 
 def read_text(path: Path) -> str:
@@ -36,11 +49,9 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, output: Output | None = None) -> Iterator[IO[bytes]]:
     """Write a file for its owner alone. It is renamed into place, so a failure changes nothing."""
-    refuse_database(path)
-    if path.is_dir():
-        raise InvalidInput(f"{path} is a folder; name a file")
+    check_destination(path, output)
     if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
         with path.open("wb") as file:
             yield file
@@ -67,12 +78,20 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
-def refuse_database(path: Path) -> None:
-    """Raise if a file written there would take the place of a SQLite database, or of its log."""
+def check_destination(path: Path, output: Output | None) -> None:
+    """Only a file of the same sort may be replaced, so `--html *.log` costs no log."""
     real = path.resolve()
+    if path.is_dir():
+        raise InvalidInput(f"{path} is a folder; name a file")
+    if not (path.exists() or real.parent.is_dir()):
+        raise InvalidInput(f"cannot write {path}: its folder does not exist")
     main = real.with_name(re.sub(r"-(wal|shm|journal)$", "", real.name) or real.name)
     if any(map(_is_database, {real, main})):
-        raise InvalidInput(f"{path} belongs to a ledger or another database; write to another file")
+        raise InvalidInput(f"cannot overwrite {path}: it belongs to a ledger or another database")
+    if output and path.is_file() and real.suffix.lower() != output.suffix:
+        with path.open("rb") as file:
+            if file.read(len(output.start)) not in (b"", output.start):
+                raise InvalidInput(f"will not overwrite {path}, which is not {output.name}")
 
 
 def _is_database(path: Path) -> bool:

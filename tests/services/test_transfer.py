@@ -51,6 +51,19 @@ def test_an_export_replaces_an_older_one_and_is_its_owners_alone(tmp_path):
     assert (path.read_text()[:14], path.stat().st_mode & 0o777) == ('{"retryledger"', 0o600)
 
 
+def test_under_another_name_an_export_replaces_only_an_export(tmp_path):
+    (settings := tmp_path / "retryledger.toml").write_text("[kinds.feed]")
+    (nightly := tmp_path / "nightly").touch()
+    with Ledger(":memory:") as ledger:
+        with pytest.raises(InvalidInput, match="which is not an export"):
+            ledger.export(settings)
+        ledger.export(nightly)
+        ledger.enqueue(URL)
+        ledger.export(nightly)
+    assert settings.read_text() == "[kinds.feed]"
+    assert "api.example" in nightly.read_text()
+
+
 def test_an_export_can_be_imported_from_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with Ledger(":memory:") as old, Ledger(":memory:") as new, ThreadPoolExecutor() as pool:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from retryledger.adapters.files.disk import replacing
+from retryledger.adapters.files.disk import EXPORT, replacing
 from retryledger.adapters.store.backup import Transferred, export_ledger, import_ledger
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.services.context import Context
@@ -14,7 +14,7 @@ from retryledger.services.lookup import Select
 
 
 def export(context: Context, path: Path) -> Transferred:
-    with replacing(path) as file:
+    with replacing(path, EXPORT) as file:
         is_pipe = path.exists() and not path.is_file()
         return stream(context, file) if is_pipe else _write(context, file)
 
