@@ -1,8 +1,8 @@
 """The one way to select jobs, for the library, the commands and the dashboard."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from enum import Enum
 from typing import Any, Self
@@ -90,8 +90,8 @@ class Select:
 
     @property
     def given(self) -> dict[str, Any]:
-        named = ((each.name, getattr(self, each.name)) for each in fields(self))
-        return {name: value for name, value in named if value is not UNSET}
+        pairs = ((each.name, getattr(self, each.name)) for each in fields(self))
+        return {name: value for name, value in pairs if value is not UNSET}
 
     @property
     def is_bulk(self) -> bool:
@@ -151,6 +151,9 @@ def to_change(targets: Targets) -> list[Select]:
         refuse_none(**select.given)
         for name in _TEXT_FILTERS:
             any_of(name, select.values(name))
+        for host in select.values("host") or ():
+            if not re.fullmatch(r"[^*/,\s]+", host_name(host)):
+                raise InvalidInput("the filter `host` takes whole names, such as api.example")
     return selections
 
 
@@ -164,9 +167,8 @@ def as_select(target: Target) -> Select:
 
 def where(transaction: Transaction, config: Config, select: Select) -> Where:
     since, until = select.period
-    by_name = select.values("url") is not None
     indexed = Where(
-        jobs.named(*ids_and_urls(transaction, config, select)) if by_name else ("", None),
+        named(transaction, config, select),
         ("id = ANY(?)", _ids_of_keys(transaction, select)),
         jobs.among("tag", stored(select.values("tag"))),
         ("updated_at >= ?", since and to_micros(since)),
@@ -185,6 +187,25 @@ def where(transaction: Transaction, config: Config, select: Select) -> Where:
 def stored(texts: Iterable[str] | None) -> list[str] | None:
     """Tags or kinds, spelt as the store has them."""
     return None if texts is None else [printable(text) for text in texts]
+
+
+def named(
+    transaction: Transaction,
+    config: Config,
+    select: Select,
+    match: Callable[[list[str], list[str]], Condition] = jobs.named,
+) -> Condition:
+    """The `url` filter. A kind's way of folding URLs, as by `drop_query`, finds only its own."""
+    if select.values("url") is None:
+        return "", None
+    ids, as_typed = ids_and_urls(transaction, Config.defaults(), select)
+    choices = [Where(match(ids, as_typed))]
+    for name, kind in config.kinds.items():
+        if kind.drop_query or kind.drop_params or kind.fold_slash:
+            _, urls = ids_and_urls(transaction, config, replace(select, kind=name))
+            choices.append(Where(("kind = ?", name), match([], urls)))
+    sql = " OR ".join(choice.condition[0] for choice in choices)
+    return f"({sql})", tuple(param for choice in choices for param in choice.params)
 
 
 def ids_and_urls(

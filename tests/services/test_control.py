@@ -22,6 +22,22 @@ def bodies(h):
     return sorted(r.request.content.decode() for r in h.requests)
 
 
+def test_one_kinds_folding_of_urls_selects_no_job_of_another_kind(harness):
+    ledger = harness(kinds={"page": Kind(drop_query=True)}).ledger
+    plain, page = ledger.enqueue(URL).job, ledger.enqueue(f"{URL}?id=1", kind="page").job
+    assert [receipt.job.id for receipt in ledger.cancel(f"{URL}?id=2")] == [page.id]
+    assert ledger.purge(Select(url=f"{URL}?id=2")).jobs == 1
+    assert ledger.jobs() == [plain]
+
+
+@pytest.mark.parametrize(
+    "host", ["*", "*.example", "api.example/hook", "https://", "a.test,b.test"]
+)
+def test_a_pause_that_would_hold_no_host_is_refused(host):
+    with Ledger(":memory:") as ledger, pytest.raises(InvalidInput, match="takes whole names"):
+        ledger.pause(Select(host=host))
+
+
 def test_every_field_of_a_selection_narrows(harness):
     h = harness()
     job = h.ledger.enqueue(URL, key="order-7", tag="ann").job

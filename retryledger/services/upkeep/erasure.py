@@ -50,8 +50,8 @@ class Rule:
     def __post_init__(self) -> None:
         if self.older_than is None and self.keep is None:
             raise InvalidInput("say what is old: give an age, a number to keep, or both")
-        if self.keep is not None and self.keep < 0:
-            raise InvalidInput("the number to keep cannot be negative")
+        if self.keep is not None and (type(self.keep) is not int or self.keep < 0):
+            raise InvalidInput("the number to keep must be a whole number, and cannot be negative")
         if self.finished and self.older_than is None:
             raise InvalidInput("letting go of finished jobs needs an age")
 

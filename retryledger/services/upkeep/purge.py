@@ -123,13 +123,13 @@ def _find(
     select = asked if age is None else _older(asked, age, transaction.now)
     at_once = age is None and bool({"url", "key", "tag"} & set(asked.given))
     found = _Found(select, at_once, job_ids(select))
-    ids, urls = lookup.ids_and_urls(transaction, config, asked)
+    _, urls = lookup.ids_and_urls(transaction, config, asked)
     if at_once and urls:
         # A job with a key can move to another URL, but its history still names this one.
         once_there = {id for url in urls for id in moved().get(url, ())} - set(found.jobs)
         found.jobs += job_ids(replace(asked, url=once_there))
     if not {"key", "state"} & set(asked.given):
-        _add_recorded(transaction, found, ids, urls)
+        _add_recorded(transaction, config, found)
     if isinstance(asked, One) and age is None:
         if not (found.jobs or found.observed or found.days):
             raise lookup.missing(asked)
@@ -146,22 +146,22 @@ def _older(select: Select, age: float, now: datetime) -> Select:
     return replace(select, until=max(until, since or until))
 
 
-def _add_recorded(transaction: Transaction, found: _Found, ids: list[str], urls: list[str]) -> None:
+def _add_recorded(transaction: Transaction, config: Config, found: _Found) -> None:
     """The requests that have no job, and the counts that earlier purges left."""
     session, select = transaction.session, found.select
     kinds, tags = (among(name, lookup.stored(select.values(name))) for name in ("kind", "tag"))
-    by_name = "url" in select.given
 
     def is_on_host(url: str) -> bool:
         return lookup.is_at(select, host_of(url, with_default_port=True))
 
     if "tag" not in select.given:
-        streams = Where(kinds, jobs.named(ids, urls)) if by_name else Where(kinds)
+        streams = Where(kinds, lookup.named(transaction, config, select))
         for id, url, size in purgeable.observed(session, streams):
             if is_on_host(url):
                 found.observed[id] = found.observed.get(id, 0) + size
     if found.at_once:
-        days = purgeable.days(session, Where(kinds, tags, among("url", urls if by_name else None)))
+        at_url = lookup.named(transaction, config, select, lambda _, urls: among("url", urls))
+        days = purgeable.days(session, Where(kinds, tags, at_url))
         found.days = [id for id, url, day in days if found.covers(day) and is_on_host(url)]
 
 
