@@ -19,7 +19,7 @@ from retryledger.adapters.logs.joining.submissions import LogFile, submissions_o
 from retryledger.adapters.logs.options import ReadOptions
 from retryledger.adapters.logs.reader import FileReader, checked_formats
 from retryledger.adapters.logs.tally import Tally
-from retryledger.adapters.text import StrPath
+from retryledger.adapters.text import CHUNK_BYTES, StrPath
 from retryledger.projections.loops.frames import SCHEMA
 from retryledger.projections.loops.window import plain_copy
 
@@ -27,7 +27,6 @@ SETTLE_SECONDS, _SETTLE_LINES = 2.0, 2000
 """A line waits this long, or for this many more, for others about the same request."""
 _LONGEST_REQUEST = 660.0
 _KEPT_ENTRIES = 5000
-_LARGE_READ = 1 << 20
 _LINE = pl.col("line")
 
 
@@ -120,7 +119,7 @@ class _GrowingFile:
 
     def _watched(self, chunks: Chunks) -> Iterator[bytes]:
         for chunk in chunks:
-            self.behind = len(chunk) > _LARGE_READ
+            self.behind = len(chunk) >= CHUNK_BYTES
             yield chunk
         self.ended = True
 

@@ -65,11 +65,7 @@ def replay(
     *,
     period: Period,
     options: Reading,
-    loop_failures: findings.LoopFailures = None,
-    loop_gap: findings.LoopGap = None,
-    loop_daily_failures: findings.LoopDailyFailures = None,
-    loop_daily_successes: findings.LoopDailySuccesses = None,
-    merge_clients: findings.MergeClients = False,
+    thresholds: findings.Judging,
 ) -> None:
     """Find the loops and retry storms in logs, and what a policy would have sent instead."""
     since, until = period
@@ -80,9 +76,6 @@ def replay(
         "--replace": replace, "--show-secrets": show_secrets,
     })  # fmt: skip
     options = dataclasses.replace(options, true_times=(db, since, until) != (None, None, None))
-    thresholds = findings.thresholds_from(
-        loop_failures, loop_gap, loop_daily_failures, loop_daily_successes, merge_clients
-    )
     chosen = load_config(config).policy_for() if policy is None else load_policy(policy)
     # The store, the templates and the metrics are slow to import, and most replays need none.
     if follow:

@@ -72,16 +72,12 @@ class Splitter:
         if document and growing:
             raise InvalidInput(f"{tally.name} is a JSON document, which cannot be followed")
         if document:
-            found = document_rows(
-                whole_document(pieces, tally), self._formats, self._options, tally
-            )
-            return ([Lines(rows)] for rows in found)
+            text = whole_document(pieces, tally)
+            return ([Lines(it)] for it in document_rows(text, self._formats, self._options, tally))
         data = whole_lines(pieces, tally)
         if not patterned and _HAS_W3C_FIELDS.search(head):
             table = W3cTable(tally)
-            return (
-                [it for rows, _ in each for it in table.records(rows)] for each in self._lines(data)
-            )
+            return ([*table.records(it[0].rows)] if it else [] for it in self._lines(data))
         if not patterned and (header := find_header(head, self._is_header)):
             return CsvTable(header, tally).records(data)
         if self._named == "csv":

@@ -16,7 +16,7 @@ from retryledger.adapters.logs.tally import Tally
 from retryledger.adapters.logs.values.durations import LONGEST, UNITS, seconds
 from retryledger.adapters.logs.values.replies import with_reply
 from retryledger.adapters.logs.values.times import TimeReader
-from retryledger.domain.rate_limits import parse_retry_after
+from retryledger.domain.server_hints import parse_retry_after
 from retryledger.domain.text import storable
 from retryledger.domain.time import from_micros
 from retryledger.domain.urls import digest
@@ -52,7 +52,8 @@ class EntryReader:
         rows = rows.with_columns(_derived(rows))
         if not {*UNITS, "end_time"}.isdisjoint(rows.columns):
             rows = rows.with_columns(self._durations(rows))
-        ids, texts = (pl.col(it) for it in _IDS if it in rows.columns), [*_names(rows), *_REMARKS]
+        ids = (pl.col(name) for name in _IDS if name in rows.columns)
+        texts = [*_names(rows), *_REMARKS]
         return rows.select(
             pl.selectors.by_name(_KEPT, require_all=False),
             *(pl.when(each != "").then(each.hash()) for each in ids),

@@ -86,6 +86,8 @@ class Watch:
             reports += self._judged(now)
         if not self._unjudged:
             reports += self._ended(now)
+            if self.window.fullness >= 0.05:
+                self.window.trim()
         if self._importing:
             self._importing.store(now, last=last)
         reports = self._without_history(reports, now, last=last)
@@ -116,8 +118,6 @@ class Watch:
         return reports
 
     def _ended(self, now: float) -> list[Report]:
-        if self.window.fullness >= 0.05:
-            self.window.trim()
         # A log's own clock may be in any zone, and stands still when nothing is logged.
         clocks = {it: at + round((now - then) * SECOND) for it, (at, then) in self._reached.items()}
         return list(self._reporter.ended(clocks))
