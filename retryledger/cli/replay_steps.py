@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from retryledger.cli.output import console, print_json, print_table, say, warn
 from retryledger.cli.verdict_text import print_verdicts
-from retryledger.domain.descriptions import spelled_out
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.policy import spelled_out
 from retryledger.domain.text import plural
 from retryledger.projections.loops.summary import period
 from retryledger.services.logs.log_replay import Investigation

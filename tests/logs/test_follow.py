@@ -336,6 +336,16 @@ def test_what_cannot_be_followed_is_refused(arguments, cause):
         CliRunner().invoke(application(), ["replay", *map(str, arguments)], catch_exceptions=False)
 
 
+def test_a_json_document_cannot_be_followed_but_the_first_of_json_lines_can(follow):
+    it = follow()
+    it.log('{"time": "2025-03-14T13:00:07Z", "url": "/a", "status": 200}')
+    it.wait(3)
+    assert it.watch.logs.lines.total() == 1
+    it.path.write_text('{"log": {"entries": [\n')
+    with pytest.raises(InvalidInput, match="cannot be followed"):
+        it.wait(3)
+
+
 def command(*arguments, **options):
     start = [sys.executable, "-m", "retryledger", "replay", "--follow", *map(str, arguments)]
     return subprocess.Popen(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)

@@ -66,9 +66,10 @@ class Splitter:
 
     def _shaped(self, pieces: Iterable[bytes], *, growing: bool) -> Iterator[Sequence[Block]]:
         head, tally, patterned = self.head, self._tally, self._options.pattern is not None
-        document = self._named == "har" or is_document(head)
-        if patterned or self._named == "csv" or (growing and head.startswith('{"')):
-            document = False  # the first line of JSON Lines is a document too, until more come
+        # The first line of JSON Lines is a document too, until more come.
+        first_of_many = growing and head.strip().partition("\n")[0].rstrip(", \r").endswith("}")
+        by_line = patterned or first_of_many or self._named == "csv"
+        document = not by_line and (self._named == "har" or is_document(head))
         if document and growing:
             raise InvalidInput(f"{tally.name} is a JSON document, which cannot be followed")
         if document:

@@ -7,7 +7,7 @@ any of them, and an application may log for a long time before its first request
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 
 import polars as pl
 
@@ -195,9 +195,7 @@ class Matcher:
             records = unbatched(records, self._formats, self._tally)
         rules = _usable_rules(self._formats, records)
         guess = self._columns.guess(records, sure=sure)
-        rest = self._with_values(
-            records, [it for each in rules.values() for it in each], guess.names
-        )
+        rest = self._with_values(records, chain(*rules.values()), guess.names)
         wrappers = {it: rules.pop(it) for it in list(rules) if rules[it][0].role == "wrapper"}
         rest = self._apply(rules, rest)
         if rest.is_empty() or any(each.exclusive for each in self._seen):

@@ -92,13 +92,10 @@ class EntryReader:
         return raw.filter(pl.col("role") != "context") if format.carry else raw
 
     def _with_inner_url(self, raw: pl.DataFrame, name: str) -> pl.DataFrame:
-        inner = per_value(
-            raw["url"], lambda it: text_inside(name, it.partition("?")[2]), pl.String()
-        )
+        find = partial(text_inside, name)
+        inner = per_value(raw["url"], lambda url: find(url.partition("?")[2]), pl.String())
         if "payload" in raw.columns:
-            inner = per_value(raw["payload"], partial(text_inside, name), pl.String()).fill_null(
-                inner
-            )
+            inner = per_value(raw["payload"], find, pl.String()).fill_null(inner)
         if inner.has_nulls():
             self._tally.warn(f"some requests have no '{name}' for --url-in and keep their own URL")
         return raw.with_columns(url=inner.fill_null(raw["url"]))
