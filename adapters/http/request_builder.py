@@ -91,10 +91,9 @@ def redirected(kind: Kind, sent: Outgoing, response: httpx.Response, location: s
 def located(url: httpx.URL, location: str) -> httpx.URL:
     """Where a Location header points."""
     try:
-        joined = url.copy_with(userinfo=b"").join(location.strip())
-    except (httpx.InvalidURL, ValueError):
-        raise InvalidInput("its Location is not a URL") from None
-    return parse_url(str(joined))
+        return parse_url(str(url.copy_with(userinfo=b"").join(location.strip())))
+    except (httpx.InvalidURL, ValueError):  # its message would quote the reply
+        raise InvalidInput("its Location is not an http or https URL") from None
 
 
 def _without_body_headers(headers: Mapping[str, str]) -> dict[str, str]:

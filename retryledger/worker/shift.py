@@ -41,7 +41,7 @@ STOP_GRACE = 10.0
 _TIDY_EVERY = 600.0
 _FIRST_STEP_BACK, _LONGEST_STEP_BACK = 0.005, 0.25
 _WAIT_PER_REQUEST, _LONGEST_WAIT_FOR_REPLY = 0.003, 0.1
-_GAP_IN_REPLIES, _LONGEST_GATHER = 0.004, 0.04
+_SHORTEST_GAP, _LONGEST_GATHER = 0.004, 0.04
 _SLOW_COMMIT = 0.04
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 30, 100  # claimed slots stand idle until their batch commits
@@ -74,7 +74,8 @@ class Shift:
         self._cutoff: int | None = None
         """With `once`, the time at which it started."""
         self._stopping = self._aborted = self._has_more = self._inbox_has_rows = False
-        self._batch_size = _LARGEST_BATCH
+        self._last_commit = math.inf
+        """How many seconds it took."""
         self._stop_asked_at = self._tidy_at = self._thwarted_since = 0.0
         self._thwarted = 0
 
@@ -209,14 +210,17 @@ class Shift:
         in_hand, capacity = flight.take_results(), self._capacity()
         batch = await self._call(partial(self._commit, in_hand, capacity, self._patience()))
         flight.launch(batch)
-        self._size_batches(time.monotonic() - began)
+        if self._setup.sender.is_apart:  # this thread is then idle while the store's is not
+            self._events.call_soon(log_batch, batch)
+        self._last_commit = time.monotonic() - began
         if batch.plan:
             self._note(batch.plan)
         if batch.is_thwarted():
             await self._stand_back(began)
         else:
             self._thwarted = 0
-        self._has_more = 0 < len(batch.orders) == capacity.most < capacity.free
+        # A few slots that are left over can wait for the next replies.
+        self._has_more = 0 < len(batch.orders) == capacity.most <= capacity.free / 2
         if batch.orders and not (self._has_more or self._stopping or flight.has_results()):
             # Replies are usually moments away, and storing them plans the next batch for free.
             self._woken.clear()
@@ -234,7 +238,8 @@ class Shift:
         in_hand.sent[:], in_hand.handled[:] = batch.kept_sent, batch.kept_handled
         if began >= self._tidy_at:
             self._tidy_at = began + _TIDY_EVERY
-        log_batch(batch)
+        if not self._setup.sender.is_apart:  # a slow log must not hold up the requests
+            log_batch(batch)
         tally(self._report, batch)
         return batch
 
@@ -257,27 +262,34 @@ class Shift:
         return writer.finish()
 
     def _capacity(self) -> Capacity:
-        return self.flight.capacity(self._batch_size, self._cutoff)
+        return self.flight.capacity(self._batch_size(), self._cutoff)
 
-    def _size_batches(self, last_commit: float) -> None:
+    def _batch_size(self) -> int:
         """With half of one host's slots in a batch, a courier sends one while the other is stored.
 
         That takes twice the commits, so it does not pay where the store is slow or far away.
         """
         half = min(max(self._concurrency * 15 // 32, _SMALLEST_BATCH), _LARGEST_BATCH)
-        pays = self._setup.sender.is_apart and last_commit < _SLOW_COMMIT
-        self._batch_size = half if pays else _LARGEST_BATCH
+        pays = self._setup.sender.is_apart and self._last_commit < _SLOW_COMMIT
+        return half if pays else _LARGEST_BATCH
 
     def _note(self, plan: Plan) -> None:
         self.flight.pace.saw_time(plan.now)
         self._inbox_has_rows = plan.inbox
 
     async def _gather_replies(self) -> None:
-        """While replies keep arriving, wait briefly so that they share one commit."""
+        """While replies keep arriving, wait so that they share one commit.
+
+        It is worth waiting for the next about as long as a commit of its own would take.
+        """
         flight, until = self.flight, time.monotonic() + _LONGEST_GATHER
-        while (out := flight.out) and flight.arrived < self._batch_size and not self._has_more:
+        enough, gap = (
+            self._batch_size(),
+            min(max(self._last_commit, _SHORTEST_GAP), _LONGEST_GATHER),
+        )
+        while (out := flight.out) and flight.arrived < enough and not self._has_more:
             self._woken.clear()
-            await self._sleep(_GAP_IN_REPLIES)
+            await self._sleep(gap)
             if flight.out == out or time.monotonic() > until:
                 return
 

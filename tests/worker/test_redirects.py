@@ -138,3 +138,12 @@ def test_another_origin_gets_only_harmless_headers_and_handlers_get_the_final_ur
     (seen,) = other.seen
     assert (seen.headers["user-agent"], "x-key" in seen.headers) == ("reader/1", False)
     assert urls == [(server.url("/a"), other.url("/moved"))]
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_location_that_cannot_be_followed_is_quoted_in_no_event(server, follow):
+    server.routes["a"] = redirecting(302, "myapp://login/ann-lee")
+    with Live(follow_redirects=follow) as live:
+        job = live.send(server.url("/a"), hours=0)
+        assert "not an http or https URL" in job.last_reply.detail
+        assert "ann-lee" not in repr(live.ledger.history(job))

@@ -265,9 +265,8 @@ def unfinished(session: Session) -> Generator[Unfinished]:
 
 
 def in_line(session: Session) -> int:
-    return int(
-        session.value(f"SELECT count(*) FROM rl_jobs WHERE {_UNFINISHED} AND waits = 'turn'")
-    )
+    sql = f"SELECT count(*) FROM rl_jobs WHERE {_UNFINISHED} AND waits = 'turn' AND tend_at IS NULL"
+    return int(session.value(sql))
 
 
 def pending_follow_ups(session: Session) -> int:
