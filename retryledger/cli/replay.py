@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from retryledger.adapters.config.settings import load_config, load_policy
+from retryledger.adapters.files.disk import REPORT, check_destination
 from retryledger.cli import findings
 from retryledger.cli import replay_steps as steps
 from retryledger.cli.options import ConfigFile, Json, PolicyName, Top, flag, value
@@ -86,9 +87,9 @@ def replay(
             keep_watch(watch, json, fail_on_loop, metrics_host, metrics_port)
         raise typer.Exit(int(fail_on_loop and bool(watch.reported)))
     if html:
-        from retryledger.services.logs.html_report import check_destination, write_replay
+        from retryledger.services.logs.html_report import write_replay
 
-        check_destination(html, [*logs, db, config, policy])
+        check_destination(html, REPORT)
     with steps.progress("Reading", steps.size_of(logs)) as advance:
         found = investigate(
             logs, options, chosen, thresholds,
