@@ -5,11 +5,14 @@ from collections import Counter
 
 from retryledger.adapters.store.queries.due import Candidate
 
-# A name gets another slot only while it has fewer than this many for each that is free. Alone, one
-# that hangs thus stops at a third of the slots, and one that answers at 16 in 17.
+# A name gets another slot only while it has fewer than this many for each that is free. One that
+# is silent thus stops at a third of the slots. One that answers may start to hang at any moment,
+# so it stops at half, or at 16 in 17 if no other name has been sent anything lately.
 _SHARE_IF_SILENT = 0.5
-_SHARE_IF_ANSWERING = 16
+_SHARE_IF_ANSWERING = 1
+_SHARE_IF_ALONE = 16
 _ANSWER_REMEMBERED = 2.0  # seconds
+_OTHERS_REMEMBERED = 600.0
 _TURNS_REMEMBERED = 1000
 
 
@@ -22,8 +25,11 @@ class Turns:
         """For each name, the number of the latest request that it was sent. Oldest first."""
         self._answered_at: dict[str, float] = {}
         self._count = 0
+        self._shared_until = 0.0
 
     def started(self, name: str) -> None:
+        if self._served.get(name, 0) != self._count:  # the latest request went to another name
+            self._shared_until = time.monotonic() + _OTHERS_REMEMBERED
         self._busy[name] += 1
         self._count += 1
         self._served.pop(name, None)
@@ -45,7 +51,10 @@ class Turns:
 
     def may_have(self, name: str, free: int, picked: int = 0) -> bool:
         """Whether it may have one of the free slots, beside those just picked for it."""
-        share = _SHARE_IF_ANSWERING if name in self._answered_at else _SHARE_IF_SILENT
+        share = _SHARE_IF_SILENT
+        if name in self._answered_at:
+            is_shared = time.monotonic() < self._shared_until
+            share = _SHARE_IF_ANSWERING if is_shared else _SHARE_IF_ALONE
         return not name or self._busy.get(name, 0) + picked < share * free
 
     def deal(self, candidates: list[Candidate], names: list[str]) -> list[Candidate]:
