@@ -86,7 +86,7 @@ class Changed(Event):
 
 
 class Placed(Event):
-    """The job was asked for again: with this priority, and at the end of this key's line."""
+    """The job now has this priority, and goes to the end of this key's line."""
 
     priority: int = 0
     ordering_key: str | None = None
@@ -104,6 +104,8 @@ class Scheduled(Event):
     """The caller named a time before which the job must not be sent, or withdrew it."""
 
     start_at: datetime | None = None
+    by_cron: bool = False
+    """It was not the caller, but the job's cron, that named the time."""
 
 
 class Tagged(Event):

@@ -143,7 +143,8 @@ def _with_content(job: Job, event: ev.Requeued | ev.Changed) -> Job:
 
 
 def _placed(job: Job, event: ev.Placed) -> Job:
-    return altered(job, priority=event.priority, ordering_key=event.ordering_key)
+    claim = job.claim and altered(job.claim, placed=event.version)
+    return altered(job, priority=event.priority, ordering_key=event.ordering_key, claim=claim)
 
 
 def _rewound(job: Job, event: ev.Rewound) -> Job:
@@ -212,8 +213,8 @@ def _claimed(job: Job, event: ev.Claimed) -> Job:
 
 
 def _reclaimed(job: Job, event: ev.Reclaimed) -> Job:
-    claim = job.lapsed
-    assert claim  # the machine asks for it
+    assert job.lapsed  # the machine asks for it
+    claim = altered(job.lapsed, placed=None)
     if event.poll_deadline:
         claim = altered(claim, token=None, due_at=event.at, poll_deadline=event.poll_deadline)
     # An expiry was counted as a failure, and turns out not to have been one.
@@ -431,7 +432,7 @@ RULES: dict[type[ev.Event], Callable[[Job, ev.Event], Job]] = dict(
         _on(ev.Abandoned, _abandoned),
         _on(ev.Requeued, _requeued),
         _on(ev.Changed, _changed),
-        _on(ev.Scheduled, lambda job, e: altered(job, start_at=e.start_at)),
+        _on(ev.Scheduled, lambda job, e: altered(job, start_at=e.start_at, by_cron=e.by_cron)),
         _on(ev.Placed, _placed),
         _on(ev.Tagged, lambda job, e: altered(job, tag=e.tag)),
         _on(ev.Refused, lambda job, e: altered(job, refused_at=e.at)),

@@ -50,6 +50,8 @@ class Claim:
     """A reference to what the server's acceptance said to poll."""
     site: str | None = None
     polls: int = 0
+    placed: int | None = None
+    """The version of the latest event, during the claim, that sent the job to its line's end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +97,8 @@ class Job:
     """Whether `due_at` lay ahead when it was chosen."""
     start_at: datetime | None = None
     """The caller asked that the next request not leave before this."""
+    by_cron: bool = False
+    """`start_at` is the time of a cron's first run."""
     hold: Hold | None = None
     reason: str = ""
     """Why the latest decision was taken."""
@@ -170,6 +174,21 @@ class Job:
         return self.state in FINISHED and self.tend_at is None
 
     @property
+    def awaits_cron(self) -> bool:
+        """Nothing has happened to it yet at or after the time of its cron's first run."""
+        return self.by_cron and self.start_at is not None and self.start_at > self.updated_at
+
+    @property
+    def in_line(self) -> bool:
+        """Whether it owes a request that later jobs with its ordering key have to wait for.
+
+        A pending change is such a request. A schedule's run is not, until its time has come.
+        """
+        if self.ordering_key is None or self.guarded or self.awaits_cron:
+            return False
+        return self.follow_up or (self.paused_from or self.state) not in FINISHED
+
+    @property
     def send_at(self) -> datetime | None:
         """When a submission or a poll is due."""
         if self.claim:
@@ -189,12 +208,12 @@ class Job:
 
     @property
     def tend_at(self) -> datetime | None:
-        """When `advance` has work: an expiry, a follow-up or a recurrence."""
+        """When `advance` has work: an expiry, a follow-up, a recurrence or a line to join."""
         if self.claim:
             return self.claim.due_at if self.claim.token else None
         if self.state in FINISHED:
             return min(filter(None, (self.follow_up_at, self.recur_at)), default=None)
-        return None
+        return self.send_at if self.ordering_key and self.awaits_cron else None
 
     @property
     def run_at(self) -> datetime | None:

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 
 from retryledger.domain.events import Event, Placed
 from retryledger.domain.job import Job
-from retryledger.domain.states import FINISHED
 from retryledger.projections.tables import Row, Statement, url_key
 
 READY = "send_at IS NOT NULL AND waits IS NULL"
@@ -33,9 +32,7 @@ def waits(job: Job) -> str | None:
 
 
 def line_of(job: Job) -> str | None:
-    if job.ordering_key is None or job.state in FINISHED or job.guarded:
-        return None
-    return url_key(job.ordering_key)
+    return url_key(job.ordering_key) if job.ordering_key and job.in_line else None
 
 
 def first_in(key: str) -> str:
@@ -56,7 +53,10 @@ def moved_up(left: Collection[str], keys: Collection[str]) -> Iterator[Statement
 
 
 class Lines:
-    """A job goes to the end of its key's line when it is queued or placed, and leaves finished."""
+    """A job's place in its line is that of the latest request for it.
+
+    While the job is being sent it stays first, and takes up a new place only afterwards.
+    """
 
     def __init__(self) -> None:
         self._joined: dict[str, Row] = {}
@@ -74,6 +74,8 @@ class Lines:
         elif key != was or (type(event) is Placed and not job.claim):
             self._joined[job.id] = job.id, key, event.version, None, 0
             self._left.discard(job.id)
+        elif before and before.claim and before.claim.placed and not job.claim:
+            self._joined[job.id] = job.id, key, before.claim.placed, None, 0
 
     def rows(self) -> list[Row]:
         return list(self._joined.values())

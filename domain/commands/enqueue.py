@@ -6,17 +6,19 @@ from typing import Any, Literal
 from retryledger.domain import events as ev
 from retryledger.domain.commands.schedule import (
     Content,
+    await_cron,
     calendar_of,
     requeue,
     requeue_for_change,
     reschedule,
+    rewind,
 )
 from retryledger.domain.commands.step import Draft, Status, Step
 from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.evolve import evolve
 from retryledger.domain.identity import DEFAULT_KIND, job_id
-from retryledger.domain.job import FINISHED, WAITING, Job, State
+from retryledger.domain.job import FINISHED, Job, State
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import auto_allowed_at, jittered, throttled_until
 from retryledger.domain.text import shown_key as shown_key
@@ -62,12 +64,11 @@ def create(
         **fields,
     )
     job = evolve(None, event)
-    if policy and (calendar := calendar_of(job, policy)):
-        start_at = calendar.first_from(max(now, utc(start_at or now)))
-    if start_at is None:
-        return Step(job, (event,), "queued", "a new job")
     draft = Draft(job, now)
-    _start_at(draft, start_at)
+    if policy and (calendar := calendar_of(job, policy)):
+        await_cron(draft, calendar, start_at)
+    elif start_at:
+        _start_at(draft, start_at)
     return Step(draft.job, (event, *draft.events), "queued", "a new job")
 
 
@@ -99,7 +100,7 @@ def request(
     if if_new:
         _note_if_cancelled(draft)
         return draft.done("skipped", "the job already exists")
-    rewound = draft.rewind()
+    rewind(draft, policy)
     if tag not in (None, job.tag) and not draft.offer(ev.Tagged, tag=tag):
         return draft.done("refused", "the job with this key has another tag")
     if trigger == "auto" and (job.paused or job.cancelled):
@@ -111,18 +112,20 @@ def request(
     overtaken = False
     if trigger == "explicit":
         status, reason = _explicit(draft, policy, content, force=force, by=by)
+        overtaken = _is_new(content, job)
         if status != "skipped":
             _start_at(draft, start_at)
     elif calendar := calendar_of(job, policy):
-        status, reason = _for_next_run(draft, policy, content, calendar, rewound=rewound)
+        status, reason = _for_next_run(draft, policy, content, calendar, start_at)
     elif trigger == "auto":
         status, reason = _auto(draft, policy, content, start_at)
     else:
         status, reason = _change(draft, policy, content)
         _start_at(draft, start_at)
-        # What is asked for last must arrive last, even if it is merged into an earlier job.
-        overtaken = bool(ordering_key) and job.state in WAITING
+        overtaken = True
 
+    # What is asked for last must arrive last, even if it is merged into an earlier job.
+    overtaken = overtaken and job.in_line
     priority = job.priority if priority is None else priority
     line = shown_key(ordering_key, secret) if ordering_key else job.ordering_key
     if status != "refused" and (overtaken or (priority, line) != (job.priority, job.ordering_key)):
@@ -187,19 +190,19 @@ def _explicit(
 
 
 def _for_next_run(
-    draft: Draft, policy: Policy, content: Content, calendar: Cron, *, rewound: bool
+    draft: Draft, policy: Policy, content: Content, calendar: Cron, start_at: datetime | None
 ) -> _Result:
     """Only its cron says when the job runs, so that a program can ask for it at every start."""
     reschedule(draft, policy)
     job = draft.job
     if job.at_rest:  # it was cancelled, or its server had said that it is gone
         requeue(draft, policy, "change", draft.now, content)
-        _start_at(draft, calendar.first_from(draft.now))
+        await_cron(draft, calendar, start_at)
         return "queued", "it runs by its cron again"
     if _is_new(content, job):
         draft.add(ev.Changed, **content._asdict())
-    if job.start_at and (rewound or not calendar.names(job.start_at)):
-        _start_at(draft, calendar.first_from(draft.now))
+    if job.start_at and job.start_at > draft.now:  # the cron may have changed
+        await_cron(draft, calendar, start_at)
     return "merged", "it runs by its cron"
 
 

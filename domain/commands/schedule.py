@@ -12,7 +12,7 @@ from retryledger.domain.cron import Cron
 from retryledger.domain.job import FINISHED, Job
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import budget_frees_at, is_gone, throttled_until
-from retryledger.domain.time import after
+from retryledger.domain.time import after, utc
 
 
 class Content(NamedTuple):
@@ -77,6 +77,19 @@ def postpone_follow_up(draft: Draft, policy: Policy) -> None:
 
 def calendar_of(job: Job, policy: Policy) -> Cron | None:
     return None if job.from_schedule else policy.calendar
+
+
+def await_cron(draft: Draft, calendar: Cron, since: datetime | None = None) -> None:
+    """Have the job first run at the next time that its cron names, from now or from `since`."""
+    start_at = calendar.first_from(max(draft.now, utc(since or draft.now)))
+    if start_at != draft.job.start_at:
+        draft.add(ev.Scheduled, start_at=start_at, by_cron=True)
+
+
+def rewind(draft: Draft, policy: Policy) -> None:
+    """Undo the dates of a clock that was ahead, and that of a first run chosen by it."""
+    if draft.rewind() and draft.job.awaits_cron and (calendar := policy.calendar):
+        await_cron(draft, calendar)
 
 
 def recurrence(draft: Draft, policy: Policy) -> datetime | None:

@@ -87,8 +87,11 @@ def record(job: Job, token: str, reply: Reply, now: datetime, policy: Policy) ->
 
 
 def _advance(draft: Draft, policy: Policy) -> Status:
-    draft.rewind()
+    schedule.rewind(draft, policy)
     job = draft.job
+    if job.awaits_cron and job.ordering_key and job.is_due(draft.now):
+        draft.add(ev.Placed, priority=job.priority, ordering_key=job.ordering_key)
+        return "applied"
     if job.claim:
         if job.claim.token is None or draft.now < job.claim.due_at:
             return "skipped"

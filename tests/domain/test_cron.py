@@ -88,6 +88,19 @@ def test_a_new_expression_takes_effect_when_the_job_is_asked_for(runs_before, th
     assert job.sent[-1] == then
 
 
+@pytest.mark.parametrize("runs_before", [0, 1])
+def test_so_does_one_that_names_the_old_times_too(runs_before):
+    job = Nightly("0 4 1 6 *")
+    for _ in range(runs_before):
+        job.send(200)
+    job.wait(5 * HOUR)
+    job.policy = Policy.of(job.policy, cron="0 4 * * *")
+    job.ask()
+    job.send(200)
+    assert job.sent[-1] == "02 04:00"
+    assert job.claims[-1].month == (6 if runs_before else 1)
+
+
 def test_an_operator_can_run_it_now_and_a_cancelled_one_comes_back_on_time():
     job = Nightly()
     job.ask("explicit")

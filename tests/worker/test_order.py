@@ -239,6 +239,31 @@ def test_whoever_hangs_leaves_most_slots_to_the_others(tmp_path, server, who):
         hanging.close()
 
 
+def test_a_host_that_answers_and_then_hangs_leaves_half_to_the_others(tmp_path, server):
+    failing = Server()
+    release, release_others = failing.hold("hang"), server.hold("slow")
+
+    async def scenario():
+        async with AsyncLedger(tmp_path / "ledger.db") as ledger, Worker(ledger):
+            try:
+                await ledger.enqueue(server.url("/ok"))
+                await asyncio.to_thread(until, lambda: server.seen)
+                paths = ["/ok", *(f"/hang/{n}" for n in range(300))]
+                await ledger.enqueue_many(map(failing.url, paths))
+                await asyncio.to_thread(until, lambda: len(failing.seen) >= 1 + 22)
+                await ledger.enqueue_many(server.url(f"/slow/{n}") for n in range(10))
+                await asyncio.to_thread(until, lambda: len(server.seen) == 1 + 10)
+                assert len(failing.seen) <= 1 + 32
+            finally:
+                release()
+                release_others()
+
+    try:
+        asyncio.run(scenario())
+    finally:
+        failing.close()
+
+
 def test_a_lone_host_that_answers_may_use_every_slot(tmp_path, server):
     all_out, out = asyncio.Event(), set()
 
@@ -294,3 +319,60 @@ def test_one_that_is_made_again_while_it_is_in_flight_is_sent_again_after_them(h
     h.ledger.enqueue_many(keyed("on"))
     h.run("1h")
     assert paths(h) == ["on", "off", "on"]
+
+
+@pytest.mark.parametrize("first_reply", [200, 500])
+@pytest.mark.parametrize("then", [("v2", "deleted"), ("deleted", "v2")])
+@pytest.mark.parametrize("when", ["in flight", "afterwards"])
+def test_a_change_keeps_the_place_at_which_it_was_asked_for(harness, when, then, first_reply):
+    def ask(*bodies):
+        for body in bodies:
+            key = "deletion" if body == "deleted" else "stock"
+            h.ledger.enqueue(f"{API}/hook", key=key, body=body, ordering_key="product-7")
+
+    def first(request):
+        if when == "in flight":
+            ask(*then)
+        return httpx.Response(first_reply)
+
+    h = harness([first, 200])
+    ask("v1")
+    h.run()
+    if when == "afterwards":
+        ask(*then)
+    h.run("1d")
+    assert [request.content.decode() for _, request in h.requests] == ["v1", *then]
+
+
+def test_a_paused_job_that_has_nothing_to_send_holds_no_line(harness):
+    h = harness()
+    [done] = h.ledger.enqueue_many(keyed("a"))
+    h.run()
+    h.ledger.pause(done.job)
+    h.ledger.enqueue_many(keyed("b"))
+    h.run()
+    assert paths(h) == ["a", "b"]
+
+
+def test_a_cron_job_joins_its_line_only_when_its_time_comes(harness):
+    h = harness(kinds={"nightly": Kind(cron="0 4 * * *")})
+    h.ledger.enqueue_many([*keyed("report", kind="nightly"), *keyed("a")])
+    assert h.ledger.work(drain=True).left == {"not_yet_due": 1}
+    h.ledger.enqueue_many(keyed("late", delay="5h"))
+    h.run("29h")
+    assert [((at - START) / timedelta(hours=1), r.url.path) for at, r in h.requests] == [
+        (0, "/a"),
+        (5, "/late"),
+        (5, "/report"),
+        (28, "/report"),
+    ]
+
+
+@pytest.mark.parametrize("key", [None, "order-42"])
+def test_a_first_run_that_was_dated_by_a_wrong_clock_comes_on_time(harness, key):
+    h = harness(kinds={"default": Kind(cron="0 4 * * *")})
+    h.clock.advance("400d")
+    h.ledger.enqueue(f"{API}/a", ordering_key=key)
+    h.clock.now = START
+    h.run("5h")
+    assert [at - START for at, _ in h.requests] == [timedelta(hours=4)]
