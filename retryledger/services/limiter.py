@@ -14,20 +14,12 @@ from retryledger.adapters.store import ordering
 from retryledger.adapters.store.queries import due, health
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Step
-from retryledger.domain.hosts import NO_LIMITS
 from retryledger.domain.job import Job
-from retryledger.domain.limits import (
-    CLOCK_SLACK,
-    Limit,
-    Standing,
-    endpoint_of,
-    never_left,
-    of_endpoint,
-    of_url,
-)
-from retryledger.domain.limits import Wait as Wait
+from retryledger.domain.limits import NO_LIMITS, Limit, endpoint_of, of_endpoint, of_url
 from retryledger.domain.outcomes import Reply
 from retryledger.domain.policy import Policy
+from retryledger.domain.standing import CLOCK_SLACK, Standing, never_left
+from retryledger.domain.standing import Wait as Wait
 from retryledger.domain.text import printable
 from retryledger.domain.time import DAY, after, from_micros, iso, to_micros
 from retryledger.domain.urls import host_of

@@ -209,10 +209,10 @@ class Shift:
         flight, began = self.flight, time.monotonic()
         in_hand, capacity = flight.take_results(), self._capacity()
         batch = await self._call(partial(self._commit, in_hand, capacity, self._patience()))
+        self._last_commit = time.monotonic() - began
         flight.launch(batch)
         if self._setup.sender.is_apart:  # this thread is then idle while the store's is not
             self._events.call_soon(log_batch, batch)
-        self._last_commit = time.monotonic() - began
         if batch.plan:
             self._note(batch.plan)
         if batch.is_thwarted():
