@@ -9,8 +9,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Literal
 
 from retryledger.domain.identity import DEFAULT_KIND
-from retryledger.domain.job import Ending, State
-from retryledger.domain.job import Hold as Hold
+from retryledger.domain.job import Ending, Hold, State
 from retryledger.domain.outcomes import Reply, Words
 from retryledger.domain.settings import Frozen
 

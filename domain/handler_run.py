@@ -26,7 +26,7 @@ class HandlerRun:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class HandlerResult:
     status: ev.HandlerStatus
     reason: str = ""
     final: bool = False
@@ -76,12 +76,14 @@ def schedule(before: Job, ending: ev.Succeeded | ev.Failed, handler: str) -> ev.
 def start(run: HandlerRun, now: datetime, policy: Policy) -> ev.Event:
     """Start a run that is due. One that is due while running was lost, which costs an attempt."""
     if run.status == "running":
-        return finish(run, Verdict("failed", "the worker did not report in time"), now, policy)
+        return finish(
+            run, HandlerResult("failed", "the worker did not report in time"), now, policy
+        )
     expires_at = after(now, policy.handler_timeout)
     return ev.HandlerStarted(version=run.version + 1, at=now, expires_at=expires_at)
 
 
-def finish(run: HandlerRun, verdict: Verdict, now: datetime, policy: Policy) -> ev.Event:
+def finish(run: HandlerRun, verdict: HandlerResult, now: datetime, policy: Policy) -> ev.Event:
     retry_at = None
     if verdict.status == "failed" and not verdict.final and run.attempts < policy.handler_attempts:
         ceiling = max(policy.max_delay, policy.handler_delay)

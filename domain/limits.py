@@ -148,17 +148,8 @@ class HostTable:
                 return of_host(name, wild.rules)
         return of_host(name, NO_LIMITS)
 
-    def find(self, address: str) -> "Limited":
-        limit = self.limit(address)
-        return Limited(limit.name, limit.rules)
-
     def _entry(self, host: str, port: int | None) -> Limit | None:
         return self._entries.get((host, port)) or self._entries.get((host, None))
-
-
-class Limited(NamedTuple):
-    name: str
-    limits: HostLimits
 
 
 @lru_cache(maxsize=8192)
@@ -171,9 +162,3 @@ def _split(address: str) -> tuple[str, int | None]:
         with suppress(UnicodeError):
             host = host.encode("idna").decode()
     return host.lower().removesuffix("."), int(port) if port else None
-
-
-def __getattr__(name: str) -> Any:  # until every import names standing.py
-    from retryledger.domain import standing
-
-    return getattr(standing, name)

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from retryledger.domain.cron import Cron
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.outcomes import FAILURES, Outcome
-from retryledger.domain.presets import PRESETS as PRESETS
+from retryledger.domain.presets import PRESETS
 from retryledger.domain.settings import (
     OFF,
     Count,

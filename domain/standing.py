@@ -28,7 +28,7 @@ _time = itemgetter(0)
 
 
 @dataclass(frozen=True)
-class Window:
+class RecentSends:
     """The recent requests that count against a rate."""
 
     sends: tuple[tuple[datetime, int], ...] = ()
@@ -46,26 +46,26 @@ class Window:
                 return after(at, rate.period)
         return EPOCH
 
-    def add(self, rate: Rate, at: datetime) -> "Window":
+    def add(self, rate: Rate, at: datetime) -> "RecentSends":
         sends = self._current(rate, at)
         place = bisect_right(sends, at, key=_time)
         for near in (place - 1, place):
             if 0 <= near < len(sends) and _same_step(rate, sends[near][0], at):
                 merged = max(at, sends[near][0]), sends[near][1] + 1
-                return Window((*sends[:near], merged, *sends[near + 1 :]))
-        return Window((*sends[:place], (at, 1), *sends[place:]))
+                return RecentSends((*sends[:near], merged, *sends[near + 1 :]))
+        return RecentSends((*sends[:place], (at, 1), *sends[place:]))
 
-    def remove(self, at: datetime) -> "Window":
+    def remove(self, at: datetime) -> "RecentSends":
         """Take back a request that was added for `at`, and has not yet left the window."""
         sends, place = self.sends, bisect_left(self.sends, at, key=_time)
         if place == len(sends):
             return self
         dated, count = sends[place]
         left = ((dated, count - 1),) if count > 1 else ()
-        return Window((*sends[:place], *left, *sends[place + 1 :]))
+        return RecentSends((*sends[:place], *left, *sends[place + 1 :]))
 
-    def shifted(self, by: float) -> "Window":
-        return Window(tuple((after(at, by), count) for at, count in self.sends))
+    def shifted(self, by: float) -> "RecentSends":
+        return RecentSends(tuple((after(at, by), count) for at, count in self.sends))
 
     def _current(self, rate: Rate, now: datetime) -> tuple[tuple[datetime, int], ...]:
         return self.sends[bisect_right(self.sends, after(now, -rate.period), key=_time) :]
@@ -100,7 +100,7 @@ class Standing:
     open_until: datetime = EPOCH
     probe_until: datetime = EPOCH
     """While a probe is out, when it counts as lost."""
-    window: Window = field(default_factory=Window)
+    window: RecentSends = field(default_factory=RecentSends)
     waiting: int = 0
     """How many of the places that will come free already have a deferred job waiting for them."""
     changed_at: datetime = field(default=EPOCH, compare=False)

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from retryledger.domain.handler_run import HandlerRun
-from retryledger.domain.job import Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Job, State
 
 T = TypeVar("T", Job, HandlerRun)
 

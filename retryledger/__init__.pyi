@@ -12,9 +12,10 @@ from .domain.errors import NotFound as NotFound
 from .domain.errors import RetryLedgerError as RetryLedgerError
 from .domain.errors import StoreError as StoreError
 from .domain.errors import StoreUnavailable as StoreUnavailable
-from .domain.hosts import HostLimits as HostLimits
 from .domain.job import Episode as Episode
 from .domain.job import Job as Job
+from .domain.job import State as State
+from .domain.limits import HostLimits as HostLimits
 from .domain.outcomes import Outcome as Outcome
 from .domain.outcomes import Reply as Reply
 from .domain.policy import Policy as Policy
@@ -24,7 +25,6 @@ from .domain.simulation.simulator import Simulation as Simulation
 from .domain.simulation.simulator import simulate as simulate
 from .domain.simulation.worst_case import Bound as Bound
 from .domain.simulation.worst_case import bound as bound
-from .domain.states import State as State
 from .guarding.attempts import Attempt as Attempt
 from .guarding.everywhere import guard_all as guard_all
 from .ledger import Ledger as Ledger

@@ -42,7 +42,7 @@ _PLAIN_URL = re.compile(
 )
 
 
-class Refused(InvalidInput):
+class AddressRefused(InvalidInput):
     """The address is not one that this configuration sends to."""
 
 
@@ -95,7 +95,7 @@ class Addresses(NamedTuple):
     def check(self, host: str) -> None:
         """Refuse an address. A name passes, and its addresses are checked once it is resolved."""
         if why := _objection(self, host):
-            raise Refused(f"refusing to send to {host}: {why}")
+            raise AddressRefused(f"refusing to send to {host}: {why}")
 
 
 @lru_cache(maxsize=4096)

@@ -12,8 +12,7 @@ from retryledger.domain.identity import usual_method
 from retryledger.domain.job import Job
 from retryledger.domain.policy import Policy
 from retryledger.domain.settings import OptionalCount, Settings
-from retryledger.domain.text import TOKEN as TOKEN
-from retryledger.domain.text import check_header
+from retryledger.domain.text import TOKEN, check_header
 from retryledger.domain.time import Duration
 from retryledger.domain.urls import normalise
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import httpx
 
-from retryledger.adapters.config.addresses import Refused
+from retryledger.adapters.config.addresses import AddressRefused
 from retryledger.adapters.config.hooks import call, described
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.http.client import Received
@@ -46,7 +46,7 @@ def of_error(error: BaseException, policy: Policy) -> Verdict:
     if isinstance(error, TimeoutError):
         return Verdict(Outcome.TIMEOUT, f"no whole reply within {spoken(policy.request_timeout)}")
     if isinstance(error, InvalidInput | Unreadable):
-        outcome = Outcome.BLOCKED if isinstance(error, Refused) else Outcome.UNEXPECTED
+        outcome = Outcome.BLOCKED if isinstance(error, AddressRefused) else Outcome.UNEXPECTED
         return Verdict(outcome, str(error))
     if isinstance(error, httpx.TimeoutException):
         return Verdict(Outcome.TIMEOUT, described(error))

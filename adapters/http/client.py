@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
-from retryledger.adapters.config.addresses import Addresses, Refused
+from retryledger.adapters.config.addresses import Addresses, AddressRefused
 from retryledger.adapters.config.hooks import is_cancellation
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.http import redaction
@@ -116,7 +116,7 @@ class Client:
             received.take(response)
             return
         received.unsent = wire.unsent(error)
-        kept_back = isinstance(received.error, Refused | httpx.LocalProtocolError)
+        kept_back = isinstance(received.error, AddressRefused | httpx.LocalProtocolError)
         unasked = not (self._given or wire.requests)  # its auth flow failed
         received.left = not (kept_back or unasked or received.unsent == "local")
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import httpx
 
-from retryledger.adapters.config.addresses import Addresses, Refused
+from retryledger.adapters.config.addresses import Addresses, AddressRefused
 
 # A closed connection shows itself within a round trip. One that lasted longer was being served.
 _STALE_WITHIN = 2.0
@@ -34,7 +34,7 @@ class Wire:
         """The request should go on a new connection."""
         self.head: tuple[int, Sequence[tuple[bytes, bytes]]] | None = None
         """The reply's status and headers."""
-        self.refused: Refused | None = None
+        self.refused: AddressRefused | None = None
         self.requests = 0
         """More than one if an auth flow sent it again."""
         self._addresses = addresses
@@ -66,7 +66,7 @@ class Wire:
         self._reused_at = None
         try:
             self._addresses.check(address)
-        except Refused as refusal:
+        except AddressRefused as refusal:
             self.refused = refusal
             raise
 
@@ -78,7 +78,7 @@ class Wire:
             stream = info["return_value"]
             try:
                 self.dialling(stream.get_extra_info("server_addr")[0])
-            except Refused:
+            except AddressRefused:
                 await stream.aclose()
                 raise
         elif event.endswith(".send_request_headers.started"):

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.tables import LIMITS
-from retryledger.domain.hosts import NO_LIMITS
-from retryledger.domain.limits import Limit, Scope, Standing, endpoint_of, of_host
+from retryledger.domain.limits import NO_LIMITS, Limit, Scope, endpoint_of, of_host
+from retryledger.domain.standing import Standing
 from retryledger.domain.time import from_micros, to_micros
 from retryledger.projections.tables import url_key
 

@@ -17,8 +17,7 @@ from retryledger.domain.events import TYPES, Created, Event
 from retryledger.domain.evolve import RULES, altered, evolve
 from retryledger.domain.handler_run import HandlerRun, evolve_run
 from retryledger.domain.identity import DEFAULT_KIND
-from retryledger.domain.job import Job
-from retryledger.domain.states import State
+from retryledger.domain.job import Job, State
 from retryledger.domain.time import EPOCH
 from retryledger.projections.footprint import Footprint
 from retryledger.projections.projector import Changes

@@ -21,8 +21,7 @@ from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import FINISHED, Job, State
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import auto_allowed_at, jittered, throttled_until
-from retryledger.domain.text import shown_key as shown_key
-from retryledger.domain.text import shown_url as shown_url
+from retryledger.domain.text import shown_key, shown_url
 from retryledger.domain.time import DAY, after, utc
 from retryledger.domain.urls import digest
 

@@ -15,11 +15,10 @@ from retryledger.domain import events as ev
 from retryledger.domain.commands import schedule, send
 from retryledger.domain.commands.step import Draft, Step
 from retryledger.domain.guard import is_outage
-from retryledger.domain.job import Job
+from retryledger.domain.job import FINISHED, Job
 from retryledger.domain.outcomes import FAILURES, SUCCESSES, Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import Decision, budget_frees_at, jittered
-from retryledger.domain.states import FINISHED
 from retryledger.domain.text import plural
 from retryledger.domain.time import after, spoken
 

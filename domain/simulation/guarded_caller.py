@@ -11,11 +11,10 @@ from retryledger.domain.commands.enqueue import create
 from retryledger.domain.commands.step import Draft
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.guard import gap_after, is_outage
-from retryledger.domain.job import Job
+from retryledger.domain.job import FINISHED, Job
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.policy import Policy
 from retryledger.domain.simulation.scenario import Scenario, Turn
-from retryledger.domain.states import FINISHED
 from retryledger.domain.time import DAY, EPOCH, after, spoken
 
 _MOST_STEPS = 20_000_000

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.policy import Policy
-from retryledger.domain.quotas import Rate
+from retryledger.domain.limits import Rate
+from retryledger.domain.policy import Policy, spelled_out, waits_of
 from retryledger.domain.simulation.simulator import peak, simulate
-from retryledger.domain.simulation.wording import spelled_out, waits_of
 from retryledger.domain.text import plural
 from retryledger.domain.time import DAY, EPOCH, after, spoken
 from retryledger.projections.loops.analysis import Analysis

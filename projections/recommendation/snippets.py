@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from retryledger.domain.errors import InvalidInput
-from retryledger.domain.hosts import host_pattern
+from retryledger.domain.limits import host_pattern
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import spoken
 from retryledger.projections.recommendation.search import Advice

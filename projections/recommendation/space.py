@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from retryledger.domain.policy import Policy, grown
-from retryledger.domain.quotas import Rate
+from retryledger.domain.limits import Rate
+from retryledger.domain.policy import Policy, grown, waits_of
 from retryledger.domain.simulation.simulator import peak
-from retryledger.domain.simulation.wording import waits_of
 from retryledger.domain.time import DAY, EPOCH, after, seconds
 from retryledger.projections.recommendation.workload import LoggedJob, passing_failures, sample
 

@@ -12,8 +12,8 @@ from retryledger.cli import replay_steps as steps
 from retryledger.cli.options import Json, value
 from retryledger.cli.output import print_json, print_table, say, warn, write
 from retryledger.domain.errors import InvalidInput
+from retryledger.domain.limits import Rate
 from retryledger.domain.policy import Policy
-from retryledger.domain.quotas import Rate
 from retryledger.domain.time import seconds, spoken
 from retryledger.projections.loops.analysis import Analysis
 from retryledger.projections.loops.verdicts import Excuse

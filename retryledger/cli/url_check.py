@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from retryledger.adapters.config.kinds import Kind
 from retryledger.adapters.config.settings import Config
-from retryledger.domain.hosts import HostLimits
+from retryledger.domain.limits import HostLimits
 from retryledger.domain.outcomes import SUCCESSES, Outcome
 from retryledger.domain.policy import Policy
 from retryledger.ledger import Ledger

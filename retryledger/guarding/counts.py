@@ -12,8 +12,8 @@ from datetime import UTC, date, datetime
 
 from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.commands.enqueue import shown_url
 from retryledger.domain.events import Observed, Refusals, Sighting
+from retryledger.domain.text import shown_url
 from retryledger.domain.time import DAY
 from retryledger.domain.urls import digest, route
 from retryledger.guarding.call import Call, Stop

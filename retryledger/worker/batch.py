@@ -17,7 +17,7 @@ from retryledger.domain.commands import control, send
 from retryledger.domain.commands.step import Step
 from retryledger.domain.errors import IllegalMove
 from retryledger.domain.events import Event, Failed, Succeeded
-from retryledger.domain.handler_run import HandlerRun, Verdict
+from retryledger.domain.handler_run import HandlerResult, HandlerRun
 from retryledger.domain.job import Job
 from retryledger.domain.limits import Limit
 from retryledger.domain.outcomes import Outcome, Reply
@@ -238,7 +238,7 @@ class Writer:
         try:
             completion = completion_for(self._transaction, self._setup.config, run)
         except (*_DAMAGE, AssertionError, DamagedEvent):
-            verdict = Verdict("failed", "what is stored of its job is damaged", final=True)
+            verdict = HandlerResult("failed", "what is stored of its job is damaged", final=True)
             self._append_to_run(run, handler_run.finish(run, verdict, now, policy))
         else:
             self.batch.started.append(Started(run, completion))

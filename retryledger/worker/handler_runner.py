@@ -14,7 +14,7 @@ from retryledger.adapters.payloads import Payload, load_result
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.events import Failed, Succeeded
-from retryledger.domain.handler_run import HandlerRun, Verdict
+from retryledger.domain.handler_run import HandlerResult, HandlerRun
 from retryledger.domain.masking import without_quotes
 from retryledger.domain.text import plural
 from retryledger.domain.time import spoken
@@ -34,7 +34,7 @@ class Started(NamedTuple):
 
 class Handled(NamedTuple):
     run: HandlerRun
-    verdict: Verdict
+    verdict: HandlerResult
     effects: Effects
 
 
@@ -101,12 +101,12 @@ async def handle(started: Started, handler: Handler | None, secrets: tuple[str, 
         async with asyncio.timeout(timeout) as deadline:
             verdict = _verdict(await call(handler, completion), effects)
     except Skip as skip:
-        verdict = Verdict("skipped", str(skip))
+        verdict = HandlerResult("skipped", str(skip))
     except (Fatal, InvalidInput) as error:
-        verdict = Verdict("failed", str(error), final=True)
+        verdict = HandlerResult("failed", str(error), final=True)
     except Exception as error:
         late = handler is not None and deadline.expired()
-        verdict = Verdict(
+        verdict = HandlerResult(
             "failed", f"no end within {spoken(timeout)}" if late else described(error)
         )
     secrets += effects.secrets
@@ -121,14 +121,14 @@ async def handle(started: Started, handler: Handler | None, secrets: tuple[str, 
         for item in effects.skipped
     )
     reason = storable(verdict.reason)
-    verdict = Verdict(verdict.status, reason, verdict.final, tuple(effects.done), skipped)
+    verdict = HandlerResult(verdict.status, reason, verdict.final, tuple(effects.done), skipped)
     return Handled(run, verdict, effects)
 
 
-def _verdict(returned: object, effects: Effects) -> Verdict:
+def _verdict(returned: object, effects: Effects) -> HandlerResult:
     if effects.unfinished:
         count = plural(len(effects.unfinished), "item")
-        return Verdict("failed", f"{count} unfinished, first {effects.unfinished[0]}")
+        return HandlerResult("failed", f"{count} unfinished, first {effects.unfinished[0]}")
     if isinstance(returned, str) and returned in ("skipped", "failed"):
-        return Verdict("skipped" if returned == "skipped" else "failed")
-    return Verdict("applied")
+        return HandlerResult("skipped" if returned == "skipped" else "failed")
+    return HandlerResult("applied")

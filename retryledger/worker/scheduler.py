@@ -14,7 +14,7 @@ from retryledger.adapters.logger import log
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.queries.due import Candidate
 from retryledger.adapters.store.unit_of_work import Transaction
-from retryledger.domain.limits import CLOCK_SLACK
+from retryledger.domain.standing import CLOCK_SLACK
 from retryledger.domain.time import from_micros, to_micros
 from retryledger.services.limiter import Limiter
 from retryledger.worker.setup import is_unknown

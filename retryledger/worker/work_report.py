@@ -13,9 +13,9 @@ from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import events as ev
 from retryledger.domain.commands.step import status_of
 from retryledger.domain.descriptions import describe
-from retryledger.domain.limits import Standing
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.policy import Policy
+from retryledger.domain.standing import Standing
 from retryledger.domain.time import from_micros, iso
 from retryledger.services.limiter import Limiter
 from retryledger.worker.batch import Batch

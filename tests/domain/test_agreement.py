@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from retryledger import Config, Ledger, Policy, Request, Scenario, simulate
-from retryledger.domain.policy import PRESETS
+from retryledger.domain.presets import PRESETS
 from retryledger.testing import Harness, VirtualClock
 
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]

@@ -7,7 +7,7 @@ from driving import DAY, HOUR, START, STEADY, Driver
 
 from retryledger import Policy
 from retryledger.domain import Outcome, Reply, State, claim, create, outcome_of, record
-from retryledger.domain.rate_limits import signals
+from retryledger.domain.server_hints import signals
 from retryledger.domain.time import after, iso
 
 LATER = after(START, 900)

@@ -6,7 +6,7 @@ from retryledger import InvalidInput, Policy, Scenario, bound, simulate
 from retryledger.adapters.config.settings import load_config
 from retryledger.adapters.files.scenario_json import load_scenario, write_scenario
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.domain.simulation.wording import spelled_out
+from retryledger.domain.policy import spelled_out
 from retryledger.projections.recommendation.search import recommend
 from retryledger.projections.recommendation.storm_scenarios import storm_scenario
 from retryledger.services.logs.log_replay import investigate

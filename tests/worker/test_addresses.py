@@ -10,7 +10,7 @@ import pytest
 from sending import Live, redirecting
 
 from retryledger import AsyncLedger, Config, InvalidInput, Kind
-from retryledger.adapters.config.addresses import Addresses, Refused, host_in, parse_url
+from retryledger.adapters.config.addresses import Addresses, AddressRefused, host_in, parse_url
 from retryledger.adapters.http.orders import Order
 from retryledger.adapters.http.sender import Sender
 from retryledger.adapters.payloads import Payload
@@ -65,7 +65,7 @@ def sent(url, config, client=None, kinds=("default",)):
 
 @pytest.mark.parametrize("host", LINK_LOCAL)
 def test_link_local_addresses_are_refused_however_spelled(host):
-    with pytest.raises(Refused, match="link-local"):
+    with pytest.raises(AddressRefused, match="link-local"):
         Addresses().check(host)
     Addresses(allow_link_local=True).check(host)
 
@@ -78,7 +78,7 @@ def test_link_local_addresses_are_refused_however_spelled(host):
     ],
 )
 def test_metadata_services_outside_the_link_local_ranges_are_refused_too(host):
-    with pytest.raises(Refused, match="metadata service"):
+    with pytest.raises(AddressRefused, match="metadata service"):
         Addresses().check(host)
     Addresses(allow_link_local=True).check(host)
 
@@ -86,14 +86,14 @@ def test_metadata_services_outside_the_link_local_ranges_are_refused_too(host):
 @pytest.mark.parametrize("host", PRIVATE)
 def test_public_only_also_refuses_private_and_loopback_addresses(host):
     Addresses().check(host)
-    with pytest.raises(Refused, match="not a public address"):
+    with pytest.raises(AddressRefused, match="not a public address"):
         Addresses(public_only=True).check(host)
 
 
 def test_public_only_passes_public_addresses_and_names():
     for host in ("192.0.0.9", "a.example"):
         Addresses(public_only=True).check(host)
-    with pytest.raises(Refused):
+    with pytest.raises(AddressRefused):
         Addresses(public_only=True).check("a.localhost")
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from retryledger import AsyncLedger, Config, HostLimits, InvalidInput, Kind, Ledger, NotDue, Request
 from retryledger.cli import url_check
-from retryledger.domain.hosts import HostTable
-from retryledger.domain.quotas import Rate, Window
+from retryledger.domain.limits import HostTable, Rate
+from retryledger.domain.standing import RecentSends
 from retryledger.services.enqueueing.enqueue import check_all
 from retryledger.services.limiter import Limiter, Subject
 from retryledger.testing import Harness
@@ -91,7 +91,7 @@ def test_the_most_specific_entry_covers_a_host(host, entry, counted_as):
 
 @given(st.sampled_from([1, 7, 100, 101, 900]), st.lists(st.floats(0, 3), max_size=300))
 def test_no_period_holds_more_than_the_rate_and_the_window_stays_small(most, gaps):
-    rate, window, now, sent = Rate(most, 60), Window(), START, []
+    rate, window, now, sent = Rate(most, 60), RecentSends(), START, []
     for gap in gaps:
         now += timedelta(seconds=gap)
         room = window.room(rate, now)

@@ -1,5 +1,0 @@
-"""Moved to job.py."""
-
-from retryledger.domain.job import FINISHED, WAITING, State
-
-__all__ = ["FINISHED", "WAITING", "State"]
