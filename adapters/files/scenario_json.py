@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from retryledger.adapters.files.disk import read_text, replacing
+from retryledger.adapters.files.disk import SCENARIO, read_text, replacing
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.settings import invalid
 from retryledger.domain.simulation.ready_scenarios import READY
@@ -74,5 +74,5 @@ def write_scenario(scenario: Scenario, path: str | PathLike[str]) -> None:
         if isinstance(value, list) and isinstance(value[0], dict):
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
         fields.append(f'  "{name}": {text}')
-    with replacing(Path(path)) as file:
+    with replacing(Path(path), SCENARIO) as file:
         file.write(("{\n" + ",\n".join(fields) + "\n}\n").encode())
