@@ -45,7 +45,7 @@ class Worker:
     stops it gracefully at the end.
 
     concurrency: the most requests in flight. A host or a tag gets more than a third of them only
-        while it answers, and more than half only while nobody else has work.
+        while it answers, and more than half only if no other has had work lately.
     exclusive: work only while holding the ledger's runner lease.
     on_error: called, or awaited, with the exception as soon as one ends the worker. `run` and the
         end of the block still raise it.
