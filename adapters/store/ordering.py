@@ -24,6 +24,16 @@ def ahead_of(session: Session, id: str) -> str | None:
     return ahead(session, [id]).get(id)
 
 
+def as_asked_for(session: Session, ids: Collection[str]) -> list[str]:
+    """The jobs in the order in which callers gave them their places, even if they have finished."""
+    sql = (
+        "SELECT originator_id, max(rowid) FROM rl_events WHERE originator_id = ANY(?) "
+        "AND (originator_version = 1 OR topic LIKE ?) GROUP BY 1"
+    )
+    places: dict[str, int] = dict(session.execute(sql, list(ids), "placed.v%"))
+    return sorted(ids, key=lambda id: places.get(id, 0))
+
+
 def blocked(session: Session, limit: int) -> list[Line]:
     """The longest of the lines in which any job waits for another."""
     rows = session.execute(

@@ -108,26 +108,27 @@ def request(
 
     moved = shown_url(url, secret) if url else None
     content = Content(payload or job.payload, depth, trace, None if moved == job.url else moved)
-    overtaken = False
+    to_end = False
     if trigger == "explicit":
         status, reason = _explicit(draft, policy, content, force=force, by=by)
-        overtaken = _is_new(content, job)
+        to_end = _is_new(content, job)
         if status != "skipped":
             _start_at(draft, start_at)
     elif calendar := calendar_of(job, policy):
         status, reason = _for_next_run(draft, policy, content, calendar, start_at)
     elif trigger == "auto":
         status, reason = _auto(draft, policy, content, start_at)
+        to_end = status == "queued"
     else:
         status, reason = _change(draft, policy, content)
         _start_at(draft, start_at)
-        overtaken = True
+        to_end = True
 
-    # What is asked for last must arrive last, even if it is merged into an earlier job.
-    overtaken = overtaken and job.in_line
     priority = job.priority if priority is None else priority
     line = shown_key(ordering_key, secret) if ordering_key else job.ordering_key
-    if status != "refused" and (overtaken or (priority, line) != (job.priority, job.ordering_key)):
+    # What is asked for last must arrive last, even if it is merged into an earlier job.
+    placed = (line and to_end) or (priority, line) != (job.priority, job.ordering_key)
+    if placed and status != "refused":
         draft.add(ev.Placed, priority=priority, ordering_key=line)
     return draft.done(status, reason)
 

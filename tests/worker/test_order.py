@@ -376,3 +376,27 @@ def test_a_first_run_that_was_dated_by_a_wrong_clock_comes_on_time(harness, key)
     h.clock.now = START
     h.run("5h")
     assert [at - START for at, _ in h.requests] == [timedelta(hours=4)]
+
+
+@pytest.mark.parametrize("ending", ["given up", "cancelled"])
+def test_jobs_that_are_retried_together_go_in_the_order_asked_for(harness, ending):
+    h, names = harness([404]), list("qwertyuiop")
+    h.ledger.enqueue_many(keyed("p", *names))
+    if ending == "cancelled":
+        h.ledger.cancel(Select(state="queued"))
+    h.run()
+    h.requests.clear()
+    jobs = sorted(h.ledger.jobs(), key=lambda job: job.id)
+    assert [receipt.job.id for receipt in h.ledger.retry(jobs)] == [job.id for job in jobs]
+    h.run()
+    h.ledger.retry(Select(state="failed"))
+    h.run()
+    assert paths(h) == names * 2
+
+
+def test_a_row_that_a_job_list_repeats_goes_to_the_end_of_its_line(quick_cli, server, tmp_path):
+    rows = "".join(f"{server.url('/' + name)},lamp\n" for name in ("on", "off", "on"))
+    (tmp_path / "jobs.csv").write_text(f"url,ordering_key\n{rows}")
+    quick_cli("enqueue", "--from", tmp_path / "jobs.csv")
+    quick_cli("work", "--drain")
+    assert [seen.path for seen in server.seen] == ["/off", "/on"]

@@ -59,7 +59,8 @@ class Sheet:
                 continue
             id, fingerprint = int(asked.job_id, 16), _fingerprint(asked)
             earlier, earlier_line = divmod(latest.get(id, 0), _LINES)
-            if earlier_line and earlier == fingerprint:
+            # In an ordering key's line, a repeat is no duplicate: it moves its job to the end.
+            if earlier_line and earlier == fingerprint and not asked.ordering_key:
                 self.duplicates.append(Problem(line, f"the same job as line {earlier_line}"))
             else:
                 latest[id] = fingerprint * _LINES + line

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypedDict, Unpack
 
 from retryledger.adapters.config.settings import Config
+from retryledger.adapters.store import ordering
 from retryledger.adapters.store.queries import pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain import sparing
@@ -119,10 +120,13 @@ def _carry_out(
         return [Receipt(step.job, step.status, step.reason, step.job.run_at) for step in steps]
 
     ids, receipts = list(chosen), []
+    if action == "retry":  # jobs that share an ordering key rejoin its line in this order
+        ids = store.read(lambda transaction: ordering.as_asked_for(transaction.session, chosen))
     for start in range(0, len(ids), _JOBS_PER_COMMIT):
         done = store.write(partial(apply, ids=ids[start : start + _JOBS_PER_COMMIT]))
         receipts += _with_holds(context, done) if action == "retry" else done
-    return receipts
+    by_job = {receipt.job.id: receipt for receipt in receipts}
+    return [by_job[id] for id in chosen if id in by_job]
 
 
 def _with_holds(context: Context, receipts: list[Receipt]) -> list[Receipt]:
