@@ -46,8 +46,8 @@ _ALREADY = re.compile(r"\*\*\*[0-9a-f]{0,12}")
 _PRIVATE = (
     r"(?a)(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # an e-mail address
     r"|\b(?:[0-9][ -]?){12,18}[0-9]\b"  # a card number
-    # Anything like a token.
-    r"|(?<![\w+=-])(?=[\w+=-]*?(?:[0-9][A-Za-z]|[A-Za-z][0-9]))[\w+=-]{20,}"
+    # Anything like a token, unless it begins a host's name.
+    r"|(?<![\w+-])(?=[\w+-]*?(?:[0-9][A-Za-z]|[A-Za-z][0-9]))[\w+-]{20,}+=*(?!\.[\w-]+\.[a-z]{2})"
 )
 
 # Names

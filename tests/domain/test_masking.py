@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 
 from retryledger import InvalidInput, Ledger
 from retryledger.domain import Reply, create, dump_event
-from retryledger.domain.masking import MAY_HOLD_SECRET, UNKEYED, mask, mask_text, without_quotes
+from retryledger.domain.masking import (
+    MAY_HOLD_SECRET,
+    UNKEYED,
+    mask,
+    mask_private,
+    mask_text,
+    without_quotes,
+)
 
 TOKEN = "Zq7hunter2Xk41mPw9TbLc83Vd05RnYe"
 UUID = "0b7c1b1e-1111-4222-8333-444455556666"
@@ -183,6 +190,11 @@ def test_or_by_its_shape(text, shown):
 )
 def test_the_words_that_explain_an_error_are_kept(text):
     assert mask_text(text) == text
+
+
+def test_private_text_loses_long_ids_and_keeps_hosts_and_settings():
+    kept = "no route to cluster0-shard-00-01.db.example/?characterEncoding=utf8 for "
+    assert mask_private(f"{kept}{UUID}.") == f"{kept}***."
 
 
 PIECES = ["token", "password", "Bearer ", "://", "/hooks/", TOKEN, "a", *"=:?&@/ '\"\\,<>"]
