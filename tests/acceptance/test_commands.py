@@ -188,6 +188,18 @@ def test_a_key_alone_names_a_job(cli):
         assert "name the job" in cli(name, "--kind", "default", expect=2).stderr
 
 
+@pytest.mark.parametrize("option", ["--html", "--scenario"])
+def test_an_option_that_is_taken_for_a_flag_costs_no_log(cli, option):
+    line = '10.0.0.1 - - [01/Jan/2024:00:00:{:02} +0000] "POST /a HTTP/1.1" 500 1 "-" "app"\n'
+    log = "".join(map(line.format, range(60)))
+    for name in ("a.log", "b.log"):
+        (cli.folder / name).write_text(log)
+    assert "will not overwrite a.log" in cli("replay", option, "a.log", "b.log", expect=2).stderr
+    assert (cli.folder / "a.log").read_text() == log
+    for _ in range(2):  # what it wrote itself may be replaced, under any name
+        cli("replay", option, "latest", "a.log")
+
+
 def test_a_row_does_not_go_without_a_field_that_it_misspelt(cli):
     (cli.folder / "jobs.csv").write_text(f"name,url,methd\na,{A},DELETE\nb,{A}2,\n")
     found = cli.json("enqueue", "--from", "jobs.csv")

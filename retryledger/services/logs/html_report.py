@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import polars as pl
 from markupsafe import Markup
 
-from retryledger.adapters.files.disk import replacing
+from retryledger.adapters.files.disk import REPORT, replacing
 from retryledger.adapters.html.environment import render
 from retryledger.adapters.html.timeline import Bins, Timeline
 from retryledger.domain.errors import InvalidInput
@@ -143,7 +143,7 @@ def write_report(
         warnings=analysis.warnings,
         notes=notes,
     )
-    with replacing(path) as file:
+    with replacing(path, REPORT) as file:
         file.write(page.encode())
 
 
