@@ -11,7 +11,7 @@ from typing import NamedTuple
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store import limits as stored_limits
 from retryledger.adapters.store import ordering
-from retryledger.adapters.store.queries import due, health
+from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.commands.step import Step
 from retryledger.domain.job import Job
@@ -263,7 +263,7 @@ def waiting_for(transaction: Transaction, config: Config, jobs: Sequence[Job]) -
     if not waiting:
         return {}
     # The store says where a kind's requests went, since we may lack the workers' settings.
-    went_to, limiter = dict(health.endpoints(session)), Limiter(transaction, config)
+    went_to, limiter = dict(due.endpoints(session)), Limiter(transaction, config)
     shut = {it.name: it for it in stored_limits.shut(session, now) if it.scope == "host"}
     ahead, found = ordering.ahead(session, [job.id for job in waiting if job.ordering_key]), {}
     for job in waiting:

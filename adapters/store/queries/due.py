@@ -246,6 +246,12 @@ def misdated(session: Session, kinds: list[str], after: int) -> list[str]:
     return [id for rows in asked for (id,) in rows()]
 
 
+def endpoints(session: Session) -> list[tuple[str, str]]:
+    """Each kind whose requests went to an endpoint of its own, with that endpoint's host."""
+    sql = "SELECT kind, label FROM rl_counters WHERE metric = 'endpoints' AND value > 0"
+    return session.execute(sql)
+
+
 def in_flight(session: Session, claimed_by: int, ended: list[str]) -> list[tuple[str, str, int]]:
     """Requests that are out, from all workers, but for the `ended`: kind, host and how many."""
     return session.execute(
