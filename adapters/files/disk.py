@@ -49,7 +49,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path, output: Output | None = None) -> Iterator[IO[bytes]]:
+def replacing(path: Path, output: Output) -> Iterator[IO[bytes]]:
     """Write a file for its owner alone. It is renamed into place, so a failure changes nothing."""
     check_destination(path, output)
     if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
@@ -78,7 +78,7 @@ def replacing(path: Path, output: Output | None = None) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
-def check_destination(path: Path, output: Output | None) -> None:
+def check_destination(path: Path, output: Output) -> None:
     """Only a file of the same sort may be replaced, so `--html *.log` costs no log."""
     real = path.resolve()
     if path.is_dir():
@@ -88,7 +88,7 @@ def check_destination(path: Path, output: Output | None) -> None:
     main = real.with_name(re.sub(r"-(wal|shm|journal)$", "", real.name) or real.name)
     if any(map(_is_database, {real, main})):
         raise InvalidInput(f"cannot overwrite {path}: it belongs to a ledger or another database")
-    if output and path.is_file() and real.suffix.lower() != output.suffix:
+    if path.is_file() and real.suffix.lower() != output.suffix:
         with path.open("rb") as file:
             if file.read(len(output.start)) not in (b"", output.start):
                 raise InvalidInput(f"will not overwrite {path}, which is not {output.name}")

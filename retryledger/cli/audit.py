@@ -144,7 +144,7 @@ def audit(
         if loops or html:
             from retryledger.services.auditing.loops import find  # Polars is slow to load
 
-            analysed = find(context, scope, thresholds, policy, report=html, top=top, keep=[config])
+            analysed = find(context, scope, thresholds, policy, report=html, top=top)
             analysis = analysed if loops else None
     if html:
         warn(f"the report is in {html}", "written")

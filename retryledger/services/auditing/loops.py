@@ -1,10 +1,10 @@
 """The loops and storms among an audit's submissions, judged as a log's are."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from retryledger.adapters.config.settings import load_policy
+from retryledger.adapters.files.disk import REPORT, check_destination
 from retryledger.adapters.store.queries.scopes import submissions_in
 from retryledger.adapters.store.queries.submissions import to_judge
 from retryledger.projections.audit.questions import Scope
@@ -13,7 +13,7 @@ from retryledger.projections.loops.frames import frame_of
 from retryledger.projections.loops.thresholds import Thresholds
 from retryledger.services.auditing.gaps import unseen_by
 from retryledger.services.context import Context
-from retryledger.services.logs.html_report import check_destination, write_report
+from retryledger.services.logs.html_report import write_report
 
 
 def find(
@@ -24,15 +24,11 @@ def find(
     *,
     report: Path | None,
     top: int,
-    keep: Sequence[Path | None],
 ) -> Analysis:
-    """Each kind is simulated under its own policy, unless `policy` names another.
-
-    The HTML `report` may overwrite neither the ledger, nor the policy, nor any file in `keep`.
-    """
+    """Each kind is simulated under its own policy, unless `policy` names another."""
     config, ledger = context.config, context.store.backend.name
     if report:
-        check_destination(report, [ledger, policy, *keep])
+        check_destination(report, REPORT)
     chosen = load_policy(policy) if policy else config.policy_for()
     own = None if policy else {kind: config.policy_for(kind) for kind in config.kinds}
     frame, unseen = context.store.read(

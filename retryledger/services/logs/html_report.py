@@ -1,7 +1,7 @@
 """The incident report: one HTML file that needs nothing else."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -12,7 +12,6 @@ from markupsafe import Markup
 from retryledger.adapters.files.disk import REPORT, replacing
 from retryledger.adapters.html.environment import render
 from retryledger.adapters.html.timeline import Bins, Timeline
-from retryledger.domain.errors import InvalidInput
 from retryledger.domain.policy import Policy, spelled_out
 from retryledger.domain.text import plural
 from retryledger.projections.loops import summary
@@ -37,20 +36,6 @@ _MOST_SET_ASIDE = 50
 _DIGEST = re.compile("[0-9a-f]{32}")
 
 _Verdict = TypeVar("_Verdict", Loop, SetAside)
-
-
-def check_destination(path: Path, inputs: Iterable[str | Path | None]) -> None:
-    """Called before the work, so that a slip costs neither an input nor a long wait."""
-    if path.is_dir():
-        raise InvalidInput(f"--html {path} is a folder; name a file")
-    if not path.parent.is_dir():
-        raise InvalidInput(f"cannot write {path}: its folder does not exist")
-    for name in filter(None, inputs):
-        source = Path(name).expanduser()
-        if path.resolve() == source.resolve() or (
-            path.exists() and source.exists() and path.samefile(source)
-        ):
-            raise InvalidInput(f"--html {path} would overwrite what the report is made from")
 
 
 def write_replay(path: Path, found: "Investigation", logs: Sequence[str], what_if: bool) -> None:
