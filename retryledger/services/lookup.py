@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from retryledger.adapters.config.settings import Config
 from retryledger.adapters.store.guard_state import jobs_at
-from retryledger.adapters.store.queries import health, jobs
+from retryledger.adapters.store.queries import due, jobs
 from retryledger.adapters.store.queries.jobs import Condition, Where
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, NotFound
@@ -260,7 +260,7 @@ def endpoints(transaction: Transaction, config: Config) -> Iterator[tuple[str, s
     for name, kind in config.kinds.items():
         if kind.endpoint:
             yield name, host_of(kind.endpoint, with_default_port=True)
-    for name, host in health.endpoints(transaction.session):
+    for name, host in due.endpoints(transaction.session):
         if name not in config.kinds:
             yield name, host
 

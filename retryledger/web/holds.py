@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from retryledger.adapters.store import limits
 from retryledger.adapters.store.limits import Shut
-from retryledger.adapters.store.queries import health, pauses
+from retryledger.adapters.store.queries import due, health, pauses
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.urls import host_of
 from retryledger.projections.health import Health, Subject, limited_under
@@ -21,7 +21,7 @@ class Holds:
         self.paused = pauses.read(session)
         self.endpoints: defaultdict[str, list[str]] = defaultdict(list)
         """For each kind with an endpoint, the hosts that its requests have gone to."""
-        for kind, host in health.endpoints(session):
+        for kind, host in due.endpoints(session):
             self.endpoints[kind].append(host)
         self._jobs: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         for kind, own_host, hold, count in health.held_jobs(session):

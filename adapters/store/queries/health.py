@@ -38,12 +38,6 @@ def endings(
     )
 
 
-def endpoints(session: Session) -> list[tuple[str, str]]:
-    """Each kind whose requests went to an endpoint of its own, with that endpoint's host."""
-    sql = "SELECT kind, label FROM rl_counters WHERE metric = 'endpoints' AND value > 0"
-    return session.execute(sql)
-
-
 def held_jobs(session: Session) -> list[tuple[str, str, str, int]]:
     """How many jobs of each kind and `host:port` each sort of hold keeps waiting."""
     return session.execute(
