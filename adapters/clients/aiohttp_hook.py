@@ -34,8 +34,8 @@ def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
     middleware, unguarded = _middleware(library, checkpoint), library.ClientSession._request
 
     @wraps(unguarded)
-    def request(session: Any, *args: Any, **options: Any) -> Any:
-        return unguarded(session, *args, **_with(middleware, session, options))
+    async def request(session: Any, *args: Any, **options: Any) -> Any:
+        return await unguarded(session, *args, **_with(middleware, session, options))
 
     library.ClientSession._request = request
 

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,8 +28,6 @@ _HOOKS = {
     "requests": "requests_hook",
     "urllib.request": "urllib_hook",
 }
-# Loading the guard at a task's first call would use up that call's time limit.
-_ASYNC = ("httpx", "httpx2", "aiohttp")
 
 
 def guard_all(
@@ -74,8 +73,6 @@ def _located(db: "str | os.PathLike[str] | None") -> str:
 
 
 def _new_guard(db: str, config: Any, mode: Any) -> "ClientGuard":
-    from functools import cache
-
     from retryledger.adapters.config.settings import Config, load_config
     from retryledger.adapters.store.store import Store
     from retryledger.guarding.guards import GUARD_KIND, Guards
@@ -90,13 +87,18 @@ def _new_guard(db: str, config: Any, mode: Any) -> "ClientGuard":
 
 
 class _Process:
-    """It hooks each library as that is imported, and loads the guard when a hook first needs it."""
+    """It hooks each library as that is imported, and loads the guard as late as it can.
+
+    That is at the first call, unless a task might make it, whose time limit the loading would use
+    up, or forked children, which would each load it again.
+    """
 
     def __init__(self) -> None:
         self._load: Callable[[], ClientGuard] | None = None
         self._guard: ClientGuard | None = None
         self._hooked: set[str] = set()
         self._finding: set[str] = set()
+        self._has_tasks = False
         self._unlock()
         if hasattr(os, "register_at_fork"):  # the thread that was loading is not in the child
             os.register_at_fork(after_in_child=self._unlock)
@@ -105,6 +107,10 @@ class _Process:
         self._load, self._guard = load, None
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+            # Every kind of event loop calls this as it starts.
+            _call_before(sys, "set_asyncgen_hooks", self._before_tasks)
+            # In a function given to `register_at_fork`, an import could deadlock.
+            _call_before(os, "fork", self._load_early)
         for name in _HOOKS:
             if module := sys.modules.get(name):
                 self._hook(name, module)
@@ -153,7 +159,15 @@ class _Process:
         except Exception as error:  # a library of the program's own may have the same name
             _report(f"not guarding {name}", error)
         # A program that imports retryledger itself may be in the middle of doing so.
-        if name in _ASYNC and "retryledger.domain" not in sys.modules:
+        if self._has_tasks and "retryledger.domain" not in sys.modules:
+            self.loaded()
+
+    def _before_tasks(self) -> None:
+        self._has_tasks = True
+        self._load_early()
+
+    def _load_early(self) -> None:
+        if self._hooked:
             self.loaded()
 
     def _unlock(self) -> None:
@@ -175,6 +189,17 @@ class _Loader:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+
+def _call_before(module: ModuleType, name: str, first: Callable[[], object]) -> None:
+    if function := getattr(module, name, None):
+
+        @wraps(function)
+        def preceded(*args: Any, **options: Any) -> Any:
+            first()
+            return function(*args, **options)
+
+        setattr(module, name, preceded)
 
 
 def _report(what: str, error: Exception) -> None:

@@ -5,6 +5,7 @@ limited time. So a store that hangs cannot hang them, and the calls of many thre
 one commit.
 """
 
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,6 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from retryledger.adapters.config.settings import Config
@@ -74,7 +74,7 @@ class Recorder:
         self.stand_in = StandIn(self.config, self.known, self.now)
         self._errands: list[Errand] = []
         self._unstored_at_close = 0
-        self._waiters: SimpleQueue[tuple[Future[None], bool]] = SimpleQueue()
+        self._waiters: queue.SimpleQueue[tuple[Future[None], bool]] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a signal's handler may make a call, or end the process
         self._thread: threading.Thread | None = None
         self._stopping = False
@@ -113,9 +113,9 @@ class Recorder:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # so that a waiter which is cancelled cannot cancel it
         with self._lock:
-            self._waiters.put((done, is_flush))
             if self._thread is None:
                 self._start_thread()
+            self._waiters.put((done, is_flush))
         return done
 
     def mark_down(self, cause: str) -> None:
@@ -135,7 +135,8 @@ class Recorder:
     def close(self) -> None:
         """A later call starts the thread again."""
         self.flush(_LAST_CHANCE if self.is_down else _PATIENCE_AT_THE_END)
-        thread = self._thread
+        with self._lock:  # a thread that is still starting cannot be joined
+            thread = self._thread
         self.stop_soon()
         if thread and not self.is_down:
             thread.join(_PATIENCE_AT_THE_END)
@@ -154,15 +155,15 @@ class Recorder:
         return sum(errand is Batch.end for errand, _ in self._errands[:]) + self.counts.size()
 
     def _start_thread(self) -> None:
-        self._stopping = False
-        thread = threading.Thread(target=self._run, name="retryledger-guard", daemon=True)
+        """The queue is made with the thread, since gevent may have replaced both kinds by now."""
+        self._stopping, self._waiters = False, queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="retryledger-guard", daemon=True)
         try:
-            thread.start()
+            self._thread.start()
         except RuntimeError as error:  # the interpreter is ending, or has too many threads
+            self._thread = None
             self.mark_down(str(error))
-            self._waiters = SimpleQueue()
         else:
-            self._thread = thread
             process_hooks.close_at_exit()
 
     # On the thread
@@ -170,7 +171,7 @@ class Recorder:
     def _run(self) -> None:
         while True:
             waiters: list[tuple[Future[None], bool]] = []
-            with suppress(Empty):
+            with suppress(queue.Empty):
                 while True:
                     waiters.append(self._waiters.get(timeout=0 if waiters else _TICK))
             self._round(is_flush=any(is_flush for _, is_flush in waiters))

@@ -123,6 +123,14 @@ def test_urllib_urllib3_and_boto3_are_held_with_the_servers_own_words(cli, serve
     assert (lines, len(server.seen)) == ([line for each in rounds for line in each], 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("then", ["asyncio.run(asyncio.sleep(0))", "os.fork() or os._exit(0)"])
+def test_the_guard_is_loaded_for_tasks_and_forks_but_not_for_an_import(cli, then):
+    show = "print('retryledger.guarding.guards' in sys.modules, flush=True)"
+    code = f"import asyncio, os, sys, httpx; {show}; {then}; {show}"
+    assert cli("run", sys.executable, "-c", code).stdout == "False\nTrue\n"
+
+
 def test_our_own_worker_is_not_counted_twice(cli, server):
     code = (
         f"import retryledger as r; l = r.Ledger(); l.enqueue({server.url()!r}); l.work(once=True)"
