@@ -65,6 +65,7 @@ class Loop(NamedTuple):
     height: int
     """How many frames lie outside it. Of two nested loops, the outer has fewer."""
     site: str | None
+    is_async: bool = False
 
 
 def caller() -> Hashable:
@@ -72,8 +73,10 @@ def caller() -> Hashable:
     if retried := _celery_task():
         return retried
     chain = tasks.chain()
+    if chain and not tasks.is_main(chain[-1]):
+        return id(chain[-1])
     # A loop may call `asyncio.run` for each try.
-    return id(chain[-1]) if chain and not tasks.is_main(chain[-1]) else threading.get_ident()
+    return tasks.thread_of(chain[-1]) if chain else threading.get_ident()
 
 
 def site() -> str | None:
@@ -92,12 +95,12 @@ def stack() -> Stack:
     It holds each frame's variables too, so it should be kept only briefly.
     """
     frames: Stack = []
-    waiters = tasks.chain()[1:]
+    waiters = tasks.chain()[1 if tasks.current() else 0 :]
     frame: FrameType | None = sys._getframe(1)
     while frame:
         role = _role(frame)
         if waiters and role is _Role.RUNTIME and not frame.f_code.co_flags & CO_COROUTINE:
-            while waiters:  # this is the event loop, which runs the task
+            while waiters:  # this is the event loop that runs the task, or the pool
                 frames += _suspended(waiters.pop(0).get_coro())
         # Our own frames would hold the stack in turn, and so keep it until a garbage collection.
         if role is not _Role.GUARD:
@@ -120,7 +123,8 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     # A library that calls the program back may be a server that is not known here.
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
-    return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]))
+    is_async = bool(now[depth].f_code.co_flags & CO_COROUTINE)
+    return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]), is_async)
 
 
 def _site(frames: Stack) -> str | None:

@@ -1,11 +1,16 @@
 """What a guard needs to know of asyncio: which task waits for this one, and until when."""
 
 import asyncio
+import sys
+import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache, wraps
 from itertools import count
+from queue import SimpleQueue
+from types import FrameType
 from typing import Any
 
 Task = asyncio.Task[Any]
@@ -23,8 +28,11 @@ def current() -> Task | None:
 
 
 def chain() -> list[Task]:
-    """This task, the one that waits for it alone, and so on. A loop may make each try a task."""
-    found, task = [], current()
+    """This task, the one that waits for it alone, and so on. A loop may make each try a task.
+
+    In a pool's thread, it starts with the task that waits for the thread's work.
+    """
+    found, task = [], current() or _waiter_of_work()
     while task and task not in found:
         found.append(task)
         task = _waiter_of(task)
@@ -34,6 +42,11 @@ def chain() -> list[Task]:
 def is_main(task: Task) -> bool:
     """Whether its thread waits for it, in `asyncio.run`."""
     return any(getattr(it, "__name__", "") == "_run_until_complete_cb" for it in _callbacks(task))
+
+
+def thread_of(task: Task) -> int:
+    """uvloop does not tell, so from another thread the task's id stands in for it."""
+    return threading.get_ident() if current() else getattr(task.get_loop(), "_thread_id", id(task))
 
 
 def time_limits() -> dict[int, float]:
@@ -50,6 +63,14 @@ def time_limits() -> dict[int, float]:
     return {number: seconds for number, seconds in left.items() if seconds > 0}
 
 
+def sleep_unless_needed(seconds: float) -> None:
+    """A pool's thread wakes once other work waits for it, so that one caller holds no other."""
+    given = getattr(threading.current_thread(), "_args", ())
+    queues, end = [it for it in given if isinstance(it, SimpleQueue)], time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0 and all(queue.empty() for queue in queues):
+        time.sleep(min(left, 0.005))
+
+
 @cache
 def _note_timers(loop: Any) -> None:
     def noting(set_timer: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,6 +84,19 @@ def _note_timers(loop: Any) -> None:
         return noted
 
     loop.call_at, loop.call_later = noting(loop.call_at), noting(loop.call_later)
+
+
+def _waiter_of_work() -> Task | None:
+    """`to_thread` and `run_in_executor` tie a future of asyncio's to that of the work."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != "_WorkItem.run":
+        frame = frame.f_back
+    work = frame and getattr(frame.f_locals.get("self"), "future", None)
+    for callback in getattr(work, "_done_callbacks", ()):
+        if getattr(callback, "__module__", None) == "asyncio.futures":
+            known = (cell.cell_contents for cell in callback.__closure__ or ())
+            return next((_waiter_of(it) for it in known if isinstance(it, asyncio.Future)), None)
+    return None
 
 
 def _waiter_of(future: asyncio.Future[Any], *inner: object) -> Task | None:

@@ -174,7 +174,7 @@ def lift(job: Job, now: datetime, *, by: str | None = None) -> Step:
         lost = Reply(outcome=Outcome.UNKNOWN, detail="an operator did not wait for it")
         _end_claim(draft, lost, draft.now, Policy.of("guard"))
     draft.add(ev.Requeued, trigger="explicit", due_at=draft.now, forced=True, by=by)
-    return draft.done("queued", "the guard lets its next try go")
+    return draft.done("queued", "the guard lets its next try go, and stops slowing its loop")
 
 
 def _age(job: Job, now: datetime) -> float:

@@ -1,5 +1,6 @@
 """One guarded call, from its caller to the store."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Call:
     key: str | None = None
     """A digest of the user's key."""
 
+    caller: Hashable = None
     follows_a_failure: bool = False
     is_retry: bool = False
     """Its caller has come straight back to what has just failed."""

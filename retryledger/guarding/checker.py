@@ -183,7 +183,7 @@ class Checker:
             self._report(call, stop, id, "it keeps coming straight back after each failure")
         if self.mode == "enforce":
             try:
-                yield WaitFor(pause)
+                yield WaitFor(pause, is_for_a_task=bool(run.loop and run.loop.is_async))
             finally:
                 run.ended_at = self.recorder.time()
 

@@ -106,14 +106,14 @@ class Runs(dict[Hashable, Run]):
     """Each caller's. A caller makes one call at a time, so no run needs a lock."""
 
     def current(self, call: Call) -> Run | None:
-        run = self.get(stacks.caller()) if self else None
+        run = self.get(_caller(call)) if self else None
         return run if run and call.started - run.ended_at < RUN_ENDS_AFTER else None
 
     def leave(self, call: Call, reply: Reply) -> None:
         run = self.current(call)
         if reply.outcome in FAILURES or call.redirect:
             if run is None:
-                run = self[stacks.caller()] = Run(call, call.started)
+                run = self[_caller(call)] = Run(call, call.started)
             # One redirect is routine. It is a try like any other once it leads to more.
             is_led_here = run.latest is not call and run.latest.redirect == (call.method, call.url)
             if not call.redirect or run.failed or is_led_here:
@@ -127,7 +127,7 @@ class Runs(dict[Hashable, Run]):
             run.renews_at, call.is_retry = call.url, True
             run.count(call, call.aims().path)
         else:  # any other success is progress
-            self.pop(stacks.caller(), None)
+            self.pop(call.caller, None)
         run.ended_at = call.started + call.elapsed
 
     def sweep(self, now: float) -> list[Run]:
@@ -138,3 +138,9 @@ class Runs(dict[Hashable, Run]):
             if abs(now - run.ended_at) > 2 * RUN_ENDS_AFTER:
                 self.pop(caller, None)
         return list(self.values())
+
+
+def _caller(call: Call) -> Hashable:
+    """It is found once, since a task may begin or cease to wait for a call that is under way."""
+    call.caller = call.caller or stacks.caller()
+    return call.caller

@@ -18,6 +18,8 @@ class WaitFor(NamedTuple):
     unless: concurrent.futures.Future[Any] | None = None
     """The wait ends early once this is done."""
     is_optional: bool = False
+    is_for_a_task: bool = False
+    """A thread that waits has only been lent for one try."""
 
 
 # A task's time limit covers the guard's waits too, so it spends little on those it can do without.
@@ -56,7 +58,9 @@ async def run_async(waits: Waits | None) -> None:
 
 
 def _block(wait: WaitFor) -> None:
-    if wait.unless is None:
+    if wait.is_for_a_task:
+        tasks.sleep_unless_needed(wait.seconds)
+    elif wait.unless is None:
         time.sleep(wait.seconds)
     else:
         concurrent.futures.wait([wait.unless], wait.seconds)

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import subprocess
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -90,6 +91,42 @@ def test_a_pool_or_an_event_loop_that_runs_one_call_after_another_is_no_loop(led
 
     asyncio.run(main())
     assert (ledger.audit().submissions, ledger.audit().slowed) == (170, 0)
+
+
+async def in_a_thread(call):
+    """It starts only once this task waits for it."""
+    waited_for = threading.Event()
+    asyncio.get_running_loop().call_soon(waited_for.set)
+    return await asyncio.to_thread(lambda: waited_for.wait() and call())
+
+
+def test_a_task_that_hands_each_try_to_a_thread_is_a_loop(ledger, caplog):
+    client, _ = mocked(ledger, 500)
+
+    async def main():
+        await asyncio.gather(*(in_a_thread(lambda: client.get(f"{URL}/1")) for _ in range(30)))
+        for _ in range(30):
+            site = next_line()
+            await in_a_thread(lambda: client.post(URL))
+        return site
+
+    site = asyncio.run(main())
+    assert (warnings(caplog)[0]["site"].endswith(site), ledger.audit().slowed) == (True, 30 - 18)
+
+
+def test_its_pause_ends_once_other_work_needs_the_thread(open_ledger):
+    ledger = open_ledger(slow_gap=3600)
+    client, _ = mocked(ledger, 400)
+
+    async def main():
+        running = asyncio.get_running_loop()
+        running.set_default_executor(ThreadPoolExecutor(1))
+        for _ in range(20):
+            running.call_soon(running.run_in_executor, None, int)
+            await in_a_thread(lambda: client.post(URL))
+
+    asyncio.run(main())
+    assert ledger.audit().slowed == 2
 
 
 def test_a_loop_that_leaves_time_between_its_tries_is_not_slowed(open_ledger, clock):
