@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection
 from functools import lru_cache
-from urllib.parse import quote, unquote_plus
+from urllib.parse import quote, unquote, unquote_plus
 
 _ORIGIN = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)")
 _PARTS = re.compile(rf"(?:{_ORIGIN.pattern})?([^?#]*)(?:\?([^#]*))?", re.S)
@@ -16,15 +16,15 @@ _is_normal = re.compile(
 ).fullmatch
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 
-ID_SEGMENT = (
+_ID_SEGMENT = (
     r"(?:[0-9]+|[^/]*[-_:=,~][0-9]+|[^/]*[0-9]{3}[^/]*"  # 42, order-7, INV2024x
     r"|[0-9a-fA-F-]{8,}"  # a hash or a UUID
     r"|(?:[^v/][^/]*|v[^0-9/][^/]*)?[0-9][A-Za-z]+[0-9][^/]*"  # cus_9s6XKz, and not v1beta1
     r"|[^/]{15,}[0-9][^/]*|[^/]{7,}[0-9][^/]{7,}|[^/]*[0-9][^/]{15,}"  # long, with a digit
-    r"|[^/]{200,}|[^/]*(?:@|%40|\*\*\*)[^/]*)"  # an e-mail address, or a masked secret
+    r"|[^/]{200,}|[^/]*(?:@|\*\*\*|\ufffd)[^/]*)"  # an e-mail address, a masked secret, or bytes
     r"(?:\.[a-z]{2,5})?"
 )
-"""One whole segment of a path that names a thing, not a kind of thing. Polars can run it too."""
+"""One whole segment of a path that names a thing, not a kind of thing, once it is decoded."""
 ID = "{id}"
 _LONGEST_WORD = 200  # as in the pattern, which Python would be slow to run on more
 
@@ -74,7 +74,8 @@ def route(url: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _folded(segment: str) -> str:
-    is_id = len(segment) >= _LONGEST_WORD or re.fullmatch(ID_SEGMENT, segment)
+    text = unquote(segment).replace("/", "|")  # the digits of an escape are none of the word's
+    is_id = len(text) >= _LONGEST_WORD or re.fullmatch(_ID_SEGMENT, text)
     return ID if is_id else segment
 
 

@@ -120,7 +120,7 @@ def _routes_with_new_ids(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | Non
         return None
     # The route's successes come too, since they tell an outage from a loop. `route` is too slow
     # for them all, so a rough one first drops the routes where some ids keep succeeding.
-    rough = _URL.str.replace_all(r"\?.*|[^/]*[0-9][^/?]*", "")
+    rough = _URL.str.replace_all(r"\?.*|/(?:[^/?%]|%..)*[0-9][^/?]*", "/")
     found = (
         rows.select("index", *keys, "at", "job", "url", "outcome", "status", "site")
         .join(callers.lazy(), keys, "semi", nulls_equal=True)

@@ -1,6 +1,7 @@
 """What a URL or a User-Agent says about a request. None of it decides a verdict alone."""
 
 import re
+from urllib.parse import unquote
 
 from retryledger.projections.loops.thresholds import READS
 from retryledger.projections.submission import Submission, is_url
@@ -50,7 +51,7 @@ def names_a_page(url: str) -> bool:
 
 def names_a_record(url: str) -> bool:
     """Whether the path holds an id, or there is a query, so that the URL says what the work is."""
-    return bool(_NAMES_A_RECORD.search(re.sub(r"^\w+://[^/?]*", "", url)))
+    return bool(_NAMES_A_RECORD.search(re.sub(r"^\w+://[^/?]*", "", unquote(url))))
 
 
 def is_program(row: Submission, agent: str | None) -> bool:

@@ -50,6 +50,10 @@ def test_options_drop_the_query_or_parameters_or_the_final_slash():
         ("/v1beta1/customers/cus_9s6XKzkNRiz8i3/user-7.json", "/v1beta1/customers/{id}/{id}"),
         ("/oauth2/s3/v1.0/ann%40mail.example", "/oauth2/s3/v1.0/{id}"),
         ("shop.tasks.pay", "shop.tasks.pay"),
+        (normalise("/v2/цены/42"), normalise("/v2/цены") + "/{id}"),
+        (normalise("/商品一覧/заказ-7"), normalise("/商品一覧") + "/{id}"),
+        (normalise("/" + "каталог" * 6), normalise("/" + "каталог" * 6)),
+        ("/files/a%2Fb%2F2024.txt/%FF%A1%00", "/files/{id}/{id}"),
     ],
 )
 def test_a_route_folds_ids_and_keeps_words(url, folded):
