@@ -25,6 +25,8 @@ from retryledger.projections.loops.verdicts import Excuse, Loop, Pattern, SetAsi
 from retryledger.projections.submission import Submission, is_url
 
 _MOST_ESTIMATES = 10  # fitting a client's settings takes longer than all else about a loop
+_NUMBER_OR_PATH = r'\d{4,}|"[^"]*/[^"]*"'
+_WORD, _ADDRESS = r"[^\W\d]+", r"(?i)[\w.-]*[a-z.][\w-]*:\d{2,5}\b"
 
 
 @dataclass(frozen=True)
@@ -133,14 +135,22 @@ def ranked(cases: Iterable[Case]) -> list[Case]:
 
 
 def _likenesses(loop: Loop) -> list[tuple[object, ...]]:
-    """Loops are alike if they fail the same way, at one route or from one client at one host."""
+    """Loops are alike if they fail the same way, at one route or from one client at one host.
+
+    Messages are if they begin alike, or if they end with the same cause at the same address.
+    """
+    mend = loop.change.partition("; ")[0]
     if loop.message:
-        return [(loop.job,), (loop.change, *re.findall(r"[^\W\d]+", loop.message)[:4])]
-    cause = re.sub(r"\d{4,}", "", loop.cause or "")
-    how = (loop.kind, loop.method, loop.pattern, loop.suspected, cause)
+        cause = loop.cause or loop.message
+        first, last = re.findall(_WORD, loop.message)[:4], re.findall(_WORD, cause)[-4:]
+        places = frozenset(re.findall(_ADDRESS, cause))
+        return [(loop.job,), (mend, *first), (mend, places, *last)]
+    cause = re.sub(_NUMBER_OR_PATH, "", loop.cause or "")
+    same = (loop.kind, loop.method, cause, mend, loop.url)
     if not is_url(loop.url):
-        return [(*how, loop.url)]
-    return [(*how, route(loop.url)), (*how, host_of(loop.url), loop.client, loop.agent)]
+        return [same]
+    how = (loop.kind, loop.method, cause, loop.pattern, loop.suspected)
+    return [same, (*how, route(loop.url)), (*how, host_of(loop.url), loop.client, loop.agent)]
 
 
 def merged(entries: Iterable[SetAside], storms: Sequence[StormCase]) -> tuple[SetAside, ...]:

@@ -26,7 +26,7 @@ _POLLERS = Cause(
     pattern=Pattern.COMPETING_POLLERS,
 )
 _RATE_LIMIT = Cause(
-    r"too many requests|rate.?limit(?!er)|flood",
+    r"too many requests|(?<![/-])rate.?limit(?!er)|flood|ip.?ban",
     "send less often than the server's rate limit allows",
     (429,),
 )
@@ -36,12 +36,13 @@ _NO_VALUE = Cause(
     pattern=Pattern.MISSING_ROUTE,
     lasts=True,
 )
+_WEBHOOK = Cause(
+    r"webhook is active",
+    "delete the webhook or stop polling: one token cannot have both",
+    pattern=Pattern.COMPETING_POLLERS,
+)
 _CAUSES = (
-    Cause(
-        r"webhook is active",
-        "delete the webhook or stop polling: one token cannot have both",
-        pattern=Pattern.COMPETING_POLLERS,
-    ),
+    _WEBHOOK,
     _POLLERS,
     Cause(
         r"too.?many.?redirects|redirect loop|exceeded \d+ redirects",
@@ -68,7 +69,7 @@ _CAUSES = (
     ),
     Cause(
         r"\b404 (page )?not found",
-        "add the route, or point the caller at one that exists",
+        "add the route, file or record that is missing, or correct the caller's URL",
         (404, 405, 410, 501),
         Pattern.MISSING_ROUTE,
         lasts=True,
@@ -81,7 +82,8 @@ _CAUSES = (
     ),
     Cause(
         r"ENOTFOUND|EAI_AGAIN|getaddrinfo|name resolution|NameResolution|name or service not known"
-        r"|no such host|lookup \S+ on|unknown.?host|nodename nor|(not|to).resolve",
+        r"|no such host|lookup [\w.-]+( on|:)|unknown.?host|nodename nor|no address associated"
+        r"|does not resolve|(not|to) resolve (host|address|'?[\w-]+\.\w)",
         "correct the host's name, or restore DNS: the name does not resolve",
     ),
     Cause(r"certificate|x509", "mend the server's certificate, or the client's trust in it"),
@@ -94,23 +96,54 @@ _CAUSES = (
         "restore the network path to the host",
     ),
     Cause(
+        r"already (in use|used)|EADDRINUSE",
+        "stop the other process that holds this port or name, or choose another",
+    ),
+    # From here on the words are vaguer, and often only wrap one of the causes above.
+    Cause(
         r"(cannot|n't|unable to|could not|failed to|error) (connect|reach|dial|establish)"
-        r"|could not be established|bad gateway",
+        r"|could not be established|bad gateway|connect(ion)? ?(error(?!=)|fail|time)",
         "restore the service, or the way to it: it cannot be reached",
         (502,),
     ),
+    Cause(
+        r"timed.?out|time-?out(?!s| ?[=:] ?\d)|deadline exceeded|超时",
+        "find why no answer comes in time, or allow it longer",
+        (408, 504),
+    ),
+    Cause(
+        r"(connection|socket|stream|\bws)\b.{0,30}\b(reset|lost|closed|aborted|terminated|broken)"
+        r"|lost connection|\bdisconnected|hang up|broken pipe|ECONNRESET|EPIPE",
+        "find what ends the connection: the service, a proxy or the network",
+    ),
+    Cause(
+        r"ENOENT|no such file|file.{0,80}(not found|does not exist)",
+        "create the missing file, or correct its path",
+    ),
+    Cause(
+        r"has no attribute|is not (defined|a function)|cannot read propert|NullPointer",
+        "mend the bug in the program that this error shows",
+    ),
+    Cause(
+        r"internal server error|service unavailable", "mend what makes the server fail", (500, 503)
+    ),
 )
+
+
+UNKNOWN = Cause("", "mend what makes each call fail")
 
 
 def cause_of(rows: Rows) -> Cause | None:
     if re.search(_NO_VALUE.words, rows.first.url):
         return _NO_VALUE
-    status, words = rows.commonest("status"), rows.commonest("cause") or ""
+    status = rows.commonest("status")
+    words = rows.commonest("cause") or rows.commonest("message") or ""
+    if status == 409 and re.search(r"(?i)updates|poll", rows.first.url + words):
+        return _WEBHOOK if re.search(_WEBHOOK.words, words) else _POLLERS
     for cause in _CAUSES:
         if status in cause.statuses or (words and re.search(cause.words, words, re.IGNORECASE)):
             return cause
-    polls = status == 409 and re.search(r"(?i)updates|poll", rows.first.url + words)
-    return _POLLERS if polls else None
+    return None
 
 
 def named_in(*sentences: str) -> re.Match[str] | None:

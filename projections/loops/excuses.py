@@ -78,6 +78,7 @@ class Suspect:
             Excuse.DIFFERENT_WORK,
             f"the failures belong to {len(counts):,} different pieces of work, "
             f"none tried more than {'once' if most == 1 else f'{most:,} times'}",
+            causes.mend(rows),
         )
 
     def _renews_itself(self, rows: Rows) -> bool:
@@ -102,6 +103,8 @@ class Suspect:
         gaps = rows.gaps
         if self.many or len(gaps) < 3 or rows.rhythm.bursts:
             return None
+        if gaps[0] > 60 and not (self.machine or rows.program):
+            return None  # a person's pauses may grow by chance, and no backoff starts so slowly
         # A backoff grows from its first waits. Many tries at one pace are none, whatever follows.
         if len(gaps) >= 7 and max(gaps[:7]) <= LONGER * gaps[0] + rows.blur:
             return None
@@ -148,7 +151,8 @@ class Suspect:
             else "as when a person reloads a page or tries again"
         )
         spread = f"{spoken(min(rows.gaps))} to {spoken(max(rows.gaps))}"
-        return Excused(Excuse.NO_RHYTHM, f"the gaps are irregular ({spread}), {so}", mend)
+        how = f"the gaps are irregular ({spread})" if rows.seconds else "they came all at once"
+        return Excused(Excuse.NO_RHYTHM, f"{how}, {so}", mend)
 
     def _batch(self, rows: Rows) -> Excused | None:
         """Where nothing names the work, a list of it that meets an outage looks like a loop."""

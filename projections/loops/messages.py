@@ -82,7 +82,7 @@ class Messages:
         """How many lines tell of a failure outside these jobs, and the commonest of them."""
         told = [*self._echoes, *(name for job in judged for name in self._events.get(job, ()))]
         rest = self._lines.filter(
-            pl.col("fails") | pl.col("suspect"), ~pl.col("template").is_in(told)
+            pl.col("fails") | pl.col("suspect"), ~pl.col("template").is_in([*told, ""])
         )
         commonest = (
             rest.group_by("template")
@@ -206,7 +206,7 @@ def _described(told: pl.DataFrame) -> dict[str, object]:
     cause = named.string if (named := causes.named_in(*failures)) else message
     call = phrases.call_in(" ".join([cause, *told["sentence"]]))
     return {
-        "url": storable(mask(normalise(call.url), None)) if call.url else _quoted(message),
+        "url": _masked(call.url) if call.url else _quoted(message),
         "method": call.method,
         "status": call.status,
         "outcome": call.outcome.value,
@@ -215,12 +215,34 @@ def _described(told: pl.DataFrame) -> dict[str, object]:
     }
 
 
+def _masked(url: str) -> str:
+    """A key in its path is hidden, as it is in the quotation. A UUID still tells jobs apart."""
+    url = mask(normalise(url), None)
+    return storable(re.sub(r"(?<=[^/]/)\w+", lambda word: mask_private(word[0]), url))
+
+
 def _quoted(sentence: str) -> str:
-    """Masked and short. A long sentence keeps its start, and the words that name its cause."""
-    text = storable(mask_private(sentence), 2 * phrases.READ)
+    """Masked and short. A long sentence keeps its start, and its cause or else its end."""
+    text = storable(mask_private(_said_once(sentence)), 2 * phrases.READ)
     if len(text) <= _QUOTED:
         return text
-    named = causes.named_in(text)
-    if named is None or named.end() < _QUOTED:
-        return text[: _QUOTED - 1] + "…"
-    return f"{text[: _QUOTED - 90]} … {text[named.start() - 50 : named.end() + 20]}"
+    end = len(text)
+    if named := causes.named_in(text):  # errors wrap each other, and the root comes last
+        end = min(end, max(it.end() for it in named.re.finditer(text)) + 45)
+    if end < _QUOTED:
+        return _up_to(text, _QUOTED - 2)
+    tail = re.sub(r"^\S{0,30}\s", "", _up_to(text, end)[-_QUOTED // 2 :])
+    return f"{_up_to(text, _QUOTED - len(tail) - 3)} {tail}"
+
+
+def _up_to(text: str, end: int) -> str:
+    return text if end >= len(text) else re.sub(r"\s\S{0,30}$", "", text[:end]) + " …"
+
+
+def _said_once(sentence: str) -> str:
+    """Without a traceback's error or a JSON dump that only repeats the message."""
+    said, *more = re.split(r' \| | \{"', sentence, maxsplit=1)
+    ending, rest = re.sub(r"\W", "", said)[-20:], re.sub(r"\W", "", "".join(more))
+    named = causes.named_in(said, sentence)
+    repeats = len(ending) > 10 and ending in rest
+    return said if repeats and (named is None or named.string == said) else sentence

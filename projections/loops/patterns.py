@@ -57,7 +57,8 @@ def diagnose(loop: Looping, thresholds: Thresholds) -> tuple[Finding, ...]:
     if found := retry_patterns(loop, thresholds):
         return found
     evidence = f"the wait grows only to about {spoken(quantile(run.gaps, 0.9))}: {_failures(run)}"
-    return (_finding(Pattern.NO_BACKOFF, evidence, run),)
+    remedy = "max_delay", "let the wait go on growing"
+    return (_finding(Pattern.NO_BACKOFF, evidence, run, remedy=remedy),)
 
 
 def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
@@ -65,11 +66,10 @@ def change_for(loop: Looping, findings: Sequence[Finding]) -> str:
     failures = loop.stretch.failures
     remedies = {found.remedy: found.setting for found in findings}
     if any(remedies.values()) and not loop.stretch.repeats:
-        cause = causes.cause_of(failures)
-        if cause and cause.lasts and loop.ending != "recovered":
+        cause = causes.cause_of(failures) or causes.UNKNOWN
+        if cause.lasts and loop.ending != "recovered":
             return f"{cause.mend}; do not send it again until then, since no wait will cure this"
-        if cause:
-            remedies = {cause.mend: None} | remedies
+        remedies = {cause.mend: None} | remedies
         if not (loop.identified or failures.of_messages):
             remedies[STOP_AT_THE_HOST.remedy] = STOP_AT_THE_HOST.setting
     return "; ".join(f"{words} ({name})" if name else words for words, name in remedies.items())
@@ -104,9 +104,8 @@ def longest_run(rows: Rows) -> Rows:
 def _no_retry(loop: Looping) -> Finding | None:
     """The pattern of a loop in which something other than a failure causes the next try."""
     rows = loop.stretch.failures
-    cause = causes.cause_of(rows)
-    pattern = cause.pattern if cause else Pattern.FAILING_SCHEDULE
-    remedy = cause.mend if cause else "mend what makes each call fail"
+    cause = causes.cause_of(rows) or causes.UNKNOWN
+    pattern, remedy = cause.pattern, cause.mend
     if pattern == Pattern.COMPETING_POLLERS:
         sign = "each because something else takes the updates of the same token"
     elif pattern == Pattern.REDIRECT_LOOP:
@@ -116,8 +115,8 @@ def _no_retry(loop: Looping) -> Finding | None:
         remedy += "; a timer sends the next one anyway, so no retry setting would help"
     elif _may_be_a_schedule(loop):
         sign = "at an even pace, and nothing shows that one causes the next"
-        if not (cause and cause.lasts):
-            remedy += "; if the steady wait is a retry's and not a schedule's, make it grow"
+        if not cause.lasts:
+            remedy += "; if these are retries and not a schedule, also make the wait grow"
     else:
         return None
     return _finding(pattern, f"{_failures(rows)}, {sign}", rows, remedy=(None, remedy))

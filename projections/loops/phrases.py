@@ -101,7 +101,7 @@ _HARMLESS = (
     r"|<\w*(retry|timeout|reconnect)\w*[\"']?= ?\w+"
     r"|timed out.{0,12}no (new )?(updates|messages|events|data)|: retry after"
     r"|<(no|0) (new \w+|(\w+ )?(job|task|message|update|item|request)s)>.*(retry|try(ing)? again).*"
-    r"|<retrying 0>|please (try again|retry)"
+    r"|<retrying 0>|please (try again|retry)|^\S+\.rb:[0-9]+:in .[^']*'$"
     r"|(not (yet )?ready|still (process|pend|runn)ing|in progress).*"
 )
 _SEVERE = r"ERROR|ERR|ERRO|FATAL|CRITICAL|CRIT|SEVERE"
@@ -114,8 +114,8 @@ _PREFIX = (
     rf"|.{{0,20}}?[\[|] ?(?i:{_LEVEL}) *[\]|]"
     rf"|\W*(?i:{_LEVEL}):|.{{0,40}}?(?:lvl|level)=\w+ msg=)?{_SEPARATORS}"
     # Process ids, threads and loggers. An exception's name has a colon straight after it.
-    r"(?:(?:[0-9]+ --- |\[[^\]]{0,70}\]:?|\([\w :.-]{1,40}\)"
-    r"|[\w$]+(?:[.:][\w$<>]+)+(?: +[:|-] |\s{2})|[\w.]+ +[|-] )\s*)*"
+    r"(?:(?:[0-9]+ --- |\[[^\]]{0,70}\](?::| - )?|\([\w :.-]{1,40}\)"
+    r"|[\w$]*(?:[.:][\w$<>/\[\]]+)+(?: +[:|-] |\s{2})|[\w.]+ +[|-] )\s*)*"
 )
 _PLACES = r"\s/\S+|[\w.]+\.(?:py|go|java|[jt]s|rs|rb|php|cs):[\w:]+"  # a path, or a line of code
 _REASON = r"(?m)^[^\n]{0,24}?(?:[\w.$]*(?:Error|Exception|Timeout)[\w$]*[: ]|Caused by: )[^\n]*"
@@ -214,8 +214,8 @@ _METHOD = r"\b(GET|HEAD|POST|PUT|PATCH|DELETE)\b"
 _POOL = re.compile(r"(HTTPS?)ConnectionPool\(host='([^']+)', port=(\d+)\).*?with url: (/\S*)")
 _PATH = re.compile(rf"(?:{_METHOD}|\burl[:=]|\bpath[:=]|error:|\bfor|\bto) ?\"?(/\w[^\s\"',)]*)")
 _STATUS = re.compile(
-    r"(?i)(?:\bHTTP(?:/[\d.]+| error)?|status(?:.?code)?|\bcode|error|returned|response|\bgot)"
-    r"[\s:='\"(\[]{1,4}([45]\d\d)\b(?![.:]\d| ?ms)"
+    r"(?i)(?:\bHTTP(?:/[\d.]+| error)?|status(?:.?code)?|\bcode|error|failed|returned|response"
+    r"|\bgot)[\s:='\"(\[]{1,4}([45]\d\d)\b(?![.:]\d| ?ms)"
     r"|(?<![.:\d])\b([45]\d\d)[ :,]+\(?(?:client error|server error|bad |unauth|forbid|not found"
     r"|conflict|too many|internal|service un|gateway)|\(([45]\d\d)\)"
 )

@@ -24,7 +24,8 @@ from retryledger.projections.submission import DEFAULT_KIND, UNDATED_BEFORE, is_
 
 _NAMED = 2
 _MUCH = 5  # lines of trouble, from which a verdict that ignores them would mislead
-_LONGEST_NAME = 100
+_BRIEF = 50  # characters of a cause that fit into another sentence
+_EXPLAINED = (Excuse.BACKED_OFF, Excuse.WAITED_AS_TOLD, Excuse.DIFFERENT_WORK)
 _ENDINGS = {
     "recovered": "a success ended it",
     "stopped": "then it stopped, with no success",
@@ -67,6 +68,12 @@ class Incident:
     cause: str | None = None
     """The log's own words, where `what` and `message` do not already give them."""
 
+    @property
+    def wants_a_policy(self) -> bool:
+        """Whether its change is a retry setting, and a policy can be tried on it."""
+        findings = (it for _, loop in self.loops if loop.identified for it in loop.findings)
+        return not self.loops or any(it.setting and it.setting in self.change for it in findings)
+
 
 def headline(found: Verdicts, submissions: int, timed: bool = True, lines: int = 0) -> str:
     """The verdict in one line. It is a bare "No loops" only if nothing is left in doubt.
@@ -97,7 +104,8 @@ def headline(found: Verdicts, submissions: int, timed: bool = True, lines: int =
     if doubt := doubts(found):
         return f"No loop found{f' in {total}' * bool(submissions)}, but {' and '.join(doubt)}"
     if submissions:
-        return f"No loops in {total}"
+        failed = sum(entry.failures for entry in found.set_aside if not entry.message)
+        return f"No loops in {total}" + f", but {failed:,} failed" * (2 * failed > submissions)
     return f"No loops in {plural(lines, 'line')}, and no submissions" if lines else "No submissions"
 
 
@@ -107,7 +115,7 @@ def doubts(found: Verdicts) -> list[str]:
         entry.failures
         for entry in found.set_aside
         if entry.code in (Excuse.UNKNOWN_WORK, Excuse.NO_CLOCK)
-        or (entry.message and entry.code != Excuse.BACKED_OFF)
+        or (entry.message and entry.code not in _EXPLAINED)
     )
     words = [f"{unclear:,} repeated failures could not be tied to retries"] if unclear else []
     return [*words, *filter(None, [not_understood(found)])]
@@ -137,7 +145,7 @@ def of_loop(loop: Loop, number: int) -> Incident:
 
 def name_of(job: Loop | SetAside) -> str:
     if job.message:
-        return job.url if len(job.url) <= _LONGEST_NAME else job.url[: _LONGEST_NAME - 1] + "…"
+        return job.url
     about = [
         f"job {job.job}" if job.job != job.url else "",
         f"id {job.work}" if job.work else "",
@@ -163,7 +171,7 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
     noun = f"{largest.method or ''} request".strip() if is_url(largest.url) else "run"
     size = f"{sent:,} failed tries" if largest.message else plural(sent, noun)
     what = f"{size}{f' in {len(loops):,} loops' if others else ''}, {largest.rhythm}"
-    brief = largest.cause if len(largest.cause or "") <= _LONGEST_NAME / 2 else None
+    brief = largest.cause if len(largest.cause or "") <= _BRIEF else None
     if largest.message:
         what += ". Suspected: the log has these messages, and not the calls themselves"
     else:
@@ -174,17 +182,17 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
         elif largest.suspected:
             what += ". Suspected: the payloads may have differed"
     first, last = min(each.first for each in loops), max(each.last for each in loops)
-    changes = dict.fromkeys(part for each in loops for part in each.change.split("; "))
+    alike = len(set(map(name_of, loops))) - 1
     who = _who(_few(each.client for each in loops), _few(each.agent for each in loops))
     told = largest.cause == largest.message if largest.message else brief
     return Incident(
         label=f"Loop {numbered[0][0]}",
-        name=name_of(largest) + (f" and {others:,} like it" if others else ""),
+        name=name_of(largest) + (f" and {alike:,} like it" if alike else ""),
         submissions=sent,
         what=what,
         when=f"{_lasting(first, last)}; {_ending(loops)}",
         who=", ".join(filter(None, (_few(each.site for each in loops), who))) or None,
-        change="; ".join(changes),
+        change=largest.change,
         loops=numbered,
         message=None if largest.message == name_of(largest) else largest.message,
         cause=None if told else largest.cause,

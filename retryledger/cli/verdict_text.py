@@ -23,20 +23,20 @@ def print_verdicts(
 ) -> None:
     """The `top` largest incidents, then what was set aside and what was not understood.
 
-    `advice` comes after the largest incident, so that it is on the first screen. With `what_if`,
-    the saving and cost of the simulated policy are shown too, and `policy` spells that out.
+    `advice` comes after the largest incident that it would help. With `what_if`, the saving and
+    cost of the simulated policy are shown too, and `policy` spells that out.
     """
     every = summary.incidents(found)
     clean = timed and not (every or summary.doubts(found))
     say(summary.headline(found, submissions, timed, lines), "bold green" if clean else "bold")
-    for incident in every[: min(top, 1)]:
-        print_incident(incident, top, what_if)
-    if advice:
-        _heading(advice[0])
-        for line in advice[1:]:
-            say(f"  {line}")
-    for incident in every[1:top]:
-        print_incident(incident, top, what_if)
+    advised = next((it for it in every if it.wants_a_policy), None)
+    for place, incident in enumerate(every):
+        if place < top:
+            print_incident(incident, top, what_if)
+        if advice and incident is advised:
+            _heading(advice[0])
+            for line in advice[1:]:
+                say(f"  {line}")
     if len(every) > top:
         _heading(f"... and {len(every) - top:,} more (see --top, or --json)", "")
     if what_if and found.what_if.jobs:
@@ -73,7 +73,10 @@ def print_incident(incident: summary.Incident, top: int, what_if: bool = False) 
     if len(incident.loops) > 1:
         shown = incident.loops[: min(top, _MOST_ALIKE)]
         rest = len(incident.loops) - len(shown)
-        each = (f"{number}. {summary.name_of(loop)}: {size(loop)}" for number, loop in shown)
+        names = [summary.name_of(loop) for _, loop in shown]
+        if set(names) == {incident.name}:
+            names = [summary.period(loop.first, loop.last) for _, loop in shown]
+        each = (f"{n}. {name}: {size(loop)}" for (n, loop), name in zip(shown, names, strict=True))
         _tell("Loops", *each, f"... and {rest:,} more (see --json)" if rest else None)
     elif what_if and largest.retries:
         unknown = "none, because these may be many pieces of work"
@@ -91,8 +94,11 @@ def _print_set_aside(entries: Sequence[SetAside], top: int) -> None:
         count = sum(it.submissions for it in same)
         size = plural(count, "line" if largest.message else "submission")
         differ = any(it.reason != largest.reason for it in same)
-        say(f"  {summary.name_of(largest)}{others}: {size}")
+        name = largest.message or summary.name_of(largest)
+        say(f"  {name}{others}: {size}")
         say(f"    {'for example, ' if differ else ''}{largest.reason}", "dim")
+        if largest.cause not in (None, name):
+            say(f"    Cause: {largest.cause}")
         if largest.change:
             say(f"    Change: {largest.change}")
 

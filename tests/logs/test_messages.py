@@ -10,6 +10,7 @@ from logs_samples import START, access_line, every, write
 from web_client import words
 
 from retryledger import replay
+from retryledger.projections.loops.summary import incidents
 
 REFUSED = "ERROR Could not reach the warehouse: connection refused"
 ODD_TIMES = list(accumulate([3, 170, 41, 9, 420, 66, 15, 260, 5, 98, 31, 530]))
@@ -237,6 +238,113 @@ def test_a_long_line_is_quoted_with_the_words_that_name_its_cause(log):
     assert loop.message.startswith("Request failed")
     assert loop.message.endswith("Connection refused")
     assert len(loop.message) <= 250
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("Fetch failed: read timed out", "find why no answer comes"),
+        ("Fetch failed: connection reset by peer", "find what ends the connection"),
+        ("Fetch failed: connection timed out", "restore the service"),
+        ("Fetch failed: lookup stock.example: i/o timeout", "correct the host's name"),
+        ("Request to the shop failed: 404", "add the route"),
+        ("Request failed with status 500", "mend what makes the server fail"),
+        ("Request failed with status 500: no such file", "create the missing file"),
+        ("Fetch failed: 'list' object has no attribute 'json'", "mend the bug"),
+        ("Proxy failed: port 81 is already in use", "stop the other process"),
+        ("Request failed: unable to resolve the template", "mend what makes each call fail"),
+        ("Request failed, see https://web-rate-limit.example", "mend what makes each call fail"),
+    ],
+)
+def test_the_change_begins_with_the_cause(log, text, change):
+    (loop,) = replay(log(lines(every(2, 20), f"ERROR {text}"))).loops
+    assert loop.change.startswith(change)
+
+
+def test_a_client_that_backs_off_is_not_told_to_begin(log):
+    times = accumulate(min(2**n, 20) for n in range(40))
+    (loop,) = replay(log(lines(times, REFUSED), lines([9000], "INFO up"))).loops
+    assert loop.change.endswith("let the wait go on growing (max_delay)")
+
+
+@pytest.mark.parametrize(
+    ("text", "quoted"),
+    [
+        ("{0}\nTraceback (most recent call last):\n  File x\nshop.LinkError: {0}", "{0}"),
+        ('{0} {{"exception":"LinkError: {0} at line 3"}}', "{0}"),
+        ("[stock:41] - {0}", "{0}"),
+        ("{0}\nOSError: {0}: refused", "{0} | OSError: {0}: refused"),
+    ],
+)
+def test_a_quotation_says_each_thing_once(log, text, quoted):
+    said = "The request for the stock list failed"
+    (loop,) = replay(log(lines(every(2, 20), f"ERROR {text.format(said)}"))).loops
+    assert loop.message == quoted.format(said)
+
+
+@pytest.mark.parametrize("root", ["could not connect: the cable is out", "the ledger is sealed"])
+def test_a_long_chain_of_errors_keeps_its_root(log, root):
+    first = "Could not connect" if "connect" in root else "Request failed"
+    text = f"ERROR {first}: {'wrapped once more: ' * 20}{root}"
+    (loop,) = replay(log(lines(every(3, 9), text))).loops
+    start, end = loop.message.split(" … ")
+    assert (start.startswith(first), end.endswith(root)) == (True, True)
+    assert set(loop.message.split()) <= {"…", *text.split()}
+
+
+def test_a_key_in_the_path_is_hidden_in_the_url_as_in_the_message(log):
+    order = "0b7c1b1e-1111-4222-8333-444455556666"
+    text = f"ERROR Could not connect to https://a.example/{'0a1b2c3d' * 4}/{order}"
+    (loop,) = replay(log(lines(every(3, 9), text))).loops
+    assert loop.url == f"https://a.example/***/{order}"
+
+
+def test_one_cause_at_one_address_is_told_once(log):
+    def told(second):
+        text = "ERROR {} failed: dial {} gave a hard connection refused"
+        orders = lines(every(7, 12), text.format("Orders", "db:5432"))
+        mail = lines(every(11, 12, 900), text.format("Mail", second))
+        return [len(it.loops) for it in incidents(replay(log(orders, mail)))]
+
+    assert (told("db:5432"), told("smtp:25")) == ([2], [1, 1])
+
+
+def test_a_message_is_printed_once_and_its_loops_by_their_times(quick_cli, log):
+    said = f"Could not reach the warehouse {'of the northern region ' * 4}: connection refused"
+    spells = (lines(every(3, 20, start), f"ERROR {said}") for start in (0, 200_000))
+    text = quick_cli("replay", log(*spells)).stdout
+    assert f"Loop 1: {said}\n" in text
+    assert text.count("Could not reach") == 1
+    assert f"1. {START:%Y-%m-%d %H:%M:%S} to " in text
+
+
+def test_a_policy_is_recommended_after_the_loop_that_it_would_help(quick_cli, log):
+    denied = [(at, access_line(at, "/login", 401)) for at in every(1, 90)]
+    failing = [(at, access_line(at, "/orders/7", 500)) for at in every(2, 30)]
+    assert "Recommended" not in quick_cli("replay", log(denied)).stdout
+    text = quick_cli("replay", log(denied, failing)).stdout
+    assert text.index("Loop 2: /orders/7") < text.index("Recommended")
+    quick_cli("replay", log(denied, failing), "--html", report := quick_cli.folder / "report.html")
+    page = words(report.read_text())
+    assert page.index("/orders/7") < page.index("Recommended")
+
+
+def test_a_task_that_fails_each_time_it_is_run_is_no_clean_verdict(quick_cli, log):
+    text = "ERROR/MainProcess] Task shop.remind[{:08x}-0000-4000-8000-000000000000] raised "
+    text += "unexpected: NameError(\"name 'shop' is not defined\")"
+    runs = [lines([5 * n], text.format(n))[0] for n in range(30)]
+    path = log([(at, f"[{line[:19]},000: {line[27:]}") for at, line in runs])
+    output = quick_cli("replay", path).stdout
+    assert output.startswith("No loops in 30 submissions, but 30 failed")
+    assert "Cause: NameError" in output
+    assert "Change: mend the bug" in output
+
+
+def test_slow_gaps_that_grow_by_chance_are_no_backoff(log):
+    times = accumulate([0, 70, 130, 110, 400, 380, 900, 2500, 2100, 7000])
+    found = replay(log(lines(times, REFUSED)))
+    assert found.loops == ()
+    assert [entry.code for entry in found.set_aside] == ["no_rhythm"]
 
 
 def test_quoted_text_is_masked_and_stays_text_everywhere(quick_cli, log):
