@@ -142,12 +142,16 @@ main()
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files with no name")
 @pytest.mark.parametrize(
     ("target", "draft", "number"),
-    [("out", "nameless", SIGKILL), ("-", "nameless", SIGKILL), ("out", "named", SIGTERM)],
+    [
+        ("out.jsonl", "nameless", SIGKILL),
+        ("-", "nameless", SIGKILL),
+        ("out.jsonl", "named", SIGTERM),
+    ],
 )
 def test_an_interrupted_export_leaves_no_part_behind(tmp_path, target, draft, number):
     db, folder = stored_ledger(1, str(tmp_path / "ledger.db")), tmp_path / "backups"
     folder.mkdir()
-    (folder / "out").write_text("the last backup")
+    (folder / "out.jsonl").write_text("the last backup")
     command = [sys.executable, "-c", EXPORT_UNTIL_SIGNAL, "export", target, "--db", db]
     environment = os.environ | {"TMPDIR": str(folder)}
     done = subprocess.run([*command, draft, str(int(number))], cwd=folder, env=environment)
