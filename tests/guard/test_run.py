@@ -131,6 +131,18 @@ def test_the_guard_is_loaded_for_tasks_and_forks_but_not_for_an_import(cli, then
     assert cli("run", sys.executable, "-c", code).stdout == "False\nTrue\n"
 
 
+@pytest.mark.slow
+def test_gevent_may_patch_a_process_whose_guard_is_loaded(cli, server):
+    code = (
+        "import retryledger, sys; retryledger.guard_all()\n"
+        "import gevent.monkey; gevent.monkey.patch_all()\n"
+        "import urllib.request as u\n"
+        "gevent.joinall([gevent.spawn(u.urlopen, sys.argv[1]) for _ in range(5)])"
+    )
+    finish(cli.spawn([sys.executable, "-c", code, server.url()]))
+    assert audit(cli).submissions == len(server.seen) == 5
+
+
 def test_our_own_worker_is_not_counted_twice(cli, server):
     code = (
         f"import retryledger as r; l = r.Ledger(); l.enqueue({server.url()!r}); l.work(once=True)"
