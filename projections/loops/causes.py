@@ -41,6 +41,7 @@ _WEBHOOK = Cause(
     "delete the webhook or stop polling: one token cannot have both",
     pattern=Pattern.COMPETING_POLLERS,
 )
+# The first that fits wins. Later words are vaguer, and often only wrap an earlier cause.
 _CAUSES = (
     _WEBHOOK,
     _POLLERS,
@@ -99,12 +100,19 @@ _CAUSES = (
         r"already (in use|used)|EADDRINUSE",
         "stop the other process that holds this port or name, or choose another",
     ),
-    # From here on the words are vaguer, and often only wrap one of the causes above.
     Cause(
         r"(cannot|n't|unable to|could not|failed to|error) (connect|reach|dial|establish)"
         r"|could not be established|bad gateway|connect(ion)? ?(error(?!=)|fail|time)",
         "restore the service, or the way to it: it cannot be reached",
         (502,),
+    ),
+    Cause(
+        r"ENOENT|no such file|file.{0,80}(not found|does not exist)",
+        "create the missing file, or correct its path",
+    ),
+    Cause(
+        r"has no attribute|is not (defined|a function)|cannot read propert|NullPointer",
+        "mend the bug in the program that this error shows",
     ),
     Cause(
         r"timed.?out|time-?out(?!s| ?[=:] ?\d)|deadline exceeded|超时",
@@ -115,14 +123,6 @@ _CAUSES = (
         r"(connection|socket|stream|\bws)\b.{0,30}\b(reset|lost|closed|aborted|terminated|broken)"
         r"|lost connection|\bdisconnected|hang up|broken pipe|ECONNRESET|EPIPE",
         "find what ends the connection: the service, a proxy or the network",
-    ),
-    Cause(
-        r"ENOENT|no such file|file.{0,80}(not found|does not exist)",
-        "create the missing file, or correct its path",
-    ),
-    Cause(
-        r"has no attribute|is not (defined|a function)|cannot read propert|NullPointer",
-        "mend the bug in the program that this error shows",
     ),
     Cause(
         r"internal server error|service unavailable", "mend what makes the server fail", (500, 503)

@@ -15,6 +15,7 @@ from retryledger.projections.loops.verdicts import (
     Ending,
     Excuse,
     Loop,
+    Pattern,
     SetAside,
     Storm,
     Unexplained,
@@ -176,7 +177,8 @@ def _alike(numbered: list[tuple[int, Loop]]) -> Incident:
         what += ". Suspected: the log has these messages, and not the calls themselves"
     else:
         some = "all" if failed == sent else f"{failed:,}" if failed else "none"
-        what += f"; {some} failed{_because(brief) if failed else ''}"
+        verb = "were redirected" if largest.pattern == Pattern.REDIRECT_LOOP else "failed"
+        what += f"; {some} {verb}{_because(brief) if failed else ''}"
         if not largest.identified:
             what += ". Suspected: nothing shows that each was the same work"
         elif largest.suspected:

@@ -251,6 +251,7 @@ def test_a_long_line_is_quoted_with_the_words_that_name_its_cause(log):
         ("Request failed with status 500", "mend what makes the server fail"),
         ("Request failed with status 500: no such file", "create the missing file"),
         ("Fetch failed: 'list' object has no attribute 'json'", "mend the bug"),
+        ("Socket closed, reconnecting: poll is not a function", "mend the bug"),
         ("Proxy failed: port 81 is already in use", "stop the other process"),
         ("Request failed: unable to resolve the template", "mend what makes each call fail"),
         ("Request failed, see https://web-rate-limit.example", "mend what makes each call fail"),

@@ -296,6 +296,7 @@ def test_two_pages_that_redirect_to_each_other_are_one_loop():
     rows = each(20, lambda n: at(urls[n], [n / 10], 302, method="GET", **BROWSER))
     (loop,) = analysis(rows).loops
     assert (loop.url, loop.submissions, loop.pattern) == ("/home", 20, "redirect_loop")
+    assert "all were redirected" in incidents(analysis(rows))[0].what
 
 
 @pytest.mark.parametrize(
