@@ -16,6 +16,7 @@ from retryledger.projections.loops.frames import (
     SUCCEEDED,
     TIMED,
 )
+from retryledger.projections.loops.rhythm import QUICKEST_TIMER
 from retryledger.projections.submission import SECOND
 
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
@@ -92,7 +93,7 @@ def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
     path = _URL.str.extract("^([^?]*)")
     circles = (pl.len() >= fewest) & (pl.len() >= 3 * path.n_unique())
     # A check that gets a redirect each second, and does not follow it, is slower.
-    followed = _AT.diff().mean() < 0.75 * SECOND
+    followed = _AT.diff().mean() < QUICKEST_TIMER * SECOND
     name = path.min().over("chain").cast(pl.Categorical)
     return (
         frame.select("index", "client", "at", "url", "status", "method")

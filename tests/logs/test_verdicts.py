@@ -276,6 +276,7 @@ def test_a_loop_need_not_be_one_clean_run(rows, failures):
             id="a test suite that is run now and then",
         ),
         pytest.param(sent(every(5, 99), 301, method="GET"), id="a check that is redirected"),
+        pytest.param(sent(every(1, 99), 301, method="GET"), id="the same each second"),
         pytest.param(
             each(50, lambda n: at(f"/p/{n}", [n / 9], 301, method="GET")), id="pages that moved"
         ),
@@ -291,9 +292,10 @@ def test_a_quick_beat_shows_through_a_clock_in_whole_seconds(gap):
     assert [loop.submissions for loop in analysis(rows).loops] == [40]
 
 
-def test_two_pages_that_redirect_to_each_other_are_one_loop():
+@pytest.mark.parametrize("hop", [0.1, 0.8])
+def test_two_pages_that_redirect_to_each_other_are_one_loop(hop):
     urls = [f"{('/home', '/login')[n % 2]}?next={n}" for n in range(20)]
-    rows = each(20, lambda n: at(urls[n], [n / 10], 302, method="GET", **BROWSER))
+    rows = each(20, lambda n: at(urls[n], [n * hop], 302, method="GET", **BROWSER))
     (loop,) = analysis(rows).loops
     assert (loop.url, loop.submissions, loop.pattern) == ("/home", 20, "redirect_loop")
     assert "all were redirected" in incidents(analysis(rows))[0].what
