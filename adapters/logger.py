@@ -23,7 +23,7 @@ _is_bare = re.compile(r"[!#-\[\]-~]+").fullmatch
 _is_plain = re.compile(r"[ !#-\[\]-~]+").fullmatch
 
 
-class Line(Fields):
+class LogLine(Fields):
     """The fields of a record. As its message, they print as key=value only if anyone looks."""
 
     def __str__(self) -> str:
@@ -44,19 +44,19 @@ def log(
     """With `error`, the record carries its traceback."""
     if logger.isEnabledFor(_LEVELS[level]):
         reason = mask_text(reason)
-        line = Line(component=component, stage=stage, job=job, decision=decision, reason=reason)
+        line = LogLine(component=component, stage=stage, job=job, decision=decision, reason=reason)
         line.update(more)
         logger.handle(_record(level, line, error))
 
 
-def log_lines(lines: Iterable[tuple[Level, Line]]) -> None:
+def log_lines(lines: Iterable[tuple[Level, LogLine]]) -> None:
     """For fields that are masked already, as those of events are."""
     wanted = [level for level, number in _LEVELS.items() if logger.isEnabledFor(number)]
     for record in [_record(level, line) for level, line in lines if level in wanted]:
         logger.handle(record)
 
 
-def _record(level: Level, line: Line, error: BaseException | None = None) -> logging.LogRecord:
+def _record(level: Level, line: LogLine, error: BaseException | None = None) -> logging.LogRecord:
     """`logger.log` would only add a search of the stack for this very line."""
     trace = (type(error), error, error.__traceback__) if error else None
     record = logger.makeRecord(logger.name, _LEVELS[level], __file__, 0, line, (), trace)

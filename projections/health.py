@@ -16,7 +16,7 @@ _RECENT, _IN_A_ROW = 20, 3
 _SILENCE = 35 * DAY
 
 
-class Cause(NamedTuple):
+class Failure(NamedTuple):
     outcome: str
     status: int | None
 
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
     last: int
 
 
-class Run(NamedTuple):
+class LatestEndings(NamedTuple):
     """Some of the latest submissions that have ended."""
 
     first: int = 0
@@ -47,24 +47,26 @@ class Run(NamedTuple):
     def excess(self) -> int:
         return self.failures - self.successes
 
-    def back_to(self, at: int, failed: bool, calls: int) -> "Run":
-        return Run(at, self.failures + calls * failed, self.successes + calls * (not failed))
+    def back_to(self, at: int, failed: bool, calls: int) -> "LatestEndings":
+        return LatestEndings(
+            at, self.failures + calls * failed, self.successes + calls * (not failed)
+        )
 
 
 @dataclass
 class Health:
     name: str
     submissions: int = 0
-    causes: Counter[Cause] = field(default_factory=Counter)
+    causes: Counter[Failure] = field(default_factory=Counter)
     last_success: int | None = None
     last_failure: int | None = None
-    last_cause: Cause | None = None
-    recent: Run = field(default_factory=Run)
+    last_cause: Failure | None = None
+    recent: LatestEndings = field(default_factory=LatestEndings)
     """The latest in the period, which decide whether it is failing."""
-    trouble: Run = field(default_factory=Run)
+    trouble: LatestEndings = field(default_factory=LatestEndings)
     """The latest stretch in which failures most outnumber successes. It may begin before the
     period, and a stray success does not end it."""
-    _seen: Run = field(default_factory=Run)
+    _seen: LatestEndings = field(default_factory=LatestEndings)
     _in_a_row: int = 0
     _past_a_silence: bool = False
 
@@ -104,7 +106,10 @@ def health_by(cells: Iterable[Cell]) -> list[Health]:
         if cell.outcome in SUCCESSES:
             health.last_success = cell.last
         elif cell.outcome in FAILURES:
-            health.last_failure, health.last_cause = cell.last, Cause(cell.outcome, cell.status)
+            health.last_failure, health.last_cause = (
+                cell.last,
+                Failure(cell.outcome, cell.status),
+            )
             health.causes[health.last_cause] += cell.submissions
     return list(found.values())
 

@@ -26,7 +26,7 @@ from retryledger.domain.time import iso, seconds
 from retryledger.domain.urls import digest
 from retryledger.services.enqueueing import enqueue
 from retryledger.services.enqueueing.enqueue import Checked, Request
-from retryledger.services.upkeep.erasure import Rule
+from retryledger.services.upkeep.erasure import Removal
 
 __all__ = ["Completion", "Fatal", "Skip", "follow_up", "publish", "retention"]
 
@@ -52,7 +52,7 @@ class Effects:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """The job's own, which must stay out of what is recorded of the run."""
     requests: list[Checked] = field(default_factory=list)
-    prune: Rule | None = None
+    prune: Removal | None = None
     done: list[str] = field(default_factory=list)
     skipped: list[SkippedItem] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
@@ -164,7 +164,7 @@ def retention(
     *, keep: int | None = None, older_than: float | str | timedelta | None = None
 ) -> Handler:
     """After each completion, prune that job's old payloads and results."""
-    rule = Rule(None if older_than is None else seconds(older_than), keep)
+    rule = Removal(None if older_than is None else seconds(older_than), keep)
 
     async def retention(completion: Completion) -> None:
         completion._effects.prune = rule

@@ -61,7 +61,7 @@ _BETWEEN = (_Role.CLIENT, _Role.GUARD, _Role.LIBRARY)
 _roles: dict[str, _Role] = {}
 
 
-class Loop(NamedTuple):
+class LoopingFrame(NamedTuple):
     height: int
     """How many frames lie outside it. Of two nested loops, the outer has fewer."""
     site: str | None
@@ -109,10 +109,10 @@ def stack() -> Stack:
     return frames
 
 
-def loop_between(before: Stack, now: Stack) -> Loop | None:
+def loop_between(before: Stack, now: Stack) -> LoopingFrame | None:
     """The loop that made both calls. When in doubt, there is none."""
     if _celery_task():
-        return Loop(0, _site(now))
+        return LoopingFrame(0, _site(now))
     alive = set(before)
     depth = next((n for n, frame in enumerate(now) if frame in alive), None)
     if depth is None:
@@ -124,7 +124,9 @@ def loop_between(before: Stack, now: Stack) -> Loop | None:
     if role is _Role.LIBRARY and _Role.PROGRAM in beneath:
         return None
     is_async = bool(now[depth].f_code.co_flags & CO_COROUTINE)
-    return Loop(len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]), is_async)
+    return LoopingFrame(
+        len(now) - depth, _site(now if role is _Role.CLIENT else now[depth:]), is_async
+    )
 
 
 def _site(frames: Stack) -> str | None:

@@ -13,7 +13,7 @@ from retryledger.adapters.config.hooks import described
 from retryledger.adapters.config.kinds import LOCATION
 from retryledger.adapters.http import classifier, kept_reply, redaction, request_builder
 from retryledger.adapters.http.classifier import Verdict
-from retryledger.adapters.http.client import Client, Received
+from retryledger.adapters.http.client import Client, Returned
 from retryledger.adapters.http.credentials import signature_headers
 from retryledger.adapters.http.orders import FullReply, Order
 from retryledger.adapters.http.prepared_kind import PreparedKind
@@ -36,7 +36,7 @@ def _keep_in_step() -> Awaitable[None]:
     return asyncio.sleep(0)
 
 
-class Attempt:
+class Delivery:
     """The request that one claim allows, with the redirects that follow from it."""
 
     def __init__(self, client: Client, prepared: PreparedKind, order: Order) -> None:
@@ -157,7 +157,7 @@ class Attempt:
         )
         return self._answer(verdict, received, received.unsent)
 
-    async def _fetch(self, outgoing: Outgoing) -> Received:
+    async def _fetch(self, outgoing: Outgoing) -> Returned:
         if (last := self._order.last_result) and not self._polling:
             outgoing = kept_reply.unless_unchanged(outgoing, last, self._prepared.secrets)
         received = await self._client.fetch(outgoing, self._kind, self._deadline)
@@ -169,7 +169,7 @@ class Attempt:
         return received
 
     def _unreached(
-        self, acceptance: Received | None, failure: Verdict, last: Received
+        self, acceptance: Returned | None, failure: Verdict, last: Returned
     ) -> FullReply:
         """The end of a chain was not reached. Work that was accepted is still not sent again."""
         if acceptance is None:
@@ -180,7 +180,7 @@ class Attempt:
     def _answer(
         self,
         verdict: Verdict,
-        received: Received | None = None,
+        received: Returned | None = None,
         unsent: Literal["local", "stale"] | None = None,
     ) -> FullReply:
         outcome, status = Outcome(verdict.outcome), received.status if received else None
@@ -205,7 +205,7 @@ class Attempt:
         return FullReply(reply, blob)
 
     def _kept(
-        self, outcome: Outcome, verdict: Verdict, received: Received
+        self, outcome: Outcome, verdict: Verdict, received: Returned
     ) -> tuple[str | None, bytes | None]:
         """The reference that the reply carries, and what to store under it."""
         # The token begins with the claim's version, which is enough to tell a job's replies apart.

@@ -11,7 +11,7 @@ import httpx
 from retryledger.adapters.config.addresses import AddressRefused
 from retryledger.adapters.config.hooks import call, described
 from retryledger.adapters.config.kinds import Kind
-from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.client import Returned
 from retryledger.adapters.http.content import block_page
 from retryledger.adapters.http.prepared_kind import PreparedKind
 from retryledger.adapters.http.redaction import scrubbed
@@ -57,7 +57,7 @@ def of_error(error: BaseException, policy: Policy) -> Verdict:
 
 
 async def of_reply(
-    prepared: PreparedKind, received: Received, deadline: float, *, polling: bool
+    prepared: PreparedKind, received: Returned, deadline: float, *, polling: bool
 ) -> Verdict:
     kind, status = prepared.kind, received.status
     classify = prepared.classify_poll if polling else prepared.classify
@@ -78,7 +78,7 @@ async def of_reply(
         return of_error(error, prepared.policy) if 200 <= status < 300 else verdict
 
 
-def _by_status(prepared: PreparedKind, received: Received, asked: Asked) -> Verdict:
+def _by_status(prepared: PreparedKind, received: Returned, asked: Asked) -> Verdict:
     """The domain's reading of the status, with the ticket or the words that go with it."""
     sent, status, location = received.sent, received.status, received.headers.get("location")
     outcome = meaning(status, prepared.policy, asked, received.body)
@@ -113,7 +113,7 @@ def _not_followed(kind: Kind, sent: Outgoing, status: int, location: str) -> str
 
 
 async def _by_content(
-    prepared: PreparedKind, received: Received, by_status: Verdict, polling: bool
+    prepared: PreparedKind, received: Returned, by_status: Verdict, polling: bool
 ) -> Verdict:
     response = _decoded(received)
     has_body = has_content(response.status_code)
@@ -161,7 +161,7 @@ def _checked(said: object, polling: bool, can_poll: bool) -> Verdict:
     return verdict
 
 
-def _decoded(received: Received) -> httpx.Response:
+def _decoded(received: Returned) -> httpx.Response:
     response = received.response
     assert response
     stale = (b"content-encoding", b"content-length", b"transfer-encoding")

@@ -28,7 +28,7 @@ _SPENT = httpx.ByteStream(b"")
 
 
 @dataclass(repr=False)
-class Received:
+class Returned:
     """What came of one request: a response, an error, or a status and then an error."""
 
     sent: Outgoing
@@ -75,9 +75,9 @@ class Client:
         if self._given is None:
             await self._httpx.aclose()
 
-    async def fetch(self, outgoing: Outgoing, kind: Kind, deadline: float) -> Received:
+    async def fetch(self, outgoing: Outgoing, kind: Kind, deadline: float) -> Returned:
         """`deadline` is by time.monotonic(). No redirect is followed, and no failure is raised."""
-        received = Received(outgoing)
+        received = Returned(outgoing)
         wire = Wire(self._addresses, outgoing.url.raw_host.decode(), fresh=outgoing.fresh)
         request, body = self._request(outgoing, wire), Body(kind.max_reply_bytes)
         auth = (outgoing.auth or httpx.USE_CLIENT_DEFAULT) if outgoing.trusted else None
@@ -108,7 +108,7 @@ class Client:
         return received
 
     def _note_failure(
-        self, received: Received, error: BaseException, wire: Wire, request: httpx.Request
+        self, received: Returned, error: BaseException, wire: Wire, request: httpx.Request
     ) -> None:
         # A traceback's frames would keep the body alive.
         received.error = (wire.refused or error).with_traceback(None)

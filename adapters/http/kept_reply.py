@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import httpx
 
-from retryledger.adapters.http.client import Received
+from retryledger.adapters.http.client import Returned
 from retryledger.adapters.http.redaction import scrubbed
 from retryledger.adapters.http.request_builder import Outgoing
 from retryledger.adapters.payloads import Result, dump_result
@@ -16,13 +16,13 @@ _EXPLAINS_FAILURE = re.compile(r"retry|rate-?limit|request-?id|^www-authenticate
 _CONDITIONS = (("etag", "if-none-match"), ("last-modified", "if-modified-since"))
 
 
-def of_success(received: Received, secrets: tuple[str, ...]) -> bytes:
+def of_success(received: Returned, secrets: tuple[str, ...]) -> bytes:
     headers = {name: value for name, value in received.headers.items() if name in _KEPT_HEADERS}
     url, whole = _stored_url(received.sent.url, secrets), received.error is None
     return dump_result(Result(received.status, headers, received.body, url, whole))
 
 
-def of_failure(received: Received) -> bytes:
+def of_failure(received: Returned) -> bytes:
     """An error page often quotes the credentials that it rejected, so they are blanked."""
     headers = {
         name: scrubbed(value)

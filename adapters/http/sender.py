@@ -53,11 +53,11 @@ class Sender:
 
     def send(self, orders: Sequence[Order]) -> list[asyncio.Future[FullReply]]:
         """Start the requests. Cancelling a future abandons its request."""
-        from retryledger.adapters.http.attempt import Attempt
+        from retryledger.adapters.http.attempt import Delivery
 
         kinds = [self.prepared(order.kind) for order in orders]
         return [
-            asyncio.create_task(Attempt(self._client(kind.addresses), kind, order).run())
+            asyncio.create_task(Delivery(self._client(kind.addresses), kind, order).run())
             for kind, order in zip(kinds, orders, strict=True)
         ]
 

@@ -32,7 +32,7 @@ _NAMES = tuple(EVENTS.types)
 _APPENDED = EVENTS.only(*_NAMES[:-1])  # the database gives the position
 
 
-class Entry(NamedTuple):
+class StreamEvent(NamedTuple):
     """An event with the stream that it belongs to: a job, a handler run or imported history."""
 
     originator_id: str
@@ -48,11 +48,11 @@ class DamagedEvent(StoreError):
         self.cause = cause
 
 
-def append(session: Session, entries: Sequence[Entry]) -> None:
+def append(session: Session, entries: Sequence[StreamEvent]) -> None:
     _store(session).put(cast(Any, entries))
 
 
-def is_stored(session: Session, entry: Entry) -> bool:
+def is_stored(session: Session, entry: StreamEvent) -> bool:
     id, version, _ = entry
     found = _store(session).recorder.select_events(id, gt=version - 1, lte=version)
     return bool(found) and found[0].state == _MAPPER.to_stored_event(entry).state
@@ -61,7 +61,7 @@ def is_stored(session: Session, entry: Entry) -> bool:
 def replay(session: Session, id: str, fold: Callable[[Iterator[Event]], T]) -> T | None:
     """What `fold` makes of a stream's whole history, which may raise DamagedEvent on it."""
 
-    def project(_: object, entries: Iterator[Entry]) -> T:
+    def project(_: object, entries: Iterator[StreamEvent]) -> T:
         return fold(entry.event for entry in entries)
 
     try:
@@ -77,7 +77,7 @@ def events_of(
     while True:
         count = 0
         for entry in _store(session).get(id, gt=after, lte=upto, limit=_PAGE):
-            yield cast(Entry, entry).event
+            yield cast(StreamEvent, entry).event
             after, count = entry.originator_version, count + 1
         if count < _PAGE:
             return
@@ -121,7 +121,7 @@ class _Mapper(Mapper[str]):
 
     def to_domain_event(self, stored_event: StoredEvent) -> Any:
         id, version = str(stored_event.originator_id), stored_event.originator_version
-        return Entry(id, version, event_of(stored_event))
+        return StreamEvent(id, version, event_of(stored_event))
 
 
 class _Borrowed(SQLiteDatastore):

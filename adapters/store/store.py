@@ -18,14 +18,14 @@ from retryledger.adapters.store.backends.base import (
     CONFLICT,
     NO_LIMIT,
     Backend,
-    Diagnosis,
+    ErrorMeaning,
     Mode,
     Session,
     TimeLimit,
     never,
 )
 from retryledger.adapters.store.backends.sqlite import SQLiteBackend
-from retryledger.adapters.store.event_store import Entry, is_stored
+from retryledger.adapters.store.event_store import StreamEvent, is_stored
 from retryledger.adapters.store.session_pool import SessionPool
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.errors import InvalidInput, StoreError, StoreUnavailable
@@ -171,7 +171,7 @@ class Store:
         except Exception as error:
             found = self.backend.diagnose(error)
             if isinstance(error, OSError) and error.errno in _OUT_OF_DESCRIPTORS:
-                found = Diagnosis("passing", "the process has too many files open")
+                found = ErrorMeaning("passing", "the process has too many files open")
             if found is None:
                 raise
             final = found.outlook == "permanent" or (found.outlook == "lasting" and not outlast)
@@ -206,7 +206,7 @@ class _Write(Generic[T]):
         self._store, self._work, self._mode = store, work, mode
         self._name = secrets.token_hex(8)
         self._conflicted = False
-        self.sent: tuple[Entry, T] | None = None
+        self.sent: tuple[StreamEvent, T] | None = None
         """The last event and the result of a try that has committed, or may have."""
 
     def attempt(self, session: Session) -> T:

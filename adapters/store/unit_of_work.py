@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from retryledger.adapters.store import event_store, salvage
 from retryledger.adapters.store.backends.base import Session
-from retryledger.adapters.store.event_store import Entry, as_bytes
+from retryledger.adapters.store.event_store import StreamEvent, as_bytes
 from retryledger.adapters.store.snapshots import first_events_later, read_jobs
 from retryledger.adapters.store.tables import BLOBS
 from retryledger.domain.commands.step import Step
@@ -67,8 +67,8 @@ class Transaction:
         self._changes: Changes | None = None
         self._projected = 0
         """How much of the journal has been turned into rows."""
-        self._unwritten: list[Entry] = []
-        self._last: Entry | None = None
+        self._unwritten: list[StreamEvent] = []
+        self._last: StreamEvent | None = None
         self._shared_writes: list[Callable[[], object]] = []
         self._at_commit: list[Callable[[], object]] = []
 
@@ -162,7 +162,7 @@ class Transaction:
             for event in events:
                 job = step.job if event is last else evolve(before, event)
                 self.journal.append(Appended(before, event, job))
-                self._unwritten.append(Entry(id, event.version, event))
+                self._unwritten.append(StreamEvent(id, event.version, event))
                 before = job
             self._jobs[id] = job
         return step
@@ -172,13 +172,13 @@ class Transaction:
 
     def append_to_run(self, id: str, event: Event) -> HandlerRun:
         self._runs[id] = self._changed().run_event(self._runs.get(id), event)
-        self._unwritten.append(Entry(id, event.version, event))
+        self._unwritten.append(StreamEvent(id, event.version, event))
         return self._runs[id]
 
     def observe(self, id: str, event: Event) -> None:
         """Append to a stream that is neither a job nor a handler's run."""
         self._changed().apply(id, event, {}, {})
-        self._unwritten.append(Entry(id, event.version, event))
+        self._unwritten.append(StreamEvent(id, event.version, event))
 
     def put_blob(self, job_id: str, ref: str, role: str, data: bytes) -> None:
         self._blobs[job_id, ref] = (job_id, ref, role, to_micros(self.now), data)
@@ -224,7 +224,7 @@ class Transaction:
         if not self.session.parallel:
             self._write_shared()
 
-    def finish(self) -> Entry | None:
+    def finish(self) -> StreamEvent | None:
         """Write all that is left, ready for the commit, and return the last event."""
         self.flush()
         self.session.take_turn()

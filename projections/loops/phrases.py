@@ -203,7 +203,7 @@ def counts(sentence: pl.Expr) -> dict[str, pl.Expr]:
     }
 
 
-class Call(NamedTuple):
+class MentionedCall(NamedTuple):
     method: str | None
     url: str | None
     status: int | None
@@ -221,7 +221,7 @@ _STATUS = re.compile(
 )
 
 
-def call_in(sentence: str) -> Call:
+def call_in(sentence: str) -> MentionedCall:
     """What a sentence says of the call that failed. The URL is not masked."""
     url = None
     if pool := _POOL.search(sentence):
@@ -237,4 +237,4 @@ def call_in(sentence: str) -> Call:
     method, code = re.search(_METHOD, sentence), _STATUS.search(sentence)
     status = int(code[code.lastindex or 0]) if code else None
     outcome = logged_outcome_of(status) if status else Outcome.UNEXPECTED
-    return Call(method[1] if method else None, url, status, outcome)
+    return MentionedCall(method[1] if method else None, url, status, outcome)

@@ -12,7 +12,7 @@ from retryledger.adapters.config.settings import load_config
 from retryledger.adapters.store.queries.audit import map_into_memory
 from retryledger.adapters.store.store import Store
 from retryledger.cli import audit_output, findings
-from retryledger.cli.groups import Group
+from retryledger.cli.groups import OptionGroup
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, PolicyName
 from retryledger.cli.output import print_json, say, warn
 from retryledger.domain.errors import InvalidInput
@@ -99,7 +99,7 @@ def audit(
     timezone: Zone = "UTC",
     by: By = None,
     *,
-    filters: Annotated[Filters, Group(_filters)],
+    filters: Annotated[Filters, OptionGroup(_filters)],
     rows: Rows = False,
     quota: Quota = None,
     compare: Annotated[str | None, _time("Compare before and after this time.")] = None,

@@ -15,7 +15,7 @@ from retryledger.adapters.files.job_fields import headers_of
 from retryledger.adapters.files.spool import Spool
 from retryledger.adapters.logger import logger
 from retryledger.cli import options, url_check
-from retryledger.cli.groups import Group
+from retryledger.cli.groups import OptionGroup
 from retryledger.cli.inputs import moment
 from retryledger.cli.jobs import job_json, runs_at
 from retryledger.cli.options import DEFAULT_DB, ConfigFile, Db, Json, Key, Kind, flag, value
@@ -83,12 +83,12 @@ def _fields(
     }
 
 
-Jobs = Annotated[Sheet, Group(_sheet)]
+Jobs = Annotated[Sheet, OptionGroup(_sheet)]
 
 
 def enqueue(
     sheet: Jobs,
-    fields: Annotated[dict[str, Any], Group(_fields)],
+    fields: Annotated[dict[str, Any], OptionGroup(_fields)],
     db: Db = DEFAULT_DB,
     config: ConfigFile = None,
     json: Json = False,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from retryledger.cli.groups import Group
+from retryledger.cli.groups import OptionGroup
 from retryledger.projections.loops.thresholds import Thresholds
 
 LoopFailures = Annotated[
@@ -61,4 +61,4 @@ def thresholds_from(
     )
 
 
-Judging = Annotated[Thresholds, Group(thresholds_from)]
+Judging = Annotated[Thresholds, OptionGroup(thresholds_from)]

@@ -7,8 +7,8 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Group:
-    """A command's parameter `Annotated[T, Group(make)]` stands for all the parameters of `make`.
+class OptionGroup:
+    """A command's parameter `Annotated[T, OptionGroup(make)]` stands for all the parameters of `make`.
 
     The user gives those options, and the command receives what `make` returns for them.
     """
@@ -19,10 +19,10 @@ class Group:
 def with_groups(command: Callable[..., object]) -> Callable[..., None]:
     """The command as typer must see it, with each group spelled out."""
     options: dict[str, Parameter] = {}
-    groups: dict[str, Group] = {}
+    groups: dict[str, OptionGroup] = {}
     for name, parameter in signature(command).parameters.items():
         marks = getattr(parameter.annotation, "__metadata__", ())
-        if marks and isinstance(marks[0], Group):
+        if marks and isinstance(marks[0], OptionGroup):
             groups[name] = marks[0]
             options |= signature(marks[0].make).parameters
         else:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from retryledger.adapters.config.settings import load_config
 from retryledger.cli import options
-from retryledger.cli.groups import Group
+from retryledger.cli.groups import OptionGroup
 from retryledger.cli.options import Key, Kind, argument, value
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import read_moment
@@ -63,9 +63,9 @@ def _active(
     return {"since": moment(since), "until": moment(until)}
 
 
-OneJob = Annotated[One, Group(one_job)]
-Filters = Annotated[dict[str, Any], Group(_filters)]
-Active = Annotated[dict[str, Any], Group(_active)]
+OneJob = Annotated[One, OptionGroup(one_job)]
+Filters = Annotated[dict[str, Any], OptionGroup(_filters)]
+Active = Annotated[dict[str, Any], OptionGroup(_active)]
 Urls = Annotated[Texts, argument("URL", "Jobs' URLs, or ids.")]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from retryledger.adapters.logs.formats.catalogue import NAMES
 from retryledger.adapters.logs.options import ReadOptions
-from retryledger.cli.groups import Group
+from retryledger.cli.groups import OptionGroup
 from retryledger.cli.options import Encoding, argument, flag, moment, value
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.time import read_moment
@@ -87,5 +87,5 @@ def _period(
 Logs = Annotated[
     list[str], argument("LOG...", "Log files, compressed or not; - is standard input.")
 ]
-Reading = Annotated[ReadOptions, Group(_read_options)]
-Period = Annotated[tuple[datetime | None, datetime | None], Group(_period)]
+Reading = Annotated[ReadOptions, OptionGroup(_read_options)]
+Period = Annotated[tuple[datetime | None, datetime | None], OptionGroup(_period)]

@@ -19,7 +19,7 @@ _FOR_PROBES = (
 
 
 @dataclass(frozen=True)
-class Health:
+class UrlCheck:
     url: str
     healthy: bool
     outcome: Outcome
@@ -30,7 +30,7 @@ class Health:
 
 def check(
     requests: Sequence[Checked], config: Config, timeout: float, concurrency: int
-) -> list[Health]:
+) -> list[UrlCheck]:
     """One GET to each URL itself. It never carries a body, so it submits nothing."""
     used = {request.kind for request in requests}
     probing = Config(
@@ -63,7 +63,7 @@ def check(
                 time.sleep(1)
         jobs = [ledger.job(id) for id in ids]
     return [
-        Health(job.url, r.outcome in SUCCESSES, r.outcome, r.status, r.duration, r.detail)
+        UrlCheck(job.url, r.outcome in SUCCESSES, r.outcome, r.status, r.duration, r.detail)
         for job in jobs
         if (r := job.last_reply)
     ]

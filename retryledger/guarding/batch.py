@@ -15,11 +15,11 @@ from retryledger.guarding.call import Call
 from retryledger.guarding.counts import stored_url
 from retryledger.services.limiter import Limiter, Subject
 
-Errand = tuple[Callable[["Batch", Call], None], Call]
-"""A method of Batch, and the call to give it."""
+Errand = tuple[Callable[["ErrandBatch", Call], None], Call]
+"""A method of ErrandBatch, and the call to give it."""
 
 
-class Batch:
+class ErrandBatch:
     """It runs the errands in order, and changes nothing outside a transaction that may be rerun."""
 
     def __init__(self, transaction: Transaction, config: Config, errands: Sequence[Errand]) -> None:

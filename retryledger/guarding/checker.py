@@ -17,7 +17,7 @@ from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
 from retryledger.domain.time import spoken
 from retryledger.domain.urls import digest, route
-from retryledger.guarding.batch import Batch
+from retryledger.guarding.batch import ErrandBatch
 from retryledger.guarding.call import Call, Stop
 from retryledger.guarding.counts import origin, stored_url
 from retryledger.guarding.recorder import Recorder
@@ -204,7 +204,7 @@ class Checker:
         call.answer = None
         if not recorder.is_down:
             try:
-                yield WaitFor(limit, recorder.do((Batch.ask, call)))
+                yield WaitFor(limit, recorder.do((ErrandBatch.ask, call)))
             except GeneratorExit:
                 self._withdraw(call)
                 raise
@@ -217,7 +217,7 @@ class Checker:
     def _withdraw(self, call: Call) -> None:
         """Give back whatever the store may still grant to a call that will not be made."""
         call.gave_up, call.reply = True, NOT_SENT
-        self.recorder.do((Batch.end, call))
+        self.recorder.do((ErrandBatch.end, call))
 
     def _note_failure(self, call: Call, reply: Reply) -> bool:
         """Whether it has to be stored at once."""
@@ -258,7 +258,7 @@ class Checker:
             self._warned_at = {}
         self._warned_at[like] = now
         named = replace(call, id=id, url=stop.url, exchange=None, is_limited=False)
-        self.recorder.do((Batch.slow if stop.reason == "slowed" else Batch.name, named))
+        self.recorder.do((ErrandBatch.slow if stop.reason == "slowed" else ErrandBatch.name, named))
         verb = _VERBS.get(stop.reason, "refuse")
         log(
             "warning",

@@ -65,7 +65,7 @@ class Sent:
 
 
 @dataclass(slots=True)
-class Stopped:
+class StoppedCalls:
     stop: Stop
     at: float
     calls: int = 0
@@ -97,7 +97,7 @@ class Counts:
         self._stops: deque[tuple[Stop, float, bool]] = deque(maxlen=MOST_WAITING)
         self._seen: dict[str, tuple[int, str | None]] = {}
         self._sent: dict[Hashable, Sent] = {}
-        self._stopped: dict[Stop, Stopped] = {}
+        self._stopped: dict[Stop, StoppedCalls] = {}
         self._routes: dict[str, set[str]] = {}
         self._names: Counter[str] = Counter()
         self._day = self._lately = 0
@@ -131,7 +131,7 @@ class Counts:
             stop, at, succeeded = self._stops.popleft()
             if stop not in self._stopped and len(self._stopped) >= _MOST_STOPS:
                 stop = stop._replace(url=f"{origin(stop.url)}/*")
-            stopped = self._stopped.setdefault(stop, Stopped(stop, at))
+            stopped = self._stopped.setdefault(stop, StoppedCalls(stop, at))
             stopped.calls += 1
             stopped.succeeded += succeeded
         if len(self._seen) >= _MOST_URLS or time.monotonic() - self._seen_since > _WINDOW:
@@ -182,7 +182,7 @@ class Counts:
         return url
 
 
-def store(transaction: Transaction, counts: Iterable[Sent | Stopped]) -> None:
+def store(transaction: Transaction, counts: Iterable[Sent | StoppedCalls]) -> None:
     """A stream holds one day of one URL, since a purge by age takes whole streams."""
     streams: defaultdict[tuple[str, str, date], list[Sighting | Refusals]] = defaultdict(list)
     for kind, row in (each.stored(transaction.secret) for each in counts):

@@ -11,7 +11,7 @@ from retryledger.domain.commands import guard
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.guard import mark_of
 from retryledger.domain.job import Job
-from retryledger.guarding.batch import Batch, Errand
+from retryledger.guarding.batch import Errand, ErrandBatch
 from retryledger.guarding.call import Call
 
 # A request that is forgotten here gets one try without asking, and is then known again.
@@ -55,7 +55,7 @@ def _hold(job: Job | None) -> str | None:
     return "paused" if job.paused else job.hold or ("submitting" if job.claim else "")
 
 
-class StandIn:
+class MemoryLedger:
     """A ledger in memory, which applies the same rules for this process while the store is down."""
 
     def __init__(self, config: Config, known: Known, now: Callable[[], datetime]) -> None:
@@ -69,13 +69,13 @@ class StandIn:
     def ask(self, call: Call) -> Refusal | Try:
         if self._known.jobs.get(call.id or "") == "paused":
             return guard.paused(self._now(), call.policy)
-        [answer] = self._run((Batch.ask, replace(call, gave_up=False))).answers.values()
+        [answer] = self._run((ErrandBatch.ask, replace(call, gave_up=False))).answers.values()
         call.remembered = answer if isinstance(answer, Try) else None
         return answer
 
     def end(self, call: Call) -> None:
         if call.id in self._known.jobs or call.remembered:
-            self._run((Batch.end, replace(call, answer=call.remembered)))
+            self._run((ErrandBatch.end, replace(call, answer=call.remembered)))
 
     def forget(self) -> None:
         with self._lock:
@@ -83,13 +83,13 @@ class StandIn:
                 self._store.close()
             self._store, self._writes = None, 0
 
-    def _run(self, errand: Errand) -> Batch:
+    def _run(self, errand: Errand) -> ErrandBatch:
         if self._writes >= _MOST_STAND_IN_WRITES:
             self.forget()
         with self._lock:
             self._store = self._store or Store(":memory:", clock=self._now)
             self._writes += 1
-            batch = self._store.write(lambda t: Batch(t, self._config, [errand]))
+            batch = self._store.write(lambda t: ErrandBatch(t, self._config, [errand]))
         # The store may still have a job open that has ended here, and has to hear of its success.
         self._known.hear((id, _hold(job) or "") for id, job in batch.jobs.items() if job)
         return batch

@@ -26,9 +26,9 @@ from retryledger.domain.guard import Mode
 from retryledger.domain.policy import Policy
 from retryledger.domain.time import after, utc
 from retryledger.guarding import counts, process_hooks
-from retryledger.guarding.batch import Batch, Errand
+from retryledger.guarding.batch import Errand, ErrandBatch
 from retryledger.guarding.call import Call
-from retryledger.guarding.memory import MOST_KNOWN, Known, StandIn
+from retryledger.guarding.memory import MOST_KNOWN, Known, MemoryLedger
 from retryledger.guarding.runs import Run, Runs
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Recorder:
         self.is_down = False
         self.known.lock = threading.RLock()
         self.counts = counts.Counts()
-        self.stand_in = StandIn(self.config, self.known, self.now)
+        self.stand_in = MemoryLedger(self.config, self.known, self.now)
         self._errands: list[Errand] = []
         self._unstored_at_close = 0
         self._waiters: queue.SimpleQueue[tuple[Future[None], bool]] = queue.SimpleQueue()
@@ -95,7 +95,7 @@ class Recorder:
         if call.is_routine and not is_news:
             self.counts.add(call)
         elif call.answer or len(self._errands) < counts.MOST_WAITING:
-            self._errands.append((Batch.end, call))
+            self._errands.append((ErrandBatch.end, call))
         else:
             self.counts.dropped += 1
         if self._thread is None:
@@ -152,7 +152,7 @@ class Recorder:
         self._waiters.put((Future(), True))
 
     def _unstored(self) -> int:
-        return sum(errand is Batch.end for errand, _ in self._errands[:]) + self.counts.size()
+        return sum(errand is ErrandBatch.end for errand, _ in self._errands[:]) + self.counts.size()
 
     def _start_thread(self) -> None:
         """The queue is made with the thread, since gevent may have replaced both kinds by now."""
@@ -210,8 +210,8 @@ class Recorder:
                 self.counts.dropped = dropped
 
     def _run_errands(self, errands: list[Errand]) -> None:
-        def commit(transaction: Transaction) -> Batch:
-            batch = Batch(transaction, self.config, errands)
+        def commit(transaction: Transaction) -> ErrandBatch:
+            batch = ErrandBatch(transaction, self.config, errands)
             failed = (call for call in batch.jobless if not call.is_routine)
             counts.store(transaction, map(counts.Sent.of, failed))
             return batch

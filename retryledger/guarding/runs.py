@@ -34,7 +34,7 @@ class Run:
     renews_at: str | None = None
     """Where it fetches a credential between its 401s."""
     stack: stacks.Stack | None = None
-    loop: stacks.Loop | None = None
+    loop: stacks.LoopingFrame | None = None
     time_limits: dict[int, float] = field(default_factory=dict)
     name: tuple[str, str] | None = None
     """The id and URL of the job by which an operator can lift its slowing, or pause it."""
@@ -89,7 +89,7 @@ class Run:
             call.url == self.renews_at if self.renews_at else call.aims().route not in self.failed
         )
 
-    def _find_loop(self, call: Call) -> stacks.Loop | None:
+    def _find_loop(self, call: Call) -> stacks.LoopingFrame | None:
         before, now = self.stack, stacks.stack()
         self.stack = now
         if before is None:

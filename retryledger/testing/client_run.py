@@ -32,7 +32,7 @@ from retryledger.services.reproducing.reproduction import (
 )
 from retryledger.testing.harness import Duration
 from retryledger.testing.patches import patched
-from retryledger.testing.skipping_clock import Caller, SkippingClock, Stopped
+from retryledger.testing.skipping_clock import CallingThread, SkippingClock, Stopped
 
 _LOOK_EVERY = 0.005
 _AT_REST = 10  # looks in a row at which the process has done no work
@@ -156,7 +156,7 @@ class _Calls:
 
     def _start(self, function: Callable[..., None], *args: Any) -> None:
         run = copy_context().run
-        Caller(target=lambda: run(self._keep_error, function, *args), daemon=True).start()
+        CallingThread(target=lambda: run(self._keep_error, function, *args), daemon=True).start()
 
     def _run(self) -> None:
         if not self._jobs:
@@ -241,4 +241,4 @@ def _stop(clock: SkippingClock) -> None:
 
 def _calls_in(clock: SkippingClock) -> list[threading.Thread]:
     """A client may return at once, and leave its next try to a timer."""
-    return [each for each in clock.threads() if isinstance(each, Caller | threading.Timer)]
+    return [each for each in clock.threads() if isinstance(each, CallingThread | threading.Timer)]

@@ -18,7 +18,7 @@ class Stopped(BaseException):
     """Raised in a client that the run has finished with. Retry libraries let it through."""
 
 
-class Caller(threading.Thread):
+class CallingThread(threading.Thread):
     """A thread in which the run calls the client."""
 
     told_to_stop = 0
@@ -97,7 +97,7 @@ class SkippingClock:
 
     def check(self) -> None:
         if self.stopped and self.in_client():
-            if isinstance(thread := threading.current_thread(), Caller):
+            if isinstance(thread := threading.current_thread(), CallingThread):
                 thread.told_to_stop += 1
                 if thread.told_to_stop > _DEAF:
                     threading.Event().wait()
@@ -133,8 +133,8 @@ class SkippingClock:
                     sleep.over.set()
 
     def _is_timer(self, thread: threading.Thread) -> bool:
-        return self._idle[thread] > _IDLE_SLEEPS and not isinstance(thread, Caller)
+        return self._idle[thread] > _IDLE_SLEEPS and not isinstance(thread, CallingThread)
 
     def _is_background(self, thread: threading.Thread) -> bool:
         for_ever = math.isinf(self._sleeps[thread].deadline)
-        return self._is_timer(thread) or (for_ever and not isinstance(thread, Caller))
+        return self._is_timer(thread) or (for_ever and not isinstance(thread, CallingThread))

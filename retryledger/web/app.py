@@ -21,7 +21,7 @@ from retryledger.metrics import StoreCollector
 from retryledger.services.context import AnyLedger, context_of
 from retryledger.services.lookup import is_id
 from retryledger.web import access, actions, job_pages, overviews, plans
-from retryledger.web.readings import Slow, Watch
+from retryledger.web.readings import BackgroundReading, Slow
 from retryledger.web.time_range import PRESETS, TimeRange, around
 from retryledger.web.visit import Query, Values, Visit
 
@@ -60,7 +60,9 @@ class _Site:
         self._ledger = ledger
         self._allow_actions = allow_actions
         self._show_replies = show_replies
-        self._watch = lru_cache(_READINGS_KEPT)(lambda slow: Watch(partial(self._take, slow)))
+        self._watch = lru_cache(_READINGS_KEPT)(
+            lambda slow: BackgroundReading(partial(self._take, slow))
+        )
         self._room = threading.Semaphore(_READINGS_AT_ONCE)
         self._one_at_a_time = threading.Lock()
 

@@ -40,7 +40,7 @@ def whole(paused: pauses.Pauses, given: Mapping[str, str]) -> Whole | None:
 
 
 @dataclass
-class Plan:
+class Proposal:
     action: Action
     force: bool
     revive: bool
@@ -102,7 +102,7 @@ def confirmation(visit: Visit, action: str) -> Values:
     force, revive = (named == "retry" and visit.query.flag(name) for name in ("force", "cancelled"))
     lasting = whole(paused, found.given)
     is_news = lasting and named == ("resume" if lasting.paused else "pause")
-    plan = Plan(named, force, revive, lasting if is_news else None)
+    plan = Proposal(named, force, revive, lasting if is_news else None)
     matches = jobs.job_ids(visit.session, found.where)
     for start in range(0, len(matches), _AT_A_TIME):
         if plan.count < MOST_JOBS:

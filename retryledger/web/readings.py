@@ -19,7 +19,7 @@ class Slow(NamedTuple):
     arguments: tuple[Hashable, ...] = ()
 
 
-class Watch(Generic[T]):
+class BackgroundReading(Generic[T]):
     """Keeps pages quick however long the store takes to read.
 
     A quick reading is made afresh for each page. A slow one goes on in the background, shared by

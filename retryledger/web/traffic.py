@@ -22,7 +22,7 @@ _AT_A_TIME = 2000
 
 
 @dataclass(frozen=True)
-class Traffic:
+class RecentTraffic:
     read_at: datetime
     activity: Timeline
     healths: list[Health]
@@ -40,7 +40,7 @@ def read_traffic(
     subject: Subject,
     name: str | None = None,
     show_replies: bool = False,
-) -> Traffic:
+) -> RecentTraffic:
     """Of every host or kind, or of the one that is named."""
     session, (since, until) = transaction.session, span.bounds(transaction)
     scope, only = Scope(since, until), (f"{health.COLUMN[subject]} = ?", name)
@@ -50,7 +50,7 @@ def read_traffic(
     # The trouble of a host that is still failing may have begun before the range.
     _look_back(session, subject, [each for each in healths if each.is_failing], None, since)
     guarded = Where(where.condition, ("site IS NOT NULL", ()))
-    return Traffic(
+    return RecentTraffic(
         read_at=transaction.now,
         activity=timeline(session, since, until, only),
         healths=sorted(healths, key=worst_first) or ([] if name is None else [Health(name)]),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from retryledger.adapters.logger import log
 from retryledger.adapters.store.queries import due
-from retryledger.adapters.store.queries.due import Candidate
+from retryledger.adapters.store.queries.due import ReadyJob
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.standing import CLOCK_SLACK
 from retryledger.domain.time import from_micros, to_micros
@@ -130,7 +130,7 @@ class _OfKind(NamedTuple):
 
     hosts: Callable[[], list[str]]
     tags: Callable[[], list[str]]
-    best: Callable[[], list[Candidate]]
+    best: Callable[[], list[ReadyJob]]
 
 
 class _Planning:
@@ -221,7 +221,7 @@ class _Planning:
         self._planner.dates_checked_at = 0 if ids else now
         return ids
 
-    def _candidates(self) -> list[Candidate]:
+    def _candidates(self) -> list[ReadyJob]:
         """Best first, each with the host that its request goes to."""
         capacity, endpoints, answers = self._capacity, self._limiter.endpoints, []
         for kind in self._planner.ready:
@@ -279,7 +279,7 @@ class _Planning:
             if usable or len(hosts) < pages * self._page:
                 return usable[: self._page]
 
-    def _choose(self, candidates: list[Candidate]) -> None:
+    def _choose(self, candidates: list[ReadyJob]) -> None:
         """From oldest first, deal the jobs out among the hosts, and then among the tags."""
         limiter, capacity = self._limiter, self._capacity
         usable = set(self._usable({it.host for it in candidates}))
@@ -295,8 +295,8 @@ class _Planning:
         self._plan.picks = [it.id for it in picks]
 
 
-def _fill(in_turn: list[Candidate], limiter: Limiter, capacity: Capacity) -> list[Candidate]:
-    picks: list[Candidate] = []
+def _fill(in_turn: list[ReadyJob], limiter: Limiter, capacity: Capacity) -> list[ReadyJob]:
+    picks: list[ReadyJob] = []
     hosts, tags, rooms = Counter[str](), Counter[str](), dict[str, int]()
     for it in in_turn:
         limit, free = limiter.of_host(it.host), capacity.free - len(picks)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from retryledger.adapters.store.queries.due import Candidate
+from retryledger.adapters.store.queries.due import ReadyJob
 
 # A name gets another slot only while it has fewer than this many for each that is free. One that
 # is silent thus stops at a third of the slots. One that answers may start to hang at any moment,
@@ -57,7 +57,7 @@ class Turns:
             share = _SHARE_IF_ANSWERING if is_shared else _SHARE_IF_ALONE
         return not name or self._busy.get(name, 0) + picked < share * free
 
-    def deal(self, candidates: list[Candidate], names: list[str]) -> list[Candidate]:
+    def deal(self, candidates: list[ReadyJob], names: list[str]) -> list[ReadyJob]:
         """Within a priority, first the name with the fewest in flight, then the longest waiting."""
         if len(set(names)) < 2:
             return candidates

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
 
-from retryledger.adapters.logger import Level, Line, log, log_lines, logger
+from retryledger.adapters.logger import Level, LogLine, log, log_lines, logger
 from retryledger.adapters.store.queries import due
 from retryledger.adapters.store.unit_of_work import Appended, Transaction
 from retryledger.domain import events as ev
@@ -143,13 +143,13 @@ def _log_limit(name: str, before: Standing, host: Standing) -> None:
         say("info", stage="limits", decision="held", reason=reason)
 
 
-def _line(appended: Appended) -> tuple[Level, Line]:
+def _line(appended: Appended) -> tuple[Level, LogLine]:
     before, event, job = appended
     reply: Reply | None = event.__dict__.get("reply")  # pydantic is slow to say that there is none
     held = job.claim or (before.claim if before else None)
     stage = _STAGES.get(type(event), "result" if reply else "schedule")
     decision = status_of(event)
-    fields = Line(
+    fields = LogLine(
         component="worker",
         stage=stage,
         job=job.id,

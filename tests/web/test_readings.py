@@ -25,7 +25,7 @@ class Readings:
 
 
 def test_a_quick_reading_is_made_afresh_for_each_page():
-    watch = watching.Watch(iter(["first", "second"]).__next__)
+    watch = watching.BackgroundReading(iter(["first", "second"]).__next__)
     assert [watch.look(), watch.look()] == [("first", False), ("second", False)]
 
 
@@ -33,7 +33,7 @@ def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
     now, readings = [0.0], Readings()
     monkeypatch.setattr(watching, "monotonic", lambda: now[0])
     monkeypatch.setattr(watching, "_PATIENCE", 0)
-    watch = watching.Watch(readings)
+    watch = watching.BackgroundReading(readings)
     assert watch.look() == watch.look() == (None, True)
     until(lambda: readings.started)
     now[0] = 2
@@ -51,7 +51,7 @@ def test_a_slow_reading_is_shared_and_no_page_waits_for_it(monkeypatch):
 def test_each_page_shows_what_it_has_and_reloads_while_its_readings_are_under_way(
     busy, monkeypatch
 ):
-    monkeypatch.setattr(watching.Watch, "look", lambda _: (None, True))
+    monkeypatch.setattr(watching.BackgroundReading, "look", lambda _: (None, True))
     app, job = dashboard(busy.ledger), busy.ledger.job(web_stores.LOOPING)
     for path in ("/", "/hosts", "/hosts?host=down.example", "/kinds", "/loops", f"/jobs/{job.id}"):
         page = fetch(app, path).text
@@ -61,7 +61,7 @@ def test_each_page_shows_what_it_has_and_reloads_while_its_readings_are_under_wa
 
 def test_a_failed_reading_is_raised_and_then_tried_again():
     readings = Readings()
-    watch = watching.Watch(readings)
+    watch = watching.BackgroundReading(readings)
     readings.results.put(StoreUnavailable("locked"))
     readings.results.put("well again")
     with pytest.raises(StoreUnavailable):

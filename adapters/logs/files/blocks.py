@@ -31,13 +31,13 @@ _PART_OF_A_MESSAGE = re.compile(r"^\{|[0-9]:[0-9]{2}:[0-9]{2}|[(\[][^()\[\]]*$")
 _LIKE_A_REQUEST = re.compile(r"https?://|\b(?:GET|POST|PUT)\b|(?i:retry|fail|\bjob\b|\btask\b)")
 
 
-class Lines(NamedTuple):
+class LineBlock(NamedTuple):
     rows: pl.DataFrame
     data: bytes | None = None
     """The same text as one run of bytes, if that is at hand."""
 
 
-Block = Lines | Records
+Block = LineBlock | Records
 
 
 class Splitter:
@@ -74,7 +74,9 @@ class Splitter:
             raise InvalidInput(f"{tally.name} is a JSON document, which cannot be followed")
         if document:
             text = whole_document(pieces, tally)
-            return ([Lines(it)] for it in document_rows(text, self._formats, self._options, tally))
+            return (
+                [LineBlock(it)] for it in document_rows(text, self._formats, self._options, tally)
+            )
         data = whole_lines(pieces, tally)
         if not patterned and _HAS_W3C_FIELDS.search(head):
             table = W3cTable(tally)
@@ -85,7 +87,7 @@ class Splitter:
             raise InvalidInput(f"{tally.name} has no header that {_NEEDED}")
         return self._lines(data)
 
-    def _lines(self, blocks: Iterable[bytes]) -> Iterator[list[Lines]]:
+    def _lines(self, blocks: Iterable[bytes]) -> Iterator[list[LineBlock]]:
         line = 1
         for data in blocks:
             if not data:
@@ -97,7 +99,7 @@ class Splitter:
             extra = int(data.startswith(b"x"))
             rows = pl.read_lines(b"\n" * extra + data, name="text").slice(extra)
             self._tally.count(rows.height)
-            yield [Lines(with_seq(rows.rechunk().with_row_index("line", line)), data)]
+            yield [LineBlock(with_seq(rows.rechunk().with_row_index("line", line)), data)]
             line += rows.height
 
     def _is_header(self, names: list[str]) -> bool:

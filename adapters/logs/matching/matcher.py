@@ -11,7 +11,7 @@ from itertools import chain, groupby
 
 import polars as pl
 
-from retryledger.adapters.logs.files.blocks import Block, Lines
+from retryledger.adapters.logs.files.blocks import Block, LineBlock
 from retryledger.adapters.logs.files.json_values import BROKEN
 from retryledger.adapters.logs.files.records import (
     JsonRecords,
@@ -77,7 +77,7 @@ class Matcher:
 
     def read(self, block: Block | None) -> Found:
         """None ends the file, and gives what is in lines whose last piece never came."""
-        if isinstance(block, Lines):
+        if isinstance(block, LineBlock):
             self._lines(*block)
         elif block:
             self._records(block)

@@ -41,7 +41,7 @@ class TimeLimit(NamedTuple):
 NO_LIMIT = TimeLimit()
 
 
-class Diagnosis(NamedTuple):
+class ErrorMeaning(NamedTuple):
     """What a database's error means."""
 
     outlook: Literal["conflict", "passing", "lasting", "permanent"]
@@ -49,7 +49,7 @@ class Diagnosis(NamedTuple):
     cause: str
 
 
-CONFLICT = Diagnosis(
+CONFLICT = ErrorMeaning(
     "conflict", "another writer got there first; if it keeps happening, run `retryledger verify`"
 )
 
@@ -175,7 +175,7 @@ class Backend(Protocol):
 
     def connect(self, *, create: bool, limit: TimeLimit) -> Session: ...
 
-    def diagnose(self, error: BaseException) -> Diagnosis | None:
+    def diagnose(self, error: BaseException) -> ErrorMeaning | None:
         """None if it is not the database's error."""
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:

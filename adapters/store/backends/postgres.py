@@ -29,7 +29,7 @@ from pydantic_core import to_json
 from retryledger.adapters.store.backends import forks
 from retryledger.adapters.store.backends.base import (
     PREFIX,
-    Diagnosis,
+    ErrorMeaning,
     Mode,
     Session,
     TimeLimit,
@@ -86,7 +86,7 @@ class PostgresBackend:
     def connect(self, *, create: bool, limit: TimeLimit) -> Session:
         return PostgresSession(self._address.connect(limit), self._address.schema)
 
-    def diagnose(self, error: BaseException) -> Diagnosis | None:
+    def diagnose(self, error: BaseException) -> ErrorMeaning | None:
         return diagnose(error) if isinstance(error, psycopg.Error) else None
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:

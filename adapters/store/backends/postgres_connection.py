@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
 from retryledger.adapters.store.backends import forks
-from retryledger.adapters.store.backends.base import CONFLICT, NO_LIMIT, Diagnosis, TimeLimit
+from retryledger.adapters.store.backends.base import CONFLICT, NO_LIMIT, ErrorMeaning, TimeLimit
 from retryledger.domain.errors import InvalidInput
 
 T = TypeVar("T")
@@ -180,18 +180,20 @@ def lost_a_race(error: BaseException) -> bool:
     return isinstance(error, (*_CONFLICTS, errors.LockNotAvailable, errors.DeadlockDetected))
 
 
-def diagnose(error: psycopg.Error) -> Diagnosis:
+def diagnose(error: psycopg.Error) -> ErrorMeaning:
     if isinstance(error, _CONFLICTS):
         return CONFLICT
     cause = str(error).partition("\n")[0]
     if isinstance(error, errors.ReadOnlySqlTransaction):
-        return Diagnosis("lasting", f"the database is read-only: {cause}")
+        return ErrorMeaning("lasting", f"the database is read-only: {cause}")
     if isinstance(error, errors.UndefinedTable):
-        return Diagnosis(
+        return ErrorMeaning(
             "permanent", f"{cause}; it was dropped, or the role may not use the schema"
         )
     if error.sqlstate:
-        return Diagnosis("passing" if error.sqlstate.startswith(_PASSING) else "permanent", cause)
+        return ErrorMeaning(
+            "passing" if error.sqlstate.startswith(_PASSING) else "permanent", cause
+        )
     if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):
-        return Diagnosis("lasting" if _REFUSED.search(cause) else "passing", cause)
-    return Diagnosis("permanent", cause)
+        return ErrorMeaning("lasting" if _REFUSED.search(cause) else "passing", cause)
+    return ErrorMeaning("permanent", cause)

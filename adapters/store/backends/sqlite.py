@@ -20,7 +20,7 @@ from retryledger.adapters.store.backends import forks, sqlite_locks
 from retryledger.adapters.store.backends.base import (
     CONFLICT,
     PREFIX,
-    Diagnosis,
+    ErrorMeaning,
     Mode,
     Session,
     TimeLimit,
@@ -76,19 +76,21 @@ class SQLiteBackend:
                     os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             return SQLiteSession(path, create=create)
 
-    def diagnose(self, error: BaseException) -> Diagnosis | None:
+    def diagnose(self, error: BaseException) -> ErrorMeaning | None:
         code = _result_code(error)
         if code is None:
             return None
         if code == sqlite3.SQLITE_NOTADB:
-            return Diagnosis("permanent", "it is not a retryledger ledger; nothing was changed")
+            return ErrorMeaning("permanent", "it is not a retryledger ledger; nothing was changed")
         if code == sqlite3.SQLITE_CONSTRAINT:
             return CONFLICT
         if code == sqlite3.SQLITE_FULL:
-            return Diagnosis("passing", "; ".join([str(error), *getattr(error, "__notes__", ())]))
+            return ErrorMeaning(
+                "passing", "; ".join([str(error), *getattr(error, "__notes__", ())])
+            )
         if code == sqlite3.SQLITE_CANTOPEN and self._is_accessible():
-            return Diagnosis("passing", f"{error}; the process may have too many files open")
-        return Diagnosis("passing" if code in _PASSING else "permanent", str(error))
+            return ErrorMeaning("passing", f"{error}; the process may have too many files open")
+        return ErrorMeaning("passing" if code in _PASSING else "permanent", str(error))
 
     def listen(self, wake: Callable[[], None]) -> Callable[[], None]:
         return lambda: None

@@ -36,7 +36,7 @@ class Counted(NamedTuple):
     """The time of the earliest submission."""
 
 
-class Purged(NamedTuple):
+class PurgedDays(NamedTuple):
     """What a purge left of some days."""
 
     submissions: int
@@ -297,10 +297,10 @@ def folded_urls(session: Session) -> list[str]:
     return [url for (url,) in rows]
 
 
-def purged(session: Session, days: Scope) -> Purged | None:
+def purged(session: Session, days: Scope) -> PurgedDays | None:
     where = purged_days_in(session, days)
     sql = f"SELECT {total('submissions')}, min(day), max(day) FROM rl_daily {where}"
-    found = Purged._make(session.execute(sql, *where.params)[0])
+    found = PurgedDays._make(session.execute(sql, *where.params)[0])
     return found if found.submissions else None
 
 

@@ -81,7 +81,7 @@ class Overview(NamedTuple):
     """Whether any job has just come first in its ordering key's line."""
 
 
-class Candidate(NamedTuple):
+class ReadyJob(NamedTuple):
     """A ready job. They sort best first."""
 
     rank: int
@@ -177,13 +177,11 @@ class Candidates:
         )
         self._select = f"SELECT 0 - priority, send_at + 0, seq, j.id, kind, host, {BY['tag']}"
 
-    def best(self, count: int) -> Callable[[], list[Candidate]]:
+    def best(self, count: int) -> Callable[[], list[ReadyJob]]:
         sql = f"{self._select} FROM rl_jobs j WHERE kind = ? AND {READY_BY_AGE} {self._best}"
         return self._ask(sql, self._kind, *self._leave, count)
 
-    def best_of_each(
-        self, by: Group, names: list[str], slots: int
-    ) -> Callable[[], list[Candidate]]:
+    def best_of_each(self, by: Group, names: list[str], slots: int) -> Callable[[], list[ReadyJob]]:
         """Enough of each host's or tag's that any half of them could fill the slots."""
         where = f"WHERE kind = ? AND {BY[by]} = g.value AND {READY} {self._best}"
         given: object = names
@@ -201,9 +199,9 @@ class Candidates:
         each = min(slots, 2 * slots // max(1, len(names)) + 1)
         return self._ask(sql, given, self._kind, *self._leave, each)
 
-    def _ask(self, sql: str, *params: object) -> Callable[[], list[Candidate]]:
+    def _ask(self, sql: str, *params: object) -> Callable[[], list[ReadyJob]]:
         rows = self._session.later(sql, *params)
-        return lambda: list(map(Candidate._make, rows()))
+        return lambda: list(map(ReadyJob._make, rows()))
 
 
 def make_ready(transaction: Transaction, kinds: Sequence[str], by: int, *, called: bool) -> bool:

@@ -12,7 +12,7 @@ from retryledger.domain.events import Changed, Created, Event, Observed, Requeue
 from retryledger.domain.time import from_micros, to_micros
 
 
-class Sent(NamedTuple):
+class PurgedSubmission(NamedTuple):
     """A submission, as much of it as a day's counts keep."""
 
     stream: str
@@ -31,7 +31,7 @@ class Sent(NamedTuple):
     unreached: int | None
 
 
-_SENT = f"SELECT job_id, {', '.join(Sent._fields[1:])} FROM rl_submissions"
+_SENT = f"SELECT job_id, {', '.join(PurgedSubmission._fields[1:])} FROM rl_submissions"
 
 
 def moved_jobs(session: Session) -> dict[str, set[str]]:
@@ -97,13 +97,13 @@ def last_retraction(session: Session, id: str) -> int:
     return int(session.value(sql, id, "retracted.%") or 0)
 
 
-def sent(session: Session, ids: list[str]) -> Iterator[Sent]:
-    return map(Sent._make, session.stream(f"{_SENT} WHERE job_id = ANY(?)", ids))
+def sent(session: Session, ids: list[str]) -> Iterator[PurgedSubmission]:
+    return map(PurgedSubmission._make, session.stream(f"{_SENT} WHERE job_id = ANY(?)", ids))
 
 
-def sent_in(session: Session, id: str, first: Sequence[Event]) -> Iterator[Sent]:
+def sent_in(session: Session, id: str, first: Sequence[Event]) -> Iterator[PurgedSubmission]:
     where = rows_of(id, first)
-    return map(Sent._make, session.stream(f"{_SENT} {where}", *where.params))
+    return map(PurgedSubmission._make, session.stream(f"{_SENT} {where}", *where.params))
 
 
 def rows_of(id: str, first: Sequence[Event]) -> Where:

@@ -124,7 +124,7 @@ def _lost(names: Iterable[str]) -> str:
     return " or ".join(name.replace("_", " ") for name in names if name not in _KEPT_BY_PURGE)
 
 
-def _said(days: sql.Purged) -> str:
+def _said(days: sql.PurgedDays) -> str:
     first, last = (from_micros(at).date() for at in (days.first, days.last))
     when = f"on {first}" if first == last else f"from {first} to {last}"
     count = plural(days.submissions, "submission")

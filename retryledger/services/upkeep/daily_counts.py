@@ -34,7 +34,7 @@ class Day(NamedTuple):
 
 
 @dataclass
-class Counts:
+class DayCounts:
     outcomes: dict[str, list[int]] = field(default_factory=dict)
     """For each outcome: the submissions, and the polls, redirects and resends that they led to."""
     unreached: Counter[str] = field(default_factory=Counter)
@@ -53,10 +53,12 @@ class Counts:
         self.marks += b64decode(earlier.marks)
 
 
-def of_rows(rows: Iterable[purgeable.Sent], jobs: Sequence[Job]) -> dict[Day, Counts]:
+def of_rows(
+    rows: Iterable[purgeable.PurgedSubmission], jobs: Sequence[Job]
+) -> dict[Day, DayCounts]:
     """A job counts under its tag even if that came later, so that purging the tag finds it all."""
     by_id = {job.id: job for job in jobs}
-    days: defaultdict[Day, Counts] = defaultdict(Counts)
+    days: defaultdict[Day, DayCounts] = defaultdict(DayCounts)
     for sent in rows:
         if sent.calls == 0:  # a log's message, which no audit counts
             continue
@@ -71,7 +73,7 @@ def of_rows(rows: Iterable[purgeable.Sent], jobs: Sequence[Job]) -> dict[Day, Co
     return days
 
 
-def leave(transaction: Transaction, days: dict[Day, Counts], gone: Footprint) -> None:
+def leave(transaction: Transaction, days: dict[Day, DayCounts], gone: Footprint) -> None:
     """Add to the events that stand for purged histories, by replacing them."""
     session, now = transaction.session, transaction.now
     earlier = _standing(session, [_METRICS, *(day.stream for day in days)])
@@ -132,7 +134,7 @@ def _standing(session: Session, ids: Iterable[str]) -> dict[str, Event]:
     return {id: event for id in existing for event in salvage.sound_events(session, id)}
 
 
-def _mark(stream: str, row: Submission | purgeable.Sent) -> bytes:
+def _mark(stream: str, row: Submission | purgeable.PurgedSubmission) -> bytes:
     """Enough to know the request again, and too little to tell anything about it."""
     parts = (stream, str(row.at), row.method or "", row.client or "")
     return bytes.fromhex(digest(*parts, length=2 * _MARK_BYTES))

@@ -23,7 +23,7 @@ _JOBS_PER_COMMIT = 500
 
 
 @dataclass(frozen=True)
-class Tally:
+class Summable:
     """Counts that add up, field by field."""
 
     def __add__(self, other: Self) -> Self:
@@ -31,7 +31,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Erased(Tally):
+class Erased(Summable):
     payloads: int = 0
     results: int = 0
     bytes: int = 0
@@ -40,7 +40,7 @@ class Erased(Tally):
 
 
 @dataclass(frozen=True)
-class Rule:
+class Removal:
     """What to remove. With both limits, a payload or result must be past both."""
 
     older_than: float | None = None
@@ -56,7 +56,7 @@ class Rule:
             raise InvalidInput("letting go of finished jobs needs an age")
 
 
-def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
+def prune(store: Store, rule: Removal, *, dry_run: bool) -> Erased:
     """Each page is judged and erased in one transaction, so nothing can start using it between."""
 
     def page(transaction: Transaction, after_id: str) -> tuple[list[str], Erased]:
@@ -76,7 +76,7 @@ def prune(store: Store, rule: Rule, *, dry_run: bool) -> Erased:
 
 
 def prune_jobs(
-    transaction: Transaction, ids: Sequence[str], rule: Rule, *, dry_run: bool = False
+    transaction: Transaction, ids: Sequence[str], rule: Removal, *, dry_run: bool = False
 ) -> Erased:
     session, total = transaction.session, Erased()
     cutoff = None if rule.older_than is None else after(transaction.now, -rule.older_than)

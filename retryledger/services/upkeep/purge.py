@@ -28,7 +28,7 @@ from retryledger.services.context import Context
 from retryledger.services.enqueueing import inbox
 from retryledger.services.lookup import One, Select, Targets
 from retryledger.services.upkeep import daily_counts
-from retryledger.services.upkeep.erasure import Tally
+from retryledger.services.upkeep.erasure import Summable
 
 _STREAMS_PER_COMMIT = 200
 _REQUESTS_PER_COMMIT = 5000
@@ -36,7 +36,7 @@ _MOST_PASSES = 10  # or a caller that went on enqueueing would keep a purge from
 
 
 @dataclass(frozen=True)
-class PurgeReport(Tally):
+class PurgeReport(Summable):
     """What a purge deleted, or in a dry run would delete."""
 
     jobs: int = 0
