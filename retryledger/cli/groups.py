@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """A command's parameter `Annotated[T, OptionGroup(make)]` stands for all the parameters of `make`.
+    """A parameter `Annotated[T, OptionGroup(make)]` stands for all the parameters of `make`.
 
     The user gives those options, and the command receives what `make` returns for them.
     """
