@@ -32,7 +32,7 @@ from retryledger.services.enqueueing.enqueue import Receipt, Request
 from retryledger.services.jobs import exchanges, history
 from retryledger.services.jobs.control import Options, operate
 from retryledger.services.jobs.event_feed import Feed, FeedEvent
-from retryledger.services.jobs.exchanges import PastExchange
+from retryledger.services.jobs.exchanges import Exchange
 from retryledger.services.jobs.history import History
 from retryledger.services.lookup import UNSET, Select, Target, Targets, Unset
 from retryledger.services.upkeep import erasure, purge, transfer
@@ -219,7 +219,7 @@ class Ledger(Guarding):
             lambda t: exchanges.result(t, self._one(t, target), last_reply=last_reply)
         )
 
-    def exchanges(self, target: Target, *, limit: int | None = None) -> list[PastExchange]:
+    def exchanges(self, target: Target, *, limit: int | None = None) -> list[Exchange]:
         """What each of the job's submissions sent, and its reply; with `limit`, only the latest."""
         return self._read(lambda t: exchanges.exchanges(t, self._one(t, target).id, limit))
 

@@ -9,11 +9,11 @@ from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from retryledger.adapters.clients.exchange import (
+from retryledger.adapters.clients.intercepted import (
     Checkpoint,
     Copy,
-    Exchange,
     Headers,
+    Intercepted,
     Send,
     error_class,
     peek,
@@ -57,7 +57,7 @@ def _with(middleware: Send, session: Any, options: dict[str, Any]) -> dict[str, 
     return options
 
 
-class _Aiohttp(Exchange):
+class _Aiohttp(Intercepted):
     def headers(self) -> Headers:
         """Sending adds some, and a request has to be the same before and after."""
         added = ("Connection", "Proxy-Authorization")

@@ -5,7 +5,7 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
-from retryledger.adapters.clients.exchange import Copy, Exchange
+from retryledger.adapters.clients.intercepted import Copy, Intercepted
 from retryledger.domain.errors import NotDue
 from retryledger.domain.outcomes import Reply
 
@@ -26,18 +26,20 @@ class Held(NamedTuple):
     def retry_after(self) -> str:
         return str(max(1, math.ceil(self.seconds)))
 
-    def answer(self, exchange: Exchange) -> Any:
+    def answer(self, intercepted: Intercepted) -> Any:
         """A response or an error for the client. None if the last error cannot be made again."""
-        is_sdk, last = any(name.lower() == _SDK for name, _ in exchange.headers()), self.last
+        is_sdk, last = any(name.lower() == _SDK for name, _ in intercepted.headers()), self.last
         if last and last.status:
             # A Retry-After that the server never sent would put such a client to sleep.
-            tells_when = last.retry_after is not None or not (is_sdk or exchange.obeys_retry_after)
-            return exchange.response(self._copy(last.status, tells_when))
+            tells_when = last.retry_after is not None or not (
+                is_sdk or intercepted.obeys_retry_after
+            )
+            return intercepted.response(self._copy(last.status, tells_when))
         if last:
-            error = exchange.error(last.detail, str(self.not_due))
+            error = intercepted.error(last.detail, str(self.not_due))
             return error and self.as_error(error)
         if is_sdk:  # these retry after any exception, but not after this reply
-            return exchange.response(self._copy(429, True, ("X-Should-Retry", "false")))
+            return intercepted.response(self._copy(429, True, ("X-Should-Retry", "false")))
         return self.not_due
 
     def as_error(self, error: Exception) -> Exception:

@@ -5,10 +5,10 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from retryledger.adapters.clients.exchange import (
+from retryledger.adapters.clients.intercepted import (
     Checkpoint,
     Copy,
-    Exchange,
+    Intercepted,
     error_class,
     peek,
     peek_at_form,
@@ -38,8 +38,8 @@ def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
 
     @wraps(send_async)
     async def handle_async_request(self: Any, request: Any) -> Any:
-        exchange = _Async(library, request, partial(send_async, self, request), self)
-        return await checkpoint.send_async(exchange)
+        intercepted = _Async(library, request, partial(send_async, self, request), self)
+        return await checkpoint.send_async(intercepted)
 
     library.HTTPTransport.handle_request = handle_request
     library.AsyncHTTPTransport.handle_async_request = handle_async_request
@@ -89,7 +89,7 @@ class GuardedTransport:
         await self.inner.__aexit__(*error)
 
 
-class _Sync(Exchange):
+class _Sync(Intercepted):
     def body(self) -> bytes | None:
         stream = self.request.stream
         if isinstance(stream, self.library.ByteStream):

@@ -3,7 +3,7 @@
 import sys
 
 from retryledger.adapters.clients import aiohttp_hook, httpx_hook, requests_hook
-from retryledger.adapters.clients.exchange import Checkpoint
+from retryledger.adapters.clients.intercepted import Checkpoint
 from retryledger.domain.errors import InvalidInput
 
 _CLIENTS = (

@@ -6,7 +6,13 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from retryledger.adapters.clients.exchange import Checkpoint, Copy, Exchange, Send, error_class
+from retryledger.adapters.clients.intercepted import (
+    Checkpoint,
+    Copy,
+    Intercepted,
+    Send,
+    error_class,
+)
 from retryledger.adapters.clients.urllib3_hook import Sending, sending, wrap_pools
 from retryledger.adapters.clients.urllib_hook import parsed
 
@@ -67,7 +73,7 @@ def _through_pool(request: Sending, send: Send) -> Any:
     return response
 
 
-class _OwnAdapter(Exchange):
+class _OwnAdapter(Intercepted):
     """An adapter that does not send through urllib3."""
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:

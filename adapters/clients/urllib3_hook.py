@@ -10,11 +10,11 @@ from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
-from retryledger.adapters.clients.exchange import (
+from retryledger.adapters.clients.intercepted import (
     Checkpoint,
     Copy,
-    Exchange,
     Headers,
+    Intercepted,
     as_text,
     peek,
 )
@@ -27,7 +27,7 @@ class Sending:
 
     checkpoint: Checkpoint
     request: Any
-    latest: Exchange | None = None
+    latest: Intercepted | None = None
 
 
 sending: ContextVar[Sending | None] = ContextVar("retryledger_sending", default=None)
@@ -55,7 +55,7 @@ def wrap_pools(library: ModuleType) -> None:
     library.HTTPConnectionPool._make_request = _make_request
 
 
-class _Pool(Exchange):
+class _Pool(Intercepted):
     """urllib3 2 gives its own response here, and urllib3 1 that of `http.client`."""
 
     obeys_retry_after = True

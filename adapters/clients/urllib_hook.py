@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from urllib.error import URLError
 
-from retryledger.adapters.clients.exchange import Checkpoint, Copy, Exchange, error_class
+from retryledger.adapters.clients.intercepted import Checkpoint, Copy, Intercepted, error_class
 
 
 def install_everywhere(library: ModuleType, checkpoint: Checkpoint) -> None:
@@ -47,7 +47,7 @@ def socket_error(name: str, message: str) -> Any:
     return found and found(message)
 
 
-class _Urllib(Exchange):
+class _Urllib(Intercepted):
     def copy(self, response: Any) -> Copy:
         with response:
             return Copy.of(response.status, response.headers.items(), response.read())

@@ -18,7 +18,7 @@ from retryledger.domain.time import iso
 from retryledger.ledger import Ledger
 from retryledger.services.context import context_of
 from retryledger.services.enqueueing.enqueue import Receipt
-from retryledger.services.jobs.exchanges import PastExchange
+from retryledger.services.jobs.exchanges import Exchange
 from retryledger.services.jobs.history import History, holds
 from retryledger.services.lookup import Select
 
@@ -150,7 +150,7 @@ def result(
             _print_reply(ledger.result(job, last_reply=last_reply), json, hint)
 
 
-def _exchange(ledger: Ledger, job: Job, number: int) -> PastExchange:
+def _exchange(ledger: Ledger, job: Job, number: int) -> Exchange:
     if not 1 <= number <= job.submissions:
         raise NotFound(f"the job has made {plural(job.submissions, 'submission')}")
     latest = ledger.exchanges(job, limit=job.submissions - number + 2)  # one may have just begun
@@ -172,7 +172,7 @@ def _print_reply(reply: Result | None, json: bool, hint: str = "") -> None:
         write(reply.body)
 
 
-def _print_sent(exchange: PastExchange, json: bool) -> None:
+def _print_sent(exchange: Exchange, json: bool) -> None:
     if exchange.headers is None:
         raise NotFound("what that submission sent is not stored, or was erased")
     headers = {"idempotency-key": exchange.idempotency_key}

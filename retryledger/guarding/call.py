@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from retryledger.adapters.clients.exchange import Exchange
+from retryledger.adapters.clients.intercepted import Intercepted
 from retryledger.domain.commands.guard import Refusal, Try
 from retryledger.domain.events import RefusalReason
 from retryledger.domain.guard import Aims, is_routine, request_id
@@ -38,7 +38,7 @@ class Call:
     """The user has set a limit on its host or its URL."""
     started: float
     """A Unix time, by the store's clock."""
-    exchange: Exchange | None = None
+    intercepted: Intercepted | None = None
     """Let go when the call ends, since the call then waits in memory."""
     ignores_body: bool = False
     id: str | None = None
@@ -71,21 +71,21 @@ class Call:
     elapsed: float = 0.0
 
     def identify(self) -> str | None:
-        exchange = self.exchange
-        if self.id is None and exchange:
-            body, headers = b"" if self.ignores_body else exchange.body(), exchange.headers()
+        intercepted = self.intercepted
+        if self.id is None and intercepted:
+            body, headers = b"" if self.ignores_body else intercepted.body(), intercepted.headers()
             if self.ignores_body:
                 headers = [pair for pair in headers if not pair[0].lower().startswith("content-")]
-            if proxy := exchange.proxy():  # to its server, each proxy is another client
+            if proxy := intercepted.proxy():  # to its server, each proxy is another client
                 headers.append(("via", str(proxy)))
             if body is not None:
-                self.id = request_id(self.kind, exchange.method, self.url, headers, body)
+                self.id = request_id(self.kind, intercepted.method, self.url, headers, body)
         return self.id
 
     def aims(self) -> Aims:
-        if self.key or self.exchange is None:
+        if self.key or self.intercepted is None:
             return Aims(self.id, self.id, self.id)
-        return Aims.of(self.method, self.url, self.exchange.body())
+        return Aims.of(self.method, self.url, self.intercepted.body())
 
     @property
     def is_routine(self) -> bool:

@@ -87,14 +87,14 @@ class Checker:
 
     def after(self, call: Call, reply: Reply) -> Waits | None:
         if call.is_ignored:
-            call.exchange = None
+            call.intercepted = None
             return None
         recorder = self.recorder
         call.reply, call.elapsed = reply, recorder.time() - call.started
         is_special = call.id or call.is_limited or call.follows_a_failure or call.redirect
         if reply.outcome is Outcome.OK and not is_special:
             recorder.counts.add(call)  # nothing else has to hear of most calls
-            call.exchange = None
+            call.intercepted = None
             return None
         self._runs.leave(call, reply)
         if call.would_stop:
@@ -108,7 +108,7 @@ class Checker:
         if recorder.is_down:
             recorder.stand_in.end(call)
         recorder.add(call)
-        call.exchange = None
+        call.intercepted = None
         if not is_urgent or recorder.is_down:
             return None
         stored = WaitFor(self.policy.store_timeout, recorder.wake(), is_optional=True)
@@ -129,7 +129,7 @@ class Checker:
         assert call.refusal
         self._report_refusal(call, call.refusal)
         self._runs.leave(call, call.refusal.failure or Reply(outcome=Outcome.UNEXPECTED))
-        call.exchange = None
+        call.intercepted = None
         if call.gave_up:
             self._withdraw(call)
 
@@ -257,7 +257,7 @@ class Checker:
         if len(self._warned_at) >= _MOST_KEPT:
             self._warned_at = {}
         self._warned_at[like] = now
-        named = replace(call, id=id, url=stop.url, exchange=None, is_limited=False)
+        named = replace(call, id=id, url=stop.url, intercepted=None, is_limited=False)
         self.recorder.do((ErrandBatch.slow if stop.reason == "slowed" else ErrandBatch.name, named))
         verb = _VERBS.get(stop.reason, "refuse")
         log(

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 from retryledger.adapters.clients import replies, stacks
-from retryledger.adapters.clients.exchange import Exchange
+from retryledger.adapters.clients.intercepted import Intercepted
 from retryledger.domain.guard import keyed_id
 from retryledger.domain.outcomes import Outcome, Reply
 from retryledger.domain.replies import REDIRECTS, drops_request, meaning, reply_to
@@ -39,66 +39,66 @@ class ClientGuard:
         self._ignores_body = settings.coalesce
         self._plain_reply = cache(lambda code: Reply(outcome=meaning(code, policy), status=code))
 
-    def send(self, exchange: Exchange) -> Any:
-        checker, call = self._checker, self._call(exchange)
+    def send(self, intercepted: Intercepted) -> Any:
+        checker, call = self._checker, self._call(intercepted)
         if call is None:
-            return exchange.send()
+            return intercepted.send()
         if waits := checker.before(call):
             waiting.run(waits)
-            if call.refusal and (answer := self._unsent(call, exchange)) is not None:
+            if call.refusal and (answer := self._unsent(call, intercepted)) is not None:
                 return answer
         if self.everywhere not in (None, self):
             _latest.set(call)
         try:
-            response = exchange.send()
+            response = intercepted.send()
         except BaseException as error:
             waiting.run(checker.after(call, replies.of_error(error)))
             raise
-        status, headers = exchange.head(response)
+        status, headers = intercepted.head(response)
         waiting.run(checker.after(call, self._reply(call, status, headers)))
         if call.id and (failing := self._to_sample(call, headers)):
-            failing.sample = copy = exchange.copy(response)
-            response = exchange.restore(response, copy)
+            failing.sample = copy = intercepted.copy(response)
+            response = intercepted.restore(response, copy)
         return response
 
-    async def send_async(self, exchange: Exchange) -> Any:
-        checker, call = self._checker, self._call(exchange)
+    async def send_async(self, intercepted: Intercepted) -> Any:
+        checker, call = self._checker, self._call(intercepted)
         if call is None:
-            return await exchange.send()
+            return await intercepted.send()
         if waits := checker.before(call):
             await waiting.run_async(waits)
-            if call.refusal and (answer := self._unsent(call, exchange)) is not None:
+            if call.refusal and (answer := self._unsent(call, intercepted)) is not None:
                 return answer
         if self.everywhere not in (None, self):
             _latest.set(call)
         try:
-            response = await exchange.send()
+            response = await intercepted.send()
         except BaseException as error:
             await waiting.run_async(checker.after(call, replies.of_error(error)))
             raise
-        status, headers = exchange.head(response)
+        status, headers = intercepted.head(response)
         try:
             if waits := checker.after(call, self._reply(call, status, headers)):
                 await waiting.run_async(waits)
         except BaseException:  # cancelled, and nobody else has the response to close
-            await exchange.discard(response)
+            await intercepted.discard(response)
             raise
         if call.id and (failing := self._to_sample(call, headers)):
-            failing.sample = copy = await exchange.copy(response)
-            response = exchange.restore(response, copy)
+            failing.sample = copy = await intercepted.copy(response)
+            response = intercepted.restore(response, copy)
         return response
 
-    def _call(self, exchange: Exchange) -> Call | None:
+    def _call(self, intercepted: Intercepted) -> Call | None:
         """None for a call that is none of this guard's business."""
         # A task that is born during a call inherits that call for good.
-        if self is self.everywhere and (above := _latest.get()) and above.exchange:
+        if self is self.everywhere and (above := _latest.get()) and above.intercepted:
             return None
-        url = self._subject(exchange.url) if self._subject else exchange.url
-        call, key = self._checker.begin(exchange.method, url), self._key
+        url = self._subject(intercepted.url) if self._subject else intercepted.url
+        call, key = self._checker.begin(intercepted.method, url), self._key
         if call is None or call.site is stacks.OUR_WORKER:
             return None
-        call.exchange, call.ignores_body = exchange, self._ignores_body
-        if (given := key(exchange.request) if callable(key) else key) is not None:
+        call.intercepted, call.ignores_body = intercepted, self._ignores_body
+        if (given := key(intercepted.request) if callable(key) else key) is not None:
             call.id = call.key = keyed_id(call.kind, str(given))
         return call
 
@@ -117,13 +117,15 @@ class ClientGuard:
         failing = self._checker.failing.get(call.id)
         return failing if failing and failing.may_be_held and _is_small(headers) else None
 
-    def _unsent(self, call: Call, exchange: Exchange) -> Any:
+    def _unsent(self, call: Call, intercepted: Intercepted) -> Any:
         """Fail a call that may not go, or return None if it is to go after all."""
         held = self._checker.held(call)
-        if (answer := held.answer(exchange)) is None:  # any other error would be new to the program
+        if (
+            answer := held.answer(intercepted)
+        ) is None:  # any other error would be new to the program
             call.refusal = None
             return None
-        exchange.held = held
+        intercepted.held = held
         self._checker.refuse(call)
         if isinstance(answer, Exception):
             raise answer

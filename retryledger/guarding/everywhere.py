@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from retryledger.adapters.clients.exchange import Exchange
+    from retryledger.adapters.clients.intercepted import Intercepted
     from retryledger.adapters.config.settings import Config
     from retryledger.guarding.client_guard import ClientGuard
 
@@ -115,13 +115,13 @@ class _Process:
             if module := sys.modules.get(name):
                 self._hook(name, module)
 
-    def send(self, exchange: "Exchange") -> Any:
+    def send(self, intercepted: "Intercepted") -> Any:
         guard = self._guard or self.loaded()
-        return guard.send(exchange) if guard else exchange.send()
+        return guard.send(intercepted) if guard else intercepted.send()
 
-    def send_async(self, exchange: "Exchange") -> Any:
+    def send_async(self, intercepted: "Intercepted") -> Any:
         guard = self._guard or self.loaded()
-        return guard.send_async(exchange) if guard else exchange.send()
+        return guard.send_async(intercepted) if guard else intercepted.send()
 
     def loaded(self) -> "ClientGuard | None":
         with self._lock:

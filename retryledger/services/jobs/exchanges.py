@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PastExchange:
+class Exchange:
     """One submission and its reply."""
 
     number: int
@@ -37,7 +37,7 @@ class PastExchange:
     """The reply's headers and body, unless it had none or they were erased."""
 
 
-def exchanges(transaction: Transaction, job_id: str, limit: int | None) -> list[PastExchange]:
+def exchanges(transaction: Transaction, job_id: str, limit: int | None) -> list[Exchange]:
     """The job's submissions, oldest first; with `limit`, only the latest."""
     claims: list[tuple[Job, Claim]] = []
     replies: dict[int, Reply] = {}
@@ -70,12 +70,10 @@ def result(transaction: Transaction, job: Job, *, last_reply: bool) -> Result | 
     return _result(transaction, job.id, ref)
 
 
-def _exchange(
-    transaction: Transaction, job: Job, claim: Claim, reply: Reply | None
-) -> PastExchange:
+def _exchange(transaction: Transaction, job: Job, claim: Claim, reply: Reply | None) -> Exchange:
     payload = _load(transaction, job.id, claim.payload, Payload.load)
     typed = {"content-type": payload.content_type} if payload and payload.content_type else {}
-    return PastExchange(
+    return Exchange(
         number=job.submissions,
         at=claim.at,
         method=claim.method,

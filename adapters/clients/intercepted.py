@@ -30,7 +30,7 @@ class Copy(NamedTuple):
         return next((each.phrase for each in HTTPStatus if each == self.status), "")
 
 
-class Exchange:
+class Intercepted:
     """Only the method and the URL are read for a healthy call. The rest is read on demand.
 
     request: the client's own object, which a user's `key` function is given.
@@ -86,11 +86,11 @@ class Exchange:
 
 
 class Checkpoint(Protocol):
-    """A guard, as its hook sees it. It returns or raises just what `Exchange.send` would."""
+    """A guard, as its hook sees it. It returns or raises just what `Intercepted.send` would."""
 
-    def send(self, exchange: Exchange) -> Any: ...
+    def send(self, intercepted: Intercepted) -> Any: ...
 
-    def send_async(self, exchange: Exchange) -> Awaitable[Any]: ...
+    def send_async(self, intercepted: Intercepted) -> Awaitable[Any]: ...
 
 
 def as_text(headers: Iterable[Any]) -> Headers:
