@@ -4,7 +4,7 @@ import re
 
 from retryledger.domain.errors import InvalidInput
 from retryledger.domain.masking import mask, mask_text
-from retryledger.domain.urls import normalise
+from retryledger.domain.urls import ID, normalise
 
 TOKEN = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$"
 """What HTTP allows as a method or a header's name."""
@@ -29,6 +29,11 @@ def storable(text: str, limit: int = 300) -> str:
 def shown_url(url: str, secret: bytes | None = None) -> str:
     """A URL as events hold it. `secret` is the ledger's own: see `mask`."""
     return printable(mask(normalise(url), secret))
+
+
+def guarded_url(url: str, secret: bytes | None) -> str:
+    """A guard's URL may be a route, whose braces normalising would encode."""
+    return shown_url(url, secret).replace("%7Bid%7D", ID)
 
 
 def shown_key(key: str, secret: bytes | None = None) -> str:

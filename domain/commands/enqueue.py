@@ -21,7 +21,7 @@ from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import FINISHED, Job, State
 from retryledger.domain.policy import Policy
 from retryledger.domain.retry_rules import auto_allowed_at, jittered, throttled_until
-from retryledger.domain.text import shown_key, shown_url
+from retryledger.domain.text import guarded_url, shown_key, shown_url
 from retryledger.domain.time import DAY, after, utc
 from retryledger.domain.urls import digest
 
@@ -57,7 +57,7 @@ def create(
         at=now,
         job_id=id,
         kind=kind,
-        url=shown_url(url, secret),
+        url=(guarded_url if fields.get("guarded") else shown_url)(url, secret),
         key=key and shown_key(key, secret),
         ordering_key=ordering_key and shown_key(ordering_key, secret),
         **fields,

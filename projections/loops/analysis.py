@@ -69,6 +69,7 @@ def analyse(
     by_kind: Mapping[str, Policy] | None = None,
     messages: pl.DataFrame | None = None,
     end: int | None = None,
+    slowings: sameness.Slowings = (),
 ) -> Analysis:
     """Find and explain the loops and storms. With no policy, nothing is simulated.
 
@@ -85,7 +86,8 @@ def analyse(
         frame, told = said.requests, said.rows
     faults = clock_faults(frame)
     broken = {fault.source for fault in faults if fault.hides_rhythm}
-    frame = sameness.without_cache_busters(sameness.as_guarded(frame), thresholds.fewest)
+    frame = sameness.without_challenges(sameness.as_guarded(frame, slowings), thresholds.fewest)
+    frame = sameness.without_cache_busters(frame, thresholds.fewest)
 
     cases, excused = [], []
     for rows in (sameness.joined(frame, thresholds.fewest), told):

@@ -41,6 +41,8 @@ class Suspect:
 
     def excuse(self) -> Excused | None:
         rows = self.stretch.failures
+        if rows.has("slowed"):  # a guard saw their caller come straight back
+            return None
         return (
             self._waited_as_told(rows)
             or self._different_work(rows)
@@ -94,9 +96,10 @@ class Suspect:
             return False
         if rows.has("wait"):  # callers that run side by side are each in several bursts
             return bool(rhythm.bursts) and rows.frame["work"].n_unique() >= 0.6 * len(rows)
-        if rows.has("site") and rhythm.usual <= 1:  # one line of a program comes straight back
-            return len(rows) >= 2 * self.thresholds.failures
-        outlasts_a_batch = len(rows) >= _LARGEST_BATCH or (self.many and rows.seconds >= 60)
+        # A guard slows a quick loop, so quick failures that it let go are a batch of any size.
+        let_go = rows.has("site") and rhythm.usual < _QUICKEST_WAIT
+        large = len(rows) >= _LARGEST_BATCH and not let_go
+        outlasts_a_batch = large or (self.many and rows.seconds >= 60)
         return outlasts_a_batch and not self._at_the_usual_pace(rows)
 
     def _backed_off(self, rows: Rows) -> Excused | None:

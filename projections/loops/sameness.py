@@ -1,7 +1,9 @@
-"""Requests that are one loop although their URLs differ, or although none is logged as failed.
+"""Requests that are one loop although their URLs differ, or whose status misleads.
 
 Each step looks at the few troubled rows first, so that a healthy log costs little.
 """
+
+from collections.abc import Sequence
 
 import polars as pl
 
@@ -15,12 +17,18 @@ from retryledger.projections.loops.frames import (
     REDIRECTED,
     SUCCEEDED,
     TIMED,
+    numbered,
 )
 from retryledger.projections.loops.rhythm import QUICKEST_TIMER
 from retryledger.projections.submission import SECOND
 
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
 _SLOWEST_HOP = 2 * SECOND
+_MOST_CHALLENGES = 2  # as NTLM has
+_SLOWING_IS_STORED = 15 * SECOND  # in batches, each under the time of its first call
+
+Slowings = Sequence[tuple[str, int]]
+"""The sites that guards have slowed, and when."""
 
 _AT, _URL, _CLIENT = pl.col("at"), pl.col("url").cast(pl.String), pl.col("client")
 _NAMELESS = pl.col("work").is_null()
@@ -33,27 +41,64 @@ def route_of(urls: pl.Series) -> pl.Series:
     return urls.replace_strict(distinct, routes, return_dtype=pl.Categorical)
 
 
-def as_guarded(frame: pl.DataFrame) -> pl.DataFrame:
-    """A guard's rows as a log would have them.
+def as_guarded(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
+    """A guard's rows as a log would have them, with `slowed` on the tries of the loops that it saw.
 
     Its `work` is a digest of the request, so a new one is a new payload and not a new task. A count
-    of the very same request becomes that many rows.
+    of the very same request becomes that many rows. Its `wait` is not one that the caller chose.
     """
     if not frame["site"].count():
         return frame
-    count = pl.when(_NAMELESS).then(1).otherwise(CALLS)
+    count = pl.when(_NAMELESS, pl.col("slowed").is_null()).then(1).otherwise(CALLS)
     step = pl.col("span").fill_null(0) * SECOND / (CALLS - 1).clip(1)
     return (
-        frame.with_columns(nth=pl.int_ranges(count, dtype=pl.UInt32))
+        _with_slowed(frame, slowings)
+        .with_columns(nth=pl.int_ranges(count, dtype=pl.UInt32))
         .explode("nth")
         .with_columns(
             at=_AT + (pl.col("nth") * step).cast(pl.Int64),
             payload=pl.when(GUARDED).then("work").otherwise("payload"),
             work=pl.when(~GUARDED).then("work"),
+            wait=pl.when(~GUARDED).then("wait"),
             calls=CALLS // count,
         )
         .drop("nth")
     )
+
+
+def _with_slowed(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
+    """A line that is slowed although nothing fails is going round redirects."""
+    times = pl.DataFrame(slowings, {"site": pl.Categorical(), "at": pl.Int64()}, orient="row")
+    near = frame.sort("at", maintain_order=True).join_asof(
+        times.sort("at").with_columns(slowed=True),
+        on="at",
+        by="site",
+        strategy="nearest",
+        tolerance=_SLOWING_IS_STORED,
+        check_sortedness=False,
+    )
+    circles = pl.col("slowed") & REDIRECTED & ~FAILED.any().over("site", "slowed")
+    return near.with_columns(
+        slowed=pl.when(FAILED | circles).then("slowed"),
+        outcome=pl.when(circles).then(_outcome(Outcome.UNEXPECTED)).otherwise("outcome"),
+    )
+
+
+def without_challenges(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
+    """A 401 that only asks for the login, which the next request brings, is no failure."""
+    asks = pl.col("status").is_in([401, 407]).fill_null(False) & pl.col("user").is_null()
+    urls = frame.lazy().filter(asks, _NAMELESS).select("url").collect()["url"]
+    if len(urls) < fewest:
+        return frame
+    rows = frame.with_row_index().filter(pl.col("url").is_in(urls.unique().implode()), _NAMELESS)
+    answered = pl.col("run") < pl.max("run").over("group")
+    changes = (
+        numbered(rows, ["client", "agent", "url", "method"])
+        .with_columns(run=pl.struct("group", asks).rle_id())
+        .filter(asks, answered, pl.len().over("run") <= _MOST_CHALLENGES)
+        .select("index", outcome=_outcome(Outcome.UNKNOWN))
+    )
+    return _updated(frame, changes)
 
 
 def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
@@ -69,12 +114,20 @@ def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
 
 
 def joined(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
-    """With each chain of redirects, and each run of new ids at one route, as one job."""
-    for find in (_redirect_loops, _routes_with_new_ids):
-        changes = find(frame.with_row_index(), fewest)
-        if changes is not None and changes.height:
-            frame = frame.with_row_index().update(changes, on="index").drop("index")
+    """With each chain of redirects, each run of new ids and each slowed line as one job."""
+    for find in (_redirect_loops, _routes_with_new_ids, _slowed_lines):
+        frame = _updated(frame, find(frame.with_row_index(), fewest))
     return frame
+
+
+def _updated(frame: pl.DataFrame, changes: pl.DataFrame | None) -> pl.DataFrame:
+    if changes is None or changes.is_empty():
+        return frame
+    return frame.with_row_index().update(changes, on="index").drop("index")
+
+
+def _outcome(outcome: Outcome) -> pl.Expr:
+    return pl.lit(outcome.value, OUTCOME)
 
 
 def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
@@ -102,7 +155,7 @@ def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
         .with_columns(chain=breaks.fill_null(True).cum_sum())
         .filter(hop)
         .filter((circles & followed).over("chain"))
-        .select("index", job=name, url=name, outcome=pl.lit(Outcome.UNEXPECTED.value, OUTCOME))
+        .select("index", job=name, url=name, outcome=_outcome(Outcome.UNEXPECTED))
     )
 
 
@@ -140,4 +193,13 @@ def _routes_with_new_ids(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | Non
         found.with_columns(route=route_of(found["url"]))
         .filter(ever_new.over(*keys, "route"))
         .select("index", payload="job", job="route", url="route")
+    )
+
+
+def _slowed_lines(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
+    """Where the tries of a slowed line share neither a job nor a route, the line is the job."""
+    if "slowed" not in frame.columns:
+        return None
+    return frame.filter("slowed", FAILED.sum().over("kind", "job") < fewest).select(
+        "index", payload=pl.coalesce("payload", "job"), job="site"
     )

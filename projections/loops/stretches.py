@@ -234,8 +234,7 @@ def _own_beat() -> pl.Expr:
     # Where every tenth call of a steady stream fails, the beat is the stream's.
     in_step = alike(pl.col("step").slice(1), gaps.sum() / (lost - 1 + won), 0.25) >= 0.8
     share = pl.when(in_step).then((lost - won).abs() <= 0.1 * lost).otherwise(lost >= won / 20)
-    challenges = pl.col("status").is_in([401, 407]).any()  # one comes before each success
-    return (exact | rough) & share & ~challenges
+    return (exact | rough) & share
 
 
 def _repeats(rows: pl.DataFrame, thresholds: Thresholds) -> pl.DataFrame:

@@ -11,8 +11,8 @@ from retryledger.domain.commands.step import Step
 from retryledger.domain.events import RefusalReason
 from retryledger.domain.job import Job
 from retryledger.domain.outcomes import Outcome
+from retryledger.domain.text import guarded_url
 from retryledger.guarding.call import Call
-from retryledger.guarding.counts import stored_url
 from retryledger.services.limiter import Limiter, Subject
 
 Errand = tuple[Callable[["ErrandBatch", Call], None], Call]
@@ -82,7 +82,7 @@ class ErrandBatch:
         return tried
 
     def _subject(self, call: Call) -> Subject:
-        url = stored_url(self._transaction.secret, call.url)
+        url = guarded_url(call.url, self._transaction.secret)
         return Subject(call.kind, url, call.method, policy=call.policy)
 
     def _job(self, call: Call) -> Job:

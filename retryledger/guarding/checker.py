@@ -15,11 +15,12 @@ from retryledger.domain.errors import NotDue
 from retryledger.domain.guard import Mode, url_mark
 from retryledger.domain.masking import mask
 from retryledger.domain.outcomes import FAILURES, Outcome, Reply
+from retryledger.domain.text import guarded_url
 from retryledger.domain.time import spoken
 from retryledger.domain.urls import digest, route
 from retryledger.guarding.batch import ErrandBatch
 from retryledger.guarding.call import Call, Stop
-from retryledger.guarding.counts import origin, stored_url
+from retryledger.guarding.counts import origin
 from retryledger.guarding.recorder import Recorder
 from retryledger.guarding.runs import Run
 from retryledger.guarding.waiting import WaitFor, Waits
@@ -268,7 +269,7 @@ class Checker:
             decision=verb if stop.enforced else f"would {verb}",
             reason=why,
             site=stop.site,
-            url=stored_url(self.recorder.secret, stop.url),
+            url=guarded_url(stop.url, self.recorder.secret),
             kind=stop.kind,
             lift=f"retryledger retry {id}",
         )

@@ -120,9 +120,8 @@ class ClientGuard:
     def _unsent(self, call: Call, intercepted: Intercepted) -> Any:
         """Fail a call that may not go, or return None if it is to go after all."""
         held = self._checker.held(call)
-        if (
-            answer := held.answer(intercepted)
-        ) is None:  # any other error would be new to the program
+        answer = held.answer(intercepted)
+        if answer is None:  # any other error would be new to the program
             call.refusal = None
             return None
         intercepted.held = held

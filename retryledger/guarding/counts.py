@@ -13,7 +13,7 @@ from datetime import UTC, date, datetime
 from retryledger.adapters.store import guard_state
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.events import Observed, Refusals, Sighting
-from retryledger.domain.text import shown_url
+from retryledger.domain.text import guarded_url
 from retryledger.domain.time import DAY
 from retryledger.domain.urls import digest, route
 from retryledger.guarding.call import Call, Stop
@@ -50,7 +50,7 @@ class Sent:
         assert reply
         return call.kind, Sighting(
             at=datetime.fromtimestamp(self.first, UTC),
-            url=stored_url(secret, self.url),
+            url=guarded_url(self.url, secret),
             outcome=reply.outcome.value,
             method=call.method,
             status=reply.status,
@@ -75,7 +75,7 @@ class StoppedCalls:
         kind, url, site, reason, enforced = self.stop
         return kind, Refusals(
             at=datetime.fromtimestamp(self.at, UTC),
-            url=stored_url(secret, url),
+            url=guarded_url(url, secret),
             site=site,
             reason=reason,
             enforced=enforced,
@@ -205,11 +205,6 @@ def store(transaction: Transaction, counts: Iterable[Sent | StoppedCalls]) -> No
             )
             transaction.observe(id, event)
             first += len(event.sightings)
-
-
-def stored_url(secret: bytes | None, url: str) -> str:
-    """Normalising would encode the braces of a route."""
-    return shown_url(url, secret).replace("%7Bid%7D", "{id}")
 
 
 def origin(url: str) -> str:

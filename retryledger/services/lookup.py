@@ -17,7 +17,7 @@ from retryledger.domain.guard import keyed_id
 from retryledger.domain.identity import DEFAULT_KIND, job_id
 from retryledger.domain.job import Job, State
 from retryledger.domain.masking import UNKEYED
-from retryledger.domain.text import printable, shown_key, shown_url
+from retryledger.domain.text import guarded_url, printable, shown_key, shown_url
 from retryledger.domain.time import to_micros, utc
 from retryledger.domain.urls import host_matches, host_of, normalise
 
@@ -274,6 +274,7 @@ def spellings(config: Config, url: str, kind: str | None, secret: bytes) -> list
             for each in {url, *(config.kind(name).subject(url) for name in names)}
             for spelling in (
                 shown_url(each, secret),
+                guarded_url(each, secret),
                 shown_url(each, UNKEYED),
                 printable(normalise(each)),
             )

@@ -10,7 +10,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import dashboard
 from retryledger.adapters.store.queries.jobs import ALL, Where
 from retryledger.adapters.store.queries.scopes import ROUTE, has_more_than, submissions_in
-from retryledger.adapters.store.queries.submissions import to_judge
+from retryledger.adapters.store.queries.submissions import slowings, to_judge
 from retryledger.adapters.store.unit_of_work import Transaction
 from retryledger.domain.time import from_micros
 from retryledger.projections.audit.questions import HOUR, Scope
@@ -93,7 +93,8 @@ def _suspects(session: Session, period: Where) -> tuple[pl.DataFrame, int]:
 def _diagnosis(
     transaction: Transaction, frame: pl.DataFrame, until: int, job: str | None = None
 ) -> Diagnosis:
-    found = analyse(frame, None, _THRESHOLDS)
+    slowed = slowings(transaction.session, frame.select(pl.min("at")).item() or until, until)
+    found = analyse(frame, None, _THRESHOLDS, slowings=slowed)
     # A loop over new ids, or one in a log's messages, is named for its URL and not for a job.
     names = {job, *frame.filter(pl.col("job") == job)["url"].unique()} if job else None
     return Diagnosis(

@@ -4,6 +4,7 @@ import pytest
 from driving import DAY, HOUR, START, Driver
 
 from retryledger import InvalidInput, Policy, bound, domain
+from retryledger.domain.cron import Cron
 
 
 class Nightly(Driver):
@@ -127,6 +128,23 @@ def test_an_operator_can_run_it_now_and_a_cancelled_one_comes_back_on_time():
 def test_a_schedule_that_cannot_be_kept_is_refused(settings, cause):
     with pytest.raises(InvalidInput, match=cause):
         Policy.of(**settings)
+
+
+@pytest.mark.parametrize(
+    ("nickname", "run"),
+    [
+        ("@hourly", "2025-03-04 11:00"),
+        ("@daily", "2025-03-05 00:00"),
+        ("@midnight", "2025-03-05 00:00"),
+        ("@weekly", "2025-03-09 00:00"),
+        ("@monthly", "2025-04-01 00:00"),
+        ("@yearly", "2026-01-01 00:00"),
+        ("@annually", "2026-01-01 00:00"),
+    ],
+)
+def test_a_nickname_means_what_it_does_in_a_crontab(nickname, run):
+    tuesday = datetime(2025, 3, 4, 10, 30, tzinfo=UTC)
+    assert f"{Cron(nickname, 'UTC').next_after(tuesday):%Y-%m-%d %H:%M}" == run
 
 
 def test_the_bound_counts_a_late_run_beside_the_next():

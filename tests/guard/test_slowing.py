@@ -10,6 +10,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import aiohttp
@@ -18,12 +19,13 @@ import pytest
 import tenacity
 import uvloop
 from aiohttp import web
-from guard_loops import mocked, refusal, until_held
+from guard_loops import mocked, refusal, settings, until_held
 from processes import until
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from web_client import read
 
+from retryledger import Ledger
 from retryledger.metrics import collector
 
 URL = "https://api.example/orders"
@@ -61,6 +63,38 @@ def test_the_line_that_loops_is_named_everywhere(ledger, caplog):
     assert site in ledger.history(warning["job"]).explanation
     assert site in read(ledger, f"/jobs/{warning['job']}")
     assert ledger.audit().slowed == 30 - 18
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "calls"),
+    [
+        pytest.param("orders/{}", 500, 30, id="a new id in each path"),
+        pytest.param("orders?try={}", 400, 30, id="a new query"),
+        pytest.param("{}", 302, 2, id="redirects to ever new pages"),
+    ],
+)
+def test_the_audit_and_the_dashboard_name_a_slowed_loop(quick_cli, path, status, calls):
+    ids = count(1000)
+    with Ledger(quick_cli.db, config=settings()) as ledger:
+        client, sent = mocked(ledger, lambda _: (status, {"Location": f"/{next(ids)}"}))
+        for _ in range(calls):
+            with suppress(httpx.TooManyRedirects):
+                site = next_line()
+                client.get(f"https://api.example/{path.format(next(ids))}", follow_redirects=True)
+        assert ledger.audit().slowed
+        assert site in read(ledger, "/loops")
+    [found] = quick_cli.json("audit", "--loops")["loops"]
+    assert (found["site"].endswith(site), found["submissions"]) == (True, len(sent))
+
+
+def test_a_slowed_route_reads_as_its_warning_does_and_can_be_lifted_by_that(ledger, caplog):
+    client, _ = mocked(ledger, 500)
+    for number in range(30):
+        client.get(f"https://api.example/orders/{number}")
+    [warning] = warnings(caplog)
+    assert warning["url"] == "https://api.example/orders/{id}"
+    assert ledger.history(warning["job"]).job.url == warning["url"]
+    assert [each.job.id for each in ledger.retry(warning["url"])] == [warning["job"]]
 
 
 def test_under_a_retry_library_the_line_is_the_one_that_is_retried(ledger, caplog):

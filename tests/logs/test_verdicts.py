@@ -360,9 +360,47 @@ SITE = {"site": "shop/pay.py:12"}
 
 def test_a_guarded_loop_with_a_new_request_each_time_names_its_line():
     rows = each(20, lambda n: sent([n / 4], job=f"j{n}", work=f"w{n}", site="shop/api.py:7"))
-    found = analysis(rows[:12] + [row._replace(**SITE) for row in rows[12:]])
+    rows = rows[:12] + [row._replace(**SITE) for row in rows[12:]]
+    found = analysis(rows, slowings=[(SITE["site"], rows[-2].at)])
     (loop,) = found.loops
     assert (loop.submissions, loop.site, incidents(found)[0].who) == (20, *[SITE["site"]] * 2)
+
+
+@pytest.mark.parametrize(("site", "earlier"), [("shop/mail.py:3", 0), (SITE["site"], HOUR)])
+def test_a_guarded_batch_is_no_loop_unless_its_own_line_was_slowed_meanwhile(site, earlier):
+    rows = each(200, lambda n: sent([n / 50], job=f"j{n}", work=f"w{n}", **SITE))
+    found = analysis(rows, slowings=[(site, rows[0].at - earlier * 10**6)])
+    assert (found.loops, [entry.code for entry in found.set_aside]) == ((), ["different_work"])
+
+
+def signing_in(challenges, status=200, **fields):
+    """A client that is asked for its login at each visit, in a log of whole seconds."""
+    visit = {"method": "GET", **PROGRAM}
+    return each(
+        60,
+        lambda n: (
+            sent([60 * n] * challenges, 401, **visit) + sent([60 * n], status, **visit | fields)
+        ),
+    )
+
+
+@pytest.mark.parametrize("user", [None, "ci"])
+@pytest.mark.parametrize("challenges", [1, 2])
+def test_a_challenge_that_is_answered_is_no_failure(challenges, user):
+    found = analysis(signing_in(challenges, user=user))
+    assert (found.loops, found.storms, found.set_aside) == ((), (), ())
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        pytest.param(signing_in(1, 500, user="ci"), "status 500", id="what follows it fails"),
+        pytest.param(signing_in(1, agent="curl/8", user="ci"), "status 401", id="another program"),
+        pytest.param(signing_in(5, user="ci"), "status 401", id="more than a handshake has"),
+    ],
+)
+def test_a_challenge_hides_no_loop(rows, cause):
+    assert [loop.cause for loop in analysis(rows).loops] == [cause]
 
 
 def test_a_guarded_read_that_repeats_does_not_hide_its_own_loop():

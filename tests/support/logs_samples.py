@@ -66,5 +66,5 @@ def every(gap: float, count: int, start: float = 0) -> list[float]:
     return [start + gap * index for index in range(count)]
 
 
-def analysis(submissions: list[Submission], policy: str = "default", **thresholds: Any) -> Analysis:
-    return analyse(frame_of(submissions), Policy.of(policy), Thresholds(**thresholds))
+def analysis(rows: list[Submission], policy="default", slowings=(), **thresholds: Any) -> Analysis:
+    return analyse(frame_of(rows), Policy.of(policy), Thresholds(**thresholds), slowings=slowings)

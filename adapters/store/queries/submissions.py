@@ -11,7 +11,7 @@ from retryledger.adapters.store.backends.base import Session
 from retryledger.adapters.store.queries import scopes
 from retryledger.adapters.store.queries.jobs import Where
 from retryledger.adapters.store.queries.scopes import ROUTE, submissions_in
-from retryledger.projections.audit.questions import Scope
+from retryledger.projections.audit.questions import HOUR, Scope
 from retryledger.projections.submission import Submission
 from retryledger.projections.tables import Row
 from retryledger.projections.traffic import DETAILS
@@ -67,6 +67,17 @@ def to_judge(session: Session, where: Where, latest: int | None = None) -> Itera
         return map(Submission._make, session.stream(f"{select} job_id, at, seq", *where.params))
     rows = session.execute(f"{select} at DESC, seq DESC LIMIT ?", *where.params, latest)
     return map(Submission._make, reversed(rows))
+
+
+def slowings(session: Session, since: int | None, until: int | None) -> list[tuple[str, int]]:
+    """The sites that guards slowed or would have, and when, up to an hour around a period."""
+    where = Where(
+        ("reason = ? AND site IS NOT NULL", "slowed"),
+        ("at >= ?", since and since - HOUR),
+        ("at < ?", until and until + HOUR),
+    )
+    rows = session.execute(f"SELECT site, at FROM rl_refusals {where}", *where.params)
+    return [(site, at) for site, at in rows]
 
 
 def end(session: Session, where: Where, *, latest: bool) -> int | None:

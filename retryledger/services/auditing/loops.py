@@ -6,7 +6,7 @@ from pathlib import Path
 from retryledger.adapters.config.settings import load_policy
 from retryledger.adapters.files.disk import REPORT, check_destination
 from retryledger.adapters.store.queries.scopes import submissions_in
-from retryledger.adapters.store.queries.submissions import to_judge
+from retryledger.adapters.store.queries.submissions import slowings, to_judge
 from retryledger.projections.audit.questions import Scope
 from retryledger.projections.loops.analysis import Analysis, analyse
 from retryledger.projections.loops.frames import frame_of
@@ -31,13 +31,14 @@ def find(
         check_destination(report, REPORT)
     chosen = load_policy(policy) if policy else config.policy_for()
     own = None if policy else {kind: config.policy_for(kind) for kind in config.kinds}
-    frame, unseen = context.store.read(
+    frame, slowed, unseen = context.store.read(
         lambda t: (
             frame_of(to_judge(t.session, submissions_in(t.session, scope))),
+            slowings(t.session, scope.since, scope.until),
             unseen_by("the search for loops", t.session, scope),
         )
     )
-    analysis = analyse(frame, chosen, thresholds, by_kind=own)
+    analysis = analyse(frame, chosen, thresholds, by_kind=own, slowings=slowed)
     analysis = replace(analysis, warnings=(*analysis.warnings, *unseen))
     if report:
         limits = [f"whose {name} is {' or '.join(each)}" for name, each in scope.filters.items()]
