@@ -86,7 +86,7 @@ def analyse(
         frame, told = said.requests, said.rows
     faults = clock_faults(frame)
     broken = {fault.source for fault in faults if fault.hides_rhythm}
-    frame = sameness.without_challenges(sameness.as_guarded(frame, slowings), thresholds.fewest)
+    frame = sameness.without_challenges(sameness.as_guarded(frame, slowings))
     frame = sameness.without_cache_busters(frame, thresholds.fewest)
 
     cases, excused = [], []

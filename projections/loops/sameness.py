@@ -84,11 +84,11 @@ def _with_slowed(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
     )
 
 
-def without_challenges(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
+def without_challenges(frame: pl.DataFrame) -> pl.DataFrame:
     """A 401 that only asks for the login, which the next request brings, is no failure."""
     asks = pl.col("status").is_in([401, 407]).fill_null(False) & pl.col("user").is_null()
     urls = frame.lazy().filter(asks, _NAMELESS).select("url").collect()["url"]
-    if len(urls) < fewest:
+    if urls.is_empty():
         return frame
     rows = frame.with_row_index().filter(pl.col("url").is_in(urls.unique().implode()), _NAMELESS)
     answered = pl.col("run") < pl.max("run").over("group")

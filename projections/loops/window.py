@@ -8,6 +8,7 @@ import polars as pl
 
 from retryledger.projections.loops.frames import FAILED, REDIRECTED, SCHEMA, WRITES
 from retryledger.projections.loops.messages import LINES
+from retryledger.projections.loops.sameness import without_challenges
 from retryledger.projections.loops.thresholds import Thresholds
 
 LATEST_ROWS = 20_000
@@ -51,7 +52,8 @@ class Window:
         return rows.drop("key").cast(SCHEMA), self._messages.drop("key").cast(LINES)
 
     def trim(self) -> None:
-        rows = self._rows.with_row_index("row")
+        # A challenge is only known by its answer, which is not kept.
+        rows = without_challenges(self._rows).with_row_index("row")
         latest = rows.tail(LATEST_ROWS)
         if rows.height > latest.height:
             rows = rows.filter((_TROUBLED | WRITES).any().over(_KEY))

@@ -211,6 +211,19 @@ def test_a_file_in_another_zone_does_not_end_a_loop(follow, tmp_path):
     assert it.events == [("loop", 20)]
 
 
+def test_challenges_are_no_loop_once_their_answers_have_left_the_window(follow, monkeypatch):
+    monkeypatch.setattr(window, "LATEST_ROWS", 100)
+    watcher = follow()
+    line = '192.0.2.1 - {} [{:%d/%b/%Y:%H:%M:%S %z}] "GET {} HTTP/1.1" {} 5 "-" "git/2.39"'.format
+    for minute in range(20):
+        at = START + timedelta(minutes=minute)
+        watcher.log(line("-", at, "/repo", 401), line("ci", at, "/repo", 200))
+        watcher.log(*(line("-", at, f"/page/{number}", 200) for number in range(150)))
+        watcher.wait(60, steps=2)
+    watcher.stop()
+    assert watcher.events == []
+
+
 def test_times_with_no_date_run_on_past_midnight(follow):
     it = follow()
     for second in range(-12, 12, 4):
