@@ -73,9 +73,9 @@ def test_the_line_that_loops_is_named_everywhere(ledger, caplog):
         pytest.param("{}", 302, 2, id="redirects to ever new pages"),
     ],
 )
-def test_the_audit_and_the_dashboard_name_a_slowed_loop(quick_cli, path, status, calls):
+def test_the_audit_and_the_dashboard_name_a_slowed_loop(quick_cli, clock, path, status, calls):
     ids = count(1000)
-    with Ledger(quick_cli.db, config=settings()) as ledger:
+    with Ledger(quick_cli.db, config=settings(), clock=clock) as ledger:
         client, sent = mocked(ledger, lambda _: (status, {"Location": f"/{next(ids)}"}))
         for _ in range(calls):
             with suppress(httpx.TooManyRedirects):
