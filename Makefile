@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Many tests wait for a process or a socket, so two workers would leave two cores half idle.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(max(4, os.cpu_count() or 1))')
 
 # The tests start hundreds of processes, and without cached bytecode each compiles the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/retryledger replay examples/incident/incident.log
 
 test: $(VENV)/with-dev
-	$(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/with-dev
 	$(BIN)/python -m pytest -n auto -m slow $(ARGS)
