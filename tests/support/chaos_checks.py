@@ -162,13 +162,14 @@ def _of_sequence(run, claims):
     def was_away(seen, start, end):
         return any(left <= end and back >= start for left, back in run.away[seen.worker])
 
-    def claim_of(seen):
-        made = (claim for claim in claims[seen.path].values() if claim[0] <= seen.at)
-        return max(made, default=[0])
+    def claim_of(first, again):
+        """A busy server may get to a request only after its job has been claimed once more."""
+        made = sorted(claim for claim in claims[first.path].values() if claim[0] <= again.at)
+        return max((claim for claim in made[:-1] if claim[0] <= first.at), default=[0])
 
     def is_excused(first, again):
         """Its worker died or stalled, or itself reported that the reply never reached it."""
-        lost = any(outcome in _LOST_ON_THE_WAY for outcome in claim_of(first)[1:])
+        lost = any(outcome in _LOST_ON_THE_WAY for outcome in claim_of(first, again)[1:])
         # A request that leaves late, from a worker that was frozen, may come after the success.
         return lost or was_away(first, first.at - 1, again.at) or is_late(again)
 
@@ -189,7 +190,7 @@ def _of_sequence(run, claims):
     return {
         "a job was delivered twice, though no process died and no reply was lost": [
             f"{first.path}: worker {first.worker}, then {again.worker} after "
-            f"{again.at - first.at:.1f} s; stored {claim_of(first)[1:]}; "
+            f"{again.at - first.at:.1f} s; stored {claim_of(first, again)[1:]}; "
             f"{faults_between(first, again)}"
             for requests in by_key.values()
             for first, again in pairwise(requests)
