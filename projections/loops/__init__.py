@@ -2,8 +2,8 @@
 
 `analysis.analyse` takes these steps:
 
-1. Subjects. `messages` turns a log's other lines into rows, and `sameness` joins requests that
-   are one job although their URLs differ.
+1. Subjects. `messages` turns a log's other lines into rows, `guarded` does so with a guard's
+   counts, and `sameness` joins requests that are one job although their URLs differ.
 2. Stretches. `stretches` finds the runs of each subject that pass the `thresholds`.
 3. Is it a loop? `judgement` asks `rhythm` whether a machine made it, and says so unless one of
    the `excuses` applies. `storms` looks across jobs.

@@ -11,6 +11,7 @@ from retryledger.projections.loops.cases import Case as Case
 from retryledger.projections.loops.cases import case_of, entry_of, merged, ranked
 from retryledger.projections.loops.clock_checks import clock_faults
 from retryledger.projections.loops.frames import FAILED, SUCCEEDED
+from retryledger.projections.loops.guarded import Slowings, as_guarded
 from retryledger.projections.loops.judgement import Judge, Looping
 from retryledger.projections.loops.messages import Messages, stored
 from retryledger.projections.loops.patterns import retry_patterns
@@ -69,7 +70,7 @@ def analyse(
     by_kind: Mapping[str, Policy] | None = None,
     messages: pl.DataFrame | None = None,
     end: int | None = None,
-    slowings: sameness.Slowings = (),
+    slowings: Slowings = (),
 ) -> Analysis:
     """Find and explain the loops and storms. With no policy, nothing is simulated.
 
@@ -86,7 +87,7 @@ def analyse(
         frame, told = said.requests, said.rows
     faults = clock_faults(frame)
     broken = {fault.source for fault in faults if fault.hides_rhythm}
-    frame = sameness.without_challenges(sameness.as_guarded(frame, slowings))
+    frame = sameness.without_challenges(as_guarded(frame, slowings))
     frame = sameness.without_cache_busters(frame, thresholds.fewest)
 
     cases, excused = [], []

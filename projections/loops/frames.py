@@ -41,6 +41,8 @@ SCHEMA = pl.Schema(
 FAILED = pl.col("outcome").is_in(sorted(outcome.value for outcome in FAILURES))
 SUCCEEDED = pl.col("outcome").is_in(sorted(outcome.value for outcome in SUCCESSES))
 REDIRECTED = pl.col("status").is_in(sorted(REDIRECTS)).fill_null(False)
+GOES_ROUND = pl.lit(Outcome.UNEXPECTED.value, OUTCOME)
+"""The outcome of a redirect that is part of a loop."""
 _WAIT = pl.col("wait")
 TOLD_WAIT = pl.coalesce(
     "retry_after",

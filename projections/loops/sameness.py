@@ -3,15 +3,13 @@
 Each step looks at the few troubled rows first, so that a healthy log costs little.
 """
 
-from collections.abc import Sequence
-
 import polars as pl
 
 from retryledger.domain.outcomes import Outcome
 from retryledger.domain.urls import route
 from retryledger.projections.loops.frames import (
-    CALLS,
     FAILED,
+    GOES_ROUND,
     GUARDED,
     OUTCOME,
     REDIRECTED,
@@ -25,10 +23,6 @@ from retryledger.projections.submission import SECOND
 _CACHE_BUSTER = r"([?&])(_|_?t|_?ts|_?dc|timestamp|time|cb|nocache|r|rnd|rand|random)=[\w.%~-]{6,}"
 _SLOWEST_HOP = 2 * SECOND
 _MOST_CHALLENGES = 2  # as NTLM has
-_SLOWING_IS_STORED = 15 * SECOND  # in batches, each under the time of its first call
-
-Slowings = Sequence[tuple[str, int]]
-"""The sites that guards have slowed, and when."""
 
 _AT, _URL, _CLIENT = pl.col("at"), pl.col("url").cast(pl.String), pl.col("client")
 _NAMELESS = pl.col("work").is_null()
@@ -39,49 +33,6 @@ def route_of(urls: pl.Series) -> pl.Series:
     distinct = urls.unique()
     routes = pl.Series([route(url) for url in distinct], dtype=pl.Categorical)
     return urls.replace_strict(distinct, routes, return_dtype=pl.Categorical)
-
-
-def as_guarded(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
-    """A guard's rows as a log would have them, with `slowed` on the tries of the loops that it saw.
-
-    Its `work` is a digest of the request, so a new one is a new payload and not a new task. A count
-    of the very same request becomes that many rows. Its `wait` is not one that the caller chose.
-    """
-    if not frame["site"].count():
-        return frame
-    count = pl.when(_NAMELESS, pl.col("slowed").is_null()).then(1).otherwise(CALLS)
-    step = pl.col("span").fill_null(0) * SECOND / (CALLS - 1).clip(1)
-    return (
-        _with_slowed(frame, slowings)
-        .with_columns(nth=pl.int_ranges(count, dtype=pl.UInt32))
-        .explode("nth")
-        .with_columns(
-            at=_AT + (pl.col("nth") * step).cast(pl.Int64),
-            payload=pl.when(GUARDED).then("work").otherwise("payload"),
-            work=pl.when(~GUARDED).then("work"),
-            wait=pl.when(~GUARDED).then("wait"),
-            calls=CALLS // count,
-        )
-        .drop("nth")
-    )
-
-
-def _with_slowed(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
-    """A line that is slowed although nothing fails is going round redirects."""
-    times = pl.DataFrame(slowings, {"site": pl.Categorical(), "at": pl.Int64()}, orient="row")
-    near = frame.sort("at", maintain_order=True).join_asof(
-        times.sort("at").with_columns(slowed=True),
-        on="at",
-        by="site",
-        strategy="nearest",
-        tolerance=_SLOWING_IS_STORED,
-        check_sortedness=False,
-    )
-    circles = pl.col("slowed") & REDIRECTED & ~FAILED.any().over("site", "slowed")
-    return near.with_columns(
-        slowed=pl.when(FAILED | circles).then("slowed"),
-        outcome=pl.when(circles).then(_outcome(Outcome.UNEXPECTED)).otherwise("outcome"),
-    )
 
 
 def without_challenges(frame: pl.DataFrame) -> pl.DataFrame:
@@ -96,7 +47,7 @@ def without_challenges(frame: pl.DataFrame) -> pl.DataFrame:
         numbered(rows, ["client", "agent", "url", "method"])
         .with_columns(run=pl.struct("group", asks).rle_id())
         .filter(asks, answered, pl.len().over("run") <= _MOST_CHALLENGES)
-        .select("index", outcome=_outcome(Outcome.UNKNOWN))
+        .select("index", outcome=pl.lit(Outcome.UNKNOWN.value, OUTCOME))
     )
     return _updated(frame, changes)
 
@@ -126,10 +77,6 @@ def _updated(frame: pl.DataFrame, changes: pl.DataFrame | None) -> pl.DataFrame:
     return frame.with_row_index().update(changes, on="index").drop("index")
 
 
-def _outcome(outcome: Outcome) -> pl.Expr:
-    return pl.lit(outcome.value, OUTCOME)
-
-
 def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
     """A chain of redirects that keeps coming back to a path is a job that keeps failing."""
     # After a POST, only 307 and 308 make a client send the same request again.
@@ -155,7 +102,7 @@ def _redirect_loops(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | None:
         .with_columns(chain=breaks.fill_null(True).cum_sum())
         .filter(hop)
         .filter((circles & followed).over("chain"))
-        .select("index", job=name, url=name, outcome=_outcome(Outcome.UNEXPECTED))
+        .select("index", job=name, url=name, outcome=GOES_ROUND)
     )
 
 
