@@ -26,10 +26,13 @@ COLLECTED = re.compile(r"Task was destroyed|\w+ exception was never retrieved|Un
 
 @pytest.fixture(autouse=True)
 def _logging_as_it_was():
-    """A Celery worker or a command that a test runs in this process sets the log's level."""
+    """A Celery worker or a command that a test runs in this process sets up the log."""
     loggers = [logging.getLogger(), logging.getLogger("retryledger")]
     levels = [logger.level for logger in loggers]
+    handlers = set(logging.root.handlers)
     yield
+    for handler in set(logging.root.handlers) - handlers:  # its stream is about to be closed
+        logging.root.removeHandler(handler)
     for logger, level in zip(loggers, levels, strict=True):
         logger.disabled = False
         logger.setLevel(level)
