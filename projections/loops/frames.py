@@ -60,6 +60,7 @@ TIMED = (pl.col("at") != 0) | pl.col("source").is_null()
 """A log with no times gives its rows the time 0."""
 CALLS = pl.col("calls").fill_null(1)
 GUARDED = pl.col("site").is_not_null()
+NAMELESS = pl.col("work").is_null()
 WRITES = ~pl.col("method").is_in(READS).fill_null(False)
 IDENTITY = pl.coalesce("work", "payload")
 

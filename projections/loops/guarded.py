@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from retryledger.projections.loops.frames import CALLS, FAILED, GOES_ROUND, GUARDED, REDIRECTED
+from retryledger.projections.loops.frames import (
+    CALLS,
+    FAILED,
+    GOES_ROUND,
+    GUARDED,
+    NAMELESS,
+    REDIRECTED,
+)
 from retryledger.projections.submission import SECOND
 
 _SLOWING_IS_STORED = 15 * SECOND  # in batches, each under the time of its first call
@@ -21,7 +28,7 @@ def as_guarded(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
     """
     if not frame["site"].count():
         return frame
-    count = pl.when(pl.col("work").is_null(), pl.col("slowed").is_null()).then(1).otherwise(CALLS)
+    count = pl.when(NAMELESS, pl.col("slowed").is_null()).then(1).otherwise(CALLS)
     step = pl.col("span").fill_null(0) * SECOND / (CALLS - 1).clip(1)
     return (
         _with_slowed(frame, slowings)
@@ -40,6 +47,8 @@ def as_guarded(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
 
 def _with_slowed(frame: pl.DataFrame, slowings: Slowings) -> pl.DataFrame:
     """A line that is slowed although nothing fails is going round redirects."""
+    if not slowings:
+        return frame.with_columns(slowed=pl.lit(None, pl.Boolean))
     times = pl.DataFrame(slowings, {"site": pl.Categorical(), "at": pl.Int64()}, orient="row")
     near = frame.sort("at", maintain_order=True).join_asof(
         times.sort("at").with_columns(slowed=True),

@@ -11,6 +11,7 @@ from retryledger.projections.loops.frames import (
     FAILED,
     GOES_ROUND,
     GUARDED,
+    NAMELESS,
     OUTCOME,
     REDIRECTED,
     SUCCEEDED,
@@ -25,7 +26,6 @@ _SLOWEST_HOP = 2 * SECOND
 _MOST_CHALLENGES = 2  # as NTLM has
 
 _AT, _URL, _CLIENT = pl.col("at"), pl.col("url").cast(pl.String), pl.col("client")
-_NAMELESS = pl.col("work").is_null()
 
 
 def route_of(urls: pl.Series) -> pl.Series:
@@ -38,10 +38,10 @@ def route_of(urls: pl.Series) -> pl.Series:
 def without_challenges(frame: pl.DataFrame) -> pl.DataFrame:
     """A 401 that only asks for the login, which the next request brings, is no failure."""
     asks = pl.col("status").is_in([401, 407]).fill_null(False) & pl.col("user").is_null()
-    urls = frame.lazy().filter(asks, _NAMELESS).select("url").collect()["url"]
+    urls = frame.lazy().filter(asks, NAMELESS).select("url").collect()["url"]
     if urls.is_empty():
         return frame
-    rows = frame.with_row_index().filter(pl.col("url").is_in(urls.unique().implode()), _NAMELESS)
+    rows = frame.with_row_index().filter(pl.col("url").is_in(urls.unique().implode()), NAMELESS)
     answered = pl.col("run") < pl.max("run").over("group")
     changes = (
         numbered(rows, ["client", "agent", "url", "method"])
@@ -55,7 +55,7 @@ def without_challenges(frame: pl.DataFrame) -> pl.DataFrame:
 def without_cache_busters(frame: pl.DataFrame, fewest: int) -> pl.DataFrame:
     """Take URLs that keep failing, and differ only in a timestamp or a nonce, as one job."""
     plain = _URL.str.replace_all(_CACHE_BUSTER, "${1}${2}=*")
-    failing = frame.lazy().filter(FAILED, _NAMELESS).select("url").unique()
+    failing = frame.lazy().filter(FAILED, NAMELESS).select("url").unique()
     names = failing.filter(_URL.str.contains(_CACHE_BUSTER)).group_by(plain).len().collect()
     common = names.filter(pl.col("len") >= fewest)["url"]
     if common.is_empty():
@@ -114,7 +114,7 @@ def _routes_with_new_ids(frame: pl.DataFrame, fewest: int) -> pl.DataFrame | Non
     keys = ["kind", "client", "method"]
     # A 404 for each of many URLs is a search or a scan, and no failure.
     refused = FAILED & ~pl.col("status").is_in([404, 410]).fill_null(False)
-    rows = frame.lazy().filter(_NAMELESS)
+    rows = frame.lazy().filter(NAMELESS)
     jobs = rows.filter(refused).group_by(*keys, "job").len().filter(pl.col("len") < fewest)
     callers = jobs.group_by(keys).len().filter(pl.col("len") >= 2 * fewest).collect()
     if callers.is_empty():

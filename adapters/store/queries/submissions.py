@@ -76,8 +76,7 @@ def slowings(session: Session, since: int | None, until: int | None) -> list[tup
         ("at >= ?", since and since - HOUR),
         ("at < ?", until and until + HOUR),
     )
-    rows = session.execute(f"SELECT site, at FROM rl_refusals {where}", *where.params)
-    return [(site, at) for site, at in rows]
+    return session.execute(f"SELECT site, at FROM rl_refusals {where}", *where.params)
 
 
 def end(session: Session, where: Where, *, latest: bool) -> int | None:
