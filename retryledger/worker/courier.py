@@ -30,6 +30,7 @@ from retryledger.worker import event_loop
 
 _READY = "ready"
 _MOST_BYTES = 2**20
+_M_MMAP_THRESHOLD = -3  # from mallopt(3)
 
 _Ended = asyncio.Queue[tuple[int, asyncio.Future[FullReply]]]
 
@@ -117,11 +118,20 @@ def _be_courier(config: Config, connection: socket.socket) -> None:
         # A signal to the whole group must leave it to finish what is in flight, as its worker does.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _free_large_bodies_at_once()
         event_loop.run(_carry(Sender(config), connection))
     except Exception as error:
         log("error", "worker", "run", decision="courier_failed", error=error)
     finally:
         os._exit(1)
+
+
+def _free_large_bodies_at_once() -> None:
+    """Or glibc would keep a reply's memory here while the worker holds its own copy."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MOST_BYTES)
 
 
 async def _carry(sender: Sender, connection: socket.socket) -> None:
